@@ -11,6 +11,7 @@ from marshmallow import Schema, ValidationError
 
 from ..errors import ConfigurationError, ToolError
 from .export import as_schema, export_schema
+from .flat import FlatLoader, flat_loader
 from .normalize import field_reader, schema_reader
 from .problems import explain, refusal
 from .raw import JSONSchema, Validator
@@ -31,6 +32,7 @@ class Input:
     def __init__(self, spec: Any, where: str) -> None:
         self.where = where
         self.schema: Schema | None = None
+        self._load_flat: FlatLoader | None = None
 
         if isinstance(spec, JSONSchema):
             self.json_schema = spec.schema
@@ -40,6 +42,7 @@ class Input:
             self.schema = as_schema(spec, where)
             self.json_schema = export_schema(self.schema, "load", where)
             self._read = schema_reader(self.schema)
+            self._load_flat = flat_loader(self.schema)
 
         if self.json_schema.get("type") != "object":
             raise ConfigurationError(
@@ -54,6 +57,9 @@ class Input:
 
     def load(self, given: dict[str, Any]) -> Any:
         """What the handler receives."""
+        if self._load_flat and (loaded := self._load_flat(given)) is not None:
+            return loaded
+
         problems: Problems = []
         given = self._read(given, (), problems)
 

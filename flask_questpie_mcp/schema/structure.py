@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime as dt
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from inspect import isfunction
 from typing import Any, Literal, TypeAlias
 
 from marshmallow import Schema, fields, validate
@@ -15,6 +16,12 @@ Direction: TypeAlias = Literal["load", "dump"]
 Field: TypeAlias = "fields.Field[Any]"
 #: marshmallow's ``partial``: all fields, some by name, or left to the schema.
 Partial: TypeAlias = bool | Collection[str] | None
+
+_METHODS = [
+    name
+    for name, member in vars(Schema).items()
+    if isfunction(member) and not name.startswith("__")
+]
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,16 @@ def members(
             prefix = f"{name}."
             within = [n.removeprefix(prefix) for n in partial if n.startswith(prefix)]
             yield Member(key_of(name, field), field, name in partial, within)
+
+
+def is_stock(schema: Schema) -> bool:
+    """Whether its fields alone say what a schema does: no hook, and no override."""
+    kind = type(schema)
+    return (
+        schema.dict_class is dict
+        and not any(schema._hooks.values())
+        and all(getattr(kind, name) is getattr(Schema, name) for name in _METHODS)
+    )
 
 
 def key_of(name: str, field: Field) -> str:

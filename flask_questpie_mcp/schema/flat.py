@@ -1,0 +1,80 @@
+"""Arguments that load as themselves, as most do: strings, integers and booleans.
+
+marshmallow takes a tenth of a small call to find that out. This refuses nothing and
+converts nothing: whatever is not plainly right is left to marshmallow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from marshmallow import Schema, ValidationError, fields, missing, validate
+
+from .structure import Field, is_stock
+
+#: Gives what the schema would load, or ``None`` if it takes marshmallow to tell.
+FlatLoader = Callable[[dict[str, Any]], dict[str, Any] | None]
+
+_TYPES: dict[type, type] = {
+    fields.String: str,
+    fields.Integer: int,
+    fields.Boolean: bool,
+}
+#: These have no effects, so it does no harm that marshmallow asks them again.
+_VALIDATORS = (validate.Length, validate.Range, validate.OneOf, validate.Regexp)
+
+
+def flat_loader(schema: Schema) -> FlatLoader | None:
+    """The loader for a schema that has only such fields, and no code of its own."""
+    listed = schema.load_fields.items()
+
+    if schema.partial or not is_stock(schema) or not all(_is_flat(*f) for f in listed):
+        return None
+
+    steps = [(name, _TYPES[type(field)], field) for name, field in listed]
+
+    def load(given: dict[str, Any]) -> dict[str, Any] | None:
+        loaded = {}
+
+        for name, kind, field in steps:
+            if name in given:
+                value = loaded[name] = given[name]
+
+                if type(value) is not kind:
+                    return None
+
+                if field.validators and not _passes(field, value):
+                    return None
+            elif field.required:
+                return None
+            elif field.load_default is not missing:
+                loaded[name] = field.load_default
+
+        return loaded if given.keys() <= loaded.keys() else None
+
+    return load
+
+
+def _is_flat(name: str, field: Field) -> bool:
+    return (
+        type(field) in _TYPES
+        and "." not in name
+        and field.data_key is None
+        and field.attribute is None
+        and not callable(field.load_default)
+        and all(type(each) in _VALIDATORS for each in field.validators)
+        # Hooks on a field came with marshmallow 4.
+        and not any(map(vars(field).get, ("pre_load", "post_load")))
+        and vars(field).keys().isdisjoint(("truthy", "falsy"))
+    )
+
+
+def _passes(field: Field, value: Any) -> bool:
+    try:
+        for validator in field.validators:
+            validator(value)
+    except ValidationError:
+        return False
+
+    return True
