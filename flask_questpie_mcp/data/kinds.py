@@ -66,7 +66,7 @@ class Kind:
         return value
 
 
-def _show_integer(value: Any) -> Any:
+def show_integer(value: Any) -> Any:
     if type(value) is int and -MAX_SAFE_INTEGER <= value <= MAX_SAFE_INTEGER:
         return value
 
@@ -90,7 +90,7 @@ INTEGER = Kind(
     {"type": "integer"},
     fields.Integer(),
     fit=limits.within_64_bits,
-    show=_show_integer,
+    show=show_integer,
 )
 JSON = Kind(
     "json",

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
 
 from ..errors import ToolError
 from ..schema.arguments import decode_text
+from ..schema.values import MAX_SAFE_INTEGER
 from .comparisons import Condition, compare
 from .entities import Entity
 from .fields import Field
+from .kinds import show_integer
 from .views import View, invalid
 
 Record = dict[str, Any]
@@ -45,6 +48,9 @@ class Shape:
         records = [dict(zip(names, row)) for row in rows]  # noqa: B905
 
         for name, show in self._conversions:
+            if show is show_integer and _are_safe(map(itemgetter(name), records)):
+                continue
+
             for record in records:
                 if (value := record[name]) is not None:
                     record[name] = show(value)
@@ -58,6 +64,16 @@ class Shape:
 
         self.columns.append(expression)
         return len(self.columns) - 1
+
+
+def _are_safe(integers: Iterable[Any]) -> bool:
+    """Whether a column is JSON already. Any other kind of value spoils the sum."""
+    try:
+        total = sum(map(abs, integers))
+    except TypeError:
+        return False
+
+    return type(total) is int and total <= MAX_SAFE_INTEGER
 
 
 def read_names(given: Any, path: str) -> tuple[str, ...]:
