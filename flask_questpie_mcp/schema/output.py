@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Mapping
+from math import inf
 from typing import Any
 
 from marshmallow import Schema, fields
@@ -14,8 +15,9 @@ from .constraints import Node, types_of
 from .export import as_schema, export_schema
 from .raw import JSONSchema
 from .readers import Reader, array_reader, lazy, object_reader, unchanged
+from .sizes import may_be_long, surely_dumps_over
 from .structure import Field, is_iso_datetime, is_many, members, plucked, written
-from .values import to_json
+from .values import to_json, too_large, too_many
 
 
 class Output:
@@ -24,6 +26,7 @@ class Output:
     def __init__(self, spec: Any, where: str) -> None:
         self._schema: Schema | None = None
         self._finish: Reader | None = None
+        self._may_be_long = False
 
         if isinstance(spec, JSONSchema):
             node = spec.schema
@@ -33,16 +36,23 @@ class Output:
             node = export_schema(self._schema, "dump", where)
             self._check = compile_check(node, where)
             self._finish = _schema_finisher(self._schema, self._schema.many)
+            self._may_be_long = may_be_long(self._schema)
 
         self._wrapped = node.get("type") != "object"
         self.json_schema = _under_value(node, where) if self._wrapped else node
 
-    def dump(self, value: Any) -> Any:
-        """The value as JSON that fits. One that is not an object is not yet wrapped."""
+    def dump(self, value: Any, most: float = inf) -> Any:
+        """The value as JSON that fits. One that is not an object is not yet wrapped.
+
+        :param most: How many values a result may have.
+        """
         if self._schema is not None:
+            if self._may_be_long and surely_dumps_over(most, self._schema, value):
+                raise too_large(too_many(most))
+
             value = _dump(self._schema, value)
 
-        value = to_json(value)
+        value = to_json(value, most)
 
         if self._finish is not None:
             value = self._finish(value, (), [])

@@ -9,7 +9,7 @@ from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
 from decimal import Decimal
 from enum import Enum
-from math import isfinite
+from math import inf, isfinite
 from typing import Any
 from uuid import UUID
 
@@ -24,9 +24,26 @@ MAX_EXPONENT = 1000
 MAX_DEPTH = 64
 
 
-def to_json(value: Any) -> Any:
-    """A copy made of dicts, lists, strings, finite numbers, booleans and ``None``."""
-    return _convert(value, 0)
+def to_json(value: Any, most: float = inf) -> Any:
+    """A copy made of dicts, lists, strings, finite numbers, booleans and ``None``.
+
+    :param most: How many values a result may have. Copying stops as it passes that.
+    """
+    scalar = _SCALARS.get(type(value))
+    return scalar(value) if scalar else _Copier(most).convert(value, 0)
+
+
+def too_large(excess: str) -> ToolError:
+    """The error for a result that is past a budget."""
+    return ToolError(
+        f"The result {excess}. Ask for less: fewer rows, fewer fields, or a narrower"
+        " query.",
+        "output_too_large",
+    )
+
+
+def too_many(most: float) -> str:
+    return f"has over {most} values (MCP_MAX_VALUE_NODES)"
 
 
 def decode_text(value: Any) -> Any:
@@ -40,90 +57,100 @@ def decode_text(value: Any) -> Any:
         return value
 
 
-def _convert(value: Any, depth: int) -> Any:
-    kind = type(value)
+class _Copier:
+    __slots__ = ("_count", "_most")
 
-    if kind is dict:
-        return _object(value, depth + 1)
+    def __init__(self, most: float) -> None:
+        self._most = most
+        self._count = 1
 
-    if kind is list:
-        return _array(value, depth + 1)
+    def convert(self, value: Any, depth: int) -> Any:
+        kind = type(value)
 
-    scalar = _SCALARS.get(kind)
-    return scalar(value) if scalar else _uncommon(value, depth)
+        if kind is dict:
+            return self._object(value, depth + 1)
 
+        if kind is list:
+            return self._array(value, depth + 1)
 
-def _object(value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
-    if depth > MAX_DEPTH and value:
-        raise _too_deep()
+        scalar = _SCALARS.get(kind)
+        return scalar(value) if scalar else self._uncommon(value, depth)
 
-    result = {}
+    def _enter(self, size: int, depth: int) -> None:
+        self._count += size
 
-    # Rows are most of what passes here, so their usual cells cost no call.
-    for key, item in value.items():
-        if type(key) is not str or not key.isascii():
-            key = _key(key)
+        if self._count > self._most:
+            raise too_large(too_many(self._most))
 
-        kind = type(item)
+        if depth > MAX_DEPTH and size:
+            raise _too_deep()
 
-        if (
-            (kind is str and item.isascii())
-            or (kind is int and abs(item) <= MAX_SAFE_INTEGER)
-            or kind is bool
-            or item is None
-        ):
-            result[key] = item
-        elif scalar := _SCALARS.get(kind):
-            result[key] = scalar(item)
-        else:
-            result[key] = _convert(item, depth)
+    def _object(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+        self._enter(len(value), depth)
+        result = {}
 
-    return result
+        # Rows are most of what passes here, so their usual cells cost no call.
+        for key, item in value.items():
+            if type(key) is not str or not key.isascii():
+                key = _key(key)
 
+            kind = type(item)
 
-def _array(value: Sequence[Any], depth: int) -> list[Any]:
-    if depth > MAX_DEPTH and value:
-        raise _too_deep()
+            if (
+                (kind is str and item.isascii())
+                or (kind is int and abs(item) <= MAX_SAFE_INTEGER)
+                or kind is bool
+                or item is None
+            ):
+                result[key] = item
+            elif scalar := _SCALARS.get(kind):
+                result[key] = scalar(item)
+            else:
+                result[key] = self.convert(item, depth)
 
-    return [_convert(item, depth) for item in value]
+        return result
 
+    def _array(self, value: Sequence[Any], depth: int) -> list[Any]:
+        self._enter(len(value), depth)
+        return [self.convert(item, depth) for item in value]
 
-def _uncommon(value: Any, depth: int) -> Any:
-    # Before the scalars, since an enum may also be a string or an integer.
-    if isinstance(value, Enum):
-        return _convert(value.value, depth)
+    def _uncommon(self, value: Any, depth: int) -> Any:
+        # Before the scalars, since an enum may also be a string or an integer.
+        if isinstance(value, Enum):
+            return self.convert(value.value, depth)
 
-    for kind in type(value).__mro__:
-        if kind in _SCALARS:
-            return _SCALARS[kind](value)
+        for kind in type(value).__mro__:
+            if kind in _SCALARS:
+                return _SCALARS[kind](value)
 
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = (field.name for field in dataclasses.fields(value))
-        return _object({name: getattr(value, name) for name in names}, depth + 1)
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = (field.name for field in dataclasses.fields(value))
+            return self.convert({name: getattr(value, name) for name in names}, depth)
 
-    if isinstance(value, Mapping):
-        return _object(value, depth + 1)
+        if isinstance(value, Mapping):
+            return self._object(value, depth + 1)
 
-    # A query's row, of SQLAlchemy or of sqlite3, would mean little without its names.
-    if isinstance(value, Sequence):
-        row = getattr(value, "_mapping", value)
+        # A row, of SQLAlchemy or of sqlite3, would mean little without its names.
+        if isinstance(value, Sequence):
+            row = getattr(value, "_mapping", value)
 
-        if hasattr(row, "keys"):
-            return _object(dict(row), depth + 1)
+            if hasattr(row, "keys"):
+                return self.convert(dict(row), depth)
 
-    # Flask's encoder takes these too. Lazy translations are the usual case.
-    if hasattr(value, "__html__"):
-        return _text(value.__html__())
+        # Flask's encoder takes these too. Lazy translations are the usual case.
+        if hasattr(value, "__html__"):
+            return _text(value.__html__())
 
-    if isinstance(value, Sequence | Set | ValuesView):
-        items = _array(list(value), depth + 1)
-        # A set's own order differs from one process to the next.
-        return sorted(items, key=_rank) if isinstance(value, set | frozenset) else items
+        if isinstance(value, Sequence | Set | ValuesView):
+            items = self.convert(list(value), depth)
+            # A set's own order differs from one process to the next.
+            is_set = isinstance(value, set | frozenset)
+            return sorted(items, key=_rank) if is_set else items
 
-    raise TypeError(
-        f"{type(value).__name__} is not JSON. Return a dict or a dataclass, or dump it"
-        " through an output schema."
-    )
+        raise TypeError(
+            f"{type(value).__name__} is not JSON. Return a dict or a dataclass, or dump"
+            " it through an output schema."
+        )
 
 
 def _rank(item: Any) -> tuple[int, Any]:

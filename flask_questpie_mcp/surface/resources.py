@@ -120,5 +120,5 @@ def _contents(value: Any, settings: Settings) -> dict[str, str]:
         blob = b64encode(value).decode()
         return {"mimeType": "application/octet-stream", "blob": blob}
 
-    text = encode_output(to_json(value), settings).decode()
+    text = encode_output(to_json(value, settings.max_value_nodes), settings).decode()
     return {"mimeType": "application/json", "text": text}

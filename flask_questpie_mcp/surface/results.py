@@ -27,7 +27,7 @@ def render(value: Any, settings: Settings, output: Output | None = None) -> Resu
         return _as_given(value, settings, output)
 
     if output is not None:
-        return structured(output.dump(value), settings)
+        return structured(output.dump(value, settings.max_value_nodes), settings)
 
     if value is None:
         return {"content": []}
@@ -47,7 +47,7 @@ def render(value: Any, settings: Settings, output: Output | None = None) -> Resu
     if blocks and all(isinstance(block, CONTENT_BLOCKS) for block in blocks):
         return {"content": [to_wire(block) for block in blocks]}
 
-    return structured(to_json(value), settings)
+    return structured(to_json(value, settings.max_value_nodes), settings)
 
 
 def structured(value: Any, settings: Settings, note: str | None = None) -> Result:
@@ -91,7 +91,7 @@ def _as_given(
     result: Result = {"content": [to_wire(block) for block in given.content]}
 
     if given.structured_content is not None or output is not None:
-        value = to_json(given.structured_content)
+        value = to_json(given.structured_content, settings.max_value_nodes)
 
         if output is not None:
             output.check(value)

@@ -65,7 +65,7 @@ def render_reply(value: Any, settings: Settings, output: Output | None) -> Resul
     if not isinstance(value, _Data):
         return render(value, settings, output)
 
-    plain = to_json(value.value)
+    plain = to_json(value.value, settings.max_value_nodes)
 
     # The view has done the dumping.
     if output is not None:
