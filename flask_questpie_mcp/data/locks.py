@@ -109,7 +109,10 @@ def _connection(view: View) -> sa.Connection:
 def _lock_sqlite(connection: sa.Connection) -> None:
     """SQLite has no row locks, so take its one write lock before reading anything."""
     driver: Any = connection.connection.driver_connection
-    autocommits = driver.isolation_level is None
+    # Nothing would end a transaction begun there: 'autocommit' makes commit() a no-op.
+    autocommits = (
+        driver.isolation_level is None or getattr(driver, "autocommit", None) is True
+    )
 
     if not driver.in_transaction and not autocommits:
         connection.exec_driver_sql("BEGIN IMMEDIATE")

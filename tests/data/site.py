@@ -14,8 +14,8 @@ ALL = ["list", "count", "get", "create", "update", "delete"]
 
 
 class Site:
-    def __init__(self, url):
-        self.engine = sa.create_engine(url)
+    def __init__(self, url, **options):
+        self.engine = sa.create_engine(url, **options)
         self.sessions = sessionmaker(self.engine)
         self.kind = self.engine.dialect.name
 

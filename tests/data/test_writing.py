@@ -1,13 +1,20 @@
 """Creating, updating and deleting, under rules."""
 
+import sys
+
 import pytest
 
 from flask_questpie_mcp import ToolError, authenticated
 from tests.support.wire import text_of
 
 from .blog import Post, is_ann, open_blog, own, serve_blog, visible
+from .site import Site
 
 POSTS = "SELECT * FROM posts ORDER BY id"
+SQLITE_MODES = [{"isolation_level": None}]
+
+if sys.version_info >= (3, 12):
+    SQLITE_MODES += [{"autocommit": True}, {"autocommit": False}]
 
 
 def test_round_trip(blog):
@@ -253,3 +260,13 @@ def test_misspelt_assign(lite, caplog):
     serve_blog(open_blog(lite), posts={"assign": lambda ctx: {"autor_id": 1}})
     assert lite.wire().error("posts_create", {"data": {"title": "a"}})[0] == "internal"
     assert "'autor_id'" in caplog.text and "Did you mean 'author_id'?" in caplog.text
+
+
+@pytest.mark.parametrize("mode", SQLITE_MODES, ids=str)
+def test_sqlite_transaction_modes(lite, mode):
+    """A write is stored, whichever way the driver is told to handle transactions."""
+    open_blog(lite)
+    other = Site(lite.engine.url, connect_args=mode)
+    serve_blog(other)
+    other.wire().value("posts_update", {"id": 1, "data": {"title": "New"}})
+    assert lite.sql("SELECT title FROM posts WHERE id = 1") == [("New",)]
