@@ -82,7 +82,10 @@ class Channel:
                 self._announce(live=True)
                 return self._relay(connection)
             except FAILURES as error:
-                if self._live and self._listeners:
+                if isinstance(error, redis.ResponseError):
+                    # Commands may well work, so nothing else would tell of this.
+                    logger.error("Redis refused the channel %s: %s", self._name, error)
+                elif self._live and self._listeners:
                     logger.error("Lost the messages from Redis: %s", error)
 
                 self._announce(live=False)

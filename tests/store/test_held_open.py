@@ -54,6 +54,16 @@ def test_no_database_connection(storage_uri, tmp_path):
     assert during == [1, 1]
 
 
+def test_forbidden_channel(redis, caplog):
+    """If Redis lets the app use keys but no channel, the log says why it is busy."""
+    with redis.client() as operator:
+        operator.execute_command("ACL", "SETUSER", "default", "resetchannels")
+
+    app, _ = app_with_a_note(redis.uri)
+    assert listen(app).json["error"]["data"]["questpie/error"]["code"] == "busy"
+    assert "Redis refused the channel questpie-mcp:v1:" in caplog.text
+
+
 def test_busy_app_delays_a_delivery(storage_uri):
     """A change is still delivered if the app's hooks are too busy at first."""
     app, mcp = app_with_a_note(storage_uri)
