@@ -10,9 +10,7 @@ from flask import Response, after_this_request
 from ..context import Context, Identity
 from ..errors import ToolError, logger
 from ..execution.workload import Clearance, Phase, ToolFacts, Workload
-from ..protocol.messages import (
-    Message,
-)
+from ..protocol.messages import Message
 from ..protocol.refusals import unknown
 from ..protocol.replies import Reply
 from ..protocol.server import Next

@@ -14,11 +14,7 @@ from ..cancellation import Signal, watch
 from ..errors import ERROR_KEY, ConfigurationError, ToolError
 from ..execution.workload import Workload
 from ..protocol.intake import receive, refuse_at_once
-from ..protocol.messages import (
-    RequestId,
-    RPCError,
-    encode,
-)
+from ..protocol.messages import RequestId, RPCError, encode
 from ..protocol.replies import Reply
 from .clearing import WorkloadConnection
 from .descriptors import claim_stdin, claim_stdout
