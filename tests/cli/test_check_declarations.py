@@ -92,6 +92,21 @@ def test_rule_that_denies_by_mistake(options, fault):
     assert fault in message
 
 
+@pytest.mark.parametrize(
+    ("options", "places"),
+    [
+        ({"field_access": {"body": {"read": typo}}}, ["posts.body"]),
+        ({"field_access": {"body": {"write": typo}}}, ["posts.body"]),
+        ({"release": {"operations": {"list": typo}}}, ["posts_list"]),
+        ({"access": typo}, []),
+    ],
+)
+def test_rules_under_maintenance(options, places):
+    """As in a call, maintenance runs field and release rules, and skips ``access``."""
+    found = messages(posts(**options)[0], "rule", "--trusted-maintenance")
+    assert [message.partition(":")[0] for message in found] == places
+
+
 def test_rules_of_other_things():
     """Tools, prompts and resources have their rules run too."""
     app, mcp = make_app()
