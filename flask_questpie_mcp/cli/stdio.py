@@ -10,7 +10,13 @@ from flask.cli import load_dotenv
 
 from ..transports.descriptors import claim_stdin, claim_stdout
 from ..transports.stdio import StdioServer
-from .callers import AuthorityFlags, authority_options, explained, load_state
+from .callers import (
+    AuthorityFlags,
+    authority_options,
+    explained,
+    load_state,
+    script_info,
+)
 
 
 @click.command()
@@ -28,5 +34,8 @@ def stdio(flags: AuthorityFlags, chdir: str | None) -> None:
             os.chdir(chdir)
             sys.path.insert(0, chdir)
             load_dotenv()
+            # Flask looked for this variable before these files were read.
+            info = script_info()
+            info.app_import_path = info.app_import_path or os.getenv("FLASK_APP")
 
         StdioServer(flags.connect(load_state()), output).serve(source)

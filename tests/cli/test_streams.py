@@ -76,6 +76,22 @@ def test_environment_gives_no_authority(project):
     assert (ran.code, ran.out) == (2, "")
 
 
+@pytest.mark.parametrize(
+    ("options", "loaded"), [([], "shop"), (["--app", "other"], "other")]
+)
+def test_chdir_finds_the_app(tmp_path, options, loaded):
+    """The directory's .flaskenv names the app, unless the command line does."""
+    project = tmp_path / "project"
+    project.mkdir()
+    (project / ".flaskenv").write_text("FLASK_APP=shop\n")
+
+    for name in ("app", "shop", "other"):
+        (project / f"{name}.py").write_text(f"{NOISY}print('loaded', __name__)")
+
+    ran = flask(tmp_path, *options, *"mcp stdio --chdir project --anonymous".split())
+    assert (ran.code, ran.err.splitlines()[-1]) == (0, f"loaded {loaded}")
+
+
 def test_commands_import_lightly(tmp_path):
     """Importing the extension, and so its commands, loads no client."""
     code = "import sys, flask_questpie_mcp.cli; print(*sys.modules)"
