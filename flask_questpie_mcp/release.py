@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,6 +17,21 @@ OPERATIONS = {
     "globals": ("get", "update"),
     "routes": ("execute",),
 }
+
+
+def tool_name(name: str, operation: str) -> str:
+    """The tool for one operation of a collection, global or route."""
+    return name if operation == "execute" else f"{name}_{operation}"
+
+
+def possible_tools(names: Mapping[str, Iterable[str]]) -> dict[str, str]:
+    """Every tool that could be released for these names, with its kind."""
+    return {
+        tool_name(name, operation): kind
+        for kind in names
+        for name in names[kind]
+        for operation in OPERATIONS[kind]
+    }
 
 
 @dataclass(frozen=True)

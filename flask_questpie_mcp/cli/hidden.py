@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from ..auth.rules import allows, holds, passes
 from ..context import Context
-from ..release import OPERATIONS
+from ..release import possible_tools
 from ..surface.flags import Flags
 from ..surface.tools import Tool
 from ..transports.local import LocalConnection
-from ..transports.state import State
 from .requests import look
 
 
 def hidden_tools(connection: LocalConnection) -> dict[str, str]:
     """Each declared tool that the caller doesn't see, with the reason."""
     state = connection.state
+    catalog = state.runtime.catalog
 
     def reasons(ctx: Context) -> dict[str, str]:
-        flags, tools = state.flags.read(), state.runtime.catalog.tools
+        flags, tools = state.flags.read(), catalog.tools
         found = {name: _reason(tool, flags, ctx) for name, tool in tools.items()}
         return {name: reason for name, reason in found.items() if reason}
 
-    return look(connection, reasons) | dict(_unreleased(state))
+    return look(connection, reasons) | {
+        name: f"not released in MCP_{kind.upper()}"
+        for name, kind in possible_tools(catalog.declared).items()
+        if name not in catalog.tools
+    }
 
 
 def _reason(tool: Tool, flags: Flags, ctx: Context) -> str | None:
@@ -49,15 +52,3 @@ def _reason(tool: Tool, flags: Flags, ctx: Context) -> str | None:
         if not holds(replace(access.scopes, needed=(scope,)), ctx)
     ]
     return f"the caller lacks {' '.join(lacking)}" if lacking else None
-
-
-def _unreleased(state: State) -> Iterator[tuple[str, str]]:
-    catalog = state.runtime.catalog
-
-    for kind, entities in catalog.declared.items():
-        for entity in entities:
-            for verb in OPERATIONS[kind]:
-                name = entity if kind == "routes" else f"{entity}_{verb}"
-
-                if name not in catalog.tools:
-                    yield name, f"not released in MCP_{kind.upper()}"

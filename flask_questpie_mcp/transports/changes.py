@@ -11,7 +11,7 @@ from ..catalog import Declarations
 from ..context import CONTEXT_KEY, peer_of
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..execution.call import Call
-from ..release import OPERATIONS
+from ..release import possible_tools
 from ..surface.flags import flag_fields
 from .state import State
 
@@ -80,21 +80,9 @@ def _tool_names(declared: Declarations, states: Sequence[State]) -> Collection[s
         return {name for state in states for name in state.runtime.catalog.tools}
 
     # Resolving a catalog here would end the declaring, which may still be going on.
+    routes = [n for state in states for n in state.settings.release.entries["routes"]]
     entities = {"collections": declared.collections, "globals": declared.globals}
-    return {
-        *declared.tools,
-        *(
-            name
-            for state in states
-            for name in state.settings.release.entries["routes"]
-        ),
-        *(
-            f"{name}_{verb}"
-            for kind, names in entities.items()
-            for name in names
-            for verb in OPERATIONS[kind]
-        ),
-    }
+    return {*declared.tools, *possible_tools({**entities, "routes": routes})}
 
 
 def announce(state: State, topic: str, message: bytes) -> None:

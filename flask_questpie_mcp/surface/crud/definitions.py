@@ -17,6 +17,7 @@ from ...data.fields import Field
 from ...data.kinds import ARRAY_TESTS, OPERATORS
 from ...data.payloads import clearable
 from ...data.reads import DEFAULT_PAGE_SIZE, MAX_OFFSET
+from ...release import tool_name
 from ..tools import docstring
 from .released import Released
 
@@ -71,7 +72,7 @@ def about(released: Released) -> str | None:
 
 def define(offer: Offer, verb: str) -> dict[str, Any]:
     return {
-        "name": f"{offer.entity.name}_{verb}",
+        "name": tool_name(offer.entity.name, verb),
         "description": _description(offer, verb),
         "inputSchema": input_schema(offer, verb),
         "annotations": _ANNOTATIONS[verb],
@@ -173,7 +174,8 @@ def _input_schema(offer: Offer, verb: str, comments: bool) -> dict[str, Any]:
 
 def _where(offer: Offer, verb: str) -> dict[str, Any]:
     if verb == "count" and "list" in offer.verbs:
-        return {"type": "object", "description": f"As in {offer.entity.name}_list."}
+        listing = tool_name(offer.entity.name, "list")
+        return {"type": "object", "description": f"As in {listing}."}
 
     arrays = any(ARRAY_TESTS[0] in f.operators for f in offer.readable.values())
     operators = " ".join(o for o in OPERATORS if arrays or o not in ARRAY_TESTS)
