@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..data.declarations import Declaration
+from ..data.entities import Entity
 from ..data.fields import model_field
 from ..errors import ConfigurationError
 from ..release import OPERATIONS
 from ..schema.profile import portability_problems
 from ..settings import SET_IT_SOONER
-from ..surface.crud import released_fields
+from ..surface.crud import Released, Releases
 from ..transports.state import State
 from .output import Finding
 from .secrecy import looks_secret
@@ -57,36 +57,27 @@ def unreleased(state: State) -> Iterator[Finding]:
 
 
 def closed(state: State) -> Iterator[Finding]:
-    actions = dict.fromkeys(("list", "count", "get"), "read")
-
-    for declared, verbs in _released(state):
-        shut = [v for v in verbs if declared.access[actions.get(v, v)] is False]
+    for entity, released in _released(state):
+        shut = [v for v, access in released.access.items() if access.rule is False]
 
         if shut:
             yield Finding(
                 "warning",
                 "access",
-                f"{declared.name!r} releases {', '.join(shut)}, which its 'access'"
+                f"{entity.name!r} releases {', '.join(shut)}, which its 'access'"
                 " allows to nobody.",
                 "Give it a rule, such as access={'read': authenticated}.",
             )
 
 
 def unfilled(state: State) -> Iterator[Finding]:
-    registry, settings = state.runtime.catalog.registry, state.settings
+    for entity, released in _released(state):
+        declared, fields = entity.declared, released.exposure.fields
 
-    for declared, verbs in _released(state):
-        if "create" not in verbs or declared.assign or declared.before_write:
+        if "create" not in released.access or declared.assign or declared.before_write:
             continue
 
-        kind, name = declared.kind, declared.name
-        entity = registry.entities[kind][name]
-        offered = released_fields(registry, settings, kind, name)
-        given = [
-            field.attribute
-            for field in entity.fields.values()
-            if field.write_rule and field.name in offered
-        ]
+        given = [field.attribute for field in fields.values() if field.write_rule]
 
         for key in entity.mapper.column_attrs.keys():
             with suppress(ConfigurationError):  # A type with no JSON form.
@@ -97,29 +88,26 @@ def unfilled(state: State) -> Iterator[Finding]:
                     yield Finding(
                         "warning",
                         "create",
-                        f"{name!r} releases create, but its column {key!r} needs a"
-                        " value and is not writable.",
+                        f"{entity.name!r} releases create, but its column {key!r} needs"
+                        " a value and is not writable.",
                         f"Fill it with assign=lambda ctx: {{{key!r}: ...}}, or if"
                         " callers may choose it, add it to 'writable'.",
                     )
 
 
 def secret_fields(state: State) -> Iterator[Finding]:
-    registry, settings = state.runtime.catalog.registry, state.settings
+    for entity, released in _released(state):
+        for name, field in released.exposure.fields.items():
+            ruled = "read" in entity.declared.field_access.get(name, ())
+            reachable = field.read_rule or field.write_rule
 
-    for declared, _ in _released(state):
-        kind, name = declared.kind, declared.name
-
-        for field in released_fields(registry, settings, kind, name):
-            ruled = "read" in declared.field_access.get(field, ())
-
-            if looks_secret(field) and not ruled:
+            if reachable and looks_secret(name) and not ruled:
                 yield Finding(
                     "warning",
                     "secret",
-                    f"{name!r} releases the field {field!r}, which looks secret.",
+                    f"{entity.name!r} releases the field {name!r}, which looks secret.",
                     "Take it out of 'fields', or say who may read it:"
-                    f" field_access={{{field!r}: {{'read': rule}}}}.",
+                    f" field_access={{{name!r}: {{'read': rule}}}}.",
                 )
 
 
@@ -169,14 +157,9 @@ def secret_key(state: State) -> Iterator[Finding]:
         )
 
 
-def _released(state: State) -> Iterator[tuple[Declaration, Sequence[str]]]:
-    declared = state.declared
-
-    for each in (*declared.collections.values(), *declared.globals.values()):
-        entry = state.settings.release.entries[each.kind].get(each.name)
-
-        if entry is not None and entry.operations:
-            yield each, list(entry.operations)
+def _released(state: State) -> list[tuple[Entity, Released]]:
+    entities = Releases(state.runtime.catalog.registry, state.settings).entities
+    return [(entity, each) for entity, each in entities.items() if each.access]
 
 
 INSPECTIONS: Sequence[Inspection] = (

@@ -1,6 +1,7 @@
 """The tools that collections and globals generate."""
 
-from .descriptions import describe_entity, released_fields
+from .descriptions import describe_entity
+from .released import Released, Releases
 from .tools import crud_tools
 
-__all__ = ["crud_tools", "describe_entity", "released_fields"]
+__all__ = ["Released", "Releases", "crud_tools", "describe_entity"]

@@ -1,8 +1,7 @@
-"""What the schema resources and the command line say of a collection or a global."""
+"""What the schema resources say of a collection or a global."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from ...context import Context
@@ -11,7 +10,7 @@ from ...data.registry import Registry
 from ...settings import Settings
 from ..tools import without_none
 from .definitions import about
-from .released import Releases, release
+from .released import Releases
 
 
 def describe_entity(
@@ -38,19 +37,6 @@ def describe_entity(
             for each, (relation, target) in view.relations().items()
         },
     )
-
-
-def released_fields(
-    registry: Registry, settings: Settings, kind: str, name: str
-) -> Sequence[str]:
-    """The fields that the release leaves, for whichever caller has the most."""
-    entry = settings.release.entries[kind].get(name)
-
-    if entry is None or not entry.operations:
-        return []
-
-    fields = release(registry.entities[kind][name], entry, settings).exposure.fields
-    return [n for n, field in fields.items() if field.read_rule or field.write_rule]
 
 
 def _field(field: Field, writable: bool, queried: bool) -> dict[str, Any]:
