@@ -25,6 +25,9 @@ from .skeleton import skeleton
 _WIDTH = 88
 #: Leaves room for the longest operation within a portable tool name.
 _LONGEST_NAME = 30
+_ADVICE = """\
+# access=False allows nobody. To open a collection, give it a rule, such as
+# access={"read": lambda ctx: Model.owner_id == ctx.user.id}."""
 
 
 @click.command()
@@ -67,48 +70,39 @@ def _script(app: Flask, models: Sequence[type[Any]], taken: Collection[str]) -> 
     for model in models:
         named[_collection_name(model, [*taken, *named])] = model
 
-    extends = bool(app.config.get("MCP_COLLECTIONS"))
-    release = "\n".join(
-        [
-            f'{app_name}.config["MCP_COLLECTIONS"] = {{',
-            *[f'    **{app_name}.config["MCP_COLLECTIONS"],'] * extends,
-            *(f'    "{name}": ["list", "count", "get"],' for name in named),
-            "}",
-        ]
-    )
-
-    if not models:
-        release = f'{app_name}.config["MCP_ROUTES"] = []'
-
-        if "MCP_ROUTES" in app.config:
-            release = "# MCP_ROUTES is set already."
+    release = _release(app, app_name, named)
 
     if EXTENSION_KEY in app.extensions:
         mcp = namespace.find(_is_extension, near) or "mcp"
-        head = "# Put this before QuestpieMCP(app) or init_app(app), which reads it."
-        parts = [f"{head}\n{release}", "# Put the rest after it."]
+        head = (
+            "# Put this before QuestpieMCP(app) or init_app(app), which reads it.\n"
+            f"{release}\n\n# Put the rest after it."
+        )
+        setup = ""
     else:
         mcp = "mcp" if "mcp" not in namespace.names else "mcp_server"
         namespace.imports.append("from flask_questpie_mcp import QuestpieMCP")
         session = _session_argument(app, namespace, near) if models else ""
         place = "at the end of" if own_name else "before 'return app' in the factory of"
-        parts = [
-            f"# Paste this {place} {namespace.module!r}.",
-            f"{release}\n{mcp} = QuestpieMCP({app_name}{session})",
-        ]
+        head = f"# Paste this {place} {namespace.module!r}."
+        setup = f"{release}\n{mcp} = QuestpieMCP({app_name}{session})"
 
     declarations = [_declaration(mcp, *each, namespace) for each in named.items()]
-    imports = "\n".join(namespace.imports)
-    parts.insert(2 if EXTENSION_KEY in app.extensions else 1, imports)
+    body = [_ADVICE, *declarations] if models else [skeleton(app, mcp)]
+    return "\n\n".join(filter(None, [head, "\n".join(namespace.imports), setup, *body]))
 
-    if not models:
-        return "\n\n".join(filter(None, [*parts, skeleton(app, mcp)]))
 
-    advice = (
-        "# access=False allows nobody. To open a collection, give it a rule, such as\n"
-        '# access={"read": lambda ctx: Model.owner_id == ctx.user.id}.'
-    )
-    return "\n\n".join(filter(None, [*parts, advice, *declarations]))
+def _release(app: Flask, app_name: str, collections: Collection[str]) -> str:
+    if collections:
+        key = f'{app_name}.config["MCP_COLLECTIONS"]'
+        kept = [f"    **{key},"] if app.config.get("MCP_COLLECTIONS") else []
+        added = [f'    "{name}": ["list", "count", "get"],' for name in collections]
+        return "\n".join([f"{key} = {{", *kept, *added, "}"])
+
+    if "MCP_ROUTES" in app.config:
+        return "# MCP_ROUTES is set already."
+
+    return f'{app_name}.config["MCP_ROUTES"] = []'
 
 
 def _declaration(mcp: str, name: str, model: type[Any], namespace: Namespace) -> str:
