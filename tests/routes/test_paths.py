@@ -105,6 +105,35 @@ def test_any_value_arrives_whole_or_is_refused(rule):
     check()
 
 
+@pytest.mark.parametrize(
+    "other", [{"endpoint": "other"}, {"endpoint": "echo", "defaults": {"admin": True}}]
+)
+def test_a_rule_that_differs_only_in_its_converter(site, other):
+    """Another route is out of reach even if its variables have the same names."""
+    site.mcp.expose("view", access=True, rule="/users/<id>")(echo)
+    site.app.get("/users/<id>")(echo)
+    view = echo if other["endpoint"] == "echo" else lambda id: {}
+    site.app.add_url_rule("/users/<int:id>", view_func=view, **other)
+    assert site.value(id="ann") == echo(id="ann")
+    assert site.error(id="7")[0] == "invalid_input"
+
+
+def test_one_view_with_two_converters(site):
+    """A value may take the view's own rule that reads it as another type."""
+    site.mcp.expose("view", access=True, rule="/users/<id>")(echo)
+    site.app.get("/users/<id>")(echo)
+    site.app.get("/users/<int:id>")(echo)
+    assert site.value(id="7") == echo(id=7)
+
+
+def test_a_shadowed_view(site, caplog):
+    """If an earlier view has the same path, the call fails and that one doesn't run."""
+    site.app.add_url_rule("/report", "earlier", lambda: {})
+    site.route("/report")(echo)
+    assert site.error()[0] == "internal"
+    assert "leads to another of the app's routes" in caplog.text
+
+
 def test_a_catch_all_cannot_reach_the_mcp_endpoint(site):
     """A path that spells the MCP endpoint is refused."""
     site.route("/<path:page>", "POST")(echo)

@@ -127,9 +127,10 @@ def _enter(app: Flask, **extra: Any) -> None:
         return
 
     # With no rule no view runs, and the app answers as its converters decided.
-    if request.url_rule not in (None, visit.rule) or isinstance(
-        request.routing_exception, RequestRedirect | MethodNotAllowed
-    ):
+    if request.url_rule is None:
+        if isinstance(request.routing_exception, RequestRedirect | MethodNotAllowed):
+            raise Misrouted
+    elif not _same_route(request.url_rule, visit.rule):
         raise Misrouted
 
     ctx = enter_inner_request(visit.ctx)
@@ -138,6 +139,11 @@ def _enter(app: Flask, **extra: Any) -> None:
         hook(ctx)
 
     vouch_for_request()
+
+
+def _same_route(a: Rule, b: Rule) -> bool:
+    # Werkzeug compares only the paths, in which '<id>' equals '<int:id>'.
+    return a == b and a.endpoint == b.endpoint and a.defaults == b.defaults
 
 
 def _note_error(app: Flask, exception: Exception, **extra: Any) -> None:
