@@ -3,6 +3,7 @@
 import marshmallow as ma
 import pytest
 from flask import request
+from jsonschema import Draft202012Validator
 from marshmallow import fields
 
 from flask_questpie_mcp import JSONSchema
@@ -101,6 +102,40 @@ def test_no_transform_runs_twice(site):
     assert site.value(amount=2, day="2026-03-01") == {"total": 201, "year": 2026}
 
 
+def test_list_body_is_loaded_only_by_the_view(site):
+    """Checking a body of many records runs none of their 'post_load' hooks."""
+    made = []
+
+    class Made(Post):
+        @ma.post_load
+        def make(self, data, **kwargs):
+            made.append(data["title"])
+            return data
+
+    schema = Made(many=True)
+    site.route("/", "POST", body=schema)(lambda: schema.load(request.json))
+    site.value(body=[{"title": "a"}, {"title": "b"}])
+    assert made == ["a", "b"]
+    assert site.error(body=[{"title": "a"}, {"title": 1}])[1].startswith("body.1.title")
+    assert site.error(body={"title": "a"})[1] == "body: Invalid type."
+
+
+def test_validators_see_nested_values_loaded(site):
+    """A validator gets a nested value as its 'post_load' makes it, as in the view."""
+
+    class Span(ma.Schema):
+        end = fields.Integer()
+
+        @ma.post_load
+        def make(self, data, **kwargs):
+            return range(data["end"])
+
+    body = {"span": fields.Nested(Span, validate=ma.validate.Length(max=3))}
+    site.route("/", "POST", body=body)(echo)
+    assert site.value(span={"end": 3})["json"] == {"span": {"end": 3}}
+    assert site.error(span={"end": 4})[0] == "invalid_input"
+
+
 def test_form(site):
     """Form fields are URL-encoded, lists as repeats, with no 'clear'."""
     form = {"name": fields.String(allow_none=True), "ids": fields.List(fields.Int())}
@@ -161,10 +196,30 @@ def test_body_that_is_not_an_object(site, body):
     assert site.error(body=[{}])[0] == site.error()[0] == "invalid_input"
 
 
+@pytest.mark.parametrize("section", ["$defs", "definitions"])
+@pytest.mark.parametrize(("kind", "sent"), [("array", [1]), ("object", {"id": 1})])
+def test_references_under_body(site, section, kind, sent):
+    """A body's references still lead to its definitions when it goes under 'body'."""
+    count = {"$ref": f"#/{section}/count"}
+    body = {"type": kind, section: {"count": {"type": "integer"}}}
+    body |= {"items": count} if kind == "array" else {"properties": {"id": count}}
+    site.route("/<id>", "POST", body=JSONSchema(body))(echo)
+    assert Draft202012Validator(site.schema()).is_valid({"id": "a", "body": sent})
+    assert site.value(id="a", body=sent)["json"] == sent
+
+
 def test_open_body(site):
     """A body that takes any field gets whatever no other part claims."""
     site.route("/<int:id>", "POST", body=JSONSchema({"type": "object"}))(echo)
     assert site.value(id=1, anything=[1])["json"] == {"anything": [1]}
+
+
+def test_open_body_is_sent_as_it_was_checked(site):
+    """A field that the body's schema doesn't name is mended too."""
+    counts = JSONSchema({"type": "object", "additionalProperties": {"type": "integer"}})
+    site.route("/<name>", "POST", body=counts)(echo)
+    sent = site.value(name="7", apples="8")
+    assert (sent["path"], sent["json"]) == ({"name": "7"}, {"apples": 8})
 
 
 def test_no_body_is_sent_unless_declared(site):

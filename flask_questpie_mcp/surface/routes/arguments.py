@@ -11,12 +11,15 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
-from marshmallow import Schema, fields, validate
+from marshmallow import Schema, ValidationError, fields, validate
 
 from ...errors import ConfigurationError, ToolError, suggest
 from ...execution.operation import Arguments
 from ...schema.arguments import Input, decode_text, invalid_input, load_field
 from ...schema.raw import JSONSchema
+
+#: References are resolved from the root, so these must be moved there.
+_DEFINITIONS = ("$defs", "definitions")
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Layout:
         taken = [key for each in (*self._outside, self._clear) for key in _names(each)]
         collides = not set(taken).isdisjoint(_names(self._body))
         self._nested = collides and not self._wrapped
+        self._taken = taken
         self._names = taken + (["body"] if self._nested else list(_names(self._body)))
 
         for key in self._names:
@@ -94,24 +98,24 @@ class Layout:
         required = [k for p in parts for k in p.get("required", ()) if k not in fixed]
 
         for part in parts:
-            if "$defs" in part:
-                merged["$defs"] = merged.get("$defs", {}) | part["$defs"]
+            for key, defined in _pick(part, _DEFINITIONS).items():
+                merged[key] = merged.get(key, {}) | defined
 
         return merged | {"required": required} if required else merged
 
     def normalize(self, given: Arguments) -> Arguments:
-        mended = dict(given)
+        mended = _omit(given, self._taken)
 
-        for each in (*self._outside, self._clear, None if self._nested else self._body):
-            if each is not None:
-                own = _pick(given, _names(each))
-                mended = _omit(mended, own) | each.normalize(own)
-
-        if self._body and self._nested and "body" in given:
+        if self._body and not self._nested:
+            mended = self._body.normalize(mended)
+        elif self._body and "body" in given:
             body = decode_text(given["body"])
             mended["body"] = (
                 self._body.normalize(body) if isinstance(body, dict) else body
             )
+
+        for each in filter(None, (*self._outside, self._clear)):
+            mended |= each.normalize(_pick(given, _names(each)))
 
         return mended
 
@@ -154,8 +158,7 @@ class Layout:
         if self._nested:
             values = {} if given.get("body") is None else given["body"]
         else:
-            others = (*self._outside, self._clear)
-            values = _omit(given, [key for each in others for key in _names(each)])
+            values = _omit(given, self._taken)
 
         if not isinstance(values, dict):
             raise invalid_input({"body": ["Must be an object."]})
@@ -206,10 +209,23 @@ def _input(spec: Any, where: str) -> Input:
     return Input(spec, where)
 
 
+class _Records(fields.Nested):
+    """A body of many records, which is only checked. ``Nested`` would load them."""
+
+    def _deserialize(self, value: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(value, list):
+            raise self.make_error("type")
+
+        if messages := self.schema.validate(value):
+            raise ValidationError(messages)
+
+        return value
+
+
 def _wrap_non_object(body: Any) -> Any:
     """A schema with the one argument ``body``, if the body is not an object."""
     if isinstance(body, Schema) and body.many:
-        return {"body": fields.Nested(body, many=True, required=True)}
+        return {"body": _Records(body, many=True, required=True)}
 
     if isinstance(body, JSONSchema) and body.schema.get("type") != "object":
         return JSONSchema(_under_body(body.schema) | {"required": ["body"]})
@@ -220,15 +236,14 @@ def _wrap_non_object(body: Any) -> Any:
 def _under_body(schema: Mapping[str, Any]) -> dict[str, Any]:
     outer: dict[str, Any] = {
         "type": "object",
-        "properties": {"body": _omit(dict(schema), ["$defs", "$schema"])},
+        "properties": {"body": _omit(dict(schema), [*_DEFINITIONS, "$schema"])},
         "additionalProperties": False,
     }
 
     if schema.get("required"):
         outer["required"] = ["body"]
 
-    # References are resolved from the root.
-    return outer | _pick(dict(schema), ["$defs"])
+    return outer | _pick(dict(schema), _DEFINITIONS)
 
 
 def _clear_input(body: Input, name: str) -> Input | None:

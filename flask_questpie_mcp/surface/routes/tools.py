@@ -111,13 +111,12 @@ class _Route:
                 " or 'form='."
             )
 
-        self._as_json = not schemas.get("form")
         self._layout = Layout(
             name,
             self._variables,
             schemas.get("query", ()),
             bodies[0] if bodies else None,
-            as_json=self._as_json,
+            as_json=not schemas.get("form"),
         )
 
     def tool(self, entry: Entry) -> Tool:
@@ -225,7 +224,7 @@ class _Route:
         if self._layout.content is None:
             return None
 
-        if self._as_json:
+        if self._layout.content == "body":
             return JSON, json.dumps(parts.body)
 
         return FORM, url_encoded(parts.body)
