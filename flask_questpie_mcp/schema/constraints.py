@@ -12,7 +12,15 @@ import msgspec
 from marshmallow import fields, validate
 
 from .patterns import portable_pattern, uses_classes
-from .structure import Direction, Field, is_iso_datetime, is_many, validators, written
+from .structure import (
+    Direction,
+    Field,
+    is_delimited,
+    is_iso_datetime,
+    is_many,
+    validators,
+    written,
+)
 
 Node = dict[str, Any]
 
@@ -166,6 +174,13 @@ def _length(node: Node, field: Field, validator: validate.Length) -> None:
 
     # What is measured here is the loaded object, which is not what was sent.
     if isinstance(field, fields.Nested) and not is_many(field):
+        return
+
+    if is_delimited(field):
+        for words, count in (("Fewest items", low), ("Most items", high)):
+            if count is not None:
+                note(node, f"{words}: {count}.")
+
         return
 
     for kind in _SIZES.keys() & types_of(node):

@@ -183,6 +183,17 @@ def test_delimited_list():
     assert takes(field).loads({"x": "1,2"}) == {"x": [1, 2]}
 
 
+def test_length_of_a_delimited_list():
+    """Its length counts items, so it is not advertised as the string's."""
+    kind = pytest.importorskip("webargs.fields").DelimitedList
+    field = kind(fields.Integer(), validate=validate.Length(1, 3))
+    assert input_node(field) == {
+        "type": "string",
+        "description": "Separated by ','. Fewest items: 1. Most items: 3.",
+    }
+    assert returns(field).gives({"x": [10, 20]}) == {"x": "10,20"}
+
+
 class Point(fields.Field):
     def _deserialize(self, value, attr, data, **kwargs):
         return complex(*value)
