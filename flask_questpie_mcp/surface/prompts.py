@@ -7,17 +7,25 @@ from dataclasses import dataclass
 from typing import Any
 
 import mcp_types
+from marshmallow import fields
 
 from ..auth.rules import Access
 from ..context import Context
 from ..errors import ConfigurationError, failure
 from ..execution.operation import Arguments, Operation, Result
 from ..schema.arguments import Input
+from ..schema.structure import members
 from ..settings import Settings
 from .completion import Completers, completion
 from .custom import Handler, check_handler
 from .results import text_block
 from .tools import to_wire, without_none
+
+#: These may be advertised as plain strings, but are not free text.
+_WRITTEN_AS_TEXT = (
+    *(fields.Decimal, fields.IP, fields.IPInterface),
+    *(fields.Date, fields.Time, fields.DateTime),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +98,10 @@ def prompt(
         if "string" not in each.get("type", "string")
         or each.keys() & {"enum", "format"}
     }
+
+    if schema.schema is not None:
+        loaded = members(schema.schema, "load")
+        never_blank |= {m.key for m in loaded if isinstance(m.field, _WRITTEN_AS_TEXT)}
 
     def normalize(given: Arguments) -> Arguments:
         return schema.normalize(

@@ -83,6 +83,16 @@ def test_arguments(essay, arguments, text):
     assert said(essay, "essay", arguments) == [("user", text)]
 
 
+@pytest.mark.parametrize(
+    "field", [fields.Decimal(), fields.Time(), fields.Date("%d.%m.%Y"), fields.IP()]
+)
+def test_blank_for_a_value_written_as_text(field):
+    """An argument left blank is absent, even if its type is written as a string."""
+    app, mcp = make_app()
+    mcp.prompt("echo", **OPEN, arguments={"x": field})(lambda args, ctx: repr(args))
+    assert said(Wire(app), "echo", {"x": ""}) == [("user", "{}")]
+
+
 def test_bad_arguments(essay):
     """Bad arguments are invalid parameters, named by their paths."""
     reply = essay.send("prompts/get", {"name": "essay", "arguments": {"words": "many"}})
