@@ -8,6 +8,8 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
+import msgspec
+
 from ..auth.rules import Access
 from ..context import Context
 from ..data.registry import Registry
@@ -100,8 +102,8 @@ class _Schemas:
             return None
 
         if self.kind == "routes":
-            tailor = tools[0].tailor
-            described = dict(tailor(ctx) if tailor else tools[0].definition)
+            listing = self.flags.read().listing(tools[0], ctx)
+            described: dict[str, Any] = msgspec.json.decode(listing)
         else:
             described = describe_entity(
                 self.registry, self.settings, self.kind, name, ctx

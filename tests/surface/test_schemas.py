@@ -107,6 +107,22 @@ def test_global_and_route(app):
     assert report["inputSchema"]["properties"].keys() == {"year"}
 
 
+def test_reworded_route():
+    """A route is described in the words that its tool now has."""
+    app, mcp = make_app(
+        MCP_ROUTES=["report"],
+        MCP_RESOURCES={"routes": ["report"]},
+        MCP_STORAGE_URI="memory://",
+    )
+    app.get("/")(mcp.expose("report", access=True, description="Old.")(lambda: {}))
+    assert read(Wire(app), "routes/report")["description"] == "Old."
+
+    with app.app_context():
+        mcp.get_tool("report").update(description="New.")
+
+    assert read(Wire(app), "routes/report")["description"] == "New."
+
+
 @pytest.mark.parametrize(
     "path",
     [
