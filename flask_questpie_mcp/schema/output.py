@@ -13,6 +13,7 @@ from ..errors import ConfigurationError
 from .checks import Misfit, compile_check, library_check
 from .constraints import Node, types_of
 from .export import as_schema, export_schema
+from .lookup import without_methods
 from .raw import JSONSchema
 from .readers import Reader, array_reader, lazy, object_reader, unchanged
 from .sizes import may_be_long, surely_dumps_over
@@ -26,17 +27,19 @@ class Output:
     def __init__(self, spec: Any, where: str) -> None:
         self._schema: Schema | None = None
         self._finish: Reader | None = None
-        self._may_be_long = False
+        #: The schema, if the size of its dumps is worth counting first.
+        self._long: Schema | None = None
 
         if isinstance(spec, JSONSchema):
             node = spec.schema
             self._check = library_check(node, where)
         else:
-            self._schema = as_schema(spec, where)
-            node = export_schema(self._schema, "dump", where)
+            schema = as_schema(spec, where)
+            node = export_schema(schema, "dump", where)
             self._check = compile_check(node, where)
-            self._finish = _schema_finisher(self._schema, self._schema.many)
-            self._may_be_long = may_be_long(self._schema)
+            self._finish = _schema_finisher(schema, schema.many)
+            self._long = schema if may_be_long(schema) else None
+            self._schema = without_methods(schema)
 
         self._wrapped = node.get("type") != "object"
         self.json_schema = _under_value(node, where) if self._wrapped else node
@@ -46,10 +49,10 @@ class Output:
 
         :param most: How many values a result may have.
         """
-        if self._schema is not None:
-            if self._may_be_long and surely_dumps_over(most, self._schema, value):
-                raise too_large(too_many(most))
+        if self._long is not None and surely_dumps_over(most, self._long, value):
+            raise too_large(too_many(most))
 
+        if self._schema is not None:
             value = _dump(self._schema, value)
 
         value = to_json(value, most)

@@ -169,6 +169,19 @@ def test_objects_are_dumped():
     assert Probe(None, Author).gives(author) == {"id": 1, "fullName": "Ann"}
 
 
+@pytest.mark.parametrize("name", ["items", "keys", "values"])
+def test_names_of_a_dicts_methods(name):
+    """A key that a dict lacks is absent at any depth, whatever it is called."""
+    tree = {name: fields.String()}
+    tree["below"] = fields.List(fields.Nested(lambda: tree))
+    tree["named"] = fields.Dict(values=fields.Nested(lambda: tree))
+    value = {"below": [{"named": {"a": {}}}, {name: "here"}]}
+    assert Probe(None, tree).gives(value) == value
+    assert returns(fields.List(fields.Nested(tree))).gives({"x": [{}]}) == {"x": [{}]}
+    renamed = fields.String(attribute=f"a.{name}", dump_default="none")
+    assert returns(renamed).gives(SimpleNamespace(a={})) == {"x": "none"}
+
+
 @pytest.mark.parametrize(
     ("schema", "value"),
     [
