@@ -13,6 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from ..errors import failure
 from .comparisons import MYSQL
 from .failures import public_failure
+from .statements import sqlite_awaits_begin
 from .transaction import require_writable
 from .views import View
 
@@ -108,13 +109,7 @@ def _connection(view: View) -> sa.Connection:
 
 def _lock_sqlite(connection: sa.Connection) -> None:
     """SQLite has no row locks, so take its one write lock before reading anything."""
-    driver: Any = connection.connection.driver_connection
-    # Nothing would end a transaction begun there: 'autocommit' makes commit() a no-op.
-    autocommits = (
-        driver.isolation_level is None or getattr(driver, "autocommit", None) is True
-    )
-
-    if not driver.in_transaction and not autocommits:
+    if sqlite_awaits_begin(connection.connection.driver_connection):
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 

@@ -92,12 +92,17 @@ def begin_before_savepoint(connection: Connection) -> None:
         return
 
     driver: Any = connection.connection.driver_connection
+
+    if sqlite_awaits_begin(driver):
+        driver.execute(f"BEGIN {driver.isolation_level}")
+
+
+def sqlite_awaits_begin(driver: Any) -> bool:
+    """Whether no transaction is open, and the driver would end one that was begun."""
     autocommits = (
         driver.isolation_level is None or getattr(driver, "autocommit", None) is True
     )
-
-    if not driver.in_transaction and not autocommits:
-        driver.execute(f"BEGIN {driver.isolation_level}")
+    return not driver.in_transaction and not autocommits
 
 
 def _poll(engine: Engine, driver: Any, signal: Signal) -> Callable[[], None] | None:
