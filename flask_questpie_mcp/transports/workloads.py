@@ -14,7 +14,7 @@ from ..cancellation import Signal, watch
 from ..errors import ERROR_KEY, ConfigurationError, ToolError
 from ..execution.workload import Workload
 from ..protocol.intake import receive, refuse_at_once
-from ..protocol.messages import RequestId, RPCError, encode
+from ..protocol.messages import RequestId, RPCError
 from ..protocol.replies import Reply
 from .clearing import WorkloadConnection
 from .descriptors import claim_stdin, claim_stdout
@@ -122,7 +122,7 @@ def _reply(connection: WorkloadConnection, given: object, signal: Signal) -> Rep
     settings = connection.state.settings
 
     try:
-        body = encode(given)
+        body = msgspec.json.encode(given, enc_hook=_as_dict)
     except (TypeError, ValueError, OverflowError, RecursionError):
         text = "The message holds something that is not JSON."
         return refuse_at_once(RPCError(mcp_types.INVALID_REQUEST, text), settings)
@@ -145,6 +145,13 @@ def _reply(connection: WorkloadConnection, given: object, signal: Signal) -> Rep
         return exchange.finish()
     finally:
         forget()
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{type(value).__name__} is not JSON.")
+
+    return dict(value)
 
 
 def _bucket(workload: Workload) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import MappingProxyType
 
 import gevent
 import pytest
@@ -51,6 +52,14 @@ def test_authorizer_sees_frozen_facts():
 
     with pytest.raises(dataclasses.FrozenInstanceError):
         seen[-1].tool.intent = "read"
+
+
+def test_arguments_may_be_any_mapping():
+    """They are read as a dict would be."""
+    port = make_jobs().port()
+    sent = port.call_custom_tool("send", MappingProxyType({"to": "bob"}))
+    assert sent.structured_content == {"sent": True}
+    assert port.call_custom_tool("send", MappingProxyType({"to": 1})).is_error
 
 
 def test_handoff_gets_the_call():
