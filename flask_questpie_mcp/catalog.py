@@ -18,7 +18,7 @@ from .data.sessions import Database
 from .errors import ConfigurationError, suggest
 from .execution.diagnostics import Sink
 from .settings import Settings
-from .surface.crud import crud_tools
+from .surface.crud import Releases, crud_tools
 from .surface.flags import ToolFlags
 from .surface.prompts import Prompt, Provider
 from .surface.resources import Resource
@@ -67,6 +67,7 @@ class Catalog:
     prompts: Mapping[str, Prompt]
     providers: Sequence[Provider]
     registry: Registry
+    releases: Releases
     #: The names of the collections, globals and routes, released or not.
     declared: Mapping[str, Collection[str]]
     #: Released names that match nothing.
@@ -86,11 +87,12 @@ class Catalog:
         routes, route_names = route_tools(
             app, declared.routes, settings, database, declared.before_route
         )
-        generated = [*crud_tools(registry, settings), *routes]
+        releases = Releases(registry, settings)
+        generated = [*crud_tools(releases, settings), *routes]
         tools = _by_name([*generated, *declared.tools.values()])
         resources = dict(declared.resources)
 
-        for each in schema_resources(generated, registry, settings, flags):
+        for each in schema_resources(generated, releases, settings, flags):
             add_unique(resources, each.uri, each, "resources")
 
         _check_count(len(tools), settings.max_tools, "tools")
@@ -106,6 +108,7 @@ class Catalog:
             prompts=MappingProxyType(dict(declared.prompts)),
             providers=tuple(declared.providers.values()),
             registry=registry,
+            releases=releases,
             declared=MappingProxyType(names),
             warnings=tuple(_unknown_names(settings, names)),
         )

@@ -12,7 +12,7 @@ from ..errors import ConfigurationError
 from ..release import OPERATIONS
 from ..schema.profile import portability_problems
 from ..settings import SET_IT_SOONER
-from ..surface.crud import Released, Releases
+from ..surface.crud import Released
 from ..transports.state import State
 from .output import Finding
 from .secrecy import looks_secret
@@ -158,7 +158,7 @@ def secret_key(state: State) -> Iterator[Finding]:
 
 
 def _released(state: State) -> list[tuple[Entity, Released]]:
-    entities = Releases(state.runtime.catalog.registry, state.settings).entities
+    entities = state.runtime.catalog.releases.entities
     return [(entity, each) for entity, each in entities.items() if each.access]
 
 

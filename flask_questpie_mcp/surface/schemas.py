@@ -12,10 +12,9 @@ import msgspec
 
 from ..auth.rules import Access
 from ..context import Context
-from ..data.registry import Registry
 from ..policy import Scopes
 from ..settings import Settings
-from .crud import describe_entity
+from .crud import Releases, describe_entity
 from .flags import ToolFlags
 from .resources import Resource, resource
 from .tools import Tool
@@ -24,7 +23,7 @@ _READS = frozenset({"list", "count", "get", "execute"})
 
 
 def schema_resources(
-    tools: Sequence[Tool], registry: Registry, settings: Settings, flags: ToolFlags
+    tools: Sequence[Tool], releases: Releases, settings: Settings, flags: ToolFlags
 ) -> Iterator[Resource]:
     for kind, names in settings.release.resources.items():
         entities = {
@@ -38,7 +37,7 @@ def schema_resources(
         }
 
         if readable:
-            yield from _Schemas(kind, readable, registry, settings, flags).resources()
+            yield from _Schemas(kind, readable, releases, flags).resources()
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,7 @@ class _Schemas:
 
     kind: str
     tools: Mapping[str, Sequence[Tool]]
-    registry: Registry
-    settings: Settings
+    releases: Releases
     flags: ToolFlags
 
     def resources(self) -> Iterator[Resource]:
@@ -105,9 +103,7 @@ class _Schemas:
             listing = self.flags.read().listing(tools[0], ctx)
             described: dict[str, Any] = msgspec.json.decode(listing)
         else:
-            described = describe_entity(
-                self.registry, self.settings, self.kind, name, ctx
-            )
+            described = describe_entity(self.releases, self.kind, name, ctx)
 
         return described | {"operations": {tool.verb: tool.name for tool in tools}}
 

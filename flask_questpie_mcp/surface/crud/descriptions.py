@@ -6,19 +6,16 @@ from typing import Any
 
 from ...context import Context
 from ...data.fields import Field
-from ...data.registry import Registry
-from ...settings import Settings
 from ..tools import without_none
 from .definitions import about
 from .released import Releases
 
 
 def describe_entity(
-    registry: Registry, settings: Settings, kind: str, name: str, ctx: Context
+    releases: Releases, kind: str, name: str, ctx: Context
 ) -> dict[str, Any]:
     """The fields, types, operators and relations as this caller has them."""
-    releases = Releases(registry, settings)
-    entity = registry.entities[kind][name]
+    entity = releases.registry.entities[kind][name]
     released = releases.entities[entity]
     view = releases.view(released, "get", ctx)
     usable = {verb for verb, access in released.access.items() if access.allows(ctx)}

@@ -39,6 +39,7 @@ class Releases:
     """All that is released, and what each tool can reach of it for a caller."""
 
     def __init__(self, registry: Registry, settings: Settings) -> None:
+        self.registry = registry
         self.entities = {
             entity: release(entity, entry, settings)
             for kind, declared in registry.entities.items()

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from ...context import Context
-from ...data.registry import Registry
 from ...execution.operation import Arguments, Operation, Result
 from ...settings import Settings
 from ..results import render, structured
@@ -17,9 +16,7 @@ from .definitions import Offer, define
 from .released import ACTIONS, Released, Releases
 
 
-def crud_tools(registry: Registry, settings: Settings) -> Iterator[Tool]:
-    releases = Releases(registry, settings)
-
+def crud_tools(releases: Releases, settings: Settings) -> Iterator[Tool]:
     for released in releases.entities.values():
         for verb in released.access:
             yield _tool(releases, released, verb, settings)
