@@ -47,7 +47,7 @@ class Signal:
 
     def check(self) -> None:
         """Raise ``ToolError`` (``timeout`` or ``cancelled``) if work should stop."""
-        if self.cancelled:
+        if self._reason is not None or monotonic() >= self._expires:
             self.cancel()
             raise failure(self._reason or "cancelled")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import secrets
+import os
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -69,7 +69,7 @@ def failure(code: str) -> ToolError:
 
 
 def new_correlation_id() -> str:
-    return secrets.token_hex(16)
+    return os.urandom(16).hex()
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -13,8 +13,9 @@ from typing import Any
 
 import jwt
 
-from ..concurrency import Bell, PerProcess, native_lock, spawn
+from ..concurrency import Bell, PerProcess, native_lock
 from ..errors import ToolError, logger
+from ..workers import spawn
 from .jwt_issuer import TIMEOUT_SECONDS, IssuerError, discover_keys_url, fetch_keys
 
 _RSA = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512")

@@ -22,12 +22,12 @@ def allows(rule: Rule, ctx: Context) -> bool:
     if ctx.access_mode == "system":
         return rule is not False
 
-    return passes(rule, ctx)
+    return evaluate(rule, ctx) is True
 
 
 def passes(rule: Rule, ctx: Context) -> bool:
     """Apply a rule that holds for maintenance too."""
-    return evaluate(rule, ctx) is True
+    return rule is True or evaluate(rule, ctx) is True
 
 
 def evaluate(rule: Rule, ctx: Context, also: type | tuple[type, ...] = ()) -> object:
@@ -68,9 +68,11 @@ def holds(scopes: Scopes, ctx: Context) -> bool:
         return ctx.access_mode == "system" or not scopes.stated
 
     held = principal.scopes
-    return held is False or all(
-        scope in held or umbrella(scope) in held for scope in scopes.needed
-    )
+
+    if held is False or held.issuperset(scopes.needed):
+        return True
+
+    return all(scope in held or umbrella(scope) in held for scope in scopes.needed)
 
 
 def umbrella(scope: str) -> str | None:

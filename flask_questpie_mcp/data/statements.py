@@ -17,8 +17,9 @@ from sqlalchemy import Connection, Engine
 from sqlalchemy.pool import StaticPool
 
 from ..cancellation import Signal, watch
-from ..concurrency import Bell, is_patched, spawn
+from ..concurrency import Bell, is_patched
 from ..errors import logger
+from ..workers import spawn
 
 _KEY = "questpie_mcp.watch"
 

@@ -12,9 +12,10 @@ from time import monotonic
 from typing import Generic, TypeVar
 
 from ..cancellation import watch
-from ..concurrency import Bell, spawn
+from ..concurrency import Bell
 from ..data.transaction import detach
 from ..errors import failure, logger
+from ..workers import give_way, spawn
 from .call import Call
 
 T = TypeVar("T")
@@ -35,14 +36,14 @@ def supervise(
     """
     work = _Work(job, call)
 
-    if inline:
-        work.run()
-    else:
-        watch(call.signal, call.bell.ring)
-        work.start()
-
     try:
-        yield from _wait(work, call)
+        if inline:
+            work.run()
+        else:
+            work.start()
+
+        if not work.done or call.outbox:
+            yield from _wait(work, call)
     finally:
         # The waiter may have been killed, and nobody would learn of a commit.
         if not work.done:
@@ -54,6 +55,7 @@ def supervise(
 def _wait(work: _Work[T], call: Call) -> Iterator[bytes | None]:
     signal, bell = call.signal, call.bell
     quiet_until = monotonic() + QUIET_SECONDS
+    watch(signal, bell.ring)
 
     while True:
         if not work.done:
@@ -91,7 +93,7 @@ class _Work(Generic[T]):
 
     def start(self) -> None:
         try:
-            spawn(self.run)
+            give_way(self.run)
         except RuntimeError:
             logger.exception("The system has no thread to give.")
             self._error = failure("busy")

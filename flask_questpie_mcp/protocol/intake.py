@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..errors import ToolError, new_correlation_id
 from ..settings import Settings
-from .messages import Message, RPCError, read_message
+from .messages import Message, RequestId, RPCError, read_message
 from .replies import Reply, failed
 from .revisions import Headers, settle_revision
 
@@ -16,17 +16,18 @@ def receive(
 
     :param data: ``None`` for an HTTP request that has only headers.
     """
-    message = _unread()
+    try:
+        message = (
+            read_message(data, settings.max_value_nodes)
+            if data is not None
+            else _unread()
+        )
+    except RPCError as error:
+        return _unread(error.request_id), error
 
     try:
-        if data is not None:
-            message = read_message(data, settings.max_value_nodes)
-
         settle_revision(message, headers)
     except RPCError as error:
-        if error.request_id is not None:
-            message.id = error.request_id
-
         return message, error
 
     return message, None
@@ -39,5 +40,5 @@ def refuse_at_once(
     return failed(error, message or _unread(), settings, new_correlation_id())
 
 
-def _unread() -> Message:
-    return Message(None, "", {}, {})
+def _unread(id: RequestId | None = None) -> Message:
+    return Message(id, "", {}, {})

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from codecs import BOM_UTF8
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, TypeGuard
 
 import msgspec
@@ -54,28 +53,29 @@ class RPCError(ToolError):
         self.headers = headers
 
 
-@dataclass(slots=True)
 class Message:
     """A request; a notification, with no ``id``; or a response, with no ``method``.
 
     A response's ``params`` hold its ``result`` or its ``error``.
     """
 
-    id: RequestId | None
-    method: str | None
-    params: dict[str, Any]
-    meta: dict[str, Any]
-    version: str = DEFAULT_NEGOTIATED_VERSION
-    modern: bool = False
+    version = DEFAULT_NEGOTIATED_VERSION
+    modern = False
 
-    @property
-    def is_request(self) -> bool:
-        return self.id is not None and self.method is not None
-
-    @property
-    def request_id(self) -> RequestId | None:
-        """The id that a reply must carry. A response's id is not one."""
-        return None if self.method is None else self.id
+    def __init__(
+        self,
+        id: RequestId | None,
+        method: str | None,
+        params: dict[str, Any],
+        meta: dict[str, Any],
+    ) -> None:
+        self.id = id
+        self.method = method
+        self.params = params
+        self.meta = meta
+        #: The id that a reply must carry. A response's id is not one.
+        self.request_id = None if method is None else id
+        self.is_request = self.request_id is not None
 
     def text(self, name: str) -> str:
         """A parameter that must be a string."""
@@ -92,7 +92,9 @@ def read_message(data: bytes, max_value_nodes: int) -> Message:
         raise too_large()
 
     try:
-        body = _decode_within(data.removeprefix(BOM_UTF8), max_value_nodes)
+        data = data.removeprefix(BOM_UTF8)
+        is_short = len(data) <= _SPARE_VALUES
+        body = _decode(data) if is_short else _decode_within(data, max_value_nodes)
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise RPCError(
             PARSE_ERROR,
@@ -101,10 +103,10 @@ def read_message(data: bytes, max_value_nodes: int) -> Message:
             status=400,
         ) from None
 
-    if isinstance(body, list):
-        raise _invalid("Batches are not supported. Send one message at a time.")
-
     if not isinstance(body, dict):
+        if isinstance(body, list):
+            raise _invalid("Batches are not supported. Send one message at a time.")
+
         raise _invalid("The message must be a JSON-RPC object.")
 
     id, method, params = body.get("id"), body.get("method"), body.get("params")

@@ -133,10 +133,10 @@ def _check_routing_headers(message: Message, headers: Headers) -> None:
     if headers("Mcp-Method") != message.method:
         raise _mismatch("Mcp-Method")
 
-    name = message.params.get(_NAMED_BY.get(message.method or "", ""))
+    if message.method in _NAMED_BY:
+        name, sent = message.params.get(_NAMED_BY[message.method]), headers("Mcp-Name")
 
-    if message.method in _NAMED_BY and isinstance(name, str):
-        if _decode_header(headers("Mcp-Name")) != name:
+        if isinstance(name, str) and _decode_header(sent) != name:
             raise _mismatch("Mcp-Name")
 
 

@@ -1,4 +1,4 @@
-"""Arguments that load as themselves, as most do: strings, integers and booleans.
+"""Objects that load or dump as themselves: strings, integers and booleans, by name.
 
 marshmallow takes a tenth of a small call to find that out. This refuses nothing and
 converts nothing: whatever is not plainly right is left to marshmallow.
@@ -56,6 +56,22 @@ def flat_loader(schema: Schema) -> FlatLoader | None:
     return load
 
 
+def flat_test(schema: Schema) -> Callable[[Any], bool] | None:
+    """For such a schema, tells whether a value is the very dict that it would dump."""
+    listed = schema.dump_fields.items()
+
+    if schema.many or not is_stock(schema) or not all(_is_flat(*f) for f in listed):
+        return None
+
+    names = [name for name, _ in listed]
+    kinds = [_TYPES[type(field)] for _, field in listed]
+    return lambda value: (
+        type(value) is dict
+        and [*value] == names
+        and [*map(type, value.values())] == kinds
+    )
+
+
 def _is_flat(name: str, field: Field) -> bool:
     return (
         type(field) in _TYPES
@@ -64,8 +80,7 @@ def _is_flat(name: str, field: Field) -> bool:
         and field.attribute is None
         and not callable(field.load_default)
         and all(type(each) in _VALIDATORS for each in field.validators)
-        # Hooks on a field came with marshmallow 4.
-        and not any(map(vars(field).get, ("pre_load", "post_load")))
+        and not any(map(vars(field).get, ("as_string", "pre_load", "post_load")))
         and vars(field).keys().isdisjoint(("truthy", "falsy"))
     )
 

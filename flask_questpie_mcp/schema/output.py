@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..errors import ConfigurationError
 from .checks import Misfit, compile_check, library_check
 from .constraints import Node, types_of
 from .export import as_schema, export_schema
+from .flat import flat_test
 from .lookup import without_methods
 from .raw import JSONSchema
 from .readers import Reader, array_reader, lazy, object_reader, unchanged
@@ -27,6 +28,7 @@ class Output:
     def __init__(self, spec: Any, where: str) -> None:
         self._schema: Schema | None = None
         self._finish: Reader | None = None
+        self._is_dumped: Callable[[Any], bool] | None = None
         #: The schema, if the size of its dumps is worth counting first.
         self._long: Schema | None = None
 
@@ -38,6 +40,7 @@ class Output:
             node = export_schema(schema, "dump", where)
             self._check = compile_check(node, where)
             self._finish = _schema_finisher(schema, schema.many)
+            self._is_dumped = flat_test(schema)
             self._long = schema if may_be_long(schema) else None
             self._schema = without_methods(schema)
 
@@ -52,7 +55,9 @@ class Output:
         if self._long is not None and surely_dumps_over(most, self._long, value):
             raise too_large(too_many(most))
 
-        if self._schema is not None:
+        is_dumped = self._is_dumped is not None and self._is_dumped(value)
+
+        if self._schema is not None and not is_dumped:
             value = _dump(self._schema, value)
 
         value = to_json(value, most)

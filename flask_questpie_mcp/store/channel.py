@@ -13,8 +13,9 @@ from typing import Any
 import msgspec
 import redis
 
-from ..concurrency import Bell, native_lock, spawn
+from ..concurrency import Bell, native_lock
 from ..errors import logger
+from ..workers import spawn
 from .base import Listener
 from .link import FAILURES, REST_SECONDS, TIMEOUT_SECONDS, Link, unavailable
 from .listeners import Listeners

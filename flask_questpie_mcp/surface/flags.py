@@ -26,6 +26,9 @@ class Flags:
     fields: Mapping[str, str]
 
     def offers(self, name: str) -> bool:
+        if not self.fields:
+            return True
+
         return not (self.fields.get(f"{name}:disabled") or self.removed(name))
 
     def removed(self, name: str) -> bool:
@@ -58,6 +61,9 @@ class Flags:
         }
 
 
+_NONE = Flags({})
+
+
 class ToolFlags:
     def __init__(self, store: Store, initial: Mapping[str, str]) -> None:
         self._store = store
@@ -65,7 +71,7 @@ class ToolFlags:
 
     def read(self) -> Flags:
         stored = self._store.read(TOOLS)
-        return Flags({**self._initial, **stored} if self._initial else stored)
+        return Flags({**self._initial, **stored}) if stored or self._initial else _NONE
 
     def change(self, fields: Mapping[str, str]) -> None:
         self._store.write(TOOLS, fields)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
 from flask import (
     Blueprint,
     Flask,
+    Request,
     Response,
     abort,
     got_request_exception,
@@ -20,6 +22,9 @@ from ..auth.challenge import metadata, metadata_paths
 from ..errors import ConfigurationError, ToolError, logger
 from .state import State
 from .visit import VISIT_KEY, Visit
+
+#: Every request of the app asks, and each use of the proxy costs four calls.
+_current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 
 
 def register_blueprint(state: State) -> None:
@@ -77,8 +82,10 @@ def _visit() -> Visit | None:
 
 
 def _begin(app: Flask, **extra: Any) -> None:
-    if visit := _visit():
-        visit.begin()
+    current = _current_request()
+
+    if visit := current.environ.get(VISIT_KEY):
+        visit.begin(current)
 
 
 def _note_crash(app: Flask, exception: BaseException, **extra: Any) -> None:
@@ -87,7 +94,8 @@ def _note_crash(app: Flask, exception: BaseException, **extra: Any) -> None:
 
 
 def _serve() -> Response:
-    visit = _visit()
+    current = _current_request()
+    visit: Visit | None = current.environ.get(VISIT_KEY)
 
     if visit is None:
         logger.error(
@@ -96,7 +104,7 @@ def _serve() -> Response:
         )
         abort(404)
 
-    return visit.serve()
+    return visit.serve(current)
 
 
 def _refuse(error: ToolError) -> Response:

@@ -20,7 +20,7 @@ from ..surface.tools import Tool
 from .exchange import Exchange
 from .local import local_client, local_environ
 from .state import State
-from .visit import Action, Visitor
+from .visit import Action, visit
 
 
 class WorkloadConnection:
@@ -107,10 +107,9 @@ class WorkloadConnection:
             self._workload, _facts(tool), phase, turn
         )
         identify = partial(self._identify, clearance)
-        visitor = Visitor(self.state, self._environ, body, identify, self._bucket)
 
         try:
-            return visitor.enter(turn, action)
+            return visit(self.state, self._environ, body, identify, turn, action)
         finally:
             clearance.deny("request")
 

@@ -10,12 +10,12 @@ from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
 from werkzeug.exceptions import NotFound
 from werkzeug.wsgi import get_content_length
 
-from ..auth.callers import Unauthenticated
+from ..auth.callers import Callers, Unauthenticated
 from ..concurrency import in_greenlet
 from ..context import Identity
 from ..errors import ToolError
 from ..protocol.intake import receive, refuse_at_once
-from ..protocol.messages import Message, RPCError, too_large
+from ..protocol.messages import RPCError, too_large
 from ..protocol.replies import Reply
 from ..protocol.server import Next
 from ..protocol.turn import Client, Turn
@@ -23,10 +23,17 @@ from ..settings import MAX_MESSAGE_BYTES
 from .authority import AUTHORITY_KEY, Authority
 from .exchange import Exchange, drain
 from .origins import cors_headers, preflight_headers
-from .responses import EventStream, Responder, then_discard
+from .responses import (
+    EventStream,
+    StartResponse,
+    send,
+    send_stream,
+    then_discard,
+    with_cors,
+)
 from .sockets import has_hung_up
 from .state import State
-from .visit import Action, Environ, Visitor
+from .visit import Action, Environ, Identify, visit
 
 _ALLOW = [("Allow", "GET, POST, DELETE, OPTIONS")]
 
@@ -47,34 +54,28 @@ class Supervisor:
         if not (self._settings.http or _stated_authority(environ)):
             return NotFound()(environ, start_response)
 
-        respond = Responder(start_response)
+        method = environ["REQUEST_METHOD"]
 
         try:
-            self._check_origin(environ, respond)
+            if "HTTP_ORIGIN" in environ:
+                start_response = self._for_origin(environ, start_response)
 
-            if environ["REQUEST_METHOD"] == "OPTIONS":
-                if respond.cors:
-                    asked = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
-                    respond.cors = [*respond.cors, *preflight_headers(asked)]
+            if method == "OPTIONS":
+                return send(Reply(status=204, headers=_ALLOW), start_response)
 
-                return respond.whole(Reply(status=204, headers=_ALLOW))
-
-            body = _read_body(environ)
+            body = _read_body(environ) if method not in ("GET", "DELETE") else None
         except RPCError as error:
-            reply = refuse_at_once(error, self._settings)
-            chunks = respond.whole(reply)
+            chunks = send(refuse_at_once(error, self._settings), start_response)
 
-            if environ["REQUEST_METHOD"] == "HEAD":
+            if method == "HEAD":
                 return []
 
             return then_discard(chunks, environ) if error.status == 413 else chunks
 
-        return self._serve(environ, body, respond)
+        return self._serve(environ, body, start_response)
 
-    def _check_origin(self, environ: Environ, respond: Responder) -> None:
-        if "HTTP_ORIGIN" not in environ:
-            return
-
+    def _for_origin(self, environ: Environ, start: StartResponse) -> StartResponse:
+        """How to start the response to a web page. Raises if it may not call."""
         origin, host = environ["HTTP_ORIGIN"].strip(), environ.get("HTTP_HOST", "")
         cors = cors_headers(origin, host.strip(), self._settings)
 
@@ -86,24 +87,40 @@ class Supervisor:
                 status=403,
             )
 
-        respond.cors = cors
+        if cors and environ["REQUEST_METHOD"] == "OPTIONS":
+            asked = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
+            cors += preflight_headers(asked)
+
+        return with_cors(start, cors) if cors else start
 
     def _serve(
-        self, environ: Environ, body: bytes, respond: Responder
+        self, environ: Environ, body: bytes | None, start_response: StartResponse
     ) -> Iterable[bytes]:
-        state = self._state
+        state, runtime = self._state, self._state.runtime
         client = Client(
             "http",
-            state.runtime.signer,
+            runtime.signer,
             streams="text/event-stream" in environ.get("HTTP_ACCEPT", "").lower(),
             meets=self._settings.storage_uri is not None,
             waits=bool(environ.get("wsgi.multithread")) or in_greenlet(),
             headers=partial(_header, environ),
             has_gone=partial(has_hung_up, environ),
         )
-        message, action = self._read(environ["REQUEST_METHOD"], body, client)
-        visitor = Visitor(state, environ, body, self._identifier(environ))
-        exchange = Exchange(state, message, client, visitor.enter, action)
+        message, error = receive(body, self._settings, client.headers)
+        action: Action
+
+        if error is not None:  # Whoever is not let in hears that first.
+            action = partial(_reject, error)
+        elif body is not None:
+            action = runtime.server.answer
+        elif environ["REQUEST_METHOD"] == "GET":
+            action = runtime.server.open_session_stream
+        else:
+            action = runtime.server.end_session
+
+        identify = self._identifier(environ, runtime.callers)
+        enter = partial(visit, state, environ, body or b"", identify)
+        exchange = Exchange(state, message, client, enter, action)
         events = exchange.events()
 
         try:
@@ -112,60 +129,47 @@ class Supervisor:
             reply = end.value
         else:
             if client.streams:
-                return respond.stream(EventStream(exchange, events, first, environ))
+                stream = EventStream(exchange, events, first, environ)
+                return send_stream(stream, start_response)
 
             reply = drain(events)
 
         if exchange.crash is not None:
             raise exchange.crash
 
-        return respond.whole(reply)
+        return send(reply, start_response)
 
-    def _read(
-        self, method: str, body: bytes, client: Client
-    ) -> tuple[Message, Action | None]:
-        """The message, and what to do with it if that is not to answer it."""
-        server, data = self._state.runtime.server, body if method == "POST" else None
-        message, error = receive(data, self._settings, client.headers)
-
-        if error is not None:  # Whoever is not let in hears that first.
-            return message, partial(_reject, error)
-
-        if method == "POST":
-            return message, None
-
-        opens = method == "GET"
-        return message, server.open_session_stream if opens else server.end_session
-
-    def _identifier(self, environ: Environ) -> Callable[[Turn], Identity] | None:
+    def _identifier(self, environ: Environ, callers: Callers) -> Identify | None:
         """How the caller is known before the app's hooks run, if it is."""
-        authority = _stated_authority(environ)
+        if AUTHORITY_KEY in environ:
+            authority = _stated_authority(environ)
 
-        if authority is not None and authority.principal is not None:
-            return partial(authority.identify, self._state)
+            if authority is not None and authority.principal is not None:
+                return partial(authority.identify, self._state)
 
         scheme, *token = environ.get("HTTP_AUTHORIZATION", "").split(None, 1) or [""]
 
-        if scheme.lower() == "bearer" and self._state.runtime.callers.checks_tokens:
-            return partial(self._from_token, "".join(token).strip())
+        if scheme.lower() == "bearer" and callers.checks_tokens:
+            return partial(_from_token, callers, "".join(token).strip())
 
         return None
 
-    def _from_token(self, token: str, turn: Turn) -> Identity:
-        try:
-            return self._state.runtime.callers.from_token(token)
-        except ToolError as error:
-            if error.code != "busy":
-                raise Unauthenticated(bad_token=True) from error
 
-            # The token may be good, so the client must not throw it away.
-            raise RPCError(
-                INTERNAL_ERROR,
-                error.message,
-                "busy",
-                status=503,
-                headers=[("Retry-After", "5")],
-            ) from error
+def _from_token(callers: Callers, token: str, turn: Turn) -> Identity:
+    try:
+        return callers.from_token(token)
+    except ToolError as error:
+        if error.code != "busy":
+            raise Unauthenticated(bad_token=True) from error
+
+        # The token may be good, so the client must not throw it away.
+        raise RPCError(
+            INTERNAL_ERROR,
+            error.message,
+            "busy",
+            status=503,
+            headers=[("Retry-After", "5")],
+        ) from error
 
 
 def _stated_authority(environ: Environ) -> Authority | None:
@@ -183,12 +187,7 @@ def _reject(error: RPCError, turn: Turn) -> Next:
 
 
 def _read_body(environ: Environ) -> bytes:
-    method = environ["REQUEST_METHOD"]
-
-    if method in ("GET", "DELETE"):
-        return b""
-
-    if method != "POST":
+    if environ["REQUEST_METHOD"] != "POST":
         raise RPCError(
             INVALID_REQUEST, "Send MCP messages with POST.", status=405, headers=_ALLOW
         )

@@ -23,7 +23,7 @@ from ..protocol.turn import Client
 from .authority import Authority
 from .exchange import Exchange
 from .state import State
-from .visit import Action, Environ, Visitor
+from .visit import Action, Environ, visit
 
 
 class Connection(Protocol):
@@ -66,8 +66,8 @@ class LocalConnection:
     def exchange(
         self, message: Message, body: bytes, action: Action | None = None
     ) -> Exchange:
-        visitor = Visitor(self.state, self._environ, body, self._identify)
-        return Exchange(self.state, message, self._client, visitor.enter, action)
+        enter = partial(visit, self.state, self._environ, body, self._identify)
+        return Exchange(self.state, message, self._client, enter, action)
 
 
 def local_client(state: State, transport: Transport, *, streams: bool) -> Client:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Any
 
 from werkzeug.exceptions import HTTPException
 from werkzeug.wsgi import get_input_stream
@@ -14,6 +13,9 @@ from ..protocol.replies import Reply
 from .exchange import Events, Exchange, drain
 from .sockets import socket_of
 from .visit import Environ
+
+Headers = list[tuple[str, str]]
+StartResponse = Callable[[str, Headers], object]
 
 _STREAM_HEADERS = [
     ("Content-Type", "text/event-stream"),
@@ -24,33 +26,27 @@ _STALL_SECONDS = 10
 _MOST_DISCARDED = 32 << 20
 
 
-class Responder:
-    """Starts the response to one request."""
-
-    cors: Sequence[tuple[str, str]] = ()
-
-    def __init__(self, start_response: Callable[..., Any]) -> None:
-        self._start_response = start_response
-
-    def whole(self, reply: Reply) -> list[bytes]:
-        status, headers, body = reply.as_sent or _bare(reply)
-        self._start(status, headers)
-        return [body]
-
-    def stream(self, stream: EventStream) -> EventStream:
-        self._start("200 OK", list(_STREAM_HEADERS))
-        return stream
-
-    def _start(self, status: str, headers: list[tuple[str, str]]) -> None:
-        if self.cors:
-            # A browser refuses two answers, and the app may have given its own.
-            headers = [h for h in headers if not h[0].lower().startswith("access-cont")]
-            headers += self.cors
-
-        self._start_response(status, headers)
+def send(reply: Reply, start_response: StartResponse) -> list[bytes]:
+    status, headers, body = reply.as_sent or _bare(reply)
+    start_response(status, headers)
+    return [body]
 
 
-def _bare(reply: Reply) -> tuple[str, list[tuple[str, str]], bytes]:
+def send_stream(stream: EventStream, start_response: StartResponse) -> EventStream:
+    start_response("200 OK", list(_STREAM_HEADERS))
+    return stream
+
+
+def with_cors(start_response: StartResponse, cors: Headers) -> StartResponse:
+    def start(status: str, headers: Headers) -> object:
+        # A browser refuses two answers, and the app may have given its own.
+        own = [h for h in headers if not h[0].lower().startswith("access-cont")]
+        return start_response(status, own + cors)
+
+    return start
+
+
+def _bare(reply: Reply) -> tuple[str, Headers, bytes]:
     headers = [*reply.headers, ("Content-Type", "application/json")]
 
     if reply.status != 204:

@@ -9,12 +9,13 @@ from typing import BinaryIO
 
 import gevent
 
-from ..concurrency import Bell, is_patched, spawn
+from ..concurrency import Bell, is_patched
 from ..errors import ToolError, failure
 from ..protocol.intake import receive, refuse_at_once
 from ..protocol.messages import Message
 from ..protocol.replies import Reply
 from ..settings import MAX_MESSAGE_BYTES
+from ..workers import spawn
 from .exchange import Events, Exchange
 from .local import Connection
 

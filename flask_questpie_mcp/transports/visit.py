@@ -7,11 +7,10 @@ therefore refuse a call, and whatever they set up is there for its handler.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
 
-from flask import Response, has_app_context, request
+from flask import Request, Response, has_app_context
 from werkzeug.exceptions import HTTPException
 
 from ..auth.callers import Unauthenticated
@@ -29,23 +28,34 @@ VISIT_KEY = "questpie_mcp.visit"
 Environ = dict[str, Any]
 #: What to do with a message once its caller is known and the hooks have passed it.
 Action = Callable[[Turn], Next]
+#: Gives the caller before the app's hooks run.
+Identify = Callable[[Turn], Identity]
 
 
-@dataclass(slots=True)
-class Visitor:
-    """The request that a message makes of the app, and who makes it."""
+def visit(
+    state: State,
+    environ: Environ,
+    body: bytes,
+    identify: Identify | None,
+    turn: Turn,
+    action: Action,
+) -> Next:
+    """Make a request of the app.
 
-    state: State
-    environ: Environ
-    body: bytes
-    #: Gives the caller before the app's hooks run. Without it, the app's own login
-    #: decides after them.
-    identify: Callable[[Turn], Identity] | None = None
-    #: What the calls are counted under, if not the principal.
-    bucket: str | None = None
+    :param identify: Without it, the app's own login finds the caller, after the hooks.
+    """
+    own = Visit(state, identify, turn, action)
+    environ = environ | {
+        VISIT_KEY: own,
+        "wsgi.input": BytesIO(body),
+        "CONTENT_LENGTH": str(len(body)),
+    }
+    environ.pop("HTTP_TRANSFER_ENCODING", None)
 
-    def enter(self, turn: Turn, action: Action) -> Next:
-        return Visit(self, turn, action).run()
+    if identify is not None:
+        environ.pop("HTTP_COOKIE", None)
+
+    return own.run(environ)
 
 
 class _TurnedAway(BaseException):
@@ -61,24 +71,17 @@ class Visit:
     _status = "500"
     _headers: list[tuple[str, str]]
 
-    def __init__(self, visitor: Visitor, turn: Turn, action: Action) -> None:
-        self._visitor = visitor
-        self._state = visitor.state
+    def __init__(
+        self, state: State, identify: Identify | None, turn: Turn, action: Action
+    ) -> None:
+        self._state = state
+        self._identify = identify
         self._turn = turn
         self._action = action
         self._chunks: list[bytes] = []
 
-    def run(self) -> Next:
-        state, visitor = self._state, self._visitor
-        environ = visitor.environ | {
-            VISIT_KEY: self,
-            "wsgi.input": BytesIO(visitor.body),
-            "CONTENT_LENGTH": str(len(visitor.body)),
-        }
-        environ.pop("HTTP_TRANSFER_ENCODING", None)
-
-        if visitor.identify is not None:
-            environ.pop("HTTP_COOKIE", None)
+    def run(self, environ: Environ) -> Next:
+        state = self._state
 
         try:
             # Flask would reuse an outer app context, with its 'g' and so its user.
@@ -100,13 +103,13 @@ class Visit:
 
         return self._conclude()
 
-    def begin(self) -> None:
+    def begin(self, request: Request) -> None:
         """Runs before the app's hooks."""
-        if self._visitor.identify is None:
+        if self._identify is None:
             return
 
         try:
-            identity = self._visitor.identify(self._turn)
+            identity = self._identify(self._turn)
         except Exception as error:
             self._rejection = error
 
@@ -117,9 +120,9 @@ class Visit:
             # those before it.
             identity = self._state.runtime.callers.nobody()
 
-        self._admit(identity)
+        self._admit(identity, request)
 
-    def serve(self) -> Response:
+    def serve(self, request: Request) -> Response:
         """Runs as the view."""
         if self._rejection is not None:
             rejection, self._rejection = self._rejection, None
@@ -130,13 +133,13 @@ class Visit:
 
             raise rejection
 
-        if self._visitor.identify is None:
+        if self._identify is None:
             identity = self._state.runtime.callers.from_request()
 
             if identity.principal is None and not self._state.settings.allow_anonymous:
                 raise Unauthenticated()
 
-            self._admit(identity)
+            self._admit(identity, request)
 
         try:
             self._turn.signal.check()
@@ -149,12 +152,17 @@ class Visit:
     def refuse(self, error: BaseException) -> Response:
         return self._respond(self._turn.fail(public_error(error, self._turn)))
 
-    def _admit(self, identity: Identity) -> None:
+    def _admit(self, identity: Identity, request: Request) -> None:
         turn, principal = self._turn, identity.principal
         turn.context = Context(identity, turn, self._state)
-        turn.bucket = self._visitor.bucket or (
-            f"user:{principal.id}" if principal else f"address:{request.remote_addr}"
-        )
+
+        if turn.transport != "workload":  # Those are counted by workload.
+            turn.bucket = (
+                f"user:{principal.id}"
+                if principal
+                else f"address:{request.remote_addr}"
+            )
+
         self._state.runtime.callers.enter(turn.context, request.environ)
 
     def _respond(self, next: Next) -> Response:
@@ -176,7 +184,7 @@ class Visit:
     def _start_response(
         self, status: str, headers: list[tuple[str, str]], exc_info: Any = None
     ) -> Callable[[bytes], None]:
-        if self._visitor.identify is not None:
+        if self._identify is not None:
             headers = [each for each in headers if each[0].lower() != "set-cookie"]
 
         self._status, self._headers = status, headers

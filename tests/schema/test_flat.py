@@ -1,4 +1,4 @@
-"""Schemas of strings, integers and booleans, which have a quick way to load."""
+"""Schemas of strings, integers and booleans, which have a quick way in and out."""
 
 import random
 from collections import OrderedDict
@@ -12,12 +12,13 @@ from marshmallow import (
     Schema,
     ValidationError,
     fields,
+    post_dump,
     post_load,
     validate,
     validates_schema,
 )
 
-from .tools import Probe, takes
+from .tools import Probe, returns, takes
 
 KINDS = [
     (fields.String, ["", "a", "abc"], [validate.Length(1, 2), validate.Regexp("ab")]),
@@ -129,3 +130,29 @@ def test_own_validator_runs_once():
     probe.loads({"x": 2})
     probe.refuses({"x": 3})
     assert seen == [2, 3]
+
+
+def test_results_are_still_dumped():
+    """A result is cut, ordered, converted and checked, however close it came."""
+    probe = Probe(None, {"a": fields.Integer(), "b": fields.String()})
+    assert probe.gives({"a": 1, "b": "x", "secret": "y"}) == {"a": 1, "b": "x"}
+    assert list(probe.gives({"b": "x", "a": 1})) == ["a", "b"]
+    assert probe.gives({"a": "1", "b": 2}) == {"a": 1, "b": "2"}
+    assert returns(fields.Integer(as_string=True)).gives({"x": 1}) == {"x": "1"}
+    assert returns(fields.String(data_key="y")).gives({"x": "a"}) == {"y": "a"}
+    assert returns(fields.String(load_only=True)).gives({"x": "secret"}) == {}
+    bounded = returns(fields.Integer(validate=validate.Range(0, 5)))
+    assert bounded.fails({"x": 6}) == "internal"
+
+
+def test_dump_hooks_run():
+    """A schema's hook sees a result that its fields alone would pass."""
+
+    class Masked(Schema):
+        card = fields.String()
+
+        @post_dump
+        def mask(self, data, **kwargs):
+            return {"card": data["card"][-2:]}
+
+    assert Probe(None, Masked).gives({"card": "1234"}) == {"card": "34"}
