@@ -47,11 +47,13 @@ class Kind:
     show: Callable[[Any], Any] | None = to_json
     operators: tuple[str, ...] = (*EQUALITY, *RANGES, *NULL_TESTS)
     sortable: bool = True
+    #: A type whose values the parser would give back as they are.
+    parsed: type | None = None
     #: An enum's values, as a description lists them.
     choices: tuple[str, ...] = ()
 
     def read(self, value: Any, path: str, *, to_store: bool = False) -> Any:
-        if not isinstance(value, self.python_only):
+        if type(value) is not self.parsed and not isinstance(value, self.python_only):
             value = load_field(self.parser, value, path)
 
         try:
@@ -84,6 +86,7 @@ TEXT = Kind(
     fit=limits.storable_text,
     show=None,
     operators=(*EQUALITY, *RANGES, *PATTERNS, *NULL_TESTS),
+    parsed=str,
 )
 INTEGER = Kind(
     "integer",
@@ -91,6 +94,7 @@ INTEGER = Kind(
     fields.Integer(),
     fit=limits.within_64_bits,
     show=show_integer,
+    parsed=int,
 )
 JSON = Kind(
     "json",
@@ -101,7 +105,7 @@ JSON = Kind(
     sortable=False,
 )
 #: Anything that SQLite may hold in any column, for cursors.
-SQLITE_VALUE = replace(JSON, fit=limits.sqlite_value, show=None)
+SQLITE_VALUE = replace(JSON, fit=limits.sqlite_value, show=None, parsed=int)
 
 _SIMPLE: dict[type, Kind] = {
     str: TEXT,

@@ -59,6 +59,7 @@ class Exchange:
         self._client = client
         self._enter = enter
         self._action = action or self._runtime.server.answer
+        self._method = method_name(message)
         self._correlation_id = new_correlation_id()
         self._turn = self._new_turn({})
         #: Fires when there is no point in waiting for the client any longer.
@@ -79,8 +80,7 @@ class Exchange:
         return drain(self.events())
 
     def events(self) -> Events[Reply]:
-        message, started = self.message, monotonic()
-        method = method_name(message)
+        message, method, started = self.message, self._method, monotonic()
         self._span = None
 
         if message.is_request:
@@ -216,7 +216,7 @@ class Exchange:
             Deadline(timeout_ms / 1000),
             answers,
         )
-        turn.operation = method_name(message)
+        turn.operation = self._method
         return turn
 
 

@@ -58,10 +58,14 @@ class Releases:
         from that check. A workload asks again, inside its handoff.
         """
         view = self.view(released, verb, ctx)
-        rule, notes = _SomeRows(view.entity, "read"), notes_of(ctx)
+        asked, notes = (view.entity, "read"), notes_of(ctx)
 
-        if ACTIONS[verb][0] == "read" and ctx.transport != "workload" and rule in notes:
-            view.assume("read", notes.pop(rule))
+        if (
+            ACTIONS[verb][0] == "read"
+            and asked in notes
+            and ctx.transport != "workload"
+        ):
+            view.assume("read", notes.pop(asked))
 
         return view
 
@@ -144,7 +148,8 @@ class _SomeRows:
     action: str
 
     def __call__(self, ctx: Context) -> bool:
-        rows = notes_of(ctx)[self] = verdict(self.entity, self.action, ctx)
+        rows = verdict(self.entity, self.action, ctx)
+        notes_of(ctx)[self.entity, self.action] = rows
         return rows is not False
 
 
