@@ -22,20 +22,22 @@ from tests.support.servers import ROOT
 
 from .jobs import JOBS, make_database
 
-#: The module and the server of each contender.
+#: The app and the server of each contender.
 CONTENDERS = {
-    "floor": ("floor", "gevent"),
-    "questpie": ("questpie", "gevent"),
-    "django-mcpz": ("mcpz", "gevent"),
-    "sdk": ("sdk", "uvicorn"),
-    "fastmcp": ("fast", "uvicorn"),
-    "questpie-c-parser": ("questpie", "gevent, fast"),
-    "floor-gthread": ("floor", "gthread"),
-    "questpie-gthread": ("questpie", "gthread"),
-    "django-mcpz-gthread": ("mcpz", "gthread"),
+    "floor": ("floor:app", "gevent"),
+    "floor-with-rule": ("floor:with_rule", "gevent"),
+    "questpie": ("questpie:app", "gevent"),
+    "django-mcpz": ("mcpz:app", "gevent"),
+    "sdk": ("sdk:app", "uvicorn"),
+    "fastmcp": ("fast:app", "uvicorn"),
+    "questpie-c-parser": ("questpie:app", "gevent, fast"),
+    "floor-gthread": ("floor:app", "gthread"),
+    "questpie-gthread": ("questpie:app", "gthread"),
+    "django-mcpz-gthread": ("mcpz:app", "gthread"),
 }
 COMPARISONS = [
-    *(("questpie", other) for other in ("floor", "django-mcpz", "sdk", "fastmcp")),
+    *(("questpie", other) for other in ("floor", "floor-with-rule", "django-mcpz")),
+    *(("questpie", other) for other in ("sdk", "fastmcp")),
     ("questpie-c-parser", "sdk"),
 ]
 #: How many times another's rate this project's must be.
@@ -87,12 +89,12 @@ def server_command(app, server, port):
 
 @contextmanager
 def running(name, database, **env):
-    module, server = CONTENDERS[name]
+    app, server = CONTENDERS[name]
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
 
-    command = server_command(f"tests.benchmarks.contenders.{module}:app", server, port)
+    command = server_command(f"tests.benchmarks.contenders.{app}", server, port)
     process = subprocess.Popen(
         ["taskset", "--cpu-list", str(SERVER_CORE), sys.executable, "-m", *command],
         cwd=ROOT,

@@ -23,10 +23,14 @@ def readable(author_id):
     return (Post.status == "published") | (Post.author_id == author_id)
 
 
-def page(author_id, limit):
+def first(limit):
     """Selects columns, which is much quicker than loading instances."""
     columns = Post.id, Post.title, Post.body, Post.status, Post.views, Post.author_id
-    return select(*columns).where(readable(author_id)).order_by(Post.id).limit(limit)
+    return select(*columns).order_by(Post.id).limit(limit)
+
+
+def page(author_id, limit):
+    return first(limit).where(readable(author_id))
 
 
 def as_dicts(result):
