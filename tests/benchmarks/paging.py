@@ -154,7 +154,8 @@ def run(kind, rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("kinds", nargs="*", default=databases.KINDS)
+    kinds = databases.KINDS
+    parser.add_argument("kinds", nargs="*", default=kinds, help=", ".join(kinds))
     parser.add_argument("--rows", type=int, default=1_000_000)
     options = parser.parse_args()
     print("database   sort       first ms  late ms  ratio  KiB small  KiB large")

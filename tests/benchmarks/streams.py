@@ -1,7 +1,5 @@
 """What idle subscription streams cost the calls on one gevent worker.
 
-    tests/benchmarks/run streams [--streams 1000] [--calls 2000]
-
 For each store: time sequential calls over one connection, open the streams, time the
 calls again, then change a resource that every stream watches and time the deliveries.
 """

@@ -53,7 +53,7 @@ def fuzz(app, fuzzer, seed, seconds):
 
 def main():
     fuzzers, kinds = {each.__name__: each for each in FUZZERS}, databases.KINDS
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("fuzz", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=fuzzers, default=list(fuzzers))
     parser.add_argument("--databases", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--seconds", type=float, default=20, help="0 runs one case")
