@@ -1,5 +1,6 @@
 """Workers in a process that gevent has patched."""
 
+import re
 import subprocess
 import sys
 from textwrap import dedent
@@ -31,11 +32,18 @@ def linger(args, ctx):
     return {"finished": finish.wait(10)}
 """
 
+#: With gevent 24.2 and greenlet 3.5, any patched program with a log handler ends so.
+GEVENT_AT_EXIT = re.compile(
+    r"Exception ignored in: <function _removeHandlerRef .*\nTraceback .*\n"
+    r"(  File .*\n)+RuntimeError: greenlet is being finalized\n"
+)
+
 
 def run(program):
     command = [sys.executable, "-c", SETUP + dedent(program)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, timeout=120)
-    assert (done.returncode, done.stderr.decode()) == (0, "")
+    errors = GEVENT_AT_EXIT.sub("", done.stderr.decode())
+    assert (done.returncode, errors) == (0, "")
 
 
 def test_reuse():
