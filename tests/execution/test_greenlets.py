@@ -1,6 +1,5 @@
 """Workers in a process that gevent has patched."""
 
-import re
 import subprocess
 import sys
 from textwrap import dedent
@@ -11,11 +10,18 @@ SETUP = """
 from gevent import monkey
 monkey.patch_all()
 
+import atexit
+import logging
+
 import gevent
 from flask import g
 from gevent.event import Event
 from tests.support.apps import make_app
 from tests.support.wire import Wire
+
+# As it exits, logging takes a lock to forget each handler. With gevent 24.2 and
+# greenlet 3.5 that prints a traceback in any patched program, so forget them first.
+atexit.register(logging._handlerList.clear)
 
 app, mcp = make_app(MCP_TIMEOUT_MS=10_000, MCP_MAX_CONCURRENCY=2)
 workers, signals, started, finish = [], [], Event(), Event()
@@ -32,18 +38,11 @@ def linger(args, ctx):
     return {"finished": finish.wait(10)}
 """
 
-#: With gevent 24.2 and greenlet 3.5, any patched program with a log handler ends so.
-GEVENT_AT_EXIT = re.compile(
-    r"Exception ignored in: <function _removeHandlerRef .*\nTraceback .*\n"
-    r"(  File .*\n)+RuntimeError: greenlet is being finalized\n"
-)
-
 
 def run(program):
     command = [sys.executable, "-c", SETUP + dedent(program)]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, timeout=120)
-    errors = GEVENT_AT_EXIT.sub("", done.stderr.decode())
-    assert (done.returncode, errors) == (0, "")
+    assert (done.returncode, done.stderr.decode()) == (0, "")
 
 
 def test_reuse():
