@@ -5,10 +5,10 @@ from .auth.rules import authenticated
 from .cancellation import Signal
 from .context import Answer, Context, Principal
 from .errors import ConfigurationError, ToolError, public_error_code
-from .execution.diagnostics import Diagnostic
-from .execution.workload import Grant, Workload
 from .extension import QuestpieMCP
 from .schema.raw import JSONSchema
+from .server.diagnostics import Diagnostic
+from .transports.workload.authorization import Grant, Workload
 
 __all__ = [
     "Answer",

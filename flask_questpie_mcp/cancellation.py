@@ -6,7 +6,7 @@ from collections.abc import Callable
 from math import inf
 from time import monotonic
 
-from .concurrency import Bell, native_lock
+from .concurrency import Event, native_lock
 from .errors import failure
 
 
@@ -54,12 +54,12 @@ class Signal:
     def wait(self, seconds: float | None = None) -> bool:
         """Sleep, but wake as soon as the work should stop. Gives ``cancelled``."""
         until = min(self._expires, inf if seconds is None else monotonic() + seconds)
-        bell = Bell()
-        forget = watch(self, bell.ring)
+        wakeup = Event()
+        forget = watch(self, wakeup.set)
 
         try:
             while not self.cancelled and (left := until - monotonic()) > 0:
-                bell.wait(min(left, 3600))
+                wakeup.wait(min(left, 3600))
         finally:
             forget()
 

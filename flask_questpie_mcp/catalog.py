@@ -5,26 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from flask import Flask
 
 from .auth.callers import Loaders
 from .auth.rules import Access, umbrella
 from .context import Context
+from .data.db.sessions import Database
 from .data.declarations import Declaration
 from .data.registry import Registry
-from .data.sessions import Database
 from .errors import ConfigurationError, suggest
-from .execution.diagnostics import Sink
+from .features.collections import Releases, crud_tools
+from .features.prompts import Prompt, Provider
+from .features.resources import Resource
+from .features.routes import RouteDeclaration, route_tools
+from .features.schema_resources import schema_resources
+from .features.tool_flags import ToolFlags
+from .features.tools import Tool
 from .settings import Settings
-from .surface.crud import Releases, crud_tools
-from .surface.flags import ToolFlags
-from .surface.prompts import Prompt, Provider
-from .surface.resources import Resource
-from .surface.routes import RouteDeclaration, route_tools
-from .surface.schemas import schema_resources
-from .surface.tools import Tool
 
 T = TypeVar("T")
 
@@ -42,7 +41,7 @@ class Declarations:
     providers: dict[str, Provider] = field(default_factory=dict)
     loaders: Loaders = field(default_factory=Loaders)
     before_route: list[Callable[[Context], object]] = field(default_factory=list)
-    sinks: list[Sink] = field(default_factory=list)
+    sinks: list[Callable[[Any], object]] = field(default_factory=list)
     #: What tool handles changed before there was an app. Every app starts from it.
     initial_flags: dict[str, str] = field(default_factory=dict)
     in_use: bool = False

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 import gevent
-from gevent.event import Event
+import gevent.event
 from gevent.monkey import get_original, is_module_patched
 
 T = TypeVar("T")
@@ -35,38 +35,39 @@ def in_greenlet() -> bool:
     return isinstance(gevent.getcurrent(), gevent.Greenlet)
 
 
-class Bell:
+class Event:
     """Wakes one waiter from any thread or greenlet.
 
-    A ring says only "look again": the waiter must check what it is waiting for.
+    Unlike ``threading.Event`` it is cleared by each wait, so the waiter must check
+    again what it is waiting for.
     """
 
-    __slots__ = ("_rung", "_wake")
+    __slots__ = ("_is_set", "_wake")
 
     def __init__(self) -> None:
-        self._rung = False
+        self._is_set = False
         self._wake: Callable[[], None] | None = None
 
-    def ring(self) -> None:
-        self._rung = True
+    def set(self) -> None:
+        self._is_set = True
         wake = self._wake
 
         if wake is not None:
             wake()
 
     def wait(self, seconds: float) -> None:
-        """Return once the bell has rung since the last wait, or after ``seconds``."""
-        if not self._rung and seconds > 0:
+        """Return once the event is set, or after ``seconds``, and clear it."""
+        if not self._is_set and seconds > 0:
             on_gevent = is_patched() or in_greenlet()
             sleeper = _GreenletSleeper() if on_gevent else _ThreadSleeper()
             self._wake = sleeper.wake
 
-            if not self._rung:
+            if not self._is_set:
                 sleeper.sleep(seconds)
 
             self._wake = None
 
-        self._rung = False
+        self._is_set = False
 
 
 class _ThreadSleeper:
@@ -90,7 +91,7 @@ class _GreenletSleeper:
     __slots__ = ("_event", "_loop", "_thread")
 
     def __init__(self) -> None:
-        self._event = Event()
+        self._event = gevent.event.Event()
         self._loop = gevent.get_hub().loop
         self._thread = _native_ident()
 

@@ -11,15 +11,15 @@ from .cli import mcp as commands
 from .context import Context, Principal
 from .declaring import Declarer
 from .errors import ConfigurationError, ToolError
-from .execution.workload import Workload
-from .protocol.subscriptions import PROMPTS, RESOURCES
+from .server.blueprint import register_blueprint
+from .server.changes import ToolHandle, announce
+from .server.state import EXTENSION_KEY, State, state_of
+from .server.subscriptions import PROMPTS, RESOURCES
+from .server.view_context import error_response, view_context
 from .testing import TestClient
-from .transports.blueprint import register_blueprint
-from .transports.changes import ToolHandle, announce
 from .transports.http import Supervisor
-from .transports.state import EXTENSION_KEY, State, state_of
-from .transports.views import error_response, view_context
-from .transports.workloads import WorkloadPort, WorkloadServer
+from .transports.workload.authorization import Workload
+from .transports.workload.port import WorkloadPort, WorkloadServer
 
 
 class QuestpieMCP(Declarer):

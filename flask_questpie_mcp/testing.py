@@ -14,10 +14,10 @@ from mcp_types.methods import parse_server_result
 
 from .context import Principal
 from .errors import ERROR_KEY
-from .surface.tools import to_wire
+from .features.tools import to_wire
+from .server.state import State
 from .transports.authority import AUTHORITY_KEY, Authority
-from .transports.local import base_url, modern_request
-from .transports.state import State
+from .transports.inprocess import base_url, modern_request
 
 _CAPABILITIES: dict[str, Any] = {
     "elicitation": {"form": {}, "url": {}},

@@ -11,7 +11,7 @@ from typing import Any
 
 import gevent
 
-from .concurrency import Bell, PerProcess, is_patched, native_local
+from .concurrency import Event, PerProcess, is_patched, native_local
 from .errors import logger
 
 Job = Callable[[], object]
@@ -81,12 +81,12 @@ class _Thread:
     def __init__(self, idle: list[_Thread], job: Job) -> None:
         self._idle = idle
         self._job: Job | None = job
-        self._bell = Bell()
+        self._wakeup = Event()
         threading.Thread(target=self._serve, name="questpie-mcp", daemon=True).start()
 
     def give(self, job: Job) -> None:
         self._job = job
-        self._bell.ring()
+        self._wakeup.set()
 
     def _serve(self) -> None:
         while True:
@@ -94,7 +94,7 @@ class _Thread:
             self._idle.append(self)
 
             while self._job is None:
-                self._bell.wait(_IDLE_THREAD_SECONDS)
+                self._wakeup.wait(_IDLE_THREAD_SECONDS)
 
                 if self._job is None and self._retire():
                     return

@@ -12,7 +12,7 @@ import msgspec
 
 TIMEOUT_SECONDS = 3
 
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 
 # Some firewalls refuse urllib's own name.
 _HEADERS = {"Accept": "application/json", "User-Agent": "flask-questpie-mcp"}
@@ -85,7 +85,7 @@ def _get(url: str) -> dict[str, Any]:
         request = Request(url, headers=_HEADERS)
 
         with build_opener(_NoRedirects).open(request, timeout=TIMEOUT_SECONDS) as reply:
-            body = reply.read(_MOST_BYTES)
+            body = reply.read(_MAX_BYTES)
     except HTTPError as error:
         error.close()
         raise IssuerError(f"{url!r} answered {error.code}.") from None

@@ -13,7 +13,7 @@ from typing import Any
 
 import jwt
 
-from ..concurrency import Bell, PerProcess, native_lock
+from ..concurrency import Event, PerProcess, native_lock
 from ..errors import ToolError, logger
 from ..workers import spawn
 from .jwt_issuer import TIMEOUT_SECONDS, IssuerError, discover_keys_url, fetch_keys
@@ -28,7 +28,7 @@ FRESH_SECONDS = 300
 FETCH_SECONDS = 5
 FETCH_BURST = 3
 
-_LEAST_RSA_BITS = 2048
+_MIN_RSA_BITS = 2048
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class _Fetch:
 
     def __init__(self) -> None:
         self.lock = native_lock()
-        self.waiting: list[Bell] = []
+        self.waiting: list[Event] = []
         self.given_up_at = -inf
 
 
@@ -82,7 +82,7 @@ class KeyRing:
 
     def _refresh(self, *, wait: bool) -> bool:
         """Join or start a fetch, if the rate allows. False if it is unfinished."""
-        fetch, bell, now = self._fetch.get(), Bell(), monotonic()
+        fetch, wakeup, now = self._fetch.get(), Event(), monotonic()
 
         with fetch.lock:
             start = now >= fetch.given_up_at
@@ -97,13 +97,13 @@ class KeyRing:
                 fetch.given_up_at = now + 4 * TIMEOUT_SECONDS
 
             if wait:
-                fetch.waiting.append(bell)
+                fetch.waiting.append(wakeup)
 
         if start:
             spawn(lambda: self._load(fetch))
 
         if wait:
-            bell.wait(TIMEOUT_SECONDS + 1)
+            wakeup.wait(TIMEOUT_SECONDS + 1)
 
         return fetch.given_up_at == -inf
 
@@ -126,8 +126,8 @@ class KeyRing:
                 waiting, fetch.waiting = fetch.waiting, []
                 fetch.given_up_at = -inf
 
-            for bell in waiting:
-                bell.ring()
+            for wakeup in waiting:
+                wakeup.set()
 
 
 def _read_key(data: Any) -> _Key | None:
@@ -143,7 +143,7 @@ def _read_key(data: Any) -> _Key | None:
 
     if key.algorithm_name not in _RSA:
         algorithms: tuple[str, ...] = (key.algorithm_name,)
-    elif key.key.key_size < _LEAST_RSA_BITS:
+    elif key.key.key_size < _MIN_RSA_BITS:
         return None
     else:
         algorithms = (key.algorithm_name,) if data.get("alg") else _RSA

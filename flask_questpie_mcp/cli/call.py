@@ -14,7 +14,7 @@ from mcp_types import INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
 
 from ..errors import suggest
 from ..settings import MAX_MESSAGE_BYTES
-from ..transports.local import LocalConnection
+from ..transports.inprocess import LocalConnection
 from .callers import AuthorityFlags, authority_options, load_state
 from .hidden import hidden_tools
 from .logs import diverted

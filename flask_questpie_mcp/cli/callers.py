@@ -15,10 +15,10 @@ from flask.cli import ScriptInfo
 from ..auth.callers import Unauthenticated
 from ..context import Principal
 from ..errors import ConfigurationError
+from ..server.state import State, state_of
 from ..settings import Settings
 from ..transports.authority import Authority
-from ..transports.local import LocalConnection
-from ..transports.state import State, state_of
+from ..transports.inprocess import LocalConnection
 
 # Flask would fill these from the environment, and authority is never ambient.
 _option = partial(click.option, allow_from_autoenv=False)

@@ -9,11 +9,11 @@ from typing import Any
 import click
 
 from ..errors import ConfigurationError, logger
-from ..protocol.replies import server_info
 from ..protocol.revisions import encode_result
-from ..protocol.tools import listing
+from ..server.replies import server_info
+from ..server.state import State
+from ..server.tool_methods import listing
 from ..settings import BUDGETS
-from ..transports.state import State
 from .callers import AuthorityFlags, authority_options, load_state
 from .inspections import INSPECTIONS
 from .output import (

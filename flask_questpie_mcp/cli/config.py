@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 
 import click
 
+from ..server.state import State
 from ..settings import LOOPBACK_HOSTS
-from ..transports.state import State
 from .callers import AuthorityFlags, authority_options, load_state, script_info
 from .output import dumped, remark, results
 from .urls import endpoint_url

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from ..auth.rules import allows, holds, passes
 from ..context import Context
+from ..features.tool_flags import Flags
+from ..features.tools import Tool
 from ..release import possible_tools
-from ..surface.flags import Flags
-from ..surface.tools import Tool
-from ..transports.local import LocalConnection
+from ..transports.inprocess import LocalConnection
 from .requests import look
 
 

@@ -9,11 +9,11 @@ from typing import Any
 from ..data.entities import Entity
 from ..data.fields import model_field
 from ..errors import ConfigurationError
+from ..features.collections import Released
 from ..release import OPERATIONS
 from ..schema.profile import portability_problems
+from ..server.state import State
 from ..settings import SET_IT_SOONER
-from ..surface.crud import Released
-from ..transports.state import State
 from .output import Finding
 from .secrecy import looks_secret
 

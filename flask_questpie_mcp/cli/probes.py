@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 from ..auth.challenge import metadata_paths
 from ..context import Context
 from ..errors import ConfigurationError, logger
+from ..server.state import State
 from ..transports.authority import Authority
-from ..transports.local import LocalConnection, base_url
-from ..transports.state import State
+from ..transports.inprocess import LocalConnection, base_url
 from .inspections import Inspection
 from .output import Finding
 from .requests import SKIP_THE_HOOK, Failed, Intercepted, look

@@ -11,15 +11,15 @@ from werkzeug.datastructures import Headers
 
 from ..context import Context
 from ..errors import ToolError
-from ..execution.operation import Result
-from ..protocol.listing import open_operation
+from ..features.operation import Result
 from ..protocol.messages import Message, read_message
 from ..protocol.revisions import settle_revision
-from ..protocol.server import Next
-from ..protocol.turn import Turn
+from ..server.flask_request import Action
+from ..server.listing import open_operation
+from ..server.methods import Next
+from ..server.turn import Turn
 from ..settings import BUDGETS
-from ..transports.local import LocalConnection, modern_request
-from ..transports.visit import Action
+from ..transports.inprocess import LocalConnection, modern_request
 
 T = TypeVar("T")
 

@@ -14,9 +14,9 @@ from logging.handlers import BufferingHandler
 
 from ..auth.rules import allows, passes
 from ..context import Context
-from ..data.views import verdict
-from ..transports.local import LocalConnection
-from ..transports.state import State
+from ..data.visibility import verdict
+from ..server.state import State
+from ..transports.inprocess import LocalConnection
 from .callers import described
 from .logs import diverted
 from .output import Finding

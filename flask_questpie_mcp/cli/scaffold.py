@@ -15,7 +15,7 @@ from sqlalchemy.orm import scoped_session, sessionmaker
 from ..data.declarations import declare
 from ..data.entities import resolve
 from ..errors import ConfigurationError
-from ..transports.state import EXTENSION_KEY
+from ..server.state import EXTENSION_KEY
 from .callers import load_app
 from .models import NO_MODELS, Namespace, find_models, table_of
 from .output import remark, results

@@ -17,7 +17,7 @@ import msgspec
 from ..errors import ToolError
 from ..schema.values import to_json
 from .ordering import Term
-from .views import invalid
+from .visibility import invalid
 
 _VERSION = 1
 _MAX_LENGTH = 1_200

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from marshmallow import fields
 
 from ..schema.arguments import decode_text, load_field
-from .comparisons import (
+from .db.comparisons import (
     ANY_CHARACTER,
     ANY_TEXT,
     Condition,
@@ -24,7 +24,7 @@ from .comparisons import (
 )
 from .fields import Field
 from .kinds import ARRAY_TESTS, OPERATORS, TEXT
-from .views import View, invalid, unknown
+from .visibility import View, invalid, unknown
 
 MAX_LEVELS = 3
 MAX_CLAUSES = 16

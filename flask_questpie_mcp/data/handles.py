@@ -13,7 +13,7 @@ from ..errors import suggest
 from .reads import count_records, get_record, list_records
 from .records import Record
 from .singletons import get_global, update_global
-from .views import View
+from .visibility import View
 from .writes import create_record, delete_record, update_record
 
 T = TypeVar("T")

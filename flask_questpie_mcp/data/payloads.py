@@ -13,7 +13,7 @@ from ..schema.arguments import Input
 from ..schema.problems import MAX_PROBLEMS
 from ..schema.values import to_json
 from .fields import Field
-from .views import View, invalid, unknown
+from .visibility import View, invalid, unknown
 
 
 def settable(

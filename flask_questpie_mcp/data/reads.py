@@ -12,8 +12,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .comparisons import Condition
 from .cursors import Cursor, fingerprint, read_cursor, write_cursor
+from .db.comparisons import Condition
 from .fields import Field
 from .filters import read_where
 from .kinds import INTEGER
@@ -28,7 +28,7 @@ from .records import (
     read_names,
 )
 from .relations import Followed, attach, owner_keys, read_with
-from .views import View, invalid
+from .visibility import View, invalid
 
 DEFAULT_PAGE_SIZE = 20
 MAX_OFFSET = 10_000

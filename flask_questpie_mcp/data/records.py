@@ -11,11 +11,11 @@ import sqlalchemy as sa
 from ..errors import ToolError
 from ..schema.arguments import decode_text
 from ..schema.values import MAX_SAFE_INTEGER
-from .comparisons import Condition, compare
+from .db.comparisons import Condition, compare
 from .entities import Entity
 from .fields import Field
 from .kinds import show_integer
-from .views import View, invalid
+from .visibility import View, invalid
 
 Record = dict[str, Any]
 

@@ -13,7 +13,7 @@ from ..errors import ToolError
 from .entities import Entity, Reference
 from .fields import Field
 from .records import equal_to
-from .views import View, invalid, verdict
+from .visibility import View, invalid, verdict
 
 
 def check_references(

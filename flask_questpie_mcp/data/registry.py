@@ -11,7 +11,7 @@ from .declarations import Declaration
 from .entities import Entity, resolve
 from .handles import Collection, Global, Handles
 from .links import link
-from .views import Exposure, View
+from .visibility import Exposure, View
 
 
 class Registry:

@@ -12,7 +12,7 @@ from ..errors import ToolError
 from .entities import Relation
 from .ordering import Sort, stored, terms_of
 from .records import Record, Shape, read_names
-from .views import View, unknown
+from .visibility import View, unknown
 
 Followed = list[tuple[Relation, View]]
 

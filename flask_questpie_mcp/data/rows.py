@@ -11,7 +11,7 @@ import sqlalchemy as sa
 
 from ..errors import logger
 from .kinds import base_type
-from .views import View, invalid
+from .visibility import View, invalid
 
 
 def build(view: View, values: Mapping[str, Any]) -> Any:

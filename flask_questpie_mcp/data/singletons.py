@@ -8,13 +8,13 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..errors import ToolError
+from .db.locks import atomic, locked, sole_creator
 from .fields import Field
-from .locks import atomic, locked, sole_creator
 from .payloads import read_assigned, read_data
 from .reads import first_record
 from .records import Record, not_found, read_columns
 from .relations import read_with
-from .views import View
+from .visibility import View
 from .writes import change, insert, lock_row, read_version, stale
 
 #: The version of a global that has no row yet.

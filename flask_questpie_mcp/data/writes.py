@@ -15,14 +15,14 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import lazyload
 
 from ..errors import ToolError
-from .comparisons import Condition
-from .locks import atomic, locked
+from .db.comparisons import Condition
+from .db.locks import atomic, locked
+from .db.transaction import after_commit
 from .payloads import read_assigned, read_data
 from .records import Record, Shape, equal_to, key_record, not_found, read_id
 from .references import check_references, flush_checking
 from .rows import build, columns_of, keep_nulls, put
-from .transaction import after_commit
-from .views import View
+from .visibility import View
 
 
 def create_record(view: View, data: Any) -> Record:

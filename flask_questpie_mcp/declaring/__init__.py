@@ -9,14 +9,14 @@ from ..catalog import Declarations, add_unique
 from ..context import Context, Principal
 from ..data.declarations import declare
 from ..errors import ConfigurationError
-from ..execution.diagnostics import Sink
+from ..features.completion import Completers
+from ..features.custom_tools import check_handler, custom_tool, declared_access
+from ..features.prompts import Provider, prompt
+from ..features.resources import resource
+from ..features.routes import declare_route
+from ..features.tools import ToolOptions, docstring
 from ..policy import Rule, check_keys
-from ..surface.completion import Completers
-from ..surface.custom import check_handler, custom_tool, declared_access
-from ..surface.prompts import Provider, prompt
-from ..surface.resources import resource
-from ..surface.routes import declare_route
-from ..surface.tools import ToolOptions, docstring
+from ..server.diagnostics import Sink
 from .keywords import EntityKeywords, RouteKeywords, ToolKeywords
 
 if TYPE_CHECKING:

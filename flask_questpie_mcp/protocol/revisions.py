@@ -26,7 +26,7 @@ from mcp_types.version import (
     is_version_at_least,
 )
 
-from ..execution.operation import Result
+from ..features.operation import Result
 from .messages import Message, RPCError, encode
 
 #: Gives an HTTP header's value, stripped, or ``None``.

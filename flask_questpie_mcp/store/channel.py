@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 import redis
 
-from ..concurrency import Bell, native_lock
+from ..concurrency import Event, native_lock
 from ..errors import logger
 from ..workers import spawn
 from .base import Listener
@@ -41,20 +41,20 @@ class Channel:
         self._live = False
         self._wanted_at = 0.0
         #: Subscribers who wait for the outcome of the next attempt to connect.
-        self._waiting: set[Bell] = set()
+        self._waiting: set[Event] = set()
 
     def publish(self, topic: str, message: bytes) -> None:
         self._link.run("PUBLISH", self._name, msgspec.msgpack.encode((topic, message)))
 
     def subscribe(self, topic: str, listener: Listener) -> Callable[[], None]:
-        bell = Bell()
+        wakeup = Event()
 
         with self._lock:
             self._wanted_at = monotonic()
             live, start, self._reading = self._live, not self._reading, True
 
             if not live:
-                self._waiting.add(bell)
+                self._waiting.add(wakeup)
 
         if start:
             try:
@@ -64,7 +64,7 @@ class Channel:
                 raise
 
         if not live:
-            bell.wait(2 * TIMEOUT_SECONDS)
+            wakeup.wait(2 * TIMEOUT_SECONDS)
 
             if not self._live:
                 raise unavailable()
@@ -96,7 +96,7 @@ class Channel:
             if self._retire(after=2 * TIMEOUT_SECONDS):
                 return
 
-            Bell().wait(REST_SECONDS)
+            Event().wait(REST_SECONDS)
 
     def _relay(self, connection: Any) -> None:
         """Deliver messages until nobody wants them."""
@@ -129,8 +129,8 @@ class Channel:
             self._live = live
             waiting, self._waiting = self._waiting, set()
 
-        for bell in waiting:
-            bell.ring()
+        for wakeup in waiting:
+            wakeup.set()
 
     def _retire(self, *, after: float) -> bool:
         with self._lock:

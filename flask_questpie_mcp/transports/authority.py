@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..context import Identity, Principal
-from ..protocol.turn import Turn
-from .state import State
+from ..server.state import State
+from ..server.turn import Turn
 
 #: The WSGI environ key under which the test client states its principal. No header
 #: becomes such a key, and nothing from the network is an ``Authority``.

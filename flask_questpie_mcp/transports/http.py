@@ -14,14 +14,16 @@ from ..auth.callers import Callers, Unauthenticated
 from ..concurrency import in_greenlet
 from ..context import Identity
 from ..errors import ToolError
-from ..protocol.intake import receive, refuse_at_once
 from ..protocol.messages import RPCError, too_large
-from ..protocol.replies import Reply
-from ..protocol.server import Next
-from ..protocol.turn import Client, Turn
+from ..server.dispatch import Exchange, drain
+from ..server.flask_request import Action, Environ, Identify, visit
+from ..server.intake import receive, refuse_at_once
+from ..server.methods import Next
+from ..server.replies import Reply
+from ..server.state import State
+from ..server.turn import Client, Turn
 from ..settings import MAX_MESSAGE_BYTES
 from .authority import AUTHORITY_KEY, Authority
-from .exchange import Exchange, drain
 from .origins import cors_headers, preflight_headers
 from .responses import (
     EventStream,
@@ -32,8 +34,6 @@ from .responses import (
     with_cors,
 )
 from .sockets import has_hung_up
-from .state import State
-from .visit import Action, Environ, Identify, visit
 
 _ALLOW = [("Allow", "GET, POST, DELETE, OPTIONS")]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from urllib.parse import urlsplit
 
-from ..protocol.server import SESSION_HEADER
+from ..server.methods import SESSION_HEADER
 from ..settings import LOOPBACK_HOSTS, Settings, origin_of
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")

@@ -9,10 +9,10 @@ from http import HTTPStatus
 from werkzeug.exceptions import HTTPException
 from werkzeug.wsgi import get_input_stream
 
-from ..protocol.replies import Reply
-from .exchange import Events, Exchange, drain
+from ..server.dispatch import Events, Exchange, drain
+from ..server.flask_request import Environ
+from ..server.replies import Reply
 from .sockets import socket_of
-from .visit import Environ
 
 Headers = list[tuple[str, str]]
 StartResponse = Callable[[str, Headers], object]
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [
     ("X-Accel-Buffering", "no"),
 ]
 _STALL_SECONDS = 10
-_MOST_DISCARDED = 32 << 20
+_MAX_DISCARDED = 32 << 20
 
 
 def send(reply: Reply, start_response: StartResponse) -> list[bytes]:
@@ -119,7 +119,7 @@ def then_discard(chunks: Iterable[bytes], environ: Environ) -> Iterator[bytes]:
     yield from chunks
 
     with suppress(OSError, HTTPException):
-        body = get_input_stream(environ, max_content_length=_MOST_DISCARDED)
+        body = get_input_stream(environ, max_content_length=_MAX_DISCARDED)
 
         while body.read(1 << 16):
             pass

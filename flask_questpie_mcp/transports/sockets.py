@@ -7,7 +7,7 @@ from socket import socket
 
 from gevent.monkey import get_original
 
-from .visit import Environ
+from ..server.flask_request import Environ
 
 #: Linux alone can tell that a peer has closed without reading what it sent.
 _CLOSED: int | None = getattr(select, "POLLRDHUP", None)

@@ -9,15 +9,15 @@ from typing import BinaryIO
 
 import gevent
 
-from ..concurrency import Bell, is_patched
+from ..concurrency import Event, is_patched
 from ..errors import ToolError, failure
-from ..protocol.intake import receive, refuse_at_once
 from ..protocol.messages import Message
-from ..protocol.replies import Reply
+from ..server.dispatch import Events, Exchange
+from ..server.intake import receive, refuse_at_once
+from ..server.replies import Reply
 from ..settings import MAX_MESSAGE_BYTES
 from ..workers import spawn
-from .exchange import Events, Exchange
-from .local import Connection
+from .inprocess import Connection
 
 # What follows these on the input counts on their having taken effect.
 _IN_ORDER = (
@@ -38,7 +38,7 @@ class StdioServer:
         self._output = output
         self._writing = threading.Lock()
         self._running: set[Exchange] = set()
-        self._ended = Bell()
+        self._ended = Event()
         self._session_stream: Exchange | None = None
         # Replies wait for a client that doesn't read, and so hold no permit.
         self._most = 2 * state.runtime.concurrency.process + state.settings.max_streams
@@ -123,7 +123,7 @@ class StdioServer:
         finally:
             if not more:
                 self._running.discard(exchange)
-                self._ended.ring()
+                self._ended.set()
 
         return more
 

@@ -20,8 +20,8 @@ from tests.fuzz.fuzzers import code_of
 from tests.support.apps import make_app
 from tests.support.wire import headers_for, message
 
-MOST_GROWTH = 10
-MOST_REFUSAL_MS = 50
+MAX_GROWTH = 10
+MAX_REFUSAL_MS = 50
 _ROUNDS = 15
 #: Just under the limit on a whole message.
 _BULK = (2 << 20) - 1000
@@ -176,7 +176,7 @@ def check_growth():
         small, large = map(median, zip(*rounds, strict=True))
         slower = median(b / a for a, b in rounds)
         before, after = map(peak_bytes, sends)
-        fits = max(slower, after / before) <= MOST_GROWTH
+        fits = max(slower, after / before) <= MAX_GROWTH
         held &= fits
         print(
             f"{name:28}{f'{usual} to {usual * 10}':>16}"
@@ -196,7 +196,7 @@ def check_refusals():
             code = code_of(json.loads(send()))
             assert code not in (None, "internal"), name
             times = [milliseconds(send, time.perf_counter) for _ in range(_ROUNDS)]
-            fits = median(times) < MOST_REFUSAL_MS
+            fits = median(times) < MAX_REFUSAL_MS
             held &= fits
             print(
                 f"{name:28}{code:>18}{median(times):11.1f}{max(times):7.1f}"

@@ -15,7 +15,7 @@ from .app import fuzzed_app
 from .fuzzers import FUZZERS, Target
 
 _HANG_SECONDS = 60
-_MOST_FAULTS = 5
+_MAX_FAULTS = 5
 
 
 @contextmanager
@@ -32,7 +32,7 @@ def fuzz(app, fuzzer, seed, seconds):
     """Give how the cases ended."""
     target, until = Target(app), time.monotonic() + seconds
 
-    while target.outcomes["FAULT"] < _MOST_FAULTS:
+    while target.outcomes["FAULT"] < _MAX_FAULTS:
         # The deadline can't report a hang in the code that keeps it.
         faulthandler.dump_traceback_later(_HANG_SECONDS, exit=True)
 

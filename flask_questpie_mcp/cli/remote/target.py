@@ -21,7 +21,7 @@ from mcp_types import DEFAULT_NEGOTIATED_VERSION
 
 from ...settings import LOOPBACK_HOSTS
 
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 _LONGEST_QUOTE = 300
 _ACCEPT = {"Accept": "application/json, text/event-stream"}
 _GREETING = {
@@ -148,7 +148,7 @@ async def _read_json(response: httpx2.Response) -> dict[str, Any]:
     async for chunk in response.aiter_bytes():
         data += chunk
 
-        if len(data) > _MOST_BYTES:
+        if len(data) > _MAX_BYTES:
             return {}
 
     try:

@@ -1,0 +1,1 @@
+"""Transactions, and what differs from one database to the next."""

@@ -1,0 +1,160 @@
+"""Comparisons that mean the same on SQLite, PostgreSQL and MariaDB."""
+
+from __future__ import annotations
+
+import operator
+import re
+import struct
+from collections.abc import Callable, Sequence
+from datetime import datetime, time
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import mysql
+
+from ..fields import Field
+from ..kinds import base_type
+
+Condition = sa.ColumnElement[bool]
+#: A text pattern: characters to match as they are, and these two wildcards.
+Pattern = Sequence[str | int]
+ANY_TEXT, ANY_CHARACTER = 0, 1
+
+MYSQL = ("mysql", "mariadb")
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "eq": operator.eq,
+    "gt": operator.gt,
+    "gte": operator.ge,
+    "lt": operator.lt,
+    "lte": operator.le,
+}
+_SQLITE_CLOCK = re.compile(r"(\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d\.\d{6}")
+_FLOAT = re.compile(r"FLOAT(?:\((\d+)\))?")
+
+
+def compare(field: Field, how: str, value: Any, dialect: sa.Dialect) -> Condition:
+    """``how`` is ``eq``, ``gt``, ``gte``, ``lt`` or ``lte``."""
+    if text := _sqlite_clock(field, value, dialect):
+        return _compare_clock(field, how, text)
+
+    value = _as_stored(field, value, dialect)
+    bound = sa.literal(value, _operand_type(field))
+    condition: Condition = _OPERATORS[how](field.expression, bound)
+    return condition
+
+
+def one_of(field: Field, values: Sequence[Any], dialect: sa.Dialect) -> Condition:
+    if values and _sqlite_clock(field, values[0], dialect):
+        return sa.or_(*(compare(field, "eq", value, dialect) for value in values))
+
+    stored = [_as_stored(field, value, dialect) for value in values]
+    bound = sa.bindparam(None, stored, _operand_type(field), expanding=True)
+    condition: Condition = field.expression.in_(bound)
+    return condition
+
+
+def is_null(field: Field) -> Condition:
+    condition: Condition = field.expression.is_(None)
+
+    # SQLAlchemy stores None as JSON's null, and results can't tell the two apart.
+    if isinstance(base_type(field.expression.type), sa.JSON):
+        return sa.or_(condition, sa.cast(field.expression, sa.Text) == "null")
+
+    return condition
+
+
+def matches(
+    field: Field, pattern: Pattern, ignore_case: bool, dialect: sa.Dialect
+) -> Condition:
+    text: sa.ColumnElement[str] = sa.type_coerce(field.expression, sa.String)
+    like = "".join(map(_like_part, pattern))
+
+    # SQLite's LIKE always ignores the case of ASCII, and never that of the rest.
+    if dialect.name == "sqlite" and not (ignore_case and like.isascii()):
+        glob = "".join(_glob_part(part, ignore_case) for part in pattern)
+        return text.bool_op("GLOB")(glob)
+
+    # MariaDB's usual collations ignore case, and accents with it.
+    if dialect.name in MYSQL:
+        text = sa.cast(text, mysql.CHAR(charset="utf8mb4")).collate("utf8mb4_bin")
+    elif dialect.name == "postgresql":
+        text = sa.cast(text, sa.Text)  # What is text elsewhere may be a UUID here.
+
+    return (text.ilike if ignore_case else text.like)(like, escape="/")
+
+
+def _like_part(part: str | int) -> str:
+    if isinstance(part, int):
+        return "%_"[part]
+
+    return f"/{part}" if part in "%_/" else part
+
+
+def _glob_part(part: str | int, ignore_case: bool) -> str:
+    if isinstance(part, int):
+        return "*?"[part]
+
+    cases = {part, part.lower(), part.upper()} if ignore_case else {part}
+    members = "".join(sorted(case for case in cases if len(case) == 1))
+    return f"[{members}]" if len(members) > 1 or part in "*?[" else part
+
+
+def _operand_type(field: Field) -> Any:
+    # PostgreSQL would refuse an operand that the column itself could not hold.
+    own = field.expression.type
+    return sa.BigInteger() if isinstance(own, sa.Integer) else own
+
+
+def _as_stored(field: Field, value: Any, dialect: sa.Dialect) -> Any:
+    """Round as a single-precision column did, or 0.1 would not equal its own 0.1."""
+    own = field.expression.type
+
+    if not isinstance(own, sa.Float) or field.column is None or abs(value) > 3.4e38:
+        return value
+
+    name = own.compile(dialect)
+    sized = _FLOAT.fullmatch(name)
+
+    if dialect.name == "postgresql":
+        single = name == "REAL" or (sized and int(sized[1] or 53) <= 24)
+    else:
+        single = dialect.name in MYSQL and sized and int(sized[1] or 24) <= 24
+
+    return struct.unpack("f", struct.pack("f", value))[0] if single else value
+
+
+def _sqlite_clock(field: Field, value: Any, dialect: sa.Dialect) -> str | None:
+    """The text that SQLAlchemy would store in SQLite for a time or a datetime."""
+    if dialect.name != "sqlite" or not isinstance(value, datetime | time):
+        return None
+
+    store = field.expression.type.dialect_impl(dialect).bind_processor(dialect)
+    text = store(value) if store else None
+    return text if isinstance(text, str) and _SQLITE_CLOCK.fullmatch(text) else None
+
+
+def _compare_clock(field: Field, how: str, longest: str) -> Condition:
+    """Compare with a moment however it was written.
+
+    SQLite keeps moments as text. SQLAlchemy writes six decimals, where SQLite's own
+    functions and other programs write three or none, and some a ``T`` and a ``Z``.
+    All the spellings of one moment lie between its shortest and its longest.
+    """
+    raw = sa.type_coerce(field.expression, sa.String)
+    text = sa.func.rtrim(sa.func.replace(raw, "T", " "), "Z", type_=sa.String)
+    shortest = longest.rstrip("0").removesuffix(".")
+    day, dated, _ = longest.partition(" ")
+    parts: list[Condition] = []
+
+    if dated:
+        # A bare date is midnight. The bounds on the day are what an index can use.
+        shortest = shortest.removesuffix(" 00:00:00")
+        parts += [raw >= day] if how in ("eq", "gt", "gte") else []
+        parts += [raw < f"{day}U"] if how in ("eq", "lt", "lte") else []
+
+    if how == "eq":
+        return sa.and_(*parts, text.between(shortest, longest))
+
+    edge = shortest if how in ("gte", "lt") else longest
+    return sa.and_(*parts, _OPERATORS[how](text, edge))

@@ -1,0 +1,108 @@
+"""What a caller is told when the database refuses something.
+
+Every text here is fixed. A driver's own may quote SQL, or another row's values.
+"""
+
+from __future__ import annotations
+
+from sqlalchemy import exc
+from sqlalchemy.orm.exc import ObjectDeletedError, StaleDataError
+
+from ...errors import ToolError
+
+_TAKEN = "conflict", "A record with one of these values already exists."
+_REFERENCE = (
+    "conflict",
+    "A record that this one refers to does not exist, or others still refer to it.",
+)
+_CONSTRAINT = "conflict", "The change conflicts with what is stored."
+_STALE = "conflict", "The record was changed or deleted meanwhile. Read it again."
+_RACE = "conflict", "Another change was made at the same time. Try again."
+_MISSING = "invalid_input", "A required value is missing."
+_CHECK = "invalid_input", "A value is not one that the database allows."
+_BAD_VALUE = "invalid_input", "A value is too long, out of range or of the wrong type."
+_LOCKED = "busy", "The database is busy. Try again shortly."
+
+_SQLSTATES = {
+    "23502": _MISSING,
+    "23503": _REFERENCE,
+    "23001": _REFERENCE,
+    "23505": _TAKEN,
+    "23514": _CHECK,
+    "40001": _RACE,
+    "40P01": _RACE,
+    "54000": _BAD_VALUE,  # Too large for its index.
+    "55P03": _LOCKED,
+}
+
+# MySQL's SQLSTATEs are too coarse, and its drivers class several of these as
+# operational errors.
+_MYSQL_NUMBERS = {
+    1020: _STALE,
+    1048: _MISSING,
+    1062: _TAKEN,
+    1205: _LOCKED,
+    1213: _RACE,
+    1264: _BAD_VALUE,
+    1265: _BAD_VALUE,
+    1292: _BAD_VALUE,
+    1364: _MISSING,
+    1366: _BAD_VALUE,
+    1406: _BAD_VALUE,
+    1451: _REFERENCE,
+    1452: _REFERENCE,
+    1690: _BAD_VALUE,
+    3819: _CHECK,
+    4025: _CHECK,
+}
+
+# Before Python 3.11, SQLite's errors have only their text.
+_SQLITE_TEXTS = {
+    "UNIQUE constraint failed": _TAKEN,
+    "FOREIGN KEY constraint failed": _REFERENCE,
+    "NOT NULL constraint failed": _MISSING,
+    "CHECK constraint failed": _CHECK,
+    "datatype mismatch": _BAD_VALUE,
+    "database is locked": _LOCKED,
+}
+
+
+def public_failure(error: BaseException) -> ToolError | None:
+    """The error to show for a refusal that the caller can act on, else ``None``."""
+    found = _classify(error)
+    return None if found is None else ToolError(found[1], found[0])
+
+
+def _classify(error: BaseException) -> tuple[str, str] | None:
+    if isinstance(error, StaleDataError | ObjectDeletedError):
+        return _STALE
+
+    if isinstance(error, exc.TimeoutError):
+        return _LOCKED  # The pool had no connection to lend.
+
+    # SQLite's driver raises this one itself, and SQLAlchemy doesn't wrap it.
+    if isinstance(error, OverflowError) and "SQLite INTEGER" in str(error):
+        return _BAD_VALUE
+
+    if not isinstance(error, exc.DBAPIError):
+        return None
+
+    if (known := _by_driver(error.orig)) is not None:
+        return known
+
+    if isinstance(error, exc.IntegrityError):
+        return _CONSTRAINT
+
+    return _BAD_VALUE if isinstance(error, exc.DataError) else None
+
+
+def _by_driver(error: BaseException | None) -> tuple[str, str] | None:
+    first = error.args[0] if error is not None and error.args else None
+
+    if isinstance(first, int):
+        return _MYSQL_NUMBERS.get(first)
+
+    if state := getattr(error, "sqlstate", None) or getattr(error, "pgcode", None):
+        return _SQLSTATES.get(state)
+
+    return _SQLITE_TEXTS.get(str(first).partition(":")[0])

@@ -1,0 +1,168 @@
+"""Where an app's SQLAlchemy session comes from, and when it is let go."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from flask import Flask, g, has_app_context
+from sqlalchemy import Engine
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
+from sqlalchemy.pool import QueuePool
+from sqlalchemy.util import ThreadLocalRegistry
+
+from ...errors import ConfigurationError, logger
+from .transaction import listen, roll_back
+
+_OWN_SESSION = "_questpie_mcp_session"
+
+
+class Database:
+    """One app's database, if it has one.
+
+    :param db_session: A ``scoped_session`` or a ``sessionmaker``. Without one, the
+        app's Flask-SQLAlchemy or Flask-SQLAlchemy-Lite is looked up on each use,
+        since it may be set up after this.
+    """
+
+    def __init__(self, app: Flask, db_session: object = None) -> None:
+        self._extensions = app.extensions
+        self._scoped: scoped_session[Session] | None = None
+        self._maker: sessionmaker[Session] | None = None
+
+        if isinstance(db_session, scoped_session):
+            self._scoped = db_session
+        elif isinstance(db_session, sessionmaker):
+            self._maker = db_session
+            app.teardown_appcontext(_close_own_session)
+        elif db_session is not None:
+            raise ConfigurationError(
+                "'db_session' must be a scoped_session or a sessionmaker, not"
+                f" {type(db_session).__name__}, since calls run side by side. Leave it"
+                " out to use Flask-SQLAlchemy's."
+            )
+
+        listen()
+
+    def session(self) -> Session:
+        """The current app context's session."""
+        session: Session
+        scoped = self._scoped_session()
+
+        if scoped is not None:
+            session = scoped()
+        elif self._maker is not None:
+            session = g.get(_OWN_SESSION) or self._maker()
+            setattr(g, _OWN_SESSION, session)
+        elif (lite := self._extensions.get("sqlalchemy")) is not None:
+            session = lite.session
+        else:
+            raise ConfigurationError(
+                "The app has no database. Set up Flask-SQLAlchemy, or give"
+                " QuestpieMCP(app, db_session=...) a scoped_session or a sessionmaker."
+            )
+
+        return session
+
+    def existing_session(self) -> Session | None:
+        """The session if anything has asked for it, by whatever way. Opens none."""
+        session: Session | None = None
+
+        if (scoped := self._scoped_session()) is not None:
+            session = scoped() if scoped.registry.has() else None
+        elif self._maker is not None:
+            session = g.get(_OWN_SESSION)
+        elif "sqlalchemy" in self._extensions:
+            # Flask-SQLAlchemy-Lite has no public way to look without opening one.
+            session = g.get("_sqlalchemy_sessions", {}).get("default")
+
+        return session
+
+    def pool_capacity(self) -> int | None:
+        """How many connections the smallest pool can lend, if there is a limit."""
+        return min(filter(None, map(_capacity, self._engines())), default=None)
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """End this request's transaction, and keep its session from an inner request.
+
+        A call that held one connection while it waited for a second could, with its
+        like, drain the pool for good.
+        """
+        outer, scoped = self.existing_session(), self._scoped
+
+        if outer is not None:
+            roll_back(outer)
+
+        if scoped is None:
+            yield
+            return
+
+        # Unless it is scoped to the app context, both requests would get one session.
+        scoped.registry.clear()
+
+        try:
+            yield
+        finally:
+            scoped.remove()
+
+            if outer is not None:
+                scoped.registry.set(outer)
+
+    def release(self) -> None:
+        """Close the session that a worker would otherwise take to its next call."""
+        scoped = self._scoped
+
+        if scoped is None:
+            return
+
+        # Any app context here is someone else's, and so is a session scoped to it.
+        if has_app_context() and not isinstance(scoped.registry, ThreadLocalRegistry):
+            return
+
+        try:
+            if not scoped.registry.has():
+                return
+        except (RuntimeError, LookupError, AttributeError):
+            return  # It was scoped to the app context, which is gone.
+
+        try:
+            scoped.remove()
+        except Exception:
+            scoped.registry.clear()
+            logger.exception("The database session could not be closed.")
+
+    def _scoped_session(self) -> scoped_session[Session] | None:
+        if self._scoped is not None or self._maker is not None:
+            return self._scoped
+
+        # Flask-SQLAlchemy's is an attribute. Lite's is a property that opens a session.
+        db = self._extensions.get("sqlalchemy")
+        session = None if db is None else vars(db).get("session")
+        return session if isinstance(session, scoped_session) else None
+
+    def _engines(self) -> list[Engine]:
+        maker = self._maker if self._scoped is None else self._scoped.session_factory
+        options = getattr(maker, "kw", {})
+        binds = [options.get("bind"), *(options.get("binds") or {}).values()]
+
+        if not any(binds) and (db := self._extensions.get("sqlalchemy")) is not None:
+            binds = list(db.engines.values())
+
+        return [bind for bind in binds if isinstance(bind, Engine)]
+
+
+def _capacity(engine: Engine) -> int | None:
+    pool = engine.pool
+
+    if not isinstance(pool, QueuePool) or not pool.size():
+        return None
+
+    # The pool reports the overflow in use, but not its limit.
+    overflow: int = getattr(pool, "_max_overflow", 0)
+    return None if overflow < 0 else pool.size() + overflow
+
+
+def _close_own_session(error: BaseException | None) -> None:
+    if (session := g.pop(_OWN_SESSION, None)) is not None:
+        session.close()

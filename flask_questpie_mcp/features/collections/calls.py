@@ -1,0 +1,142 @@
+"""From a generated tool's arguments to the operation that it stands for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from ...data.payloads import clearable, settable
+from ...data.reads import count_records, get_record, list_records
+from ...data.records import Record, read_names
+from ...data.singletons import get_global, update_global
+from ...data.visibility import View, invalid, unknown
+from ...data.writes import create_record, delete_record, update_record
+from ...schema.arguments import decode_text, normalize_field
+from ...settings import Settings
+from ..budgets import check_input
+from ..operation import Arguments
+
+_CONTAINERS = ("where", "sort", "columns", "with", "data", "clear")
+_NEVER_TEXT = (*_CONTAINERS, "limit", "offset", "cursor")
+
+
+def normalize(given: Arguments) -> Arguments:
+    """Decode the objects and lists that came as text, and drop what stands for none."""
+    meant = {}
+
+    for name, value in given.items():
+        if name in _NEVER_TEXT and isinstance(value, str):
+            held = decode_text(value) if value.strip() else None
+
+            if held is None or (name in _CONTAINERS and isinstance(held, dict | list)):
+                value = held
+
+        if value is not None:
+            meant[name] = value
+
+    same = len(meant) == len(given) and all(meant[k] is given[k] for k in meant)
+    return given if same else meant
+
+
+def check_names(
+    arguments: Arguments, known: Collection[str], required: Collection[str]
+) -> None:
+    for name in arguments:
+        if name not in known:
+            raise unknown("argument", name, known, "arguments")
+
+    for name in required:
+        if name not in arguments:
+            raise invalid(name, "Missing data for required field.")
+
+
+def _list(view: View, arguments: Arguments, settings: Settings) -> Record:
+    names = ("where", "sort", "columns", "with", "limit", "offset", "cursor")
+    return list_records(view, *map(arguments.get, names))
+
+
+def _count(view: View, arguments: Arguments, settings: Settings) -> Record:
+    return count_records(view, arguments.get("where"))
+
+
+def _get(view: View, arguments: Arguments, settings: Settings) -> Record:
+    choice = arguments.get("columns"), arguments.get("with")
+
+    if view.entity.declared.kind == "globals":
+        return get_global(view, *choice)
+
+    return get_record(view, arguments["id"], *choice)
+
+
+def _create(view: View, arguments: Arguments, settings: Settings) -> Record:
+    return create_record(view, _data(view, arguments, settings)[0])
+
+
+def _update(view: View, arguments: Arguments, settings: Settings) -> Record:
+    data, nulls = _data(view, arguments, settings)
+    fields = settable(view, view.writable(), creating=False)
+    nullable = [name for name, field in fields.items() if clearable(field)]
+
+    for name in read_names(arguments.get("clear"), "clear"):
+        if name not in fields and name not in view.readable:
+            raise unknown("field", name, nullable, "clear")
+
+        if name not in nullable:
+            raise invalid("clear", f"The field {name!r} can't be cleared.")
+
+        if data.get(name) is not None:
+            raise invalid("clear", f"The field {name!r} has a value in 'data' too.")
+
+        data[name] = None
+
+    if left := [name for name in nulls if name not in data]:
+        view.notes.append(
+            f"Left as they were, since null changes nothing: {', '.join(left)}. To set"
+            " a field to null, name it in 'clear'."
+        )
+
+    version = arguments.get("expected_version")
+
+    if view.entity.declared.kind == "globals":
+        return update_global(view, data, version)
+
+    return update_record(view, arguments["id"], data, version)
+
+
+def _delete(view: View, arguments: Arguments, settings: Settings) -> Record:
+    return delete_record(view, arguments["id"], arguments.get("expected_version"))
+
+
+def _data(
+    view: View, arguments: Arguments, settings: Settings
+) -> tuple[dict[str, Any], list[str]]:
+    """The values to write, and the fields whose null stands for no value."""
+    given = arguments.get("data", {})
+
+    if not isinstance(given, Mapping):
+        raise invalid("data", "Must be an object.")
+
+    # Only now is it known which fields this caller has, and so which hold JSON.
+    known = {**view.readable, **view.writable()}
+    data = {
+        name: normalize_field(known[name].parser or known[name].kind.parser, value)
+        if name in known and isinstance(value, str)
+        else value
+        for name, value in given.items()
+    }
+
+    if any(data[name] is not given[name] for name in data):
+        check_input({**arguments, "data": data}, settings)
+
+    nulls = [name for name, value in data.items() if value is None and name in known]
+    return {name: value for name, value in data.items() if name not in nulls}, nulls
+
+
+CALLS: Mapping[str, Callable[[View, Arguments, Settings], Record]] = {
+    "list": _list,
+    "count": _count,
+    "get": _get,
+    "create": _create,
+    "update": _update,
+    "delete": _delete,
+}

@@ -1,0 +1,171 @@
+"""The collections and globals that config releases, narrowed as it says."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from ...auth.rules import Access
+from ...context import Context, notes_of
+from ...data.entities import Entity
+from ...data.registry import Registry
+from ...data.visibility import Exposure, View, verdict
+from ...errors import ConfigurationError, suggest
+from ...policy import Rule, Scopes, WorkloadPolicy
+from ...release import Entry
+from ...settings import Settings
+
+#: The rule and the scope that each operation answers to.
+ACTIONS = {
+    "list": ("read", "read"),
+    "count": ("read", "read"),
+    "get": ("read", "read"),
+    "create": ("create", "write"),
+    "update": ("update", "write"),
+    "delete": ("delete", "delete"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Released:
+    entry: Entry
+    exposure: Exposure
+    #: By released operation.
+    access: Mapping[str, Access]
+
+
+class Releases:
+    """All that is released, and what each tool can reach of it for a caller."""
+
+    def __init__(self, registry: Registry, settings: Settings) -> None:
+        self.registry = registry
+        self.entities = {
+            entity: release(entity, entry, settings)
+            for kind, declared in registry.entities.items()
+            for name, entry in settings.release.entries[kind].items()
+            if (entity := declared.get(name)) is not None
+        }
+
+    def view(self, released: Released, verb: str, ctx: Context) -> View:
+        reach = partial(self._reach, released.entry.workload.get(verb))
+        return View(released.exposure, ctx, reach)
+
+    def admitted_view(self, released: Released, verb: str, ctx: Context) -> View:
+        """The view for a call that has just passed the access check.
+
+        Building a condition costs as much as a small query, so a read goes by the one
+        from that check. A workload asks again, inside its handoff.
+        """
+        view = self.view(released, verb, ctx)
+        asked, notes = (view.entity, "read"), notes_of(ctx)
+
+        if (
+            ACTIONS[verb][0] == "read"
+            and asked in notes
+            and ctx.transport != "workload"
+        ):
+            view.assume("read", notes.pop(asked))
+
+        return view
+
+    def _reach(
+        self, granted: WorkloadPolicy | None, entity: Entity, need: str, ctx: Context
+    ) -> Exposure | None:
+        """Related rows and the result of a write show only what a read tool would."""
+        released = self.entities.get(entity)
+
+        if released is None:
+            return None
+
+        for verb in dict.fromkeys((need, "list")):
+            access = released.access.get(verb)
+
+            if ctx.transport == "workload":
+                if not _covers(granted, released.entry.workload.get(verb)):
+                    continue
+
+            if access is not None and access.allows(ctx):
+                return released.exposure
+
+        return None
+
+
+def release(entity: Entity, entry: Entry, settings: Settings) -> Released:
+    where = f"MCP_{entity.declared.kind.upper()}[{entity.name!r}]"
+    known = [*entity.fields, *entity.relations]
+
+    # A slip in 'include' only hides more, but one here would expose what it meant.
+    for name in entry.exclude:
+        if name not in known and name not in entity.mapper.all_orm_descriptors:
+            raise ConfigurationError(
+                f"{where} excludes {name!r}, which is not a field or a relation."
+                f"{suggest(name, known)}"
+            )
+
+    include = entry.include
+    fields = {
+        name: field
+        for name, field in entity.fields.items()
+        if not {name, field.attribute} & set(entry.exclude)
+        and (include is None or name in include)
+    }
+    kept = {field.attribute for field in fields.values()}
+    relations = {
+        name: relation
+        for name, relation in entity.relations.items()
+        if name not in entry.exclude
+        and relation.local.isdisjoint(entry.exclude)
+        and (include is None or name in include or (kept and relation.local <= kept))
+    }
+    version = entity.version
+
+    if version is not None and entry.operations.keys() & {"update", "delete"}:
+        if fields.get(version.name) is not version:
+            raise ConfigurationError(
+                f"{where} releases writes that need 'expected_version', but not the"
+                f" field {version.name!r} from which callers would learn it. Add that"
+                " to the fields."
+            )
+
+    return Released(
+        entry,
+        Exposure(
+            entity, fields, relations, settings.max_page_size, settings.max_value_nodes
+        ),
+        {verb: _access(entity, entry, verb) for verb in entry.operations},
+    )
+
+
+@dataclass(frozen=True)
+class _SomeRows:
+    """A row rule as a plain one: whether there may be any row that it allows.
+
+    Equal for the tools that share a rule, so that a listing asks it once.
+    """
+
+    entity: Entity
+    action: str
+
+    def __call__(self, ctx: Context) -> bool:
+        rows = verdict(self.entity, self.action, ctx)
+        notes_of(ctx)[self.entity, self.action] = rows
+        return rows is not False
+
+
+def _access(entity: Entity, entry: Entry, verb: str) -> Access:
+    action, scope = ACTIONS[verb]
+    declared = entity.declared.access[action]
+    rule: Rule = declared if isinstance(declared, bool) else _SomeRows(entity, action)
+    default = Scopes.default(f"{entity.declared.kind}:{entity.name}:{scope}")
+    return Access(rule, entry.scopes.get(verb, default), entry.operations[verb])
+
+
+def _covers(granted: WorkloadPolicy | None, needed: WorkloadPolicy | None) -> bool:
+    """Whether a workload that was let use one tool has all that another asks for."""
+    return (
+        granted is not None
+        and needed is not None
+        and set(needed.capabilities) <= set(granted.capabilities)
+        and needed.handoff in (None, granted.handoff)
+    )

@@ -1,0 +1,152 @@
+"""Prompts, with ``@mcp.prompt``, and providers of them, with ``mcp.prompts``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import mcp_types
+from marshmallow import fields
+
+from ..auth.rules import Access
+from ..context import Context
+from ..errors import ConfigurationError, failure
+from ..schema.arguments import Input
+from ..schema.structure import members
+from ..settings import Settings
+from .completion import Completers, completion
+from .custom_tools import Handler, check_handler
+from .operation import Arguments, Operation, Result
+from .results import text_block
+from .tools import to_wire, without_none
+
+#: These may be advertised as plain strings, but are not free text.
+_WRITTEN_AS_TEXT = (
+    *(fields.Decimal, fields.IP, fields.IPInterface),
+    *(fields.Date, fields.Time, fields.DateTime),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    #: As ``prompts/list`` shows it.
+    definition: Mapping[str, Any]
+    operation: Operation
+    completion: Operation
+    completes: bool
+
+
+@dataclass(frozen=True)
+class Provider:
+    """Prompts that the app looks up on every request."""
+
+    name: str
+    access: Access
+    list: Callable[[Context], Iterable[Any]]
+    get: Callable[[str, Arguments, Context], Any]
+
+    def __post_init__(self) -> None:
+        check_handler(self.list, f"{self.name}: list", "ctx")
+        check_handler(self.get, f"{self.name}: get", "name", "args", "ctx")
+
+    def definitions(self, ctx: Context) -> Iterable[Mapping[str, Any]]:
+        for entry in self.list(ctx):
+            yield to_wire(mcp_types.Prompt.model_validate(entry))
+
+    def operation(self, prompt: str) -> Operation:
+        return Operation(
+            name=self.name,
+            access=self.access,
+            handler=lambda arguments, ctx: self.get(prompt, arguments, ctx),
+            render=_render,
+            read_only=True,
+        )
+
+
+def prompt(
+    handler: Handler,
+    name: str,
+    access: Access,
+    *,
+    description: str | None,
+    arguments: Any,
+    complete: Completers | None,
+) -> Prompt:
+    if not (isinstance(name, str) and name and isinstance(description, str | None)):
+        raise ConfigurationError(
+            f"The name and description of the prompt {name!r} must be strings."
+        )
+
+    check_handler(handler, name, "args", "ctx")
+    schema = Input(arguments, f"The arguments of {name!r}")
+    properties = {
+        key: each if isinstance(each, dict) else {}  # A raw schema may say just 'true'.
+        for key, each in schema.json_schema.get("properties", {}).items()
+    }
+    required = schema.json_schema.get("required", ())
+    listed = [
+        without_none(
+            name=key, description=each.get("description"), required=key in required
+        )
+        for key, each in properties.items()
+    ]
+    # A host's form sends "" for what was left blank, which only free text can mean.
+    never_blank = {
+        key
+        for key, each in properties.items()
+        if "string" not in each.get("type", "string")
+        or each.keys() & {"enum", "format"}
+    }
+
+    if schema.schema is not None:
+        loaded = members(schema.schema, "load")
+        never_blank |= {m.key for m in loaded if isinstance(m.field, _WRITTEN_AS_TEXT)}
+
+    def normalize(given: Arguments) -> Arguments:
+        return schema.normalize(
+            {k: v for k, v in given.items() if v != "" or k not in never_blank}
+        )
+
+    return Prompt(
+        definition=without_none(name=name, description=description, arguments=listed),
+        operation=Operation(
+            name=name,
+            access=access,
+            normalize=normalize,
+            load=lambda given, ctx: schema.load(given),
+            handler=handler,
+            render=_render,
+            read_only=True,
+        ),
+        completion=completion(name, access, complete, properties),
+        completes=bool(complete),
+    )
+
+
+def _render(value: Any, settings: Settings) -> Result:
+    if value is None:
+        raise failure("not_found")
+
+    description = None
+
+    if isinstance(value, mcp_types.GetPromptResult):
+        value, description = value.messages, value.description
+    elif isinstance(value, Mapping) and "messages" in value:
+        value, description = value["messages"], value.get("description")
+
+    messages = value if isinstance(value, list | tuple) else [value]
+    return without_none(
+        description=description and str(description),
+        messages=[_message(each) for each in messages],
+    )
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, Mapping | mcp_types.PromptMessage):
+        message = {"role": "user", "content": message}
+
+    if isinstance(message, Mapping) and isinstance(message.get("content"), str):
+        message = {**message, "content": text_block(message["content"])}
+
+    return to_wire(mcp_types.PromptMessage.model_validate(message))

@@ -1,0 +1,124 @@
+"""Resources and URI templates, with ``@mcp.resource``."""
+
+from __future__ import annotations
+
+import re
+from base64 import b64encode
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..auth.rules import Access
+from ..context import Context
+from ..errors import ConfigurationError, failure
+from ..schema.values import to_json
+from ..settings import Settings
+from .budgets import encode_output
+from .completion import Completers, completion
+from .custom_tools import Handler, check_handler
+from .operation import Arguments, Operation, Result
+from .tools import without_none
+
+_HAS_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S*")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resource:
+    #: The URI, or the URI template.
+    uri: str
+    is_template: bool
+    #: Gives a URI's variables, or ``None`` if the URI is not this resource's.
+    match: Callable[[str], Mapping[str, Any] | None]
+    #: As ``resources/list`` or ``resources/templates/list`` shows it.
+    definition: Mapping[str, Any]
+    #: Reads ``{"uri": uri}``.
+    operation: Operation
+    completion: Operation
+    completes: bool
+
+
+def resource(
+    handler: Handler,
+    uri: str,
+    access: Access,
+    *,
+    name: str,
+    description: str | None = None,
+    mime_type: str | None = None,
+    complete: Completers | None = None,
+) -> Resource:
+    check_handler(handler, uri, "args", "ctx")
+    match, variables = _parse(uri)
+
+    def read(arguments: Arguments, ctx: Context) -> tuple[str, Any]:
+        asked = arguments["uri"]
+        values = dict(match(asked) or {})
+
+        # No database takes NUL in text, and so no such thing is stored.
+        if any("\0" in "".join(value) for value in values.values()):
+            return asked, None
+
+        return asked, handler(values, ctx)
+
+    def render(found: tuple[str, Any], settings: Settings) -> Result:
+        asked, value = found
+        contents = {"uri": asked} | _contents(value, settings)
+
+        if mime_type:
+            contents["mimeType"] = mime_type
+
+        return {"contents": [contents]}
+
+    definition = without_none(name=name, description=description, mimeType=mime_type)
+
+    if not all(isinstance(text, str) for text in definition.values()):
+        raise ConfigurationError(
+            f"The name, description and MIME type of {uri!r} must be strings."
+        )
+
+    return Resource(
+        uri=uri,
+        is_template=bool(variables),
+        match=match,
+        definition={"uriTemplate" if variables else "uri": uri} | definition,
+        operation=Operation(
+            name=name, access=access, handler=read, render=render, read_only=True
+        ),
+        completion=completion(name, access, complete, variables),
+        completes=bool(complete),
+    )
+
+
+def _parse(uri: str) -> tuple[Callable[[str], Mapping[str, Any] | None], list[str]]:
+    if not isinstance(uri, str) or not _HAS_SCHEME.fullmatch(uri):
+        raise ConfigurationError(
+            f"{uri!r} can't name a resource. Use a URI with a scheme, such as"
+            " 'notes://today' or 'notes://{day}'."
+        )
+
+    if "{" not in uri:
+        return lambda asked: {} if asked == uri else None, []
+
+    from mcp.shared.uri_template import InvalidUriTemplate, UriTemplate
+
+    try:
+        template = UriTemplate.parse(uri)
+    except InvalidUriTemplate as e:
+        raise ConfigurationError(f"{uri!r} is not a URI template: {e}") from e
+
+    return template.match, template.variable_names
+
+
+def _contents(value: Any, settings: Settings) -> dict[str, str]:
+    if value is None:
+        raise failure("not_found")
+
+    if isinstance(value, str):
+        return {"mimeType": "text/plain", "text": to_json(str.__str__(value))}
+
+    if isinstance(value, bytes | bytearray | memoryview):
+        blob = b64encode(value).decode()
+        return {"mimeType": "application/octet-stream", "blob": blob}
+
+    text = encode_output(to_json(value, settings.max_value_nodes), settings).decode()
+    return {"mimeType": "application/json", "text": text}

@@ -1,0 +1,100 @@
+"""What ``mcp.expose`` is told, checked as far as it can be without an app."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from flask import Response
+
+from ...context import Context
+from ...errors import ConfigurationError
+from ...policy import Rule, Scopes, check_rule
+from ...schema.output import Output
+from ..custom_tools import check_handler
+from ..tools import ToolOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouteDeclaration:
+    #: The view function or method, or the name of an endpoint.
+    target: Callable[..., Any] | str
+    name: str | None
+    #: Names the route in messages, before its own name is known.
+    label: str
+    access: Rule
+    scopes: Scopes | None
+    method: str | None
+    rule: str | None
+    body: Any
+    form: Any
+    query: Any
+    path_values: Callable[[Context], Mapping[str, Any]] | None
+    result: Callable[[Response], Any] | None
+    output: Output | None
+    options: ToolOptions
+
+
+def declare_route(
+    target: Callable[..., Any] | str,
+    name: str | None = None,
+    *,
+    access: object,
+    scopes: object = None,
+    method: str | None = None,
+    rule: str | None = None,
+    body: Any = None,
+    form: Any = None,
+    query: Any = None,
+    path_values: Callable[[Context], Mapping[str, Any]] | None = None,
+    result: Callable[[Response], Any] | None = None,
+    output_schema: Any = None,
+    options: ToolOptions,
+) -> RouteDeclaration:
+    if isinstance(target, type) or not (isinstance(target, str) or callable(target)):
+        raise ConfigurationError(
+            f"{target!r} can't be exposed. Mark a view function or one method of a view"
+            " class, or give 'expose_endpoint' an endpoint's name."
+        )
+
+    label = name or str(getattr(target, "__name__", target))
+    options.check("route" if name is None else name)
+
+    for key, value in (("method", method), ("rule", rule)):
+        if value is not None and not isinstance(value, str):
+            raise ConfigurationError(f"{key!r} of {label!r} must be a string.")
+
+    if body is not None and form is not None:
+        raise ConfigurationError(
+            f"{label!r} has both 'body' and 'form', but a request carries only one."
+        )
+
+    if path_values is not None:
+        check_handler(path_values, f"{label}.path_values", "ctx")
+
+    if result is not None:
+        check_handler(result, f"{label}.result", "response")
+
+    output = None
+
+    if output_schema is not None:
+        output = Output(output_schema, f"The output schema of {label!r}")
+
+    where = f"'scopes' of {label!r}"
+    return RouteDeclaration(
+        target=target,
+        name=name,
+        label=label,
+        access=check_rule(access, f"'access' of {label!r}"),
+        scopes=None if scopes is None else Scopes.parse(scopes, where),
+        method=method.upper() if method else None,
+        rule=rule,
+        body=body,
+        form=form,
+        query=query,
+        path_values=path_values,
+        result=result,
+        output=output,
+        options=options,
+    )

@@ -1,0 +1,119 @@
+"""What a view's reply means to the caller of its tool."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from flask import Response
+
+from ...errors import STATUS_CODES, ToolError, failure
+from ...schema.output import Output
+from ...schema.values import to_json
+from ...settings import Settings
+from ..operation import Result
+from ..results import render, structured
+from .smorest import pagination_note
+
+_CODES = STATUS_CODES | {410: "not_found", 412: "conflict"}
+_MAX_MESSAGE_LENGTH = 1000
+
+#: Where the usual styles of JSON error keep what they have to say.
+_MESSAGE_KEYS = ("message", "msg", "error", "description", "detail", "errors")
+
+
+@dataclass(frozen=True)
+class _Data:
+    """A view's JSON, which is structured content even if it is a string or null."""
+
+    value: Any
+    note: str | None
+
+
+def read_reply(
+    response: Response,
+    result: Callable[[Response], Any] | None,
+    on_bare_400: Callable[[], object],
+) -> Any:
+    status = response.status_code
+
+    if 400 <= status < 500:
+        raise _refusal(response, on_bare_400)
+
+    if status >= 500:
+        raise RuntimeError(f"The view answered {status}.")
+
+    if result is not None:
+        return result(response)
+
+    if status == 204:
+        return None
+
+    if status < 300 and response.is_json:
+        return _Data(_parse(response), pagination_note(response))
+
+    kind = response.mimetype if status < 300 else "a redirect"
+    raise RuntimeError(
+        f"The view answered {status} with {kind}, not JSON. Give 'mcp.expose' a"
+        " 'result' function that says what such a reply means."
+    )
+
+
+def render_reply(value: Any, settings: Settings, output: Output | None) -> Result:
+    if not isinstance(value, _Data):
+        return render(value, settings, output)
+
+    plain = to_json(value.value, settings.max_value_nodes)
+
+    # The view has done the dumping.
+    if output is not None:
+        output.check(plain)
+
+    return structured(plain, settings, value.note)
+
+
+def _parse(response: Response) -> Any:
+    try:
+        return json.loads(response.get_data())
+    except RecursionError:
+        raise ToolError(
+            "The route's reply is nested deeper than MCP_MAX_OUTPUT_DEPTH.",
+            "output_too_large",
+        ) from None
+
+
+def _refusal(response: Response, on_bare_400: Callable[[], object]) -> ToolError:
+    code = _CODES.get(response.status_code, "tool_error")
+
+    try:
+        said = json.loads(response.get_data()) if response.is_json else None
+    except (ValueError, RecursionError):
+        said = None
+
+    if isinstance(said, dict):
+        # This is how a ToolError leaves a view, and no status stands for its code.
+        if said.keys() == {"code", "message"} and said["code"] == "tool_error":
+            code = "tool_error"
+
+        parts = [said[key] for key in _MESSAGE_KEYS if said.get(key)] or [said]
+    else:
+        parts = [said]
+
+    text = " ".join(
+        part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
+        for part in parts
+        if part
+    )
+
+    if not text:
+        if response.status_code == 400:
+            on_bare_400()
+
+        return failure(code)
+
+    if len(text) > _MAX_MESSAGE_LENGTH:
+        text = text[: _MAX_MESSAGE_LENGTH - 1] + "…"
+
+    return ToolError(to_json(text), code)

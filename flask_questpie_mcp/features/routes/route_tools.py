@@ -1,0 +1,230 @@
+"""Builds each released route into a tool."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from flask import Flask
+
+from ...auth.rules import Access
+from ...context import Context
+from ...data.db.sessions import Database
+from ...errors import ConfigurationError, failure, logger, suggest
+from ...policy import Scopes
+from ...release import Entry
+from ...settings import Settings
+from ..operation import Arguments, Operation
+from ..tools import Tool, docstring
+from .arguments import Layout, Parts
+from .declarations import RouteDeclaration
+from .dispatch import Dispatcher, Hook, Misrouted
+from .hints import warn_of_bare_400
+from .paths import addresses, bad_path, choose
+from .replies import read_reply, render_reply
+from .requests import FORM, JSON, inner_environ, url_encoded
+from .smorest import declared_schemas
+from .url_rules import View, find_view
+
+
+def route_tools(
+    app: Flask,
+    declarations: Iterable[RouteDeclaration],
+    settings: Settings,
+    database: Database,
+    before_route: Sequence[Hook],
+) -> tuple[list[Tool], list[str]]:
+    """The tools of the released routes, and the names of all the app's routes."""
+    entries = settings.release.entries["routes"]
+    found: dict[str, tuple[RouteDeclaration, View]] = {}
+    elsewhere: list[RouteDeclaration] = []
+
+    for declared in declarations:
+        if (view := find_view(app, declared)) is None:
+            elsewhere.append(declared)
+            continue
+
+        name = declared.name or view.default_name(declared.target)
+
+        if name in found:
+            raise ConfigurationError(
+                f"There are two routes named {name!r}. Give one of them another name."
+            )
+
+        found[name] = declared, view
+
+    for declared in elsewhere:
+        if declared.label in entries and declared.label not in found:
+            raise _not_routed(app, declared)
+
+    released = [n for n in found if n in entries and entries[n].operations]
+
+    if not released:
+        return [], list(found)
+
+    dispatcher = Dispatcher(app, database, tuple(before_route))
+    tools = [_Route(n, *found[n], dispatcher).tool(entries[n]) for n in released]
+    return tools, list(found)
+
+
+def _not_routed(app: Flask, declared: RouteDeclaration) -> ConfigurationError:
+    if isinstance(declared.target, str):
+        return ConfigurationError(
+            f"The app has no endpoint {declared.target!r} to expose."
+            f"{suggest(declared.target, app.view_functions)}"
+        )
+
+    return ConfigurationError(
+        f"No route of the app leads to {declared.label!r}. Register its blueprint. If"
+        " one of its decorators lacks 'functools.wraps', use 'mcp.expose_endpoint'."
+    )
+
+
+class _Route:
+    def __init__(
+        self, name: str, declared: RouteDeclaration, view: View, dispatcher: Dispatcher
+    ) -> None:
+        self._name = name
+        self._declared = declared
+        self._view = view
+        self._dispatcher = dispatcher
+        self._addresses = addresses(view.rule)
+        self._variables = self._addresses[-1].fields()
+        schemas = declared_schemas(view.function, name)
+
+        if declared.query is not None:
+            schemas["query"] = [declared.query]
+
+        if declared.body is not None:
+            schemas.update(body=[declared.body], form=[])
+        elif declared.form is not None:
+            schemas.update(body=[], form=[declared.form])
+
+        bodies = [*schemas.get("body", ()), *schemas.get("form", ())]
+
+        if len(bodies) > 1:
+            raise ConfigurationError(
+                f"The view of {name!r} declares several bodies. State one, with 'body='"
+                " or 'form='."
+            )
+
+        self._layout = Layout(
+            name,
+            self._variables,
+            schemas.get("query", ()),
+            bodies[0] if bodies else None,
+            as_json=not schemas.get("form"),
+        )
+
+    def tool(self, entry: Entry) -> Tool:
+        name, declared = self._name, self._declared
+        description = (
+            entry.description
+            or declared.options.description
+            or docstring(self._view.function)
+        )
+        options = replace(declared.options, description=description)
+        options.check(name)
+        default = declared.scopes or Scopes.default(f"routes:{name}:invoke")
+        output = declared.output
+        definition = options.define(
+            name, self._layout.json_schema(), output.json_schema if output else None
+        )
+
+        def tailor(ctx: Context) -> Mapping[str, Any]:
+            schema = self._layout.json_schema(self._fixed_in_listing(ctx))
+            return definition | {"inputSchema": schema}
+
+        return Tool(
+            operation=Operation(
+                name=name,
+                access=Access(
+                    declared.access,
+                    entry.scopes.get("execute", default),
+                    entry.operations["execute"],
+                ),
+                normalize=self._layout.normalize,
+                load=self._load,
+                handler=self._call,
+                render=partial(render_reply, output=output),
+                read_only=bool(options.read_only),
+                timeout_ms=options.timeout_ms,
+                workload=entry.workload.get("execute", options.workload_policy(name)),
+            ),
+            definition=definition,
+            tailor=None if declared.path_values is None else tailor,
+            kind="route",
+            entity=name,
+        )
+
+    def _fixed(self, ctx: Context) -> Mapping[str, Any]:
+        """The path variables that the app fills for this caller."""
+        if self._declared.path_values is None:
+            return {}
+
+        fixed = self._declared.path_values(ctx)
+
+        for key in fixed:
+            # A slip here would leave the real variable for the caller to choose.
+            if key not in self._variables:
+                raise ConfigurationError(
+                    f"'path_values' of {self._name!r} gave {key!r}, which is not in"
+                    f" {self._view.rule.rule!r}.{suggest(key, self._variables)}"
+                )
+
+        return fixed
+
+    def _fixed_in_listing(self, ctx: Context) -> Mapping[str, Any]:
+        try:
+            return self._fixed(ctx)
+        except Exception:
+            # One route must not take the caller's other tools with it.
+            logger.exception(
+                "'path_values' of %r raised (correlation id %s).",
+                self._name,
+                ctx.correlation_id,
+            )
+            return self._variables
+
+    def _load(self, given: Arguments, ctx: Context) -> tuple[Parts, Mapping[str, Any]]:
+        fixed = self._fixed(ctx)
+
+        if any(value is None for value in fixed.values()):
+            raise failure("access_denied")
+
+        return self._layout.split(given, fixed), fixed
+
+    def _call(self, loaded: tuple[Parts, Mapping[str, Any]], ctx: Context) -> Any:
+        parts, fixed = loaded
+        method, dispatcher = self._view.method, self._dispatcher
+        address = choose(self._addresses, method, {**parts.path, **fixed})
+        domain, path = address.build(parts.path, fixed)
+        query = url_encoded(parts.query)
+        environ = inner_environ(
+            dispatcher.app, method, domain, path, query, self._content(parts)
+        )
+
+        try:
+            response = dispatcher.send(self._name, environ, address.rule, ctx)
+        except Misrouted:
+            if parts.path:
+                raise bad_path(", ".join(parts.path)) from None
+
+            raise ConfigurationError(
+                f"The path of {self._name!r} leads to another of the app's routes."
+            ) from None
+
+        warn = partial(warn_of_bare_400, self._name, ctx, self._layout.content)
+        return read_reply(response, self._declared.result, warn)
+
+    def _content(self, parts: Parts) -> tuple[str, str] | None:
+        if self._layout.content is None:
+            return None
+
+        if self._layout.content == "body":
+            return JSON, json.dumps(parts.body)
+
+        return FORM, url_encoded(parts.body)

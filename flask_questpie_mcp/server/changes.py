@@ -1,0 +1,108 @@
+"""Changes that the app makes while it runs, and how subscribers hear of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+
+from flask import has_request_context, request
+
+from ..catalog import Declarations
+from ..context import CONTEXT_KEY, peer_of
+from ..errors import ConfigurationError, ToolError, logger, suggest
+from ..features.tool_flags import flag_fields
+from ..release import possible_tools
+from .call import Call
+from .state import State
+
+
+class ToolHandle:
+    """Changes one tool for every worker. It can't release one, or change a rule."""
+
+    def __init__(
+        self, name: str, declared: Declarations, states: Callable[[], Sequence[State]]
+    ) -> None:
+        self.name = name
+        self._declared = declared
+        self._states = states
+        known = _tool_names(declared, states())
+
+        # Until there is an app, the names of routes can't be known.
+        if name not in known and (states() or not declared.routes):
+            raise ConfigurationError(
+                f"There is no tool {name!r}.{suggest(name, known)}"
+            )
+
+    def enable(self) -> None:
+        """Offer the tool again, unless it was removed."""
+        self._change(flag_fields(self.name, disabled=""))
+
+    def disable(self) -> None:
+        """Hide the tool, and refuse calls to it."""
+        self._change(flag_fields(self.name, disabled="1"))
+
+    def remove(self) -> None:
+        """Like :meth:`disable`, but for as long as the store lasts."""
+        self._change(flag_fields(self.name, removed="1"))
+
+    def update(
+        self, *, title: str | None = None, description: str | None = None
+    ) -> None:
+        """Change the words that clients see. ``None`` leaves one as it is."""
+        given = {"title": title, "description": description}
+        words = {key: text for key, text in given.items() if text is not None}
+
+        if not all(isinstance(text, str) for text in words.values()):
+            raise ConfigurationError("A tool's title and description must be strings.")
+
+        if words:
+            self._change(flag_fields(self.name, **words))
+
+    def _change(self, fields: Mapping[str, str]) -> None:
+        states = self._states()
+
+        for state in states:
+            if state.in_use and not (state.settings.storage_uri or state.serves_stdio):
+                raise ConfigurationError(
+                    "Other workers would not see this change. Set MCP_STORAGE_URI to"
+                    " Redis, or to 'memory://' if there is only one process."
+                )
+
+        for state in states:
+            state.flags.change(fields)
+
+        if not states:
+            self._declared.initial_flags.update(fields)
+
+
+def _tool_names(declared: Declarations, states: Sequence[State]) -> Collection[str]:
+    if states and all(state.in_use for state in states):
+        return {name for state in states for name in state.runtime.catalog.tools}
+
+    # Resolving a catalog here would end the declaring, which may still be going on.
+    routes = [n for state in states for n in state.settings.release.entries["routes"]]
+    entities = {"collections": declared.collections, "globals": declared.globals}
+    return {*declared.tools, *possible_tools({**entities, "routes": routes})}
+
+
+def announce(state: State, topic: str, message: bytes) -> None:
+    """Tell subscribers; from within a call, only once its work can be seen."""
+    ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
+    call = ctx and peer_of(ctx)
+
+    if isinstance(call, Call):
+        call.cleanups.append(partial(_publish_if_kept, call, state, topic, message))
+    else:
+        _publish(state, topic, message)
+
+
+def _publish_if_kept(call: Call, state: State, topic: str, message: bytes) -> None:
+    if call.succeeded or call.signal.may_have_committed:
+        _publish(state, topic, message)
+
+
+def _publish(state: State, topic: str, message: bytes) -> None:
+    try:
+        state.store.publish(topic, message)
+    except ToolError:
+        logger.warning("A change was not announced, since the store is down.")

@@ -1,6 +1,0 @@
-"""Tools that call the app's own views, through an in-process request."""
-
-from .declarations import RouteDeclaration, declare_route
-from .tools import route_tools
-
-__all__ = ["RouteDeclaration", "declare_route", "route_tools"]

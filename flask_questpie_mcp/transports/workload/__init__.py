@@ -1,0 +1,1 @@
+"""Remote jobs, whose authority comes only from their authorizer."""

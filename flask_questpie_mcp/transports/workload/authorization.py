@@ -1,0 +1,248 @@
+"""The boundary for remote jobs, whose authority comes only from their authorizer.
+
+Every step fails closed, and nothing that the consumer supplies reaches a reply.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextvars import copy_context
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import gevent
+
+from ...cancellation import Signal
+from ...context import Principal
+from ...errors import ConfigurationError, logger
+from ...server.call import Call
+
+Phase = Literal["discovery", "call"]
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What an authorizer gives to allow one tool, once. Both fields are opaque."""
+
+    context: Any = field(repr=False)
+    attribution: Any = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class ToolFacts:
+    kind: str
+    name: str
+    operation: str
+    intent: Literal["read", "effect"]
+    transport: Literal["workload"]
+    capabilities: tuple[str, ...]
+    handoff: str | None
+
+
+@dataclass(frozen=True)
+class AuthorizationRequest:
+    envelope: Any = field(repr=False)
+    phase: Phase
+    signal: Signal
+    tool: ToolFacts
+
+
+@dataclass(frozen=True)
+class AuditEvent:
+    phase: Phase
+    tool_name: str
+    decision: Literal["allowed", "denied"]
+    reason: str | None
+    attribution: Any = field(repr=False)
+
+
+@dataclass(frozen=True)
+class HandoffCall:
+    grant: Grant
+    tool: ToolFacts
+    capability: str
+    signal: Signal
+    request_id: str | int | None
+    correlation_id: str
+    invoke: Callable[[], Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """A remote job, and the consumer's functions that decide for it.
+
+    :param envelope: Whatever identifies the job. Only ``authorize`` sees it.
+    :param authorize: Gives a :class:`Grant` to allow a tool.
+    :param bind: Gives the :class:`Principal` that a grant runs as.
+    :param audit: Gets every decision. If it raises, the tool is denied.
+    :param handoff: Runs the tools that name a handoff, by calling ``invoke()``.
+    :param concurrency_key: Workloads with equal keys share one limit.
+    """
+
+    envelope: Any = field(repr=False)
+    authorize: Callable[[AuthorizationRequest], Grant | None]
+    bind: Callable[[Grant, ToolFacts], Principal | None]
+    audit: Callable[[AuditEvent], object] | None = None
+    handoff: Callable[[HandoffCall], Any] | None = None
+    concurrency_key: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.concurrency_key, str | None):
+            raise ConfigurationError("A Workload's 'concurrency_key' must be a string.")
+
+
+class Clearance:
+    """One workload's attempt at one tool, in one phase. Nothing outlives it."""
+
+    def __init__(
+        self, workload: Workload, tool: ToolFacts, phase: Phase, call: Call
+    ) -> None:
+        self._workload = workload
+        self._tool = tool
+        self._phase: Phase = phase
+        self._call = call
+        self._grant: Grant | None = None
+        self._decided = False
+
+    def establish(self) -> Principal | None:
+        """Authorize and bind. ``None`` is a denial, which has been audited."""
+        workload, tool, signal = self._workload, self._tool, self._call.signal
+        request = AuthorizationRequest(workload.envelope, self._phase, signal, tool)
+        signal.check()
+        grant = self._consult("authorize", workload.authorize, request)
+        signal.check()
+
+        if not isinstance(grant, Grant):
+            self.deny("authorizer")
+            return None
+
+        self._grant = grant
+        principal = self._consult("bind", workload.bind, grant, tool)
+        signal.check()
+
+        if not isinstance(principal, Principal):
+            self.deny("binder")
+            return None
+
+        return principal
+
+    def allow(self) -> bool:
+        """Audit that the rules and scopes allow. Gives whether that stands."""
+        if self._tool.handoff and not callable(self._workload.handoff):
+            self.deny("handoff")
+            return False
+
+        return self._audit("allowed", None)
+
+    def deny(self, reason: str) -> None:
+        """Audit a denial, unless a decision has been audited already."""
+        if not self._decided:
+            self._audit("denied", reason)
+
+    def hand_off(self, handler: Callable[[], Any]) -> Any:
+        """Run the handler, through the consumer's handoff if the tool names one."""
+        if self._tool.handoff is None:
+            return handler()
+
+        assert self._grant is not None and self._workload.handoff is not None
+        call = self._call
+        invocation = _Invocation(handler, call.signal)
+
+        try:
+            value = self._workload.handoff(
+                HandoffCall(
+                    self._grant,
+                    self._tool,
+                    self._tool.handoff,
+                    call.signal,
+                    call.request_id,
+                    call.correlation_id,
+                    invocation.invoke,
+                )
+            )
+        finally:
+            invocation.close()
+
+        invocation.confirm()
+        return _finished(value)
+
+    def _audit(
+        self, decision: Literal["allowed", "denied"], reason: str | None
+    ) -> bool:
+        self._decided = True
+
+        if self._workload.audit is None:
+            return True
+
+        attribution = self._grant.attribution if self._grant else None
+        event = AuditEvent(self._phase, self._tool.name, decision, reason, attribution)
+        return self._consult("audit", self._workload.audit, event) is not _FAILED
+
+    def _consult(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return _finished(function(*args))
+        except KeyboardInterrupt:
+            raise
+        except BaseException:  # 'gevent.Timeout' and 'SystemExit' deny too.
+            logger.exception(
+                "A workload's %r failed, which denies %s (correlation id %s).",
+                name,
+                self._tool.name,
+                self._call.correlation_id,
+            )
+            return _FAILED
+
+
+_FAILED = object()
+
+
+def _finished(value: Any) -> Any:
+    """Refuse what an ``async def`` or a generator gives: its body never ran."""
+    if inspect.iscoroutine(value) or inspect.isgenerator(value):
+        value.close()
+        raise TypeError("A workload's functions must be plain and synchronous.")
+
+    return value
+
+
+class _Invocation:
+    """The right to run a handler once, while its handoff is running."""
+
+    def __init__(self, handler: Callable[[], Any], signal: Signal) -> None:
+        self._unused = [handler]
+        self._signal = signal
+        self._home = gevent.getcurrent()
+        self._variables = copy_context()
+        self._error: BaseException | None = None
+
+    def invoke(self) -> Any:
+        try:
+            handler = self._unused.pop()
+        except IndexError:
+            raise RuntimeError("'invoke' runs once, and only in the handoff.") from None
+
+        self._error = RuntimeError("The handoff returned while 'invoke' was running.")
+
+        try:
+            self._signal.check()
+            # Elsewhere, the handler still needs its request and its commit guard.
+            at_home = gevent.getcurrent() is self._home
+            value = handler() if at_home else self._variables.run(handler)
+        except BaseException as e:
+            self._error = e
+            raise
+
+        self._error = None
+        return value
+
+    def close(self) -> None:
+        self._unused.clear()
+
+    def confirm(self) -> None:
+        """Raise unless the handler, if it ran, ran to its end.
+
+        A handoff that swallowed a failure would otherwise commit half the work.
+        """
+        if self._error is not None:
+            raise self._error

@@ -1,0 +1,162 @@
+"""The port and the server through which a workload reaches its tools."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import mcp_types
+import msgspec
+
+from ...cancellation import Signal, watch
+from ...errors import ERROR_KEY, ConfigurationError, ToolError
+from ...protocol.messages import RequestId, RPCError
+from ...server.intake import receive, refuse_at_once
+from ...server.replies import Reply
+from ...server.state import State
+from ..descriptors import claim_stdin, claim_stdout
+from ..inprocess import modern_request
+from ..stdio import StdioServer
+from .authorization import Workload
+from .client import WorkloadConnection
+
+
+class WorkloadPort:
+    """A workload's custom tools, as plain method calls."""
+
+    def __init__(self, state: State, workload: Workload) -> None:
+        self._connection = WorkloadConnection(
+            state, workload, ("custom",), _bucket(workload)
+        )
+
+    def list_custom_tools(
+        self, signal: Signal | None = None
+    ) -> mcp_types.ListToolsResult:
+        """The tools that the workload may use now. A failure raises ``ToolError``."""
+        reply = self._request("tools/list", {}, signal, None)
+
+        if "error" in reply:
+            error = reply["error"]
+            raise ToolError(error["message"], error["data"][ERROR_KEY]["code"])
+
+        return mcp_types.ListToolsResult.model_validate(reply["result"])
+
+    def call_custom_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        signal: Signal | None = None,
+        request_id: RequestId | None = None,
+    ) -> mcp_types.CallToolResult:
+        """Call a tool. Any failure is a result with ``is_error``."""
+        params = {"name": name, "arguments": arguments}
+        reply = self._request("tools/call", params, signal, request_id)
+
+        if "result" in reply:
+            return mcp_types.CallToolResult.model_validate(reply["result"])
+
+        error = reply["error"]
+        return mcp_types.CallToolResult(
+            content=[mcp_types.TextContent(text=error["message"])],
+            is_error=True,
+            _meta={ERROR_KEY: error["data"][ERROR_KEY]},
+        )
+
+    def _request(
+        self,
+        method: str,
+        params: dict[str, Any],
+        signal: Signal | None,
+        id: RequestId | None,
+    ) -> dict[str, Any]:
+        request = modern_request(
+            secrets.token_hex(8) if id is None else id, method, params
+        )
+        return _handle(self._connection, request, signal) or {}
+
+
+class WorkloadServer:
+    """An MCP server with a workload's tools, and no prompts or resources."""
+
+    def __init__(self, state: State, workload: Workload) -> None:
+        kinds = ("custom", "collection", "global", "route")
+        self._connect = partial(
+            WorkloadConnection, state, workload, kinds, _bucket(workload)
+        )
+        self._connection = self._connect()
+        self._running: dict[Signal, object] = {}
+
+    def handle(self, message: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Answer one JSON-RPC message. A notification gives ``None``."""
+        own = Signal()
+
+        match message:
+            case {"id": id}:
+                self._running[own] = id
+            case {"method": "notifications/cancelled", "params": {"requestId": id}}:
+                for signal, running in self._running.copy().items():
+                    if running == id:
+                        signal.cancel()
+
+        try:
+            return _handle(self._connection, message, own)
+        finally:
+            self._running.pop(own, None)
+
+    def serve_stdio(self) -> None:
+        """Speak MCP on standard input and output, until the input ends."""
+        with claim_stdout() as output, claim_stdin() as source:
+            StdioServer(self._connect(streams=True), output).serve(source)
+
+
+def _handle(
+    connection: WorkloadConnection, given: object, signal: Signal | None
+) -> dict[str, Any] | None:
+    reply = _reply(connection, given, signal or Signal())
+    return msgspec.json.decode(reply.body) if reply.body else None
+
+
+def _reply(connection: WorkloadConnection, given: object, signal: Signal) -> Reply:
+    settings = connection.state.settings
+
+    try:
+        body = msgspec.json.encode(given, enc_hook=_as_dict)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        text = "The message holds something that is not JSON."
+        return refuse_at_once(RPCError(mcp_types.INVALID_REQUEST, text), settings)
+
+    message, error = receive(body, settings)
+
+    if error is not None:
+        return refuse_at_once(error, settings, message)
+
+    if not message.is_request:
+        return Reply()
+
+    if signal.cancelled:  # A deadline that has passed tells nobody by itself.
+        signal.cancel()
+
+    exchange = connection.exchange(message, body)
+    forget = watch(signal, exchange.cancel)
+
+    try:
+        return exchange.finish()
+    finally:
+        forget()
+
+
+def _as_dict(value: object) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{type(value).__name__} is not JSON.")
+
+    return dict(value)
+
+
+def _bucket(workload: Workload) -> str:
+    if not isinstance(workload, Workload):
+        raise ConfigurationError("A workload must be a 'Workload'.")
+
+    key = workload.concurrency_key
+    return f"port:{secrets.token_hex(16)}" if key is None else f"workload:{key}"

@@ -1,0 +1,126 @@
+"""What must follow a commit runs once after the real one, and never without it."""
+
+from contextlib import suppress
+
+import pytest
+import sqlalchemy as sa
+
+from flask_questpie_mcp import ToolError
+from flask_questpie_mcp.data.db.transaction import after_commit
+
+from .site import Note, Site
+
+
+@pytest.fixture
+def site(sqlite_url):
+    site = Site(sqlite_url, pool={"pool_size": 2})
+    site.heard = []
+
+    def add(session, text):
+        session.add(note := Note(text=text))
+        session.flush()
+        after_commit(session, lambda: site.heard.append((note.text, site.stored())))
+
+    site.add = add
+    return site
+
+
+def test_after_the_extensions_commit(site):
+    """A callback can read its row, and finds the whole call stored."""
+
+    @site.tool()
+    def add(args, ctx):
+        site.add(ctx.db_session, "a")
+        site.add(ctx.db_session, "b")
+        assert not site.heard
+
+    assert not site.wire.call("add").get("isError")
+    assert site.heard == [("a", ["a", "b"]), ("b", ["a", "b"])]
+
+
+def test_after_a_handlers_commit(site):
+    """Callbacks run for the rows that a failed call had committed, and no others."""
+
+    @site.tool()
+    def add(args, ctx):
+        site.add(ctx.db_session, "kept")
+        ctx.db_session.commit()
+        site.add(ctx.db_session, "lost")
+        raise ToolError("No.")
+
+    site.fail("add")
+    assert site.heard == [("kept", ["kept"])]
+
+
+@pytest.mark.parametrize("end", ["rollback", "close"])
+def test_dropped_with_the_transaction(site, end):
+    """A later commit of the same session doesn't run an undone write's callback."""
+    with site.app.app_context():
+        session = site.db.session()
+        site.add(session, "lost")
+        getattr(session, end)()
+        site.add(session, "kept")
+        session.commit()
+        session.commit()
+
+    assert site.heard == [("kept", ["kept"])]
+
+
+def test_savepoints(site):
+    """A callback shares the fate of its savepoint, and of those around it."""
+
+    @site.tool()
+    def add(args, ctx):
+        session = ctx.db_session
+
+        with session.begin_nested():
+            site.add(session, "kept")
+
+        with suppress(ValueError), session.begin_nested():
+            with session.begin_nested():
+                site.add(session, "lost")
+
+            raise ValueError
+
+        assert not site.heard
+
+    assert not site.wire.call("add").get("isError")
+    assert site.heard == [("kept", ["kept"])]
+
+
+def test_begin_block(site):
+    """A view that commits by leaving 'with session.begin()' has its callbacks run."""
+    with site.app.app_context(), site.db.session.begin():
+        site.add(site.db.session(), "a")
+
+    assert site.heard == [("a", ["a"])]
+
+
+def test_failure_is_only_logged(site, caplog):
+    """A callback that breaks the session spoils neither the call nor the next one."""
+
+    @site.tool()
+    def add(args, ctx):
+        def broken():
+            ctx.db_session.add(Note(text="a"))
+            ctx.db_session.flush()
+
+        after_commit(ctx.db_session, broken)
+        site.add(ctx.db_session, "a")
+
+    assert not site.wire.call("add").get("isError")
+    assert site.heard == [("a", ["a"])]
+    assert "'after_commit' hook failed" in caplog.text
+
+
+def test_owed_even_when_late(site):
+    """A call that is stopped during its commit still runs the callbacks."""
+
+    @site.tool()
+    def add(args, ctx):
+        sa.event.listen(ctx.db_session, "after_commit", lambda s: ctx.signal.cancel())
+        site.add(ctx.db_session, "a")
+        ctx.db_session.commit()
+
+    assert site.fail("add")["mayHaveCommitted"]
+    assert site.heard == [("a", ["a"])]
