@@ -1,8 +1,8 @@
 """Throwaway PostgreSQL and MariaDB servers, from the programs on this machine."""
 
 import glob
-import itertools
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -26,7 +26,6 @@ _PLACES = [
     "/usr/libexec",
 ]
 _START_SECONDS = 90
-_numbers = itertools.count(1)
 
 
 class Server:
@@ -38,7 +37,7 @@ class Server:
     @contextmanager
     def database(self):
         """The URL of a new, empty database, which is dropped afterwards."""
-        name = f"test_{next(_numbers)}"
+        name = f"test_{secrets.token_hex(6)}"
 
         with self._admin.connect() as connection:
             connection.exec_driver_sql(f"CREATE DATABASE {name}")
@@ -75,6 +74,11 @@ class Server:
 @contextmanager
 def postgresql():
     pytest.importorskip("psycopg")
+
+    if url := os.environ.get("TEST_POSTGRESQL_URL"):
+        yield Server(url)
+        return
+
     initdb = _find("initdb", "PostgreSQL")
     postgres = Path(initdb).resolve().with_name("postgres")
     port = _free_port()
@@ -98,6 +102,11 @@ def postgresql():
 @contextmanager
 def mariadb():
     pytest.importorskip("pymysql")
+
+    if url := os.environ.get("TEST_MARIADB_URL"):
+        yield Server(url)
+        return
+
     install = _find("mariadb-install-db", "MariaDB")
     mariadbd = _find("mariadbd", "MariaDB")
     port = _free_port()
