@@ -14,7 +14,7 @@ from logging.handlers import BufferingHandler
 
 from ..auth.rules import allows, passes
 from ..context import Context
-from ..data.visibility import verdict
+from ..data.row_rules import verdict
 from ..server.state import State
 from ..transports.inprocess import LocalConnection
 from .callers import described

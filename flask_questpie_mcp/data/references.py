@@ -13,7 +13,8 @@ from ..errors import ToolError
 from .entities import Entity, Reference
 from .fields import Field
 from .records import equal_to
-from .visibility import View, invalid, verdict
+from .row_rules import verdict
+from .visibility import View, invalid
 
 
 def check_references(

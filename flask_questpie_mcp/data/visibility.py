@@ -12,16 +12,14 @@ from functools import cached_property
 from typing import Any, Literal
 
 import sqlalchemy as sa
-from sqlalchemy.orm import QueryableAttribute, Session
+from sqlalchemy.orm import Session
 
-from ..auth.rules import evaluate, passes
+from ..auth.rules import passes
 from ..context import Context
-from ..errors import ToolError, logger, suggest
+from ..errors import ToolError, suggest
 from .entities import Entity, Relation, hides
 from .fields import Field
-
-#: A rule's answer: all rows, none, or those that meet a condition.
-Verdict = sa.ColumnElement[bool] | bool
+from .row_rules import Verdict, verdict
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,51 +148,6 @@ class View:
             self._connected = session, session.get_bind(self.entity.mapper).dialect
 
         return self._connected
-
-
-def verdict(entity: Entity, action: str, ctx: Context) -> Verdict:
-    """Ask an entity's rule."""
-    rule = entity.declared.access[action]
-
-    if ctx.access_mode == "system":
-        return rule is not False
-
-    answer: Any = evaluate(rule, ctx, (sa.ColumnElement, QueryableAttribute))
-
-    if isinstance(answer, bool):
-        return answer
-
-    if isinstance(answer, QueryableAttribute):
-        answer = answer.__clause_element__()
-
-    if fault := _fault(answer, entity):
-        logger.warning(
-            "The %s rule of %s gave SQL that %s, so it denies (correlation id %s).",
-            action,
-            entity.declared,
-            fault,
-            ctx.correlation_id,
-        )
-        return False
-
-    condition: sa.ColumnElement[bool] = answer
-    return condition
-
-
-def _fault(condition: Any, entity: Entity) -> str | None:
-    """What would make a rule's SQL let through rows that its author did not mean."""
-    if not isinstance(condition, sa.BinaryExpression) and not isinstance(
-        condition.type, sa.Boolean | sa.types.NullType
-    ):
-        return "is a value, not a condition"
-
-    # Another table would be joined to every row, and one match would allow them all.
-    # The public way to this list builds a statement, at ten times the cost.
-    for source in condition._from_objects:
-        if not entity.mapper.persist_selectable.is_derived_from(source._deannotate()):
-            return "names another table outside a subquery (use 'has', 'any' or 'in_')"
-
-    return None
 
 
 def invalid(path: str, message: str) -> ToolError:

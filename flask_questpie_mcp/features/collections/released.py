@@ -10,7 +10,8 @@ from ...auth.rules import Access
 from ...context import Context, notes_of
 from ...data.entities import Entity
 from ...data.registry import Registry
-from ...data.visibility import Exposure, View, verdict
+from ...data.row_rules import verdict
+from ...data.visibility import Exposure, View
 from ...errors import ConfigurationError, suggest
 from ...policy import Rule, Scopes, WorkloadPolicy
 from ...release import Entry

@@ -1,0 +1,50 @@
+"""Run a collection's or a global's rule, and turn its result into a SQL condition."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import QueryableAttribute
+
+from ..auth.rules import evaluate
+from ..context import Context
+from ..errors import logger
+from .entities import Entity
+from .sql_conditions import UnsafeCondition, checked_condition
+
+#: The rows that a rule admits: all, none, or those that meet a condition.
+Verdict = sa.ColumnElement[bool] | bool
+
+#: What a row rule may return, besides a bool.
+_RESULT_TYPES = (sa.ColumnElement, QueryableAttribute)
+
+
+def verdict(entity: Entity, action: str, ctx: Context) -> Verdict:
+    """Return the rows on which the caller may take an action."""
+    rule = entity.declared.access[action]
+
+    if ctx.access_mode == "system":
+        return rule is not False
+
+    result = evaluate(rule, ctx, _RESULT_TYPES)
+
+    try:
+        return _to_verdict(result, entity, ctx)
+    except UnsafeCondition as error:
+        logger.warning(
+            "The %s rule of %s returned %s, so it denies (correlation id %s).",
+            action,
+            entity.declared,
+            error,
+            ctx.correlation_id,
+        )
+        return False
+
+
+def _to_verdict(result: Any, entity: Entity, ctx: Context) -> Verdict:
+    """Convert each form of result. Every row rule's result passes through here."""
+    if isinstance(result, bool):
+        return result
+
+    return checked_condition(result, entity.mapper)
