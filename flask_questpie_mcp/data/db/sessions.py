@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 from sqlalchemy.pool import QueuePool
 from sqlalchemy.util import ThreadLocalRegistry
 
+from ...compat import max_overflow, open_lite_session
 from ...errors import ConfigurationError, logger
 from .transaction import listen, roll_back
 
@@ -73,8 +74,7 @@ class Database:
         elif self._maker is not None:
             session = g.get(_OWN_SESSION)
         elif "sqlalchemy" in self._extensions:
-            # Flask-SQLAlchemy-Lite has no public way to look without opening one.
-            session = g.get("_sqlalchemy_sessions", {}).get("default")
+            session = open_lite_session()
 
         return session
 
@@ -158,8 +158,7 @@ def _capacity(engine: Engine) -> int | None:
     if not isinstance(pool, QueuePool) or not pool.size():
         return None
 
-    # The pool reports the overflow in use, but not its limit.
-    overflow: int = getattr(pool, "_max_overflow", 0)
+    overflow = max_overflow(pool)
     return None if overflow < 0 else pool.size() + overflow
 
 

@@ -1,0 +1,58 @@
+"""The private APIs that we rely on behave as we expect in the installed versions."""
+
+from contextvars import ContextVar
+
+import flask_sqlalchemy_lite
+import pytest
+import sqlalchemy as sa
+from flask import Flask
+
+from flask_questpie_mcp import compat
+
+
+@pytest.mark.parametrize("limit", [-1, 0, 7])
+def test_max_overflow(limit):
+    assert compat.max_overflow(sa.QueuePool(object, max_overflow=limit)) == limit
+
+
+def test_open_lite_session(dispose_engines):
+    """The session is found once it is open, and looking doesn't open it."""
+    app = Flask(__name__)
+    app.config["SQLALCHEMY_ENGINES"] = {"default": "sqlite://"}
+    db = flask_sqlalchemy_lite.SQLAlchemy(app)
+
+    with app.app_context():
+        assert compat.open_lite_session() is None
+        assert db.session is compat.open_lite_session()
+
+
+@pytest.mark.parametrize("other", [None, "before", "after", "on the engine"])
+def test_conditional_engine_events(other, monkeypatch, dispose_engines):
+    """Our listener runs when enabled, and any other listener runs always."""
+    monkeypatch.setattr(sa.Engine, "_has_events", False)
+    engine, enabled = sa.create_engine("sqlite://"), ContextVar("on", default=False)
+    ours, theirs, added = [], [], []
+
+    def listen(target, seen):
+        added.append((target, "before_cursor_execute", lambda *e: seen.append(e[2])))
+        sa.event.listen(*added[-1])
+
+    if other == "before":
+        listen(sa.Engine, theirs)
+
+    with compat.conditional_engine_events(enabled.get):
+        listen(sa.Engine, ours)
+
+    if other in ("after", "on the engine"):
+        listen(sa.Engine if other == "after" else engine, theirs)
+
+    with engine.connect() as connection:
+        for number in range(3):
+            enabled.set(number == 1)
+            connection.exec_driver_sql(f"SELECT {number}")
+
+    for listener in added:
+        sa.event.remove(*listener)
+
+    everything = ["SELECT 0", "SELECT 1", "SELECT 2"]
+    assert (ours, theirs) == ((everything, everything) if other else (["SELECT 1"], []))
