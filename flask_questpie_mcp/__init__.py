@@ -1,14 +1,21 @@
 """Make a Flask app a Model Context Protocol server."""
 
-from .auth.callers import current_principal
-from .auth.rules import authenticated
-from .cancellation import Signal
-from .context import Answer, Context, Principal
-from .errors import ConfigurationError, ToolError, public_error_code
-from .extension import QuestpieMCP
-from .schema.raw import JSONSchema
-from .server.diagnostics import Diagnostic
-from .transports.workload.authorization import Grant, Workload
+# The public names are imported on first use. Every 'flask' command imports this package
+# through its entry point, whether or not the app uses the extension.
+
+import importlib as _importlib
+import typing as _t
+
+if _t.TYPE_CHECKING:
+    from .auth.callers import current_principal
+    from .auth.rules import authenticated
+    from .cancellation import Signal
+    from .context import Answer, Context, Principal
+    from .errors import ConfigurationError, ToolError, public_error_code
+    from .extension import QuestpieMCP
+    from .schema.raw import JSONSchema
+    from .server.diagnostics import Diagnostic
+    from .transports.workload.authorization import Grant, Workload
 
 __all__ = [
     "Answer",
@@ -26,3 +33,38 @@ __all__ = [
     "current_principal",
     "public_error_code",
 ]
+
+_MODULES = {
+    "Answer": ".context",
+    "ConfigurationError": ".errors",
+    "Context": ".context",
+    "Diagnostic": ".server.diagnostics",
+    "Grant": ".transports.workload.authorization",
+    "JSONSchema": ".schema.raw",
+    "Principal": ".context",
+    "QuestpieMCP": ".extension",
+    "Signal": ".cancellation",
+    "ToolError": ".errors",
+    "Workload": ".transports.workload.authorization",
+    "authenticated": ".auth.rules",
+    "current_principal": ".auth.callers",
+    "public_error_code": ".errors",
+}
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not _t.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":  # The one public submodule.
+            return _importlib.import_module(".testing", __name__)
+
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+        module = _importlib.import_module(_MODULES[name], __name__)
+        value = globals()[name] = getattr(module, name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,27 +1,42 @@
 """The ``flask mcp`` commands.
 
+Each command is a module of the same name, listed in ``COMMANDS``. Modules that start
+with an underscore support them.
+
 The group is a ``flask.commands`` entry point, so it runs before the app is imported and
-can keep what the app prints out of the results.
+can keep the app's output off stdout. Flask imports entry points for every command, so
+this module must import nothing but Click.
 """
 
 from __future__ import annotations
 
+from importlib import import_module
+from typing import Any
+
 import click
 
-from .call import call
-from .check import check
-from .config import config
-from .doctor import doctor
-from .scaffold import scaffold
-from .scopes import scopes
-from .stdio import stdio
-from .tools import tools
+#: Each command's name, and the first line of its help for ``flask mcp --help``.
+COMMANDS = {
+    "call": "Call a tool and print its result.",
+    "check": "Check the setup and show the effective limits.",
+    "config": "Print a client's settings for this server.",
+    "doctor": "Connect to a running server and diagnose problems.",
+    "scaffold": "Print declarations for the app's models, ready to paste.",
+    "scopes": "List the OAuth scopes and what each one allows.",
+    "stdio": "Serve MCP on standard input and output.",
+    "tools": "List the tools that a caller can see.",
+}
 
 
-@click.group()
+class _LazyCommand(click.Command):
+    """A placeholder that imports the real command when it is invoked."""
+
+    def make_context(self, *args: Any, **kwargs: Any) -> click.Context:
+        name = str(self.name).replace("-", "_")
+        command: click.Command = getattr(import_module(f".{name}", __name__), name)
+        return command.make_context(*args, **kwargs)
+
+
+@click.group(commands=[_LazyCommand(n, help=text) for n, text in COMMANDS.items()])
 def mcp() -> None:
     """Serve and inspect the app's MCP server."""
-
-
-for command in (call, check, config, doctor, scaffold, scopes, stdio, tools):
-    mcp.add_command(command)

@@ -15,44 +15,43 @@ from mcp_types import INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
 from ..errors import suggest
 from ..settings import MAX_MESSAGE_BYTES
 from ..transports.inprocess import LocalConnection
-from .callers import AuthorityFlags, authority_options, load_state
-from .hidden import hidden_tools
-from .logs import diverted
-from .output import dumped, remark, results
-from .requests import Failed, send
+from ._hidden_tools import hidden_tools
+from ._options import CallerOptions, caller_options, load_state
+from ._output import echo_err, format_json, redirect_log, result_writer
+from ._requests import RequestFailed, send
 
 
 @click.command()
 @click.argument("tool")
 @click.argument("arguments", metavar="[JSON]", default="{}")
-@authority_options
-def call(flags: AuthorityFlags, tool: str, arguments: str) -> None:
-    """Call a tool, and print its result.
+@caller_options
+def call(caller: CallerOptions, tool: str, arguments: str) -> None:
+    """Call a tool and print its result.
 
     JSON is an object of arguments, or - to read one from standard input.
     """
     name = click.format_filename(tool)  # Bytes that aren't UTF-8 can't be sent.
-    params = {"name": name, "arguments": _read(arguments)}
+    params = {"name": name, "arguments": _read_arguments(arguments)}
 
-    with results() as write:
-        connection = flags.connect(load_state(), streams=False)
+    with result_writer() as write:
+        connection = caller.connect(load_state(), streams=False)
 
         try:
-            with diverted(logging.StreamHandler()):
-                _print(send(connection, "tools/call", params), write)
-        except Failed as error:
+            with redirect_log(logging.StreamHandler()):
+                _print_result(send(connection, "tools/call", params), write)
+        except RequestFailed as error:
             hint = _hint(error, name, connection)
             raise click.ClickException(error.message + hint) from None
 
 
-def _read(given: str) -> dict[str, Any]:
+def _read_arguments(given: str) -> dict[str, Any]:
     data = os.fsencode(given)
 
     if given == "-":
         data = sys.stdin.buffer.read(MAX_MESSAGE_BYTES + 1)
 
     if len(data) > MAX_MESSAGE_BYTES:
-        raise Failed("input_too_large", "The arguments are over 2 MiB.")
+        raise RequestFailed("input_too_large", "The arguments are over 2 MiB.")
 
     try:
         return msgspec.json.decode(data.decode("utf-8-sig"), type=dict[str, Any])
@@ -62,24 +61,24 @@ def _read(given: str) -> dict[str, Any]:
         ) from None
 
 
-def _print(result: Mapping[str, Any], write: Callable[[str], None]) -> None:
+def _print_result(result: Mapping[str, Any], write: Callable[[str], None]) -> None:
     if "structuredContent" not in result:
         for block in result["content"]:
-            write(block["text"] if block["type"] == "text" else dumped(block))
+            write(block["text"] if block["type"] == "text" else format_json(block))
 
         return
 
-    write(dumped(result["structuredContent"]))
+    write(format_json(result["structuredContent"]))
 
-    # The first block says the same again. Any more are notes for the model.
+    # The first block repeats the result. The others are notes for the model.
     for block in result["content"][1:]:
         if block["type"] == "text":
-            remark(block["text"])
+            echo_err(block["text"])
 
 
-def _hint(error: Failed, name: str, connection: LocalConnection) -> str:
+def _hint(error: RequestFailed, name: str, connection: LocalConnection) -> str:
     if error.rpc_code == MISSING_REQUIRED_CLIENT_CAPABILITY:
-        return "\nThe tool asks its client a question. Call it from an MCP client."
+        return "\nThe tool asks the user for input. Call it from an MCP client."
 
     if (error.rpc_code, error.code) != (INVALID_PARAMS, "access_denied"):
         return ""

@@ -14,68 +14,76 @@ from ..server.replies import server_info
 from ..server.state import State
 from ..server.tool_methods import listing
 from ..settings import BUDGETS
-from .callers import AuthorityFlags, authority_options, load_state
-from .inspections import INSPECTIONS
-from .output import (
-    Finding,
-    conclude,
-    counted,
-    dumped,
+from ._check_requests import REQUEST_CHECKS
+from ._check_rules import check_rules
+from ._check_static import STATIC_CHECKS
+from ._options import (
+    CallerOptions,
+    caller_options,
     json_option,
-    report,
-    results,
+    load_state,
     strict_option,
-    table,
 )
-from .probes import PROBES
-from .requests import request
-from .rules import broken_rules
+from ._output import (
+    Finding,
+    exit_on_findings,
+    format_findings,
+    format_json,
+    format_table,
+    pluralize,
+    result_writer,
+)
+from ._requests import request
 
-_LARGEST = 5
+_LARGEST_TOOLS_SHOWN = 5
 
 
 @click.command()
 @strict_option
 @json_option
-@authority_options
-def check(flags: AuthorityFlags, strict: bool, as_json: bool) -> None:
-    """Report what would go wrong, and the effective limits.
+@caller_options
+def check(caller: CallerOptions, strict: bool, as_json: bool) -> None:
+    """Check the setup and show the effective limits.
 
-    Name a caller to have every rule run as that caller too.
+    Specify a caller to also run every rule as that caller.
     """
-    with results() as write:
+    with result_writer() as write:
         limits = catalog = None
 
         try:
-            state = _resolved()
+            state = _load_quietly()
         except ConfigurationError as error:
             findings = [Finding("error", "setup", str(error))]
         else:
             limits, catalog = _limits(state), _catalog(state)
             findings = [
-                each for find in (*INSPECTIONS, *PROBES) for each in find(state)
+                each
+                for find in (*STATIC_CHECKS, *REQUEST_CHECKS)
+                for each in find(state)
             ]
             findings += _oversized(catalog, state.settings.max_catalog_bytes)
 
-            if flags.arguments():
-                findings += broken_rules(flags.connect(state, streams=False))
+            if caller.arguments():
+                findings += check_rules(caller.connect(state, streams=False))
 
             findings.sort(key=lambda finding: finding.level != "error")
 
         if as_json:
             found = [asdict(finding) for finding in findings]
-            write(dumped({"limits": limits, "catalog": catalog, "findings": found}))
+            write(
+                format_json({"limits": limits, "catalog": catalog, "findings": found})
+            )
         else:
             if limits and catalog:
                 write(_summary(limits, catalog))
 
-            write(report(findings))
+            write(format_findings(findings))
 
-    conclude(findings, strict)
+    exit_on_findings(findings, strict)
 
 
-def _resolved() -> State:
-    """The state, without its first use logging what the findings will say."""
+def _load_quietly() -> State:
+    """Build the catalog, without logging the warnings that become findings."""
 
     def is_error(record: logging.LogRecord) -> bool:
         return record.levelno > logging.WARNING
@@ -101,7 +109,7 @@ def _limits(state: State) -> dict[str, Any]:
 
 
 def _catalog(state: State) -> dict[str, Any]:
-    """The catalog as a caller would have it from whom nothing is hidden."""
+    """Measure the catalog for a caller who can see every tool."""
     catalog = state.runtime.catalog
     tools = [t for t in catalog.tools.values() if t.operation.access.rule is not False]
     message, _ = request("tools/list")
@@ -112,7 +120,9 @@ def _catalog(state: State) -> dict[str, Any]:
         "resources": len(catalog.resources),
         "prompts": len(catalog.prompts),
         "bytes": len(encode_result(result, message, server_info(state.settings))),
-        "largest": {tool.name: len(tool.encoded) for tool in tools[:_LARGEST]},
+        "largest": {
+            tool.name: len(tool.encoded) for tool in tools[:_LARGEST_TOOLS_SHOWN]
+        },
     }
 
 
@@ -122,7 +132,7 @@ def _oversized(catalog: dict[str, Any], limit: int) -> list[Finding]:
 
     message = (
         f"The list of all tools takes {catalog['bytes']:,} bytes, and must be under"
-        f" {limit:,} (MCP_MAX_CATALOG_BYTES). A caller who may use them all gets none."
+        f" {limit:,} (MCP_MAX_CATALOG_BYTES). Listing them all would fail."
     )
     fix = f"Release fewer, or shorten the largest: {', '.join(catalog['largest'])}."
     return [Finding("error", "catalog", message, fix)]
@@ -130,15 +140,15 @@ def _oversized(catalog: dict[str, Any], limit: int) -> list[Finding]:
 
 def _summary(limits: dict[str, Any], catalog: dict[str, Any]) -> str:
     rows = [(key, "none" if value is None else value) for key, value in limits.items()]
-    counts = (counted(catalog[f"{n}s"], n) for n in ("tool", "resource", "prompt"))
+    counts = (pluralize(catalog[f"{n}s"], n) for n in ("tool", "resource", "prompt"))
     parts = [
-        table([("LIMIT", "VALUE"), *rows]),
+        format_table([("LIMIT", "VALUE"), *rows]),
         f"{', '.join(counts)}. The list of tools takes {catalog['bytes']:,} bytes.",
     ]
 
     if catalog["largest"]:
         parts.insert(
-            1, table([("LARGEST TOOLS", "BYTES"), *catalog["largest"].items()])
+            1, format_table([("LARGEST TOOLS", "BYTES"), *catalog["largest"].items()])
         )
 
     return "\n\n".join(parts) + "\n"

@@ -17,9 +17,14 @@ import click
 
 from ..server.state import State
 from ..settings import LOOPBACK_HOSTS
-from .callers import AuthorityFlags, authority_options, load_state, script_info
-from .output import dumped, remark, results
-from .urls import endpoint_url
+from ._options import (
+    CallerOptions,
+    caller_options,
+    endpoint_url,
+    load_state,
+    script_info,
+)
+from ._output import echo_err, format_json, result_writer
 
 
 @dataclass(frozen=True)
@@ -31,15 +36,23 @@ class Format:
     key: str = "mcpServers"
     #: The transports for which a server has a ``type``.
     typed: tuple[str, ...] = ("stdio", "http")
-    #: What stands for the token. ``None`` where the file takes no URL at all.
+    #: The placeholder for the token, or ``None`` if the file can't hold a URL.
     token: str | None = None
+    #: Names of the client's built-in servers. It skips any other server with one.
+    reserved: tuple[str, ...] = ()
 
+
+_CLAUDE_RESERVED = ("workspace", "claude-in-chrome", "computer-use")
 
 FORMATS = {
     "claude-desktop": Format(
-        "claude_desktop_config.json (Settings > Developer > Edit Config)", typed=()
+        "claude_desktop_config.json (Settings > Developer > Edit Config)",
+        typed=(),
+        reserved=_CLAUDE_RESERVED,
     ),
-    "claude-code": Format(".mcp.json in your project", token="${MCP_TOKEN}"),
+    "claude-code": Format(
+        ".mcp.json in your project", token="${MCP_TOKEN}", reserved=_CLAUDE_RESERVED
+    ),
     "cursor": Format(
         ".cursor/mcp.json in your project or your home directory",
         typed=("stdio",),
@@ -66,55 +79,56 @@ _GENERIC = re.compile(
 
 @click.command()
 @click.argument("client", type=click.Choice(list(FORMATS), case_sensitive=False))
-@click.option("--http", is_flag=True, help="Connect to MCP_PUBLIC_URL, not by stdio.")
+@click.option("--http", is_flag=True, help="Connect to MCP_PUBLIC_URL, not stdio.")
 @click.option("--url", callback=endpoint_url, help="Connect to this URL.")
-@authority_options
-def config(flags: AuthorityFlags, client: str, http: bool, url: str | None) -> None:
+@caller_options
+def config(caller: CallerOptions, client: str, http: bool, url: str | None) -> None:
     """Print a client's settings for this server.
 
-    For stdio, say as whom the client acts. No token or secret is printed.
+    For stdio, specify the caller too. No token or secret is printed.
     """
     format = FORMATS[client]
 
-    with results() as write:
+    with result_writer() as write:
         state = load_state()
 
         if not (http or url):
-            flags.connect(state)
-            transport, server = "stdio", _stdio_server(flags)
+            caller.connect(state)
+            transport, server = "stdio", _stdio_server(caller)
         else:
-            transport, server = "http", _http_server(state, url, flags, format)
+            transport, server = "http", _http_server(state, url, caller, format)
 
             if format.token is None:
                 write(server["url"])
-                remark("Add this URL as a custom connector, under Connectors.")
+                echo_err("Add this URL as a custom connector, under Connectors.")
                 return
 
         if transport in format.typed:
             server = {"type": transport} | server
 
-        settings: dict[str, Any] = {format.key: {_server_name(state): server}}
+        settings: dict[str, Any] = {format.key: {_server_name(state, format): server}}
 
         if "headers" in server and client == "vscode":
             settings["inputs"] = [_TOKEN_PROMPT]
         elif "headers" in server:
-            remark("Set MCP_TOKEN to your token where the client starts.")
+            echo_err("Set MCP_TOKEN to your token where the client starts.")
 
-        write(dumped(settings))
-        remark(f"Merge this into {format.place}.")
+        write(format_json(settings))
+        echo_err(f"Merge this into {format.place}.")
 
 
-def _server_name(state: State) -> str:
+def _server_name(state: State, format: Format) -> str:
     name = state.settings.name
 
     if not state.app.config.get("MCP_NAME"):
         names = [name, *reversed(Path.cwd().parts[1:])]
         name = next((each for each in names if not _GENERIC.fullmatch(each)), name)
 
-    return re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-") or "app"
+    name = re.sub(r"[^A-Za-z0-9_-]+", "-", name).strip("-") or "app"
+    return f"{name}-app" if name.lower() in format.reserved else name
 
 
-def _stdio_server(flags: AuthorityFlags) -> dict[str, Any]:
+def _stdio_server(caller: CallerOptions) -> dict[str, Any]:
     command, *args = _flask_command()
     # The .env files where the client happens to start are another project's.
     env = {"FLASK_SKIP_DOTENV": "1"}
@@ -127,13 +141,15 @@ def _stdio_server(flags: AuthorityFlags) -> dict[str, Any]:
     if paths:
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
 
-    remark('If the app needs variables from your shell, add them to "env" or to .env.')
-    args += ["mcp", "stdio", "--chdir", os.getcwd(), *flags.arguments()]
+    echo_err(
+        'If the app needs variables from your shell, add them to "env" or to .env.'
+    )
+    args += ["mcp", "stdio", "--chdir", os.getcwd(), *caller.arguments()]
     return {"command": command, "args": args, "env": env}
 
 
 def _flask_command() -> list[str]:
-    """What loads this same app, from anywhere."""
+    """Return a command that loads the same app from any directory."""
     info = script_info()
 
     if info.create_app is not None:  # The app has a script of its own.
@@ -141,7 +157,7 @@ def _flask_command() -> list[str]:
         program = ["-m", spec.name] if spec else [os.path.abspath(sys.argv[0])]
         return [sys.executable, *program]
 
-    # 'python -m' comes second, since it imports from wherever it is started.
+    # Prefer the script: 'python -m' also imports from the working directory.
     script = shutil.which("flask", path=sysconfig.get_path("scripts"))
     command = [script] if script else [sys.executable, "-m", "flask"]
     target = info.app_import_path or ("wsgi" if "wsgi" in sys.modules else "app")
@@ -158,21 +174,23 @@ def _flask_command() -> list[str]:
 
 
 def _http_server(
-    state: State, url: str | None, flags: AuthorityFlags, format: Format
+    state: State, url: str | None, caller: CallerOptions, format: Format
 ) -> dict[str, Any]:
     settings, loaders = state.settings, state.declared.loaders
 
-    if set(flags.arguments()) - {"--anonymous"}:
-        raise click.UsageError("Over HTTP the token says who calls. Drop the flags.")
+    if set(caller.arguments()) - {"--anonymous"}:
+        raise click.UsageError(
+            "Over HTTP the token identifies the caller. Remove the caller options."
+        )
 
     if not (url or settings.http):
         raise click.ClickException("MCP_HTTP is False. Turn it on, or use stdio.")
 
     if not (url := url or settings.public_url):
         url = f"http://127.0.0.1:5000{settings.url_path}"
-        remark("MCP_PUBLIC_URL is not set, so this is the address of 'flask run'.")
+        echo_err("MCP_PUBLIC_URL is not set, so this is the address of 'flask run'.")
 
-    needs_token = loaders.token and not (settings.oauth_issuer or flags.anonymous)
+    needs_token = loaders.token and not (settings.oauth_issuer or caller.anonymous)
     needs_nothing = settings.oauth_issuer or settings.allow_anonymous
 
     if format.token is None:
@@ -184,8 +202,8 @@ def _http_server(
     elif needs_token:
         return {"url": url, "headers": {"Authorization": f"Bearer {format.token}"}}
     elif not needs_nothing:
-        remark(
-            "These settings will get 401, as they name no caller. Add an"
+        echo_err(
+            "These settings will get 401, as they have no credentials. Add an"
             " '@mcp.token_loader' or set MCP_OAUTH_ISSUER, and run this again."
         )
 

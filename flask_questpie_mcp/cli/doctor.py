@@ -8,8 +8,9 @@ from dataclasses import asdict
 
 import click
 
-from .output import conclude, dumped, json_option, report, results, strict_option
-from .urls import endpoint_url
+from ._doctor_checks import run_checks
+from ._options import endpoint_url, json_option, strict_option
+from ._output import exit_on_findings, format_findings, format_json, result_writer
 
 
 def _token(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:
@@ -30,16 +31,16 @@ def _token(ctx: click.Context, param: click.Parameter, value: str | None) -> str
 @click.option(
     "--token",
     callback=_token,
-    allow_from_autoenv=False,  # It would go to whatever URL is named.
+    allow_from_autoenv=False,  # It would be sent to any URL given.
     help="A bearer token, or - to read one from standard input.",
 )
-@click.option("--origin", callback=endpoint_url, help="A web page's origin to try.")
+@click.option("--origin", callback=endpoint_url, help="A browser origin to test.")
 @click.option(
     "--timeout",
     type=click.FloatRange(0, 3600, min_open=True),
     default=10,
     show_default=True,
-    help="Seconds for each step.",
+    help="Timeout for each step, in seconds.",
 )
 @strict_option
 @json_option
@@ -51,13 +52,12 @@ def doctor(
     strict: bool,
     as_json: bool,
 ) -> None:
-    """Connect to a running server, and name what fails."""
-    # The official client is slow to import, and this module loads with the extension.
-    from .remote import examine
-
-    with results() as write:
-        findings = examine(url, token, origin, timeout)
+    """Connect to a running server and diagnose problems."""
+    with result_writer() as write:
+        findings = run_checks(url, token, origin, timeout)
         found = [asdict(finding) for finding in findings]
-        write(dumped({"findings": found}) if as_json else report(findings))
+        write(
+            format_json({"findings": found}) if as_json else format_findings(findings)
+        )
 
-    conclude(findings, strict)
+    exit_on_findings(findings, strict)

@@ -16,18 +16,48 @@ from ..data.declarations import declare
 from ..data.entities import resolve
 from ..errors import ConfigurationError
 from ..server.state import EXTENSION_KEY
-from .callers import load_app
-from .models import NO_MODELS, Namespace, find_models, table_of
-from .output import remark, results
-from .secrecy import looks_secret
-from .skeleton import skeleton
+from ._options import load_app
+from ._output import echo_err, result_writer
+from ._scaffold_models import NO_MODELS, Namespace, find_models, table_of
+from ._secret_names import looks_secret
 
 _WIDTH = 88
 #: Leaves room for the longest operation within a portable tool name.
-_LONGEST_NAME = 30
+_MAX_NAME_LENGTH = 30
 _ADVICE = """\
-# access=False allows nobody. To open a collection, give it a rule, such as
+# access=False denies every caller. To allow access, give it a rule, such as
 # access={"read": lambda ctx: Model.owner_id == ctx.user.id}."""
+_MAX_EXAMPLE_VIEWS = 3
+#: Views that agents have no use for, and so would be poor examples.
+_ACCOUNT_VIEWS = re.compile(
+    r"auth\b|(log|sign)_?(in|out|up)|register|password|token", re.I
+)
+
+_SKELETON = '''\
+# Unless the app uses Flask-Login, load the caller and log it in for the views.
+#
+# from flask import session
+#
+# @{mcp}.user_loader
+# def load_mcp_user(principal):
+#     return ...  # The user whose id is principal.id, or None. It becomes ctx.user.
+#
+# @{mcp}.before_route
+# def log_in_mcp_caller(ctx):
+#     session["user_id"] = ctx.principal.id
+
+
+# access=False denies every caller. To allow access, give it a rule, such as
+# flask_questpie_mcp.authenticated.
+@{mcp}.tool(access=False, scopes="example:read", read_only=True)
+def example_tool(args, ctx):
+    """Say what the tool does, for the model that chooses it."""
+    return {{"caller": ctx.principal.id}}'''
+
+_EXPOSE_HINT = """\
+# To make a view a tool, declare it, and add its name to MCP_ROUTES. Give form=, body=
+# or query= for what it reads, and result= if it returns a page or a redirect.
+#"""
 
 
 @click.command()
@@ -35,14 +65,14 @@ _ADVICE = """\
 def scaffold(names: Sequence[str]) -> None:
     """Print declarations for the app's models, ready to paste.
 
-    They release only reads, and allow nobody until you give them a rule. An app
-    without models gets a skeleton for tools and routes.
+    They release only read operations, and deny every caller until you add a rule. An
+    app without models gets a skeleton for tools and routes.
     """
-    with results() as write:
+    with result_writer() as write:
         app = load_app()
 
         if not (found := find_models(names)):
-            remark(NO_MODELS)
+            echo_err(NO_MODELS)
             write(_script(app, [], ()))
             return
 
@@ -57,7 +87,7 @@ def scaffold(names: Sequence[str]) -> None:
         if models:
             write(_script(app, models, declared))
         else:
-            remark("There is no model left to declare.")
+            echo_err("There is no model left to declare.")
 
 
 def _script(app: Flask, models: Sequence[type[Any]], taken: Collection[str]) -> str:
@@ -88,7 +118,7 @@ def _script(app: Flask, models: Sequence[type[Any]], taken: Collection[str]) -> 
         setup = f"{release}\n{mcp} = QuestpieMCP({app_name}{session})"
 
     declarations = [_declaration(mcp, *each, namespace) for each in named.items()]
-    body = [_ADVICE, *declarations] if models else [skeleton(app, mcp)]
+    body = [_ADVICE, *declarations] if models else [_skeleton(app, mcp)]
     return "\n\n".join(filter(None, [head, "\n".join(namespace.imports), setup, *body]))
 
 
@@ -108,16 +138,18 @@ def _release(app: Flask, app_name: str, collections: Collection[str]) -> str:
 def _declaration(mcp: str, name: str, model: type[Any], namespace: Namespace) -> str:
     attributes = sa.inspect(model).column_attrs
     secret = [key for key, each in attributes.items() if _is_secret(key, each.columns)]
-    odd = [key for key in attributes.keys() if _problem(model, [key])]
-    fields = [key for key in attributes.keys() if key not in (*secret, *odd)]
+    unsupported = [key for key in attributes.keys() if _problem(model, [key])]
+    fields = [key for key in attributes.keys() if key not in (*secret, *unsupported)]
     found = namespace.find(lambda value: value is model, [model.__module__])
     lines = [f"{mcp}.collection(", f'    "{name}",', f"    {found or model.__name__},"]
 
     if secret:
-        lines.append(f"    # Left out, as secret-looking: {', '.join(secret)}")
+        lines.append(f"    # Left out because they look secret: {', '.join(secret)}")
 
-    if odd:
-        lines.append(f"    # Left out, as having no JSON form: {', '.join(odd)}")
+    if unsupported:
+        lines.append(
+            f"    # Left out because they have no JSON form: {', '.join(unsupported)}"
+        )
 
     return "\n".join([*lines, *_fields(fields), "    access=False,", ")"])
 
@@ -139,13 +171,13 @@ def _is_secret(attribute: str, columns: Sequence[Any]) -> bool:
 
 def _is_usable(model: type[Any]) -> bool:
     if problem := _problem(model, []):
-        remark(f"Left out {model.__name__}, for its key. {problem}")
+        echo_err(f"Left out {model.__name__} because of its primary key. {problem}")
 
     return problem is None
 
 
 def _problem(model: type[Any], fields: list[str]) -> str | None:
-    """Why the catalog would refuse these fields, found by trying them."""
+    """Return the error that declaring these fields would raise, if any."""
     try:
         resolve(declare("collections", "model", model, access=False, fields=fields))
     except ConfigurationError as error:
@@ -157,7 +189,7 @@ def _problem(model: type[Any], fields: list[str]) -> str | None:
 def _collection_name(model: type[Any], taken: Collection[str]) -> str:
     words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", table_of(model) or model.__name__)
     stem = re.sub(r"[^a-z0-9]+", "_", words.lower()).lstrip("_0123456789")
-    name = stem = stem[:_LONGEST_NAME].rstrip("_") or "rows"
+    name = stem = stem[:_MAX_NAME_LENGTH].rstrip("_") or "rows"
     number = 1
 
     while name in taken:
@@ -177,7 +209,7 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
         return ""
 
     for kind in (scoped_session, sessionmaker, sa.Engine):
-        # Not 'isinstance', which would have a proxy look for its request.
+        # Not 'isinstance', which would make a proxy look up the request.
         name = namespace.find(lambda v: issubclass(type(v), kind), near)  # noqa: B023
 
         if name and kind is sa.Engine:
@@ -187,5 +219,34 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
         if name:
             return f", db_session={name}"
 
-    remark("Found no session. Add db_session=, a scoped_session or a sessionmaker.")
+    echo_err("Found no session. Add db_session=, a scoped_session or a sessionmaker.")
     return ""
+
+
+def _skeleton(app: Flask, mcp: str) -> str:
+    views = list(_expose_examples(app, mcp))[:_MAX_EXAMPLE_VIEWS]
+    exposing = "\n".join([_EXPOSE_HINT, *views]) if views else ""
+    return "\n\n\n".join(filter(None, [_SKELETON.format(mcp=mcp), exposing]))
+
+
+def _expose_examples(app: Flask, mcp: str) -> Iterator[str]:
+    rules = [r for r in app.url_map.iter_rules() if r.endpoint in app.view_functions]
+    endpoints = [rule.endpoint for rule in rules]
+
+    for rule in sorted(
+        rules, key=lambda rule: bool(_ACCOUNT_VIEWS.search(rule.endpoint))
+    ):
+        endpoint, methods = rule.endpoint, (rule.methods or set()) - {"HEAD", "OPTIONS"}
+
+        if not methods or re.search(r"^mcp\.|(^|\.)static$", endpoint):
+            continue
+
+        name = re.sub(r"\W", "_", endpoint, flags=re.ASCII)
+        # Of a form's two methods, the one that does the work.
+        options = f'"{name}", access=False, method="{max(methods)}"'
+
+        if endpoints.count(endpoint) > 1:
+            options += f", rule={json.dumps(rule.rule)}"
+
+        if rule is next(each for each in rules if each.endpoint == endpoint):
+            yield f"# {mcp}.expose_endpoint({json.dumps(endpoint)}, {options})"

@@ -10,13 +10,8 @@ from flask.cli import load_dotenv
 
 from ..transports.descriptors import claim_stdin, claim_stdout
 from ..transports.stdio import StdioServer
-from .callers import (
-    AuthorityFlags,
-    authority_options,
-    explained,
-    load_state,
-    script_info,
-)
+from ._options import CallerOptions, caller_options, load_state, script_info
+from ._output import report_config_errors
 
 
 @click.command()
@@ -25,11 +20,11 @@ from .callers import (
     type=click.Path(exists=True, file_okay=False, resolve_path=True),
     help="Start in this directory, with its .env and .flaskenv.",
 )
-@authority_options
-def stdio(flags: AuthorityFlags, chdir: str | None) -> None:
+@caller_options
+def stdio(caller: CallerOptions, chdir: str | None) -> None:
     """Serve MCP on standard input and output."""
-    with claim_stdout() as output, claim_stdin() as source, explained():
-        # Clients start a server wherever they like, and most can't be told otherwise.
+    with claim_stdout() as output, claim_stdin() as source, report_config_errors():
+        # Most clients have no setting for the server's working directory.
         if chdir is not None:
             os.chdir(chdir)
             sys.path.insert(0, chdir)
@@ -38,4 +33,4 @@ def stdio(flags: AuthorityFlags, chdir: str | None) -> None:
             info = script_info()
             info.app_import_path = info.app_import_path or os.getenv("FLASK_APP")
 
-        StdioServer(flags.connect(load_state()), output).serve(source)
+        StdioServer(caller.connect(load_state()), output).serve(source)

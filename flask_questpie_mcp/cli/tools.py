@@ -10,40 +10,42 @@ import click
 import msgspec
 
 from ..catalog import Catalog
-from .callers import AuthorityFlags, authority_options, load_state
-from .hidden import hidden_tools
-from .output import counted, dumped, json_option, remark, results, table
-from .requests import send
+from ._hidden_tools import hidden_tools
+from ._options import CallerOptions, caller_options, json_option, load_state
+from ._output import echo_err, format_json, format_table, pluralize, result_writer
+from ._requests import send
 
 
 @click.command()
-@click.option("--all", "everything", is_flag=True, help="Add hidden tools, and why.")
+@click.option(
+    "--all", "show_all", is_flag=True, help="Also list hidden tools, and why."
+)
 @json_option
-@authority_options
-def tools(flags: AuthorityFlags, everything: bool, as_json: bool) -> None:
-    """List the tools that one caller sees."""
-    with results() as write:
-        connection = flags.connect(load_state(), streams=False)
+@caller_options
+def tools(caller: CallerOptions, show_all: bool, as_json: bool) -> None:
+    """List the tools that a caller can see."""
+    with result_writer() as write:
+        connection = caller.connect(load_state(), streams=False)
         catalog = connection.state.runtime.catalog
         seen = {tool["name"]: tool for tool in send(connection, "tools/list")["tools"]}
-        hidden = hidden_tools(connection) if everything else {}
+        hidden = hidden_tools(connection) if show_all else {}
         rows = [
             _row(catalog, name, seen.get(name), hidden.get(name))
             for name in seen | hidden
         ]
 
         if as_json:
-            write(dumped(rows))
+            write(format_json(rows))
             return
 
         if rows:
             write(_table(rows))
 
         size = sum(row["bytes"] or 0 for row in rows)
-        hint = (
-            "" if seen or everything else " Add --all to see what is hidden, and why."
+        hint = "" if seen or show_all else " Add --all to see what is hidden, and why."
+        echo_err(
+            f"This caller sees {pluralize(len(seen), 'tool')}, {size:,} bytes.{hint}"
         )
-        remark(f"This caller sees {counted(len(seen), 'tool')}, {size:,} bytes.{hint}")
 
 
 def _row(
@@ -67,7 +69,7 @@ def _table(rows: Sequence[Mapping[str, Any]]) -> str:
         (row["name"], " ".join(row["scopes"]) or "-", row["bytes"] or "-", _about(row))
         for row in rows
     ]
-    return table([("TOOL", "SCOPES", "BYTES", "ABOUT"), *cells])
+    return format_table([("TOOL", "SCOPES", "BYTES", "ABOUT"), *cells])
 
 
 def _about(row: Mapping[str, Any]) -> str:

@@ -105,7 +105,7 @@ def test_question():
     """A tool that asks a question fails with the reason."""
     ran = call(lambda args, ctx: ctx.ask("ok", "Sure?", {"ok": fields.Boolean()}))
     assert ran.code == 1
-    assert "asks its client a question" in ran.err
+    assert "asks the user for input" in ran.err
 
 
 @pytest.mark.parametrize("disabled", [False, True])

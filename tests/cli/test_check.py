@@ -41,9 +41,9 @@ def test_warning_fails_only_strictly():
     app, _ = make_app(SECRET_KEY=None)
     ran = invoke(app, "check")
     assert ran.out.splitlines()[-5:] == [
-        "warning  secret-key  The app has no secret key, which signs questions to the"
-        " user and",
-        "                     sessions over HTTP.",
+        "warning  secret-key  The app has no secret key, which is needed to sign"
+        " elicitation",
+        "                     state and HTTP sessions.",
         "                     Fix: Set SECRET_KEY, to the same value in every worker.",
         "",
         "0 errors, 1 warning.",
@@ -197,7 +197,7 @@ def test_login_redirect():
     assert "request.blueprint == 'mcp'" in finding["fix"]
 
 
-def test_login_redirect_mended():
+def test_login_redirect_fixed():
     """The fix that is named ends the finding, for the OAuth metadata too."""
     app, _ = make_app(**OAUTH)
     app.before_request(lambda: None if request.blueprint == "mcp" else redirect("/in"))

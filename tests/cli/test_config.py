@@ -192,9 +192,9 @@ def test_no_way_in():
 @pytest.mark.parametrize(
     ("args", "config", "cause"),
     [
-        ("cursor --http --user 1", {}, "the token says who calls"),
+        ("cursor --http --user 1", {}, "the token identifies the caller"),
         ("cursor --http", {"MCP_HTTP": False}, "MCP_HTTP is False"),
-        ("cursor --url app.example", {}, "Give it whole"),
+        ("cursor --url app.example", {}, "Use a full URL"),
         ("claude-desktop --http", {}, "or use stdio"),
         (f"claude-desktop --url {URL}", {"MCP_ALLOW_ANONYMOUS": False}, "OAuth"),
         ("emacs", {}, "claude-desktop"),
@@ -224,4 +224,25 @@ def test_server_name(tmp_path, monkeypatch, module, stated, folder, name):
     app.config["MCP_NAME"] = stated
     QuestpieMCP(app)
     ran = invoke(app, "config", "cursor", "--url", URL)
+    assert list(ran.json["mcpServers"]) == [name]
+
+
+@pytest.mark.parametrize(
+    ("client", "module", "stated", "name"),
+    [
+        ("claude-code", "workspace", None, "workspace-app"),
+        ("claude-code", "app", None, "workspace-app"),
+        ("claude-code", "shop", "Computer use", "Computer-use-app"),
+        ("claude-code", "workspaces", None, "workspaces"),
+        ("cursor", "workspace", None, "workspace"),
+    ],
+)
+def test_reserved_server_name(tmp_path, monkeypatch, client, module, stated, name):
+    """A name that the client reserves gets a suffix, wherever it came from."""
+    (tmp_path / "workspace").mkdir()
+    monkeypatch.chdir(tmp_path / "workspace")
+    app = Flask(module, root_path=".", instance_path=str(tmp_path))
+    app.config["MCP_NAME"] = stated
+    QuestpieMCP(app)
+    ran = invoke(app, "config", client, "--url", URL)
     assert list(ran.json["mcpServers"]) == [name]

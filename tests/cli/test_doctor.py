@@ -38,7 +38,7 @@ def test_token_from_stdin():
 def test_no_token():
     """Without the token that a server wants, the clients are said to be untried."""
     with deployed() as url:
-        assert problem(url).startswith("warning token: The server wants a token")
+        assert problem(url).startswith("warning token: The server requires a token")
         assert invoke(None, "doctor", url).code == 0
         assert invoke(None, "doctor", url, "--strict").code == 1
 
@@ -64,7 +64,7 @@ def test_silent_server():
     """A server that accepts and never answers costs one timeout."""
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}/mcp"
-        assert "The time ran out after 0.2 s." in problem(url, "--timeout", "0.2")
+        assert "Timed out after 0.2 s." in problem(url, "--timeout", "0.2")
 
 
 def test_client_that_hangs():
@@ -81,7 +81,7 @@ def test_client_that_hangs():
         finally:
             done.set()
 
-    assert "The time ran out" in only(found, "modern")["message"]
+    assert "Timed out" in only(found, "modern")["message"]
     assert only(found, "legacy")["level"] == "ok"
 
 

@@ -5,7 +5,7 @@ from textwrap import indent
 
 import pytest
 
-from flask_questpie_mcp.cli.secrecy import looks_secret
+from flask_questpie_mcp.cli._secret_names import looks_secret
 
 from .running import flask
 
@@ -135,8 +135,8 @@ def test_secrets_are_left_out(tmp_path):
     """Secret-looking and unusable columns are named in a comment, and not served."""
     (tmp_path / "app.py").write_text(FLASK_SQLALCHEMY)
     code = scaffold(tmp_path, "user")
-    assert "# Left out, as secret-looking: password_hash, code\n" in code
-    assert "# Left out, as having no JSON form: prefs\n" in code
+    assert "# Left out because they look secret: password_hash, code\n" in code
+    assert "# Left out because they have no JSON form: prefs\n" in code
     assert "BlogPost" not in code and "from app import" not in code
     (tmp_path / "app.py").write_text(FLASK_SQLALCHEMY + opened(code))
     assert listed(tmp_path, "user_list") == [{"id": 1, "name": "ann"}]

@@ -90,11 +90,3 @@ def test_chdir_finds_the_app(tmp_path, options, loaded):
 
     ran = flask(tmp_path, *options, *"mcp stdio --chdir project --anonymous".split())
     assert (ran.code, ran.err.splitlines()[-1]) == (0, f"loaded {loaded}")
-
-
-def test_commands_import_lightly(tmp_path):
-    """Importing the extension, and so its commands, loads no client."""
-    code = "import sys, flask_questpie_mcp.cli; print(*sys.modules)"
-    loaded = flask(tmp_path, code, program=["-c"]).out.split()
-    assert "flask_questpie_mcp.cli.doctor" in loaded
-    assert not {"mcp", "httpx2", "jwt"} & set(loaded)

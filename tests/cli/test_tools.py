@@ -131,7 +131,7 @@ def test_hooks_run(make_notes):
     assert invoke(app, "tools", "--user", "ann").code == 0
     ran = invoke(app, "tools", "--user", "bob")
     assert (ran.code, ran.out) == (1, "")
-    assert "A request hook of the app answered 302" in ran.err
+    assert "A request hook returned 302" in ran.err
 
 
 def test_oversized_list_fails(make_notes):
@@ -154,6 +154,6 @@ def test_loader_that_raises_is_explained(command):
     ran = invoke(app, *command, "--user", "ann")
     assert (ran.code, ran.out) == (1, "")
     assert ran.err == (
-        "Error: The user loader raises (ValueError: invalid literal for int() with base"
-        " 10: 'ann') for 'ann'. --user takes the id that the loader does.\n"
+        "Error: The user loader raised (ValueError: invalid literal for int() with base"
+        " 10: 'ann') for 'ann'. Pass --user an id that the loader accepts.\n"
     )

@@ -1,4 +1,4 @@
-"""The way to a token, and why one is refused."""
+"""Check OAuth discovery, and diagnose a refused token."""
 
 from __future__ import annotations
 
@@ -15,28 +15,28 @@ from mcp.shared.auth import ProtectedResourceMetadata
 from mcp.shared.auth_utils import check_resource_allowed
 from werkzeug.datastructures import WWWAuthenticate
 
-from ..output import Finding
-from .endpoint import described, redirect, speaks_mcp
-from .target import Answer, NoAnswer, Target
+from .._output import Finding
+from .endpoint import check_redirect, describe_response, is_mcp_response
+from .target import NoResponse, Response, Target
 
 Document = Mapping[str, Any]
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
 
-def challenge(target: Target, answer: Answer) -> Finding:
-    if answer.status != 401:
-        return Finding("ok", "challenge", "None: anonymous callers are let in.")
+def check_challenge(target: Target, response: Response) -> Finding:
+    if response.status != 401:
+        return Finding("ok", "challenge", "None: anonymous callers are allowed.")
 
-    bearer = _bearer(answer)
+    bearer = _bearer(response)
 
     if bearer is None:
         return Finding(
             "error",
             "challenge",
             "The 401 has no 'WWW-Authenticate: Bearer', so clients won't sign in.",
-            "Have the proxy pass that header on, and let neither it nor a request hook"
-            " ask for a login of its own.",
+            "Make the proxy forward that header. Neither the proxy nor a request hook"
+            " may require its own login.",
         )
 
     if bearer.get("resource_metadata"):
@@ -45,10 +45,10 @@ def challenge(target: Target, answer: Answer) -> Finding:
     return Finding("ok", "challenge", "The 401 asks for a token, and offers no OAuth.")
 
 
-async def metadata(
-    target: Target, first: Answer
+async def check_metadata(
+    target: Target, first: Response
 ) -> tuple[Finding | None, Document | None]:
-    """The finding, and the document if there is one. OAuth may not be in use at all."""
+    """Return the finding and the metadata. Both are ``None`` without OAuth."""
     own, bearer = httpx2.URL(target.url), _bearer(first)
     named = bearer.get("resource_metadata") if bearer is not None else None
     url = named or str(own.join(_WELL_KNOWN + own.path.rstrip("/")))
@@ -58,14 +58,14 @@ async def metadata(
         message = f"The challenge points to another origin: {target.quote(url)}."
         return Finding("error", "metadata", message, set_url), None
 
-    answer = await target.fetch("GET", url)
-    document = answer.json
+    response = await target.fetch("GET", url)
+    document = response.json
 
-    if answer.status != 200 or not _is_metadata(document):
+    if response.status != 200 or not _is_metadata(document):
         finding = Finding(
             "error",
             "metadata",
-            f"{target.quote(url)} answers {answer.status}, without the metadata.",
+            f"{target.quote(url)} returns {response.status}, without the metadata.",
             "Route that path to the app, and let it through the app's request hooks"
             " (request.blueprint == 'mcp').",
         )
@@ -80,19 +80,19 @@ async def metadata(
     return Finding("ok", "metadata", f"It names the resource {resource}."), document
 
 
-async def issuer(target: Target, document: Document) -> Finding:
+async def check_issuer(target: Target, document: Document) -> Finding:
     named = document["authorization_servers"][0]
-    message = f"{target.quote(named)} publishes no metadata to sign in by."
+    message = f"{target.quote(named)} publishes no metadata for OAuth."
     fix = "Set MCP_OAUTH_ISSUER to the issuer's URL, exactly as its metadata has it."
 
     for url in issuer_urls(named, target.url):
         try:
             stated = (await target.fetch("GET", url)).json.get("issuer")
-        except NoAnswer as error:
+        except NoResponse as error:
             return Finding("error", "issuer", str(error), fix)
 
         if stated == named:
-            return Finding("ok", "issuer", f"{target.quote(named)} answers.")
+            return Finding("ok", "issuer", f"{target.quote(named)} responds.")
 
         if stated is not None:
             message = f"{target.quote(named)} calls itself {target.quote(stated)}."
@@ -100,34 +100,36 @@ async def issuer(target: Target, document: Document) -> Finding:
     return Finding("error", "issuer", message, fix)
 
 
-def judge_token(target: Target, answer: Answer, document: Document | None) -> Finding:
-    if (found := redirect(target, answer)) is not None:
+def check_token(
+    target: Target, response: Response, document: Document | None
+) -> Finding:
+    if (found := check_redirect(target, response)) is not None:
         return found
 
-    if speaks_mcp(answer):
-        return Finding("ok", "token", "The request with the token is let in.")
+    if is_mcp_response(response):
+        return Finding("ok", "token", "The token is accepted.")
 
-    if answer.status != 401:
+    if response.status != 401:
         fix = "Read the app's log."
 
-        if answer.status == 503:
+        if response.status == 503:
             fix = "Check that the app can reach its issuer's keys. Its log says more."
 
-        message = f"With the token, the URL {described(target, answer)}"
+        message = f"With the token, the URL {describe_response(target, response)}"
         return Finding("error", "token", message, fix)
 
-    bearer = _bearer(answer)
+    bearer = _bearer(response)
 
     if bearer is None or bearer.get("error") is None:
         return Finding(
             "error",
             "token",
-            "The server answers as if it had got no token.",
-            "Have the proxy pass the Authorization header on. The app needs"
+            "The server responds as if no token was sent.",
+            "Make the proxy forward the Authorization header. The app needs"
             " MCP_OAUTH_ISSUER or an '@mcp.token_loader' to read it.",
         )
 
-    return _fault(target, document) or Finding(
+    return _diagnose_jwt(target, document) or Finding(
         "error",
         "token",
         "The token is refused.",
@@ -136,8 +138,8 @@ def judge_token(target: Target, answer: Answer, document: Document | None) -> Fi
     )
 
 
-def _fault(target: Target, document: Document | None) -> Finding | None:
-    """What a refused JWT says against itself. The server tells a client nothing."""
+def _diagnose_jwt(target: Target, document: Document | None) -> Finding | None:
+    """Find the cause in the JWT's claims, since the server doesn't give one."""
     try:
         claims = jwt.decode(target.token or "", options={"verify_signature": False})
     except jwt.PyJWTError:
@@ -174,8 +176,8 @@ def _fault(target: Target, document: Document | None) -> Finding | None:
     )
 
 
-def _bearer(answer: Answer) -> WWWAuthenticate | None:
-    header = WWWAuthenticate.from_header(answer.headers.get("WWW-Authenticate"))
+def _bearer(response: Response) -> WWWAuthenticate | None:
+    header = WWWAuthenticate.from_header(response.headers.get("WWW-Authenticate"))
     return header if header is not None and header.type == "bearer" else None
 
 

@@ -1,4 +1,4 @@
-"""Single requests that a command makes of the app, as any local client would."""
+"""In-process MCP requests from a command to the app."""
 
 from __future__ import annotations
 
@@ -23,14 +23,14 @@ from ..transports.inprocess import LocalConnection, modern_request
 
 T = TypeVar("T")
 
-SKIP_THE_HOOK = (
-    "Skip its login check where request.blueprint == 'mcp': the endpoint refuses"
-    " unknown callers by itself."
+SKIP_HOOK_FIX = (
+    "Skip its login check where request.blueprint == 'mcp': the endpoint does its"
+    " own authentication."
 )
 
 
-class Failed(click.ClickException):
-    """The request got an error in place of a result."""
+class RequestFailed(click.ClickException):
+    """The request returned an error."""
 
     def __init__(self, code: str, text: str, rpc_code: int | None = None) -> None:
         super().__init__(f"{code}: {text}")
@@ -38,13 +38,13 @@ class Failed(click.ClickException):
         self.rpc_code = rpc_code
 
 
-class Intercepted(click.ClickException):
-    """One of the app's hooks answered in the endpoint's place."""
+class RequestIntercepted(click.ClickException):
+    """One of the app's request hooks responded before the endpoint was reached."""
 
     def __init__(self, status: str, location: str | None) -> None:
         super().__init__(
-            f"A request hook of the app answered {status} in the endpoint's place. If"
-            " it should let this caller in, have it ask 'current_principal()'."
+            f"A request hook returned {status} before the endpoint was reached. If it"
+            " should allow this caller, make it check 'current_principal()'."
         )
         self.status = status
         self.location = location
@@ -56,7 +56,7 @@ def send(
     params: dict[str, Any] | None = None,
     action: Action | None = None,
 ) -> dict[str, Any]:
-    """Give the result of a request, or raise ``Failed`` or ``Intercepted``."""
+    """Return the result, or raise ``RequestFailed`` or ``RequestIntercepted``."""
     answer = action or connection.state.runtime.server.answer
     reached = False
 
@@ -69,28 +69,28 @@ def send(
 
     if reply.as_sent is not None and not reached:
         status, headers, _ = reply.as_sent
-        raise Intercepted(status, Headers(headers).get("Location"))
+        raise RequestIntercepted(status, Headers(headers).get("Location"))
 
     body = msgspec.json.decode(reply.body)
 
     if "error" in body:
-        raise Failed(str(reply.code), body["error"]["message"], reply.rpc_code)
+        raise RequestFailed(str(reply.code), body["error"]["message"], reply.rpc_code)
 
     result: dict[str, Any] = body["result"]
 
     if result.get("isError"):
         texts = (block["text"] for block in result["content"] if "text" in block)
-        raise Failed(reply.code or "tool_error", "\n".join(texts))
+        raise RequestFailed(reply.code or "tool_error", "\n".join(texts))
 
     return result
 
 
-def look(connection: LocalConnection, question: Callable[[Context], T]) -> T:
-    """Put a question to the caller's context, where a listing would ask its rules."""
-    answers: list[T] = []
+def run_in_context(connection: LocalConnection, function: Callable[[Context], T]) -> T:
+    """Call ``function`` with the caller's context, inside a tools/list request."""
+    results: list[T] = []
 
     def handler(arguments: object, ctx: Context) -> Result:
-        answers.append(question(ctx))
+        results.append(function(ctx))
         return {}
 
     def action(turn: Turn) -> Next:
@@ -98,17 +98,17 @@ def look(connection: LocalConnection, question: Callable[[Context], T]) -> T:
         return turn.reply(connection.state.runtime.pipeline.run(operation, None, turn))
 
     send(connection, "tools/list", action=action)
-    return answers[0]
+    return results[0]
 
 
 def request(method: str, params: dict[str, Any] | None = None) -> tuple[Message, bytes]:
-    """A message of the newest revision, and its bytes."""
+    """Build a message in the newest revision, and its encoded form."""
     body = msgspec.json.encode(modern_request(1, method, params))
 
     try:
         message = read_message(body, BUDGETS["max_value_nodes"][1])
     except ToolError as error:
-        raise Failed(error.code, error.message) from None
+        raise RequestFailed(error.code, error.message) from None
 
     settle_revision(message, None)
     return message, body

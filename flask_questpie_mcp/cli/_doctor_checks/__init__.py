@@ -1,4 +1,4 @@
-"""Examines a running deployment from outside, in the order that a client meets it."""
+"""The checks of ``flask mcp doctor``, in the order in which a client connects."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 
-from ..output import Finding
-from .clients import eras
-from .endpoint import minding_path, origins, reach
-from .oauth import challenge, issuer, judge_token, metadata
-from .target import NoAnswer, Target
+from .._output import Finding
+from .clients import check_clients
+from .endpoint import check_connection, check_origins, with_path_hint
+from .oauth import check_challenge, check_issuer, check_metadata, check_token
+from .target import NoResponse, Target
 
 
-def examine(
+def run_checks(
     url: str, token: str | None, origin: str | None, timeout: float
 ) -> list[Finding]:
     async def collect() -> list[Finding]:
@@ -31,37 +31,37 @@ def examine(
 
 async def _steps(target: Target, origin: str | None) -> AsyncIterator[Finding]:
     try:
-        first = await target.greet()
-        yield (reached := minding_path(target, reach(target, first)))
+        first = await target.initialize()
+        yield (reached := with_path_hint(target, check_connection(target, first)))
 
         if reached.level == "error":
             return
 
-        yield minding_path(target, challenge(target, first))
-        found, document = await metadata(target, first)
+        yield with_path_hint(target, check_challenge(target, first))
+        found, document = await check_metadata(target, first)
 
         if found is not None:
             yield found
 
         if document is not None:
-            yield await issuer(target, document)
+            yield await check_issuer(target, document)
 
-        async for finding in origins(target, origin):
+        async for finding in check_origins(target, origin):
             yield finding
 
         if target.token is not None:
-            answer = await target.greet(with_token=True)
-            yield (judged := judge_token(target, answer, document))
+            response = await target.initialize(with_token=True)
+            yield (judged := check_token(target, response, document))
 
             if judged.level == "error":
                 return
         elif first.status == 401:
-            message = "The server wants a token, so no client was tried."
+            message = "The server requires a token, so no client was tried."
             yield Finding("warning", "token", message, "Run this again with --token.")
             return
 
-        async for finding in eras(target):
+        async for finding in check_clients(target):
             yield finding
-    except NoAnswer as error:
+    except NoResponse as error:
         fix = "Check the address and its certificate, and that the server is running."
         yield Finding("error", "connect", str(error), fix)

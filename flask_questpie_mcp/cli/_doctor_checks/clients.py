@@ -1,4 +1,4 @@
-"""Connecting with the official client, once in each era of the protocol."""
+"""List tools with the official client, using the modern and legacy protocols."""
 
 from __future__ import annotations
 
@@ -9,37 +9,37 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from ..output import Finding, counted
+from .._output import Finding, pluralize
 from .target import Target
 
-#: The client's mode for each era, and the headers that the era depends on.
-_ERAS = {
+#: For each check, the client's mode and the headers that it depends on.
+_CLIENT_MODES = {
     "modern": (MODERN_PROTOCOL_VERSIONS[-1], "MCP-Protocol-Version and Mcp-Method"),
     "legacy": ("legacy", "MCP-Protocol-Version and Mcp-Session-Id"),
 }
 
 
-async def eras(target: Target) -> AsyncIterator[Finding]:
-    for era, (mode, headers) in _ERAS.items():
+async def check_clients(target: Target) -> AsyncIterator[Finding]:
+    for check, (mode, headers) in _CLIENT_MODES.items():
         try:
             version, count = await asyncio.wait_for(_list(target, mode), target.timeout)
         except Exception as error:
             yield Finding(
                 "error",
-                era,
+                check,
                 f"The client could not list the tools: {target.explain(error)}",
-                "If that names no cause, run 'flask mcp check', and have the proxy"
-                f" pass on {headers}.",
+                "If the cause is unclear, run 'flask mcp check', and make the proxy"
+                f" forward {headers}.",
             )
             continue
 
-        message = f"The client lists {counted(count, 'tool')} in revision {version}."
+        message = f"The client lists {pluralize(count, 'tool')} in revision {version}."
 
         if count:
-            yield Finding("ok", era, message)
+            yield Finding("ok", check, message)
         else:
             fix = "'flask mcp tools --all' says why each is hidden."
-            yield Finding("warning", era, message, fix)
+            yield Finding("warning", check, message, fix)
 
 
 async def _list(target: Target, mode: str) -> tuple[str, int]:

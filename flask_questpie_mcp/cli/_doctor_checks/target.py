@@ -1,7 +1,7 @@
-"""The deployment, and the rules for talking to it.
+"""The HTTP client for the server being checked.
 
-Every request has a deadline and a size limit, no redirect is followed, the token goes
-to the endpoint's own origin alone, and what comes back is printed through ``quote``.
+Every request has a deadline and a size limit, no redirect is followed, the token is
+sent only to the endpoint's origin, and response text is printed through ``quote``.
 """
 
 from __future__ import annotations
@@ -22,9 +22,9 @@ from mcp_types import DEFAULT_NEGOTIATED_VERSION
 from ...settings import LOOPBACK_HOSTS
 
 _MAX_BYTES = 1 << 20
-_LONGEST_QUOTE = 300
+_MAX_QUOTE_LENGTH = 300
 _ACCEPT = {"Accept": "application/json, text/event-stream"}
-_GREETING = {
+_INITIALIZE = {
     "jsonrpc": "2.0",
     "id": 1,
     "method": "initialize",
@@ -36,12 +36,12 @@ _GREETING = {
 }
 
 
-class NoAnswer(Exception):
+class NoResponse(Exception):
     """A request got no reply. The text is safe to print."""
 
 
 @dataclass(frozen=True)
-class Answer:
+class Response:
     status: int
     headers: Mapping[str, str]
     #: Empty unless the body is a JSON object.
@@ -85,12 +85,12 @@ class Target:
             trust_env=urlsplit(self.url).hostname not in LOOPBACK_HOSTS,
         )
 
-    async def greet(
+    async def initialize(
         self, headers: Mapping[str, str] | None = None, *, with_token: bool = False
-    ) -> Answer:
-        """Send the first message of a client."""
+    ) -> Response:
+        """Send an ``initialize`` request."""
         headers = _ACCEPT | dict(headers or {})
-        return await self.fetch("POST", self.url, headers, _GREETING, with_token)
+        return await self.fetch("POST", self.url, headers, _INITIALIZE, with_token)
 
     async def fetch(
         self,
@@ -99,14 +99,14 @@ class Target:
         headers: Mapping[str, str] | None = None,
         body: Any = None,
         with_token: bool = False,
-    ) -> Answer:
-        async def exchange() -> Answer:
+    ) -> Response:
+        async def exchange() -> Response:
             async with (
                 self.client(with_token=with_token) as http,
                 http.stream(method, url, headers=headers, json=body) as response,
             ):
                 json = await _read_json(response)
-                return Answer(response.status_code, response.headers, json)
+                return Response(response.status_code, response.headers, json)
 
         try:
             return await asyncio.wait_for(exchange(), self.timeout)
@@ -117,26 +117,26 @@ class Target:
             ValueError,
         ) as error:
             message = f"{self.quote(url)} did not answer: {self.explain(error)}"
-            raise NoAnswer(message) from None
+            raise NoResponse(message) from None
 
     def explain(self, error: BaseException) -> str:
         while inner := getattr(error, "exceptions", None):
             error = inner[0]
 
         if isinstance(error, asyncio.TimeoutError):
-            return f"The time ran out after {self.timeout:g} s."
+            return f"Timed out after {self.timeout:g} s."
 
         return self.quote(str(error) or type(error).__name__).rstrip(".") + "."
 
     def quote(self, value: object) -> str:
-        """Text from elsewhere: short, without the token, and harmless to a terminal."""
+        """Make remote text safe to print: truncated, printable, without the token."""
         text = str(value)
 
         if self.token is not None:
             for form in (self.token, percent_encode(self.token, safe="")):
                 text = text.replace(form, "[token]")
 
-        return "".join(c if c.isprintable() else " " for c in text[:_LONGEST_QUOTE])
+        return "".join(c if c.isprintable() else " " for c in text[:_MAX_QUOTE_LENGTH])
 
 
 async def _read_json(response: httpx2.Response) -> dict[str, Any]:

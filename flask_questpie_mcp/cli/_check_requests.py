@@ -1,4 +1,4 @@
-"""What ``flask mcp check`` learns by trying the app. No handler runs."""
+"""The checks of ``flask mcp check`` that send requests. No handler runs."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from ..errors import ConfigurationError, logger
 from ..server.state import State
 from ..transports.authority import Authority
 from ..transports.inprocess import LocalConnection, base_url
-from .inspections import Inspection
-from .output import Finding
-from .requests import SKIP_THE_HOOK, Failed, Intercepted, look
+from ._check_static import Check
+from ._output import Finding
+from ._requests import SKIP_HOOK_FIX, RequestFailed, RequestIntercepted, run_in_context
 
 
-def stranger(state: State) -> Iterator[Finding]:
-    """What a caller without a login meets: the app's hooks, and then the rules."""
+def anonymous_request(state: State) -> Iterator[Finding]:
+    """Check how the app's hooks and rules treat an unauthenticated request."""
 
     def open_writes(ctx: Context) -> list[str]:
         if not (state.settings.http and state.settings.allow_anonymous):
@@ -28,15 +28,17 @@ def stranger(state: State) -> Iterator[Finding]:
         return [tool.name for tool in writes if tool.operation.access.allows(ctx)]
 
     try:
-        names = look(LocalConnection(state, Authority(), streams=False), open_writes)
-    except Intercepted as answer:
-        yield _intercepted(answer, state)
-    except Failed as error:
+        names = run_in_context(
+            LocalConnection(state, Authority(), streams=False), open_writes
+        )
+    except RequestIntercepted as response:
+        yield _intercepted(response, state)
+    except RequestFailed as error:
         yield Finding(
             "error",
             "request",
-            f"A request without a login failed with {error.message}",
-            "Mend the hook or the store that the log on stderr names.",
+            f"An unauthenticated request failed with {error.message}",
+            "Fix the hook or store named in the log on stderr.",
         )
     else:
         for name in names:
@@ -48,7 +50,7 @@ def stranger(state: State) -> Iterator[Finding]:
             )
 
 
-def metadata(state: State) -> Iterator[Finding]:
+def oauth_metadata(state: State) -> Iterator[Finding]:
     if not (state.settings.oauth_issuer and state.settings.http):
         return
 
@@ -57,7 +59,7 @@ def metadata(state: State) -> Iterator[Finding]:
     try:
         response = state.app.test_client().get(path, base_url(state), buffered=True)
         status = response.status_code
-    except Exception:  # An app in debug mode lets it through.
+    except Exception:  # An app in debug mode propagates exceptions.
         logger.exception("The request for the OAuth metadata failed.")
         status = 500
 
@@ -65,9 +67,9 @@ def metadata(state: State) -> Iterator[Finding]:
         yield Finding(
             "error",
             "hook",
-            f"The app answers {status} for {path}, so no client can find out where to"
+            f"The app returns {status} for {path}, so clients can't discover where to"
             " sign in.",
-            f"A request hook is in the way. {SKIP_THE_HOOK}",
+            f"A request hook blocks it. {SKIP_HOOK_FIX}",
         )
 
 
@@ -82,26 +84,26 @@ def database(state: State) -> Iterator[Finding]:
         yield Finding("error", "database", str(error))
 
 
-def _intercepted(answer: Intercepted, state: State) -> Finding:
-    if answer.location is None:
-        # Such a hook may well know a token's user, and be right to refuse the rest.
+def _intercepted(response: RequestIntercepted, state: State) -> Finding:
+    if response.location is None:
+        # Only a warning: the hook may accept tokens and rightly refuse other callers.
         return Finding(
             "warning",
             "hook",
-            f"A request hook answers {answer.status} in the endpoint's place when"
-            " nobody is logged in.",
-            SKIP_THE_HOOK,
+            f"A request hook returns {response.status} to unauthenticated requests"
+            " before they reach the endpoint.",
+            SKIP_HOOK_FIX,
         )
 
-    target = urlsplit(answer.location)
-    fix = SKIP_THE_HOOK
+    target = urlsplit(response.location)
+    fix = SKIP_HOOK_FIX
 
     if target.path.rstrip("/").endswith(state.settings.url_path):
-        fix = f"Set MCP_PUBLIC_URL to the URL that the app wants, {answer.location!r}."
+        fix = f"Set MCP_PUBLIC_URL to the redirect target, {response.location!r}."
 
     page = target._replace(query="").geturl()
-    message = f"A request hook redirects the endpoint to {page}, where no client goes."
+    message = f"A request hook redirects the endpoint to {page}, so clients fail."
     return Finding("error", "hook", message, fix)
 
 
-PROBES: Sequence[Inspection] = (stranger, metadata, database)
+REQUEST_CHECKS: Sequence[Check] = (anonymous_request, oauth_metadata, database)

@@ -1,4 +1,4 @@
-"""Why a caller lacks a tool: what a client is never told, and its developer needs."""
+"""Explain why a tool is hidden from a caller. Clients never see these reasons."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from ..features.tool_flags import Flags
 from ..features.tools import Tool
 from ..release import possible_tools
 from ..transports.inprocess import LocalConnection
-from .requests import look
+from ._requests import run_in_context
 
 
 def hidden_tools(connection: LocalConnection) -> dict[str, str]:
-    """Each declared tool that the caller doesn't see, with the reason."""
+    """Map each declared tool that the caller can't see to the reason."""
     state = connection.state
     catalog = state.runtime.catalog
 
@@ -23,7 +23,7 @@ def hidden_tools(connection: LocalConnection) -> dict[str, str]:
         found = {name: _reason(tool, flags, ctx) for name, tool in tools.items()}
         return {name: reason for name, reason in found.items() if reason}
 
-    return look(connection, reasons) | {
+    return run_in_context(connection, reasons) | {
         name: f"not released in MCP_{kind.upper()}"
         for name, kind in possible_tools(catalog.declared).items()
         if name not in catalog.tools
@@ -46,9 +46,9 @@ def _reason(tool: Tool, flags: Flags, ctx: Context) -> str | None:
     if not allows(access.rule, ctx):
         return "its access rule denies"
 
-    lacking = [
+    missing = [
         scope
         for scope in access.scopes.needed
         if not holds(replace(access.scopes, needed=(scope,)), ctx)
     ]
-    return f"the caller lacks {' '.join(lacking)}" if lacking else None
+    return f"the caller lacks {' '.join(missing)}" if missing else None

@@ -1,4 +1,4 @@
-"""Which fields look secret, by their names."""
+"""Guess from its name whether a field holds a secret."""
 
 from __future__ import annotations
 

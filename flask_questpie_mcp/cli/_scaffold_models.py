@@ -1,4 +1,4 @@
-"""Finding an app's models, and the names by which its code knows things."""
+"""Find the app's models, and the names and imports that scaffolded code needs."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from ..errors import suggest
 
 NO_MODELS = (
     "Loading the app imported no SQLAlchemy model. If it has any, import them where the"
-    " app is made."
+    " app is created."
 )
 
 
 def find_models(names: Sequence[str]) -> list[type[Any]]:
-    """The mapped classes that go by these names or tables; with no names, all."""
+    """Return the models with these class or table names, or all if none are given."""
     models = sorted(_mapped_classes(), key=lambda m: (m.__module__, m.__name__))
 
     if names and not models:
@@ -53,7 +53,7 @@ def table_of(model: type[Any]) -> str | None:
 
 @dataclass
 class Namespace:
-    """The names at hand in the module that makes the app, and the imports it lacks."""
+    """The names defined in the module that creates the app, and the imports to add."""
 
     module: str
     names: dict[str, Any]
@@ -71,7 +71,7 @@ class Namespace:
         return cls(module, dict(_globals(module)), [])
 
     def find(self, matches: Callable[[Any], bool], near: Iterable[str]) -> str | None:
-        """A name for a value of this module, or of a package of one of ``near``."""
+        """Name a matching value, importing it from a package in ``near`` if needed."""
         for name, value in self.names.items():
             if matches(value):
                 return name
@@ -113,7 +113,7 @@ def _aliases(model: type[Any]) -> set[str]:
 
 
 def _mapped_classes() -> list[type[Any]]:
-    """SQLAlchemy has no public list of its registries, so this asks every class."""
+    """SQLAlchemy has no public list of its registries, so inspect every class."""
     seen: dict[int, type[Any]] = {}
     pending: list[type[Any]] = [object]
 

@@ -1,4 +1,4 @@
-"""What ``flask mcp check`` can tell from the config and the catalog alone."""
+"""The checks of ``flask mcp check`` that only read the config and the catalog."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from ..release import OPERATIONS
 from ..schema.profile import portability_problems
 from ..server.state import State
 from ..settings import SET_IT_SOONER
-from .output import Finding
-from .secrecy import looks_secret
+from ._output import Finding
+from ._secret_names import looks_secret
 
-Inspection = Callable[[State], Iterator[Finding]]
+Check = Callable[[State], Iterator[Finding]]
 
 
 def unknown_names(state: State) -> Iterator[Finding]:
@@ -27,12 +27,12 @@ def unknown_names(state: State) -> Iterator[Finding]:
         yield Finding("error", "release", message, "Correct the name, or declare it.")
 
     for message in release.warnings:
-        yield Finding("error", "release", message, "Correct it, or take it out.")
+        yield Finding("error", "release", message, "Correct or remove it.")
 
     # Only a warning, since another extension may have the same prefix.
     for message in state.settings.warnings:
         if message not in release.warnings:
-            yield Finding("warning", "config", message, "Correct it, or take it out.")
+            yield Finding("warning", "config", message, "Correct or remove it.")
 
 
 def late_config(state: State) -> Iterator[Finding]:
@@ -56,21 +56,21 @@ def unreleased(state: State) -> Iterator[Finding]:
                 )
 
 
-def closed(state: State) -> Iterator[Finding]:
+def denied_operations(state: State) -> Iterator[Finding]:
     for entity, released in _released(state):
-        shut = [v for v, access in released.access.items() if access.rule is False]
+        denied = [v for v, access in released.access.items() if access.rule is False]
 
-        if shut:
+        if denied:
             yield Finding(
                 "warning",
                 "access",
-                f"{entity.name!r} releases {', '.join(shut)}, which its 'access'"
-                " allows to nobody.",
+                f"{entity.name!r} releases {', '.join(denied)}, which its 'access'"
+                " denies to every caller.",
                 "Give it a rule, such as access={'read': authenticated}.",
             )
 
 
-def unfilled(state: State) -> Iterator[Finding]:
+def unwritable_required_columns(state: State) -> Iterator[Finding]:
     for entity, released in _released(state):
         declared, fields = entity.declared, released.exposure.fields
 
@@ -98,15 +98,15 @@ def unfilled(state: State) -> Iterator[Finding]:
 def secret_fields(state: State) -> Iterator[Finding]:
     for entity, released in _released(state):
         for name, field in released.exposure.fields.items():
-            ruled = "read" in entity.declared.field_access.get(name, ())
+            has_rule = "read" in entity.declared.field_access.get(name, ())
             reachable = field.read_rule or field.write_rule
 
-            if reachable and looks_secret(name) and not ruled:
+            if reachable and looks_secret(name) and not has_rule:
                 yield Finding(
                     "warning",
                     "secret",
                     f"{entity.name!r} releases the field {name!r}, which looks secret.",
-                    "Take it out of 'fields', or say who may read it:"
+                    "Remove it from 'fields', or add a read rule:"
                     f" field_access={{{name!r}: {{'read': rule}}}}.",
                 )
 
@@ -135,7 +135,7 @@ def descriptions(state: State) -> Iterator[Finding]:
             yield Finding(
                 "warning",
                 "description",
-                f"The {kind} {name!r} has no description to choose it by.",
+                f"The {kind} {name!r} has no description.",
                 "Give its function a docstring, or pass description=.",
             )
 
@@ -151,8 +151,8 @@ def secret_key(state: State) -> Iterator[Finding]:
         yield Finding(
             "warning",
             "secret-key",
-            "The app has no secret key, which signs questions to the user and sessions"
-            " over HTTP.",
+            "The app has no secret key, which is needed to sign elicitation state and"
+            " HTTP sessions.",
             "Set SECRET_KEY, to the same value in every worker.",
         )
 
@@ -162,12 +162,12 @@ def _released(state: State) -> list[tuple[Entity, Released]]:
     return [(entity, each) for entity, each in entities.items() if each.access]
 
 
-INSPECTIONS: Sequence[Inspection] = (
+STATIC_CHECKS: Sequence[Check] = (
     unknown_names,
     late_config,
     unreleased,
-    closed,
-    unfilled,
+    denied_operations,
+    unwritable_required_columns,
     secret_fields,
     portability,
     descriptions,

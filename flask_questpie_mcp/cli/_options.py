@@ -1,12 +1,12 @@
-"""Loading the app, and the flags that say as whom a command acts."""
+"""What commands share on the command line: the app, the caller and common options."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
+from urllib.parse import urlsplit
 
 import click
 from flask import Flask
@@ -19,23 +19,13 @@ from ..server.state import State, state_of
 from ..settings import Settings
 from ..transports.authority import Authority
 from ..transports.inprocess import LocalConnection
+from ._output import describe_error
 
-# Flask would fill these from the environment, and authority is never ambient.
+# Flask fills options from environment variables, which must not choose the caller.
 _option = partial(click.option, allow_from_autoenv=False)
 
-
-@contextmanager
-def explained() -> Iterator[None]:
-    """Show a mistake in the set-up as its message, without a traceback."""
-    try:
-        yield
-    except ConfigurationError as error:
-        raise click.ClickException(str(error)) from error
-
-
-def described(error: BaseException) -> str:
-    """An exception's type, and the first line of its text."""
-    return ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+strict_option = click.option("--strict", is_flag=True, help="Exit 1 on a warning too.")
 
 
 def script_info() -> ScriptInfo:
@@ -43,7 +33,7 @@ def script_info() -> ScriptInfo:
 
 
 def load_app() -> Flask:
-    """Import the app. Claim stdout first, since importing may print."""
+    """Import the app. Redirect stdout first, because importing it may print."""
     return script_info().load_app()
 
 
@@ -52,7 +42,7 @@ def load_state() -> State:
 
 
 @dataclass(frozen=True)
-class AuthorityFlags:
+class CallerOptions:
     user: str | None
     scopes: Sequence[str]
     anonymous: bool
@@ -66,7 +56,7 @@ class AuthorityFlags:
 
         if (user is not None) + self.anonymous + maintenance != 1 or user == "":
             raise click.UsageError(
-                "Say who the caller is, with exactly one of --user ID, --anonymous and"
+                "Specify the caller with exactly one of --user ID, --anonymous and"
                 " --trusted-maintenance (or, in config, MCP_STDIO_USER or"
                 " MCP_STDIO_TRUSTED_MAINTENANCE)."
             )
@@ -76,12 +66,12 @@ class AuthorityFlags:
             return Authority(Principal(user, scopes=scopes))
 
         if self.scopes:
-            raise click.UsageError("--scope goes only with --user.")
+            raise click.UsageError("--scope can only be used with --user.")
 
         return Authority(system=maintenance)
 
     def arguments(self) -> list[str]:
-        """The flags, as they were given."""
+        """Return the options as command-line arguments."""
         return [
             *(() if self.user is None else ("--user", self.user)),
             *(word for scope in self.scopes for word in ("--scope", scope)),
@@ -96,24 +86,24 @@ class AuthorityFlags:
         try:
             connection.verify()
         except Unauthenticated:
-            outcome = "gives no active user"
+            outcome = "returned no active user"
         except Exception as error:
             if authority.principal is None or isinstance(error, ConfigurationError):
                 raise
 
-            outcome = f"raises ({described(error)})"
+            outcome = f"raised ({describe_error(error)})"
         else:
             return connection
 
         assert authority.principal is not None
         raise click.ClickException(
-            f"The user loader {outcome} for {authority.principal.id!r}. --user takes"
-            " the id that the loader does."
+            f"The user loader {outcome} for {authority.principal.id!r}. Pass --user an"
+            " id that the loader accepts."
         )
 
 
-def authority_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the flags to a command, which gets them as ``flags``."""
+def caller_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the caller options to a command, passed to it as ``caller``."""
 
     @_option("--user", metavar="ID", help="Act as the user with this id.")
     @_option(
@@ -121,16 +111,16 @@ def authority_options(command: Callable[..., None]) -> Callable[..., None]:
         "scopes",
         multiple=True,
         metavar="SCOPE",
-        help="Hold only this scope. Repeat it for more.",
+        help="Limit the user to this scope. Can be repeated.",
     )
-    @_option("--anonymous", is_flag=True, help="Act as nobody.")
+    @_option("--anonymous", is_flag=True, help="Act as an anonymous caller.")
     @_option(
         "--trusted-maintenance",
         is_flag=True,
-        help="Skip access functions and scopes, but not the release.",
+        help="Skip access rules and scopes. Only released tools are available.",
     )
     @wraps(command)
-    def with_flags(
+    def wrapper(
         user: str | None,
         scopes: Sequence[str],
         anonymous: bool,
@@ -138,7 +128,31 @@ def authority_options(command: Callable[..., None]) -> Callable[..., None]:
         **rest: Any,
     ) -> None:
         command(
-            flags=AuthorityFlags(user, scopes, anonymous, trusted_maintenance), **rest
+            caller=CallerOptions(user, scopes, anonymous, trusted_maintenance), **rest
         )
 
-    return with_flags
+    return wrapper
+
+
+def endpoint_url(
+    ctx: click.Context, param: click.Parameter, value: str | None
+) -> str | None:
+    """Validate a URL option. Errors omit the value, which may contain a password."""
+    if value is None:
+        return None
+
+    url = value.strip()
+
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+
+    if not (valid and url.isprintable()) or " " in url:
+        raise click.BadParameter("Use a full URL, such as https://example.com/mcp.")
+
+    if "@" in parts.netloc:
+        raise click.BadParameter("Remove the username and password from the URL.")
+
+    return url

@@ -1,7 +1,7 @@
-"""Runs every rule as one caller, for ``flask mcp check``.
+"""The part of ``flask mcp check`` that runs every rule as one caller.
 
-A broken rule denies, and says why only in the log. That is read here, so that what
-counts as broken is what does in a call.
+A broken rule denies access and only logs the reason. Reading that log keeps this check
+in step with what happens in a real call.
 """
 
 from __future__ import annotations
@@ -17,38 +17,36 @@ from ..context import Context
 from ..data.row_rules import verdict
 from ..server.state import State
 from ..transports.inprocess import LocalConnection
-from .callers import described
-from .logs import diverted
-from .output import Finding
-from .requests import Failed, Intercepted, look
+from ._output import Finding, describe_error, redirect_log
+from ._requests import RequestFailed, RequestIntercepted, run_in_context
 
-_FIX = "Have it give True or False, or for rows a condition on the model's columns."
+_FIX = "Return True or False or, from a row rule, a condition on the model's columns."
 
 
-def broken_rules(connection: LocalConnection) -> list[Finding]:
+def check_rules(connection: LocalConnection) -> list[Finding]:
     try:
-        faults = look(connection, partial(_faults, connection.state))
-    except (Failed, Intercepted) as error:
+        errors = run_in_context(connection, partial(_errors, connection.state))
+    except (RequestFailed, RequestIntercepted) as error:
         return [Finding("error", "rule", f"No rule could be run. {error.message}")]
 
     return [
-        Finding("error", "rule", f"{where}: {fault}", _FIX)
-        for fault, where in faults.items()
+        Finding("error", "rule", f"{where}: {message}", _FIX)
+        for message, where in errors.items()
     ]
 
 
-def _faults(state: State, ctx: Context) -> dict[str, str]:
-    """Each fault, with the first place where it shows."""
-    faults: dict[str, str] = {}
+def _errors(state: State, ctx: Context) -> dict[str, str]:
+    """Map each error message to the first place where it occurs."""
+    errors: dict[str, str] = {}
     log = BufferingHandler(sys.maxsize)
     log.setLevel(logging.WARNING)
 
-    with diverted(log):
-        for where, ask in _rules(state):
-            ask(ctx)
+    with redirect_log(log):
+        for where, run in _rules(state):
+            run(ctx)
 
             for record in log.buffer:
-                faults.setdefault(_text(record, ctx), where)
+                errors.setdefault(_text(record, ctx), where)
 
             # After a failed statement, PostgreSQL would fail the next rule's too.
             if log.buffer and (session := state.database.existing_session()):
@@ -56,13 +54,13 @@ def _faults(state: State, ctx: Context) -> dict[str, str]:
 
             log.flush()
 
-    return faults
+    return errors
 
 
 def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:
     catalog = state.runtime.catalog
 
-    # Released or not, since handlers reach these through 'ctx.collections'.
+    # Include unreleased ones: handlers reach them through 'ctx.collections'.
     for entities in catalog.registry.entities.values():
         for name, entity in entities.items():
             for action in entity.declared.access:
@@ -85,4 +83,4 @@ def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:
 def _text(record: logging.LogRecord, ctx: Context) -> str:
     text = record.getMessage().replace(f" (correlation id {ctx.correlation_id})", "")
     error = record.exc_info[1] if record.exc_info else None
-    return text if error is None else f"{text} {described(error)}"
+    return text if error is None else f"{text} {describe_error(error)}"

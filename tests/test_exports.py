@@ -1,0 +1,46 @@
+"""The package's public names, which are imported on first use."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import flask_questpie_mcp as package
+
+
+def test_star_import():
+    """``import *`` provides exactly the names in ``__all__``."""
+    names = {}
+    exec("from flask_questpie_mcp import *", names)
+    assert names.keys() - {"__builtins__"} == set(package.__all__)
+
+
+def test_dir_before_first_use():
+    """``dir()`` lists the public names before any is imported."""
+    code = "import flask_questpie_mcp as package; print(*dir(package))"
+    listed = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert [name for name in listed if name[0] != "_"] == sorted(package.__all__)
+
+
+def test_testing_module_needs_no_import():
+    """``testing`` is an attribute of the package before anything else is used."""
+    code = "import flask_questpie_mcp as package; package.testing.TestClient"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_unknown_name():
+    """A misspelt name raises the usual error."""
+    with pytest.raises(AttributeError, match="has no attribute 'Questpie'"):
+        _ = package.Questpie
+
+
+def test_type_checkers_see_the_same_objects():
+    """The imports for type checkers match what is loaded at run time."""
+    tree = ast.parse(Path(package.__file__).read_text("utf-8"))
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    names = {"__name__": package.__name__, "__package__": package.__name__}
+    exec(compile(ast.Module(imports, []), package.__file__, "exec"), names)
+    static = {name: value for name, value in names.items() if name[0] != "_"}
+    assert static == {name: getattr(package, name) for name in package.__all__}
