@@ -1,8 +1,8 @@
-"""From a token, a request or a stated id to the caller's identity."""
+"""Identifies the caller, from a token, a logged-in request or a given principal."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,15 +16,15 @@ from ..context import (
     Principal,
     for_inner_request,
     identity_of,
-    states_scopes,
 )
-from ..errors import ConfigurationError, ToolError, logger
+from ..errors import ToolError, logger
 from ..settings import Settings
 from . import login
+from .tokens import TokenLoader, TokenVerifier, check_principal, configured_verifiers
 
 
 class Unauthenticated(ToolError):
-    """Nobody acceptable is calling. The text never says why; the log does."""
+    """The caller is not authenticated. The reason is logged, never sent."""
 
     def __init__(self, *, bad_token: bool = False) -> None:
         super().__init__("Authentication is required.", "access_denied")
@@ -35,58 +35,52 @@ class Unauthenticated(ToolError):
 class Loaders:
     """The hooks that the app registered."""
 
-    token: Callable[[str], Principal | None] | None = None
+    token: TokenLoader | None = None
     principal: Callable[[], Principal | None] | None = None
     user: Callable[[Principal], Any] | None = None
 
 
 class Callers:
-    """Establishes identities for one app. Its methods run inside a request."""
+    """Identifies one app's callers. Its methods run inside a request."""
 
-    def __init__(self, app: Flask, settings: Settings, loaders: Loaders) -> None:
+    def __init__(
+        self,
+        app: Flask,
+        settings: Settings,
+        loaders: Loaders,
+        verifiers: Sequence[TokenVerifier] = (),
+    ) -> None:
+        """:param verifiers: Tried before the app's ``token_loader`` or issuer."""
         self._loaders = loaders
         self._has_login = login.manager_of(app) is not None
-        self._load_token = loaders.token
-        self._load_user = self._load_token_user = loaders.user
+        self._load_user = loaders.user
 
         if loaders.user is None and (by_id := login.user_loader_of(app)):
-            self._load_user = self._load_token_user = lambda who: by_id(who.id)
+            self._load_user = lambda principal: by_id(principal.id)
 
-        if loaders.token is None and settings.oauth_issuer:
-            from .jwt import JWTVerifier
-
-            self._load_token = JWTVerifier(settings)
-            # A JWT's subject is the issuer's name for someone, not a local id.
-            self._load_token_user = loaders.user
-
-        self.checks_tokens = self._load_token is not None
+        self._verifiers = [*verifiers, *configured_verifiers(settings, loaders.token)]
+        self.checks_tokens = bool(self._verifiers)
 
     def from_token(self, token: str) -> Identity:
-        assert self._load_token is not None
-        principal = _checked(self._load_token(token), "token_loader") if token else None
+        """Identify a bearer token's caller, by the first verifier that accepts it."""
+        for verifier in self._verifiers if token else ():
+            if (principal := verifier.verify(token)) is not None:
+                load = self._load_user if verifier.local_ids else self._loaders.user
+                return _identify(principal, load, by_token=True)
 
-        if principal is None:
-            raise Unauthenticated(bad_token=True)
-
-        if not states_scopes(principal):
-            raise ConfigurationError(
-                "The 'token_loader' must say what a token may do. Give"
-                " Principal(id, scopes=[...]), or scopes=False to gate by no scopes."
-            )
-
-        return _identify(principal, self._load_token_user, by_token=True)
+        raise Unauthenticated(bad_token=True)
 
     def from_principal(self, principal: Principal | None) -> Identity:
-        """A caller whom the transport vouches for."""
+        """Identify a caller that the transport has already authenticated."""
         if principal is None:
             return self.nobody()
 
         return _identify(principal, self._load_user)
 
     def from_request(self) -> Identity:
-        """Whoever the app's own login finds, once the app's hooks have run."""
+        """Identify the caller by the app's own login. Call it after the app's hooks."""
         if self._loaders.principal is not None:
-            principal = _checked(self._loaders.principal(), "principal_loader")
+            principal = check_principal(self._loaders.principal(), "principal_loader")
             identity = self.from_principal(principal)
             identity.pinned = principal is None or identity.load_user is not None
             return identity
@@ -111,27 +105,27 @@ class Callers:
         return Identity(None, (lambda: None) if has_users else None, system=system)
 
     def enter(self, ctx: Context, environ: dict[str, Any]) -> None:
-        """Make the current request this caller's."""
+        """Attach the caller to the current request."""
         environ[CONTEXT_KEY] = ctx
 
         if self._has_login:
-            _pin(ctx)
+            _set_current_user(ctx)
 
 
 def current_principal() -> Principal | None:
-    """Who the current MCP call acts for; ``None`` if nobody, or outside a call."""
+    """Return the MCP call's principal: ``None`` if anonymous, or outside a call."""
     ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
     return None if ctx is None else ctx.principal
 
 
 def enter_inner_request(ctx: Context) -> Context:
-    """Make a route's in-process request the caller's, and give its context."""
+    """Attach the caller to a route tool's request, and return its context."""
     inner = request.environ[CONTEXT_KEY] = for_inner_request(ctx)
-    _pin(inner)
+    _set_current_user(inner)
     return inner
 
 
-def _pin(ctx: Context) -> None:
+def _set_current_user(ctx: Context) -> None:
     identity = identity_of(ctx)
 
     if identity.pinned:
@@ -158,12 +152,3 @@ def _check_active(user: Any, principal: Principal, *, by_token: bool) -> None:
     if not (active() if callable(active) else active):
         logger.warning("Refused %r: the user is missing or inactive.", principal.id)
         raise Unauthenticated(bad_token=by_token)
-
-
-def _checked(principal: object, hook: str) -> Principal | None:
-    if principal is None or isinstance(principal, Principal):
-        return principal
-
-    raise ConfigurationError(
-        f"The {hook!r} must give a Principal or None, not {type(principal).__name__}."
-    )

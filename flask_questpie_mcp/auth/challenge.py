@@ -1,4 +1,4 @@
-"""What an OAuth resource server tells its clients (RFC 6750 and RFC 9728)."""
+"""The ``WWW-Authenticate`` challenge (RFC 6750) and resource metadata (RFC 9728)."""
 
 from __future__ import annotations
 
@@ -10,27 +10,44 @@ from ..settings import Settings, origin_of
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 
+#: By default, nginx allows 4 KB for all of a response's headers.
+_MAX_SCOPE_LENGTH = 2000
+
 
 def metadata_paths(settings: Settings) -> list[str]:
-    """Where the metadata is served. Behind a path prefix, clients ask for the first."""
+    """Return the metadata's paths. Behind a path prefix, clients use the first."""
     paths = (urlsplit(settings.public_url or "").path, settings.url_path)
     return list(dict.fromkeys(_WELL_KNOWN + path.rstrip("/") for path in paths))
 
 
 def metadata(settings: Settings, scopes: Iterable[str]) -> dict[str, Any]:
-    return {
+    document: dict[str, Any] = {
         "resource": settings.public_url,
         "resource_name": settings.name,
         "authorization_servers": [settings.oauth_issuer],
         "bearer_methods_supported": ["header"],
-        "scopes_supported": list(scopes),
     }
+
+    # Given an empty list, clients send "scope=", which issuers reject.
+    if supported := _advertised(scopes):
+        document["scopes_supported"] = supported
+
+    return document
+
+
+def sign_in_scopes(settings: Settings, scopes: Iterable[str]) -> list[str]:
+    """Return the scopes that a 401 names: the same ones as the public metadata.
+
+    A list too long for a header is left out, and clients then read the metadata.
+    """
+    names = _advertised(scopes) if settings.oauth_issuer else []
+    return names if len(" ".join(names)) <= _MAX_SCOPE_LENGTH else []
 
 
 def challenge(
     settings: Settings, error: str | None = None, scopes: Sequence[str] = ()
 ) -> tuple[str, str]:
-    """The ``WWW-Authenticate`` header."""
+    """Return the ``WWW-Authenticate`` header."""
     parameters = {"error": error, "scope": " ".join(scopes)}
 
     if settings.oauth_issuer and settings.public_url:
@@ -39,3 +56,8 @@ def challenge(
 
     stated = ", ".join(f'{key}="{value}"' for key, value in parameters.items() if value)
     return "WWW-Authenticate", "Bearer " + (stated or 'realm="mcp"')
+
+
+def _advertised(scopes: Iterable[str]) -> list[str]:
+    # The specification keeps this one out: it is about refresh tokens, not resources.
+    return [scope for scope in scopes if scope != "offline_access"]

@@ -1,4 +1,4 @@
-"""Asking an issuer where its keys are (RFC 8414 and OpenID Discovery), and for them."""
+"""Discovers an issuer's key set URL (RFC 8414 or OpenID Discovery), and fetches it."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ TIMEOUT_SECONDS = 3
 
 _MAX_BYTES = 1 << 20
 
-# Some firewalls refuse urllib's own name.
+# Some firewalls block urllib's default User-Agent.
 _HEADERS = {"Accept": "application/json", "User-Agent": "flask-questpie-mcp"}
 
 
 class IssuerError(Exception):
-    """The issuer gave nothing usable. The text is for the log."""
+    """The issuer's response is unusable. The message is for the log."""
 
 
 class _Unreachable(IssuerError):
@@ -74,7 +74,7 @@ def _keys_url_in(url: str, issuer: str) -> str:
 
 
 class _NoRedirects(HTTPRedirectHandler):
-    """A redirect could lead off HTTPS, or to a host that nobody chose to trust."""
+    """A redirect could lead off HTTPS, or to an untrusted host."""
 
     def redirect_request(self, *args: Any, **kwargs: Any) -> None:
         return None

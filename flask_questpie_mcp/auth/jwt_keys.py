@@ -1,7 +1,7 @@
-"""The issuer's public keys: cached, and fetched again at a bounded rate.
+"""The issuer's public keys: cached, and refreshed at a limited rate.
 
-PyJWT reads the keys, but its ``PyJWKClient`` is not used: it drops good keys when they
-are old and the issuer is down, and then asks again for every request.
+PyJWT parses the keys, but its ``PyJWKClient`` is not used: it drops expired keys while
+the issuer is down, and then fetches on every request.
 """
 
 from __future__ import annotations
@@ -19,12 +19,14 @@ from ..workers import spawn
 from .jwt_issuer import TIMEOUT_SECONDS, IssuerError, discover_keys_url, fetch_keys
 
 _RSA = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512")
-ALGORITHMS = (*_RSA, "ES256", "ES256K", "ES384", "ES512", "EdDSA")
+#: RFC 9864 names each EdDSA algorithm after its curve. PyJWT knows only "EdDSA".
+EDWARDS_CURVES = ("Ed25519", "Ed448")
+ALGORITHMS = (*_RSA, "ES256", "ES256K", "ES384", "ES512", "EdDSA", *EDWARDS_CURVES)
 
-#: A key that the issuer withdraws is trusted this long at most, unless it is down.
+#: How long a withdrawn key may still be trusted, unless the issuer is down.
 FRESH_SECONDS = 300
 
-#: A process fetches once in this time, and may save up a few fetches for a rotation.
+#: A process fetches once per interval, with a small burst allowed for key rotation.
 FETCH_SECONDS = 5
 FETCH_BURST = 3
 
@@ -39,18 +41,18 @@ class _Key:
 
 
 class _Fetch:
-    """The fetch that a process has under way, which all its callers share."""
+    """The fetch in progress, shared by all of a process's requests."""
 
     def __init__(self) -> None:
         self.lock = native_lock()
         self.waiting: list[Event] = []
-        self.given_up_at = -inf
+        self.deadline = -inf
 
 
 class KeyRing:
     def __init__(self, issuer: str, url: str | None) -> None:
         self._issuer = issuer
-        self._stated_url = self._url = url
+        self._configured_url = self._url = url
         self._keys: list[_Key] = []
         self._stale_at = -inf
         self._next_fetch_at = -inf
@@ -58,13 +60,13 @@ class KeyRing:
         self._fetch = PerProcess(_Fetch)
 
     def find(self, id: object, algorithm: str) -> list[Any]:
-        """The keys that may have signed a token; ``busy`` if there's no telling."""
+        """Return the keys that may have signed a token, or raise ``busy``."""
         found = self._match(id, algorithm)
 
         if found and monotonic() < self._stale_at:
             return found
 
-        # While the issuer is down, those whom the cache can serve don't wait for it.
+        # While the issuer is down, a request that the cache can serve doesn't wait.
         answered = self._refresh(wait=not (found and self._failing))
         found = self._match(id, algorithm)
 
@@ -85,7 +87,7 @@ class KeyRing:
         fetch, wakeup, now = self._fetch.get(), Event(), monotonic()
 
         with fetch.lock:
-            start = now >= fetch.given_up_at
+            start = now >= fetch.deadline
 
             if start:
                 if now < self._next_fetch_at:
@@ -94,7 +96,7 @@ class KeyRing:
                 saved = now - (FETCH_BURST - 1) * FETCH_SECONDS
                 self._next_fetch_at = max(self._next_fetch_at, saved) + FETCH_SECONDS
                 # Discovery and the keys take four requests at most.
-                fetch.given_up_at = now + 4 * TIMEOUT_SECONDS
+                fetch.deadline = now + 4 * TIMEOUT_SECONDS
 
             if wait:
                 fetch.waiting.append(wakeup)
@@ -105,7 +107,7 @@ class KeyRing:
         if wait:
             wakeup.wait(TIMEOUT_SECONDS + 1)
 
-        return fetch.given_up_at == -inf
+        return fetch.deadline == -inf
 
     def _load(self, fetch: _Fetch) -> None:
         try:
@@ -120,29 +122,34 @@ class KeyRing:
         except IssuerError as error:
             logger.error("Can't get the keys of %s: %s", self._issuer, error)
             # The keys may have moved.
-            self._url, self._failing = self._stated_url, True
+            self._url, self._failing = self._configured_url, True
         finally:
             with fetch.lock:
                 waiting, fetch.waiting = fetch.waiting, []
-                fetch.given_up_at = -inf
+                fetch.deadline = -inf
 
             for wakeup in waiting:
                 wakeup.set()
 
 
 def _read_key(data: Any) -> _Key | None:
-    """One member of a key set, unless it is unfit to check signatures."""
-    # With its private part published, a key proves nothing.
+    """Parse one JWK. Return ``None`` if it can't be used to check signatures."""
+    # Anyone can sign with a key whose private part is published.
     if not isinstance(data, dict) or data.get("use", "sig") != "sig" or "d" in data:
         return None
 
+    curve = data.get("crv")
+    is_edwards = curve in EDWARDS_CURVES and data.get("alg") in (None, "EdDSA", curve)
+
     try:
-        key = jwt.PyJWK(data)
+        key = jwt.PyJWK(data, "EdDSA" if is_edwards else None)
     except (jwt.PyJWTError, ValueError, TypeError, KeyError, NotImplementedError):
         return None
 
-    if key.algorithm_name not in _RSA:
-        algorithms: tuple[str, ...] = (key.algorithm_name,)
+    if is_edwards:
+        algorithms: tuple[str, ...] = ("EdDSA", str(curve))
+    elif key.algorithm_name not in _RSA:
+        algorithms = (key.algorithm_name,)
     elif key.key.key_size < _MIN_RSA_BITS:
         return None
     else:

@@ -1,4 +1,4 @@
-"""The one place that knows Flask-Login, which an app may or may not use."""
+"""Integration with Flask-Login, which is optional."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from flask import Flask, current_app, g
 
 
 def manager_of(app: Flask) -> Any:
-    """The app's ``LoginManager``, or ``None``."""
+    """Return the app's ``LoginManager``, or ``None``."""
     return getattr(app, "login_manager", None)
 
 
@@ -18,7 +18,7 @@ def user_loader_of(app: Flask) -> Callable[[str], Any] | None:
 
 
 def logged_in_user() -> Any:
-    """Who Flask-Login finds in the current request, or ``None``."""
+    """Return the current request's logged-in user, or ``None``."""
     from flask_login import current_user
 
     user = current_user._get_current_object()

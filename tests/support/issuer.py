@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
+import json
 import threading
 import time
 
 import jwt
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
 from flask import Flask, abort, request
 from werkzeug.serving import make_server
 
@@ -14,11 +15,19 @@ RESOURCE = "https://app.example/mcp"
 RFC_8414 = "/.well-known/oauth-authorization-server"
 OPENID = "/.well-known/openid-configuration"
 
+_jws = jwt.PyJWS()
+
+for _name in {"Ed25519", "Ed448"}.difference(_jws.get_algorithms()):
+    _jws.register_algorithm(_name, jwt.algorithms.OKPAlgorithm())
+
 
 @functools.cache
 def private_key(name, algorithm="RS256"):
-    if algorithm == "EdDSA":
+    if algorithm in ("EdDSA", "Ed25519"):
         return ed25519.Ed25519PrivateKey.generate()
+
+    if algorithm == "Ed448":
+        return ed448.Ed448PrivateKey.generate()
 
     if algorithm.startswith("ES"):
         curve = {"ES256": ec.SECP256R1, "ES384": ec.SECP384R1}[algorithm]
@@ -29,7 +38,7 @@ def private_key(name, algorithm="RS256"):
 
 def public_jwk(name, algorithm="RS256"):
     key = private_key(name, algorithm).public_key()
-    jwk = jwt.get_algorithm_by_name(algorithm).to_jwk(key, as_dict=True)
+    jwk = _jws.get_algorithm_by_name(algorithm).to_jwk(key, as_dict=True)
     return jwk | {"kid": name, "alg": algorithm, "use": "sig"}
 
 
@@ -67,8 +76,9 @@ class Issuer:
         """A good token, but for what is given. A claim of ``None`` is left out."""
         usual = {"iss": self.url, "aud": RESOURCE, "sub": "ann", "scope": "notes"}
         claims = usual | {"exp": int(time.time()) + 3600} | claims
-        return jwt.encode(
-            {name: value for name, value in claims.items() if value is not None},
+        claims = {name: value for name, value in claims.items() if value is not None}
+        return _jws.encode(
+            json.dumps(claims).encode(),
             private_key(key, algorithm),
             algorithm,
             {"kid": key} if headers is None else headers,

@@ -42,6 +42,15 @@ def test_metadata(issuer, app):
     assert issuer.requests == []
 
 
+@pytest.mark.parametrize("scopes", [False, "offline_access"])
+def test_no_scopes_to_advertise(issuer, scopes):
+    """Neither the metadata nor the challenge has an empty list of scopes."""
+    app, mcp = protected_app(issuer)
+    mcp.tool("sync", access=authenticated, scopes=scopes)(lambda args, ctx: "ok")
+    assert "scopes_supported" not in app.test_client().get(f"{WELL_KNOWN}/mcp").json
+    assert "scope" not in respond(app, None).www_authenticate.parameters
+
+
 def test_no_issuer():
     """Without an issuer there is no metadata, and the challenge points to none."""
     app, _ = make_app(MCP_ALLOW_ANONYMOUS=False, MCP_PUBLIC_URL=RESOURCE)

@@ -83,7 +83,7 @@ def test_exactly_what_is_released(release, routes):
 
     app, mcp = build(release, routes)
     metadata = app.test_client().get("/.well-known/oauth-protected-resource/mcp").json
-    assert metadata["scopes_supported"] == sorted(expected)
+    assert metadata.get("scopes_supported") == (sorted(expected) or None)
     assert set(Wire(app, ",".join(["none", *expected])).tools()) == tools
 
     with app.app_context():

@@ -32,7 +32,9 @@ class User(UserMixin):
         self.id = id
 
 
-@pytest.mark.parametrize("algorithm", ["RS256", "PS384", "ES256", "ES384", "EdDSA"])
+@pytest.mark.parametrize(
+    "algorithm", ["RS256", "PS384", "ES256", "ES384", "EdDSA", "Ed25519", "Ed448"]
+)
 def test_good_token(issuer, app, algorithm):
     """A token signed by any asymmetric algorithm gives its subject as the principal."""
     issuer.keys = [public_jwk("first", algorithm)]
@@ -71,6 +73,18 @@ def test_client(issuer, app, claim):
         ({"aud": "https://other.example/mcp"}, "https://other.example/mcp"),
         ({"aud": ["a", "b"]}, "MCP_OAUTH_AUDIENCE"),
         ({"aud": RESOURCE + "/more"}, "MCP_OAUTH_AUDIENCE"),
+        ({"aud": "https://app.example/MCP"}, "MCP_OAUTH_AUDIENCE"),
+        ({"aud": "https://app.example:8443/mcp"}, "MCP_OAUTH_AUDIENCE"),
+        ({"aud": "http://app.example/mcp"}, "MCP_OAUTH_AUDIENCE"),
+        ({"aud": RESOURCE + "?tenant=2"}, "MCP_OAUTH_AUDIENCE"),
+        ({"aud": []}, "MCP_OAUTH_AUDIENCE"),
+        ({"nonce": "n"}, "Send the access token"),
+        ({"at_hash": "h"}, "Send the access token"),
+        ({"c_hash": "h", "typ": "Bearer"}, "Send the access token"),
+        ({"token_use": "id"}, "Send the access token"),
+        ({"typ": "ID"}, "Send the access token"),
+        ({"typ": "Refresh"}, "Send the access token"),
+        ({"headers": {"typ": "logout+jwt"}}, "Send the access token"),
         ({"aud": {RESOURCE: 1}}, "MCP_OAUTH_AUDIENCE"),
         ({"iss": None}, "MCP_OAUTH_ISSUER"),
         ({"iss": "https://other.example"}, "https://other.example"),
@@ -95,6 +109,54 @@ def test_bad_claims(issuer, app, caplog, claims, cause):
     assert cause in caplog.text
     assert token.rpartition(".")[2] not in caplog.text
     assert cause not in response.text + response.headers["WWW-Authenticate"]
+
+
+@pytest.mark.parametrize(
+    "claims",
+    [{"typ": "Bearer"}, {"scp": "notes"}, {"headers": {"typ": "application/at+JWT"}}],
+)
+def test_access_token_with_nonce(issuer, app, claims):
+    """A nonce is allowed in a token that says it is an access token."""
+    assert status(app, issuer.token(nonce="n", **claims)) == 200
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [f"{RESOURCE}/", "HTTPS://App.Example/mcp", "https://app.example:443/mcp"],
+)
+def test_audience_spellings(issuer, app, spelling):
+    """Spellings of one URL match, in the token and in the config."""
+    assert status(app, issuer.token(aud=spelling)) == 200
+    app, _ = protected_app(issuer, MCP_OAUTH_AUDIENCE=spelling)
+    assert status(app, issuer.token()) == 200
+
+
+def test_cognito(issuer):
+    """A Cognito access token with no ``aud`` must be for the configured app client."""
+    issuer.url = "https://cognito-idp.eu-west-1.amazonaws.com/eu-west-1_pool"
+    keys = f"{issuer.origin}/keys"
+    app, _ = protected_app(issuer, MCP_OAUTH_JWKS_URL=keys, MCP_OAUTH_AUDIENCE="desk")
+    claims = {"aud": None, "token_use": "access", "client_id": "desk"}
+    assert status(app, issuer.token(**claims)) == 200
+
+    for change in (
+        {"client_id": "other"},
+        {"aud": "https://other.example"},
+        {"token_use": None},
+        {"token_use": "id", "aud": "desk"},
+    ):
+        assert status(app, issuer.token(**claims | change)) == 401
+
+
+@pytest.mark.parametrize("in_key", [None, "EdDSA", "Ed25519"])
+def test_both_names_of_ed25519(issuer, app, in_key):
+    """Either name of the algorithm matches an Ed25519 key, and only that key."""
+    names = ["EdDSA", "Ed25519"]
+    issuer.keys = [public_jwk(name, name) | {"alg": in_key} for name in names]
+
+    for name in names:
+        assert status(app, issuer.token(name, name)) == 200
+        assert status(app, issuer.token("other", name, {"kid": name})) == 401
 
 
 def test_clock_skew(issuer, app):
@@ -122,6 +184,12 @@ def test_stated_audience(issuer, audience):
     ("url", "expected"),
     [
         ("https://login.microsoftonline.com/tenant/v2.0", 200),
+        ("https://tenant.ciamlogin.com/tenant/v2.0", 200),
+        ("https://login.microsoftonline.us/tenant/v2.0", 200),
+        ("https://login.partner.microsoftonline.cn/tenant/v2.0", 200),
+        ("https://sts.windows.net/tenant/", 200),
+        ("https://notciamlogin.com/tenant/v2.0", 403),
+        ("https://login.microsoftonline.com.example/tenant", 403),
         ("https://id.example", 403),
     ],
 )
