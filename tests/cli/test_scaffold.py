@@ -5,8 +5,6 @@ from textwrap import indent
 
 import pytest
 
-from flask_questpie_mcp.cli._secret_names import looks_secret
-
 from .running import flask
 
 FLASK_SQLALCHEMY = """
@@ -118,7 +116,7 @@ def listed(directory, tool):
 
 
 def test_pasted_output_opens_nothing(tmp_path):
-    """It writes no file, and as pasted it releases only reads, to nobody."""
+    """It writes no file, and as pasted it releases only reads, and denies them."""
     (tmp_path / "app.py").write_text(FLASK_SQLALCHEMY)
     code = scaffold(tmp_path)
     assert [path.name for path in tmp_path.glob("*.*")] == ["app.py"]
@@ -233,11 +231,16 @@ def test_skeleton(tmp_path):
     assert flask(tmp_path, *"mcp call me --user 7".split()).json == {"user_id": "7"}
 
 
-def test_what_looks_secret():
-    """A secret is known by a whole word of its name, in any style."""
+def test_what_looks_secret(tmp_path):
+    """A secret is recognised by a whole word of its name, in any naming style."""
     secret = """password hashed_password PasswordHash pwhash passwd api_key APIKey
         apikey reset_token authtoken client_secret salt totp key password2
-        fs_uniquifier"""
-    plain = "keywords monkey hashtag secretary passenger compass keyboard_layout id"
-    assert [name for name in secret.split() if not looks_secret(name)] == []
-    assert [name for name in plain.split() if looks_secret(name)] == []
+        fs_uniquifier""".split()
+    plain = "keywords monkey hashtag secretary passenger compass keyboard_layout"
+    columns = [f"    {name}: Mapped[str]\n" for name in [*secret, *plain.split()]]
+    package(tmp_path, __init__=PLAIN, database="from . import models")
+    (tmp_path / "app/models.py").write_text(MODELS + "".join(columns))
+    code = scaffold(tmp_path)
+    assert f"# Left out because they look secret: {', '.join(secret)}\n" in code
+    fields = re.search(r"fields=\[(.*?)\]", code, re.S)[1]
+    assert re.findall(r"\w+", fields) == ["id", *plain.split()]
