@@ -205,7 +205,9 @@ def commands(app):
         return result.stdout
 
     def run_json(*args):
-        return _stable(json.loads(run(*args)))
+        # Before click 8.2, the runner mixes stderr into stdout.
+        document = re.search(r"(?ms)^[\[{].*^[\]}]", run(*args))
+        return _stable(json.loads(document[0]))
 
     listed = run_json("tools", "--user=2", "--scope=fines", "--all", "--json")
     check = run_json("check", "--user", "1", "--json")
