@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from sqlalchemy import Engine, event
+from sqlalchemy import Engine
 
 from tests.support import databases
 
@@ -19,16 +19,18 @@ def mariadb_server():
 
 
 @pytest.fixture
-def dispose_engines():
+def dispose_engines(monkeypatch):
     """Closes the connections of every engine that the test used."""
-    engines = set()
+    engines, connect = set(), Engine.raw_connection
 
-    def note(connection):
-        engines.add(connection.engine)
+    def record(engine):
+        engines.add(engine)
+        return connect(engine)
 
-    event.listen(Engine, "engine_connect", note)
+    # Not with a listener, which would turn events on for all engines. The guards must
+    # be tested as they run in an app that has none.
+    monkeypatch.setattr(Engine, "raw_connection", record)
     yield
-    event.remove(Engine, "engine_connect", note)
 
     for engine in engines:
         engine.dispose()

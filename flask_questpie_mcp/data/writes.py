@@ -15,9 +15,9 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import lazyload
 
 from ..errors import ToolError
+from .db.commit_callbacks import after_commit
 from .db.comparisons import Condition
 from .db.locks import atomic, locked
-from .db.transaction import after_commit
 from .payloads import read_assigned, read_data
 from .records import Record, Shape, equal_to, key_record, not_found, read_id
 from .references import check_references, flush_checking

@@ -73,7 +73,10 @@ def matches(
     # SQLite's LIKE always ignores the case of ASCII, and never that of the rest.
     if dialect.name == "sqlite" and not (ignore_case and like.isascii()):
         glob = "".join(_glob_part(part, ignore_case) for part in pattern)
-        return text.bool_op("GLOB")(glob)
+        return _interruptible(text.bool_op("GLOB")(glob), pattern)
+
+    if dialect.name == "sqlite":
+        return _interruptible(text.ilike(like, escape="/"), pattern)
 
     # MariaDB's usual collations ignore case, and accents with it.
     if dialect.name in MYSQL:
@@ -82,6 +85,19 @@ def matches(
         text = sa.cast(text, sa.Text)  # What is text elsewhere may be a UUID here.
 
     return (text.ilike if ignore_case else text.like)(like, escape="/")
+
+
+def _interruptible(match: Condition, pattern: Pattern) -> Condition:
+    """Let SQLite check the deadline between two slow matches on one row.
+
+    It checks only at certain jumps, and each branch of a ``CASE`` ends in one. A
+    pattern with no wildcard before its end is fast, and may use an index.
+    """
+    if ANY_TEXT not in pattern[:-1]:
+        return match
+
+    yes, no = (sa.literal_column(each, sa.Integer()) for each in "10")
+    return sa.case((yes, yes), (no, no), value=match) == yes
 
 
 def _like_part(part: str | int) -> str:

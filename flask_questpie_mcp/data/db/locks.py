@@ -1,4 +1,4 @@
-"""What makes a write all or nothing, and keeps it from racing another."""
+"""Savepoints and locks that make a write atomic and safe from concurrent writes."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ from sqlalchemy.exc import SQLAlchemyError
 from ...errors import failure
 from ..visibility import View
 from .comparisons import MYSQL
-from .failures import public_failure
-from .statements import sqlite_awaits_begin
-from .transaction import require_writable
+from .error_codes import public_failure
+from .transaction import require_writable, sqlite_needs_begin
 
 S = TypeVar("S", bound=sa.GenerativeSelect)
 
@@ -32,7 +31,7 @@ def atomic(view: View) -> Iterator[None]:
     require_writable()
 
     try:
-        # Asked for first, or the savepoint would begin the transaction as a
+        # Connect first, or the savepoint would begin the transaction as a
         # 'with session.begin()' does, after which hooks can't load their row.
         connection = _connection(view)
 
@@ -52,7 +51,7 @@ def locked(view: View, statement: S) -> S:
     """Read rows as they are now, not in a snapshot, and hold them until the commit."""
     mappers = view.entity.mapper.iterate_to_root()
     tables: list[Any] = list(dict.fromkeys(mapper.local_table for mapper in mappers))
-    # On PostgreSQL, the weaker lock lets others go on referring to the row.
+    # On PostgreSQL, the weaker lock still lets other rows refer to this one.
     return statement.with_for_update(of=tables, key_share=True)
 
 
@@ -76,8 +75,8 @@ def sole_creator(view: View) -> Iterator[None]:
         yield
         return
 
-    # This lock can't last until the commit. It needn't: once the row is added, the next
-    # in line waits on the row itself.
+    # This lock is released before the commit. That is enough: once the row is added,
+    # the next transaction waits on the row itself.
     name = f"questpie_mcp_{number}"
 
     try:
@@ -109,7 +108,7 @@ def _connection(view: View) -> sa.Connection:
 
 def _lock_sqlite(connection: sa.Connection) -> None:
     """SQLite has no row locks, so take its one write lock before reading anything."""
-    if sqlite_awaits_begin(connection.connection.driver_connection):
+    if sqlite_needs_begin(connection.connection.driver_connection):
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
 

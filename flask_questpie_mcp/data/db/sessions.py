@@ -1,4 +1,4 @@
-"""Where an app's SQLAlchemy session comes from, and when it is let go."""
+"""Finds an app's SQLAlchemy session, and closes it after a call."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Database:
         listen()
 
     def session(self) -> Session:
-        """The current app context's session."""
+        """Return the current app context's session."""
         session: Session
         scoped = self._scoped_session()
 
@@ -66,7 +66,7 @@ class Database:
         return session
 
     def existing_session(self) -> Session | None:
-        """The session if anything has asked for it, by whatever way. Opens none."""
+        """Return the session if one is open. Never opens one."""
         session: Session | None = None
 
         if (scoped := self._scoped_session()) is not None:
@@ -79,15 +79,15 @@ class Database:
         return session
 
     def pool_capacity(self) -> int | None:
-        """How many connections the smallest pool can lend, if there is a limit."""
+        """Return the connection limit of the smallest pool, if any pool has one."""
         return min(filter(None, map(_capacity, self._engines())), default=None)
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
         """End this request's transaction, and keep its session from an inner request.
 
-        A call that held one connection while it waited for a second could, with its
-        like, drain the pool for good.
+        Calls that each held one connection while waiting for a second could deadlock
+        on the pool.
         """
         outer, scoped = self.existing_session(), self._scoped
 
@@ -110,7 +110,7 @@ class Database:
                 scoped.registry.set(outer)
 
     def release(self) -> None:
-        """Close the session that a worker would otherwise take to its next call."""
+        """Close the session that a worker would otherwise reuse in its next call."""
         scoped = self._scoped
 
         if scoped is None:

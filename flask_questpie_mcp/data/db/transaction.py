@@ -1,31 +1,30 @@
 """One call is one transaction, and a call that should have stopped cannot commit.
 
-The guard listens to every engine, not to a session, because a session's events miss
-``engine.begin()`` and fire for savepoints. It finds its call through a context
+The commit guard listens to every engine, not to a session, because a session's events
+miss ``engine.begin()`` and fire for savepoints. It finds its call through a context
 variable, so it does nothing for other requests, or for the app's hooks around a call.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from types import TracebackType
 from typing import Any, Protocol
 
-from sqlalchemy import Connection, Engine, RollbackToSavepointClause, event
+from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import SQLAlchemyError
-from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
-from sqlalchemy.pool import Pool
+from sqlalchemy.orm import Session
 
 from ...cancellation import Deadline
+from ...compat import conditional_engine_events
 from ...errors import ConfigurationError, logger
-from . import statements
-from .failures import public_failure
+from . import statement_guard
+from .error_codes import public_failure
 
 _current: ContextVar[Transaction | None] = ContextVar("transaction", default=None)
-
-_CALLBACKS = "questpie_mcp.after_commit"
 
 #: libpq's status for a transaction in which a statement has failed.
 _POSTGRESQL_ABORTED = 3
@@ -36,9 +35,9 @@ class Sessions(Protocol):
 
 
 class Transaction:
-    """Guards a handler's database work. What :meth:`commit` doesn't keep is undone."""
+    """Guards a handler's database work. Rolls back unless :meth:`commit` is called."""
 
-    _armed = False
+    _active = False
     _committing = False
     _committed = False
 
@@ -46,11 +45,12 @@ class Transaction:
         self._database = database
         self._deadline = deadline
         self._read_only = read_only
-        self._watches: list[statements.Watch] = []
+        self._statements = statement_guard.StatementGuard(deadline)
 
     def __enter__(self) -> Transaction:
-        self._armed = True
+        self._active = True
         self._token = _current.set(self)
+        self._statements.__enter__()
         return self
 
     def commit(self) -> None:
@@ -75,19 +75,16 @@ class Transaction:
         traceback: TracebackType | None,
     ) -> None:
         # A copy of the context, in a thread that the handler started, outlives this.
-        self._armed = False
+        self._active = False
         _current.reset(self._token)
-
-        for watch in self._watches:
-            watch.end()
-
+        self._statements.__exit__()
         session = None if self._committed else self._database.existing_session()
 
         if session is not None:
             roll_back(session)
 
         if isinstance(error, SQLAlchemyError):
-            # A stopped statement fails in each driver's own way.
+            # Each driver reports an interrupted statement differently.
             self._deadline.check()
 
         if error is not None and (public := public_failure(error)) is not None:
@@ -95,13 +92,26 @@ class Transaction:
 
 
 def detach() -> None:
-    """Forget the outer call's transaction, in a context that was copied from it."""
+    """Drop the outer call's guards, in a context that was copied from that call."""
     _current.set(None)
+    statement_guard.detach()
+
+
+@contextmanager
+def unguarded() -> Iterator[None]:
+    """Let the block's statements and commits run regardless of the current call."""
+    token = _current.set(None)
+
+    try:
+        with statement_guard.unguarded():
+            yield
+    finally:
+        _current.reset(token)
 
 
 def require_writable() -> None:
     """Raise if the current call is ``read_only``, as the write would be lost."""
-    if (work := _guard()) is not None and work._read_only:
+    if (transaction := _active_transaction()) is not None and transaction._read_only:
         raise ConfigurationError(
             "A 'read_only' call tried to write. Remove 'read_only' from the tool, or"
             " the write from its handler."
@@ -109,7 +119,7 @@ def require_writable() -> None:
 
 
 def roll_back(session: Session) -> None:
-    """Undo the session's work, even if that means giving up its connections."""
+    """Roll back the session. If that fails, discard its connections."""
     try:
         session.rollback()
     except Exception:
@@ -117,160 +127,76 @@ def roll_back(session: Session) -> None:
         session.invalidate()
 
 
-def after_commit(session: Session, callback: Callable[[], object]) -> None:
-    """Run ``callback`` once the session's work so far is stored, whoever commits it."""
-    if _CALLBACKS not in session.info:
-        session.info[_CALLBACKS] = {}
-        event.listen(session, "after_commit", _promote_callbacks)
-        event.listen(session, "after_transaction_end", _settle_callbacks)
-
-    session.info[_CALLBACKS].setdefault(_innermost(session), []).append(callback)
-
-
-def _innermost(session: Session) -> SessionTransaction:
-    return (
-        session.get_nested_transaction() or session.get_transaction() or session.begin()
+def sqlite_needs_begin(driver: Any) -> bool:
+    """Whether a SQLite connection is neither in a transaction nor autocommitting."""
+    autocommits = (
+        driver.isolation_level is None or getattr(driver, "autocommit", None) is True
     )
-
-
-def _promote_callbacks(session: Session) -> None:
-    """Hand a committed savepoint's callbacks to its parent, and the root's to None."""
-    waiting, committed = session.info[_CALLBACKS], _innermost(session)
-    heir = committed.parent
-
-    while heir is not None and heir.parent is not None and not heir.nested:
-        heir = heir.parent
-
-    waiting.setdefault(heir, []).extend(waiting.pop(committed, ()))
-
-    # Inside 'with session.begin()' nothing can be loaded after the commit, so this is
-    # the last moment at which the rows are readable.
-    if committed.origin is SessionTransactionOrigin.BEGIN:
-        _run_callbacks(session)
-
-
-def _settle_callbacks(session: Session, ended: SessionTransaction) -> None:
-    session.info[_CALLBACKS].pop(ended, None)
-
-    if ended.parent is None:
-        _run_callbacks(session)
-
-
-def _run_callbacks(session: Session) -> None:
-    can_roll_back = not session.in_transaction()
-    # The rows are stored, so what follows from them is owed however late it is.
-    token = _current.set(None)
-
-    try:
-        for callback in session.info[_CALLBACKS].pop(None, ()):
-            try:
-                callback()
-            except Exception:
-                logger.exception("An 'after_commit' hook failed.")
-
-                if can_roll_back:
-                    roll_back(session)
-    finally:
-        _current.reset(token)
+    return not driver.in_transaction and not autocommits
 
 
 @cache
 def listen() -> None:
-    """Put the guard on all engines, present and future."""
-    event.listen(Engine, "before_cursor_execute", _before_statement)
-    event.listen(Engine, "after_cursor_execute", _after_statement)
-    event.listen(Engine, "savepoint", _before_savepoint)
-    event.listen(Engine, "commit", _before_commit)
-    event.listen(Engine, "prepare_twophase", _before_two_phases)
-    event.listen(Engine, "commit_twophase", _before_two_phases)
-    event.listen(Engine, "rollback", _before_rollback)
-    event.listen(Pool, "checkin", statements.end_watch_at_checkin)
+    """Install the statement and commit guards on all engines, present and future."""
+    with conditional_engine_events(statement_guard.events_enabled):
+        # First, so that a watch has ended before its commit is allowed or rolled back.
+        statement_guard.listen()
+        event.listen(Engine, "savepoint", _before_savepoint)
+        event.listen(Engine, "commit", _before_commit)
+        event.listen(Engine, "prepare_twophase", _before_twophase)
+        event.listen(Engine, "commit_twophase", _before_twophase)
 
 
-def _guard() -> Transaction | None:
-    work = _current.get()
-    return work if work is not None and work._armed else None
-
-
-def _before_statement(
-    connection: Connection, cursor: Any, sql: str, values: Any, context: Any, many: bool
-) -> None:
-    if (work := _guard()) is None:
-        return
-
-    clause = getattr(getattr(context, "compiled", None), "statement", None)
-
-    if isinstance(clause, RollbackToSavepointClause):
-        statements.end_watch(connection)
-        return
-
-    if (watch := statements.watch_of(connection)) is None:
-        watch = statements.Watch(connection, work._deadline)
-        work._watches = [*(w for w in work._watches if not w.ended), watch]
-
-    # In this order, a signal either sees the statement or is seen by it.
-    watch.running = True
-
-    if work._deadline.cancelled:
-        watch.end()
-        work._deadline.check()
-
-
-def _after_statement(
-    connection: Connection, cursor: Any, sql: str, values: Any, context: Any, many: bool
-) -> None:
-    if _guard() is not None and (watch := statements.watch_of(connection)) is not None:
-        # A streamed result does its work while it is fetched, until the watch ends.
-        options = getattr(context, "execution_options", {})
-        watch.streams |= bool(options.get("stream_results") or options.get("yield_per"))
-        watch.running = watch.streams
+def _active_transaction() -> Transaction | None:
+    transaction = _current.get()
+    return transaction if transaction is not None and transaction._active else None
 
 
 def _before_savepoint(connection: Connection, name: str | None) -> None:
-    if _guard() is not None:
-        statements.begin_before_savepoint(connection)
+    """Keep SQLite from treating the release of a first savepoint as a commit.
 
+    Its driver begins a transaction before a write, but not before a savepoint.
+    """
+    if _active_transaction() is None or connection.dialect.name != "sqlite":
+        return
 
-def _before_rollback(connection: Connection) -> None:
-    if _guard() is not None:
-        statements.end_watch(connection)
+    driver: Any = connection.connection.driver_connection
+
+    if sqlite_needs_begin(driver):
+        driver.execute(f"BEGIN {driver.isolation_level}")
 
 
 def _before_commit(connection: Connection) -> None:
-    if (work := _guard()) is None or connection.invalidated:
+    if (transaction := _active_transaction()) is None or connection.invalidated:
         return
 
-    statements.end_watch(connection)
-
-    if work._committing and _is_aborted(connection):
+    if transaction._committing and _is_aborted(connection):
         _discard(connection)
         raise RuntimeError(
-            "The handler caught a database error and went on, but PostgreSQL had given"
-            " up the whole transaction. Use 'session.begin_nested()' around a statement"
-            " that may fail, or roll back after it."
+            "The handler caught a database error and continued, but PostgreSQL had"
+            " aborted the whole transaction. Use 'session.begin_nested()' around a"
+            " statement that may fail, or roll back after it."
         )
 
-    if not work._deadline.allow_commit():
+    if not transaction._deadline.allow_commit():
         _discard(connection)
-        work._deadline.check()
+        transaction._deadline.check()
 
 
-def _before_two_phases(
+def _before_twophase(
     connection: Connection, xid: Any, is_prepared: bool = False
 ) -> None:
-    # Once prepared, a transaction must be seen through, or it outlives its connection.
-    if (work := _guard()) is None or is_prepared:
+    # A prepared transaction must be completed, or it outlives its connection.
+    if (transaction := _active_transaction()) is None or is_prepared:
         return
 
-    statements.end_watch(connection)
-
-    if not work._deadline.allow_commit():
+    if not transaction._deadline.allow_commit():
         connection.invalidate()
-        work._deadline.check()
+        transaction._deadline.check()
 
 
 def _is_aborted(connection: Connection) -> bool:
-    """Whether a commit would be a rollback, of which PostgreSQL would say nothing."""
+    """Whether PostgreSQL would silently turn a commit into a rollback."""
     if connection.dialect.name != "postgresql":
         return False
 
@@ -281,7 +207,7 @@ def _is_aborted(connection: Connection) -> bool:
 def _discard(connection: Connection) -> None:
     """Roll back the driver's connection.
 
-    After a commit that raised, SQLAlchemy takes the transaction to be over, and would
+    After a commit that raised, SQLAlchemy considers the transaction over, and would
     leave its rows for the connection's next user to commit.
     """
     try:

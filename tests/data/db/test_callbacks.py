@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from flask_questpie_mcp import ToolError
-from flask_questpie_mcp.data.db.transaction import after_commit
+from flask_questpie_mcp.data.db.commit_callbacks import after_commit
 
 from .site import Note, Site
 

@@ -1,6 +1,6 @@
-"""What a caller is told when the database refuses something.
+"""Maps database errors to the error codes and messages that callers get.
 
-Every text here is fixed. A driver's own may quote SQL, or another row's values.
+Every message is fixed, since a driver's may quote SQL, or another row's values.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ _SQLITE_TEXTS = {
 
 
 def public_failure(error: BaseException) -> ToolError | None:
-    """The error to show for a refusal that the caller can act on, else ``None``."""
+    """Return the ``ToolError`` for an error that the caller can act on, or ``None``."""
     found = _classify(error)
     return None if found is None else ToolError(found[1], found[0])
 
@@ -78,7 +78,7 @@ def _classify(error: BaseException) -> tuple[str, str] | None:
         return _STALE
 
     if isinstance(error, exc.TimeoutError):
-        return _LOCKED  # The pool had no connection to lend.
+        return _LOCKED  # The pool had no free connection.
 
     # SQLite's driver raises this one itself, and SQLAlchemy doesn't wrap it.
     if isinstance(error, OverflowError) and "SQLite INTEGER" in str(error):
