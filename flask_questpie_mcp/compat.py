@@ -38,3 +38,26 @@ def conditional_engine_events(enabled: Callable[[], bool]) -> Iterator[None]:
     if had_listeners is False:
         flag: Any = type("EventsEnabled", (), {"__bool__": staticmethod(enabled)})()
         Engine._has_events = flag
+
+
+def set_login_user(user: object) -> None:
+    """Set Flask-Login's ``current_user`` for the current request only.
+
+    ``login_user`` would also write the session and send signals.
+    """
+    g._login_user = user
+
+
+def mark_csrf_valid() -> None:
+    """Make ``FlaskForm`` accept the current request without a CSRF token."""
+    g.csrf_valid = True
+
+
+def smorest_parameters(view: object) -> list[dict[str, Any]]:
+    """Return the parameters that flask-smorest's decorators declared on a view.
+
+    Each item has a ``schema``, and its location under ``in``.
+    """
+    doc = getattr(view, "_apidoc", {})
+    pagination = [doc["pagination"]["parameters"]] if "pagination" in doc else []
+    return [*doc.get("arguments", {}).get("parameters", ()), *pagination]

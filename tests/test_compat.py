@@ -2,10 +2,14 @@
 
 from contextvars import ContextVar
 
+import flask_login
+import flask_smorest
 import flask_sqlalchemy_lite
 import pytest
 import sqlalchemy as sa
-from flask import Flask
+from flask import Flask, session
+from flask_wtf import FlaskForm
+from marshmallow import Schema
 
 from flask_questpie_mcp import compat
 
@@ -56,3 +60,34 @@ def test_conditional_engine_events(other, monkeypatch, dispose_engines):
 
     everything = ["SELECT 0", "SELECT 1", "SELECT 2"]
     assert (ours, theirs) == ((everything, everything) if other else (["SELECT 1"], []))
+
+
+def test_set_login_user():
+    """The user is logged in for one request, and the session is not written."""
+    app, user = Flask(__name__), flask_login.UserMixin()
+    flask_login.LoginManager(app).user_loader(lambda id: None)
+
+    with app.test_request_context():
+        compat.set_login_user(user)
+        assert flask_login.current_user.is_authenticated and not session
+
+    with app.test_request_context():
+        assert flask_login.current_user.is_anonymous
+
+
+def test_mark_csrf_valid():
+    app = Flask(__name__)
+    app.secret_key = "test"
+
+    with app.test_request_context(method="POST"):
+        assert not FlaskForm().validate()
+        compat.mark_csrf_valid()
+        assert FlaskForm().validate()
+
+
+def test_smorest_parameters():
+    blueprint, schema = flask_smorest.Blueprint("pets", __name__), Schema()
+    view = blueprint.arguments(schema)(blueprint.paginate()(lambda: None))
+    body, page = compat.smorest_parameters(view)
+    assert (body["in"], body["schema"], page["in"]) == ("json", schema, "query")
+    assert compat.smorest_parameters(lambda: None) == []

@@ -129,7 +129,7 @@ def _set_current_user(ctx: Context) -> None:
     identity = identity_of(ctx)
 
     if identity.pinned:
-        login.act_as(ctx.user if identity.load_user else None)
+        login.set_current_user(ctx.user if identity.load_user else None)
 
 
 def _identify(

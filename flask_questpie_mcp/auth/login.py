@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from flask import Flask, current_app, g
+from flask import Flask, current_app
+
+from ..compat import set_login_user
 
 
 def manager_of(app: Flask) -> Any:
@@ -25,14 +27,10 @@ def logged_in_user() -> Any:
     return user if user is not None and user.is_authenticated else None
 
 
-def act_as(user: Any) -> None:
-    """Make ``current_user`` this user, or nobody, for the current request only.
-
-    ``login_user`` would also write the session and send signals. Flask-Login has no
-    public way to do without that, so this sets the attribute that it reads.
-    """
+def set_current_user(user: Any) -> None:
+    """Make ``current_user`` this user, or anonymous, for the current request only."""
     manager = manager_of(current_app)
 
     if manager is not None:
-        known = hasattr(user, "is_authenticated")
-        g._login_user = user if known else manager.anonymous_user()
+        is_user = hasattr(user, "is_authenticated")
+        set_login_user(user if is_user else manager.anonymous_user())

@@ -1,24 +1,25 @@
-"""Lets a route's request past Flask-WTF, which an app may or may not use.
+"""Lets a route tool's request pass Flask-WTF's CSRF check, if the app uses it.
 
-A CSRF token proves that a browser's request came from the app's own page. The MCP
-endpoint has its own proof, by the content type and the origin, so this request can be
-given one. The view stays guarded for everyone else.
+The MCP endpoint has already ruled out a forged request, by its content type and
+origin. The view stays protected for every other request.
 """
 
 from __future__ import annotations
 
 import sys
 
-from flask import current_app, g, request
+from flask import current_app, request
 from werkzeug.datastructures import ImmutableMultiDict
+
+from ...compat import mark_csrf_valid
 
 
 def vouch_for_request() -> None:
     if "flask_wtf" not in sys.modules:
         return
 
-    # 'FlaskForm' reads this flag. A token among the fields would upset a strict schema.
-    g.csrf_valid = True
+    # A token among the form's fields would fail a schema that rejects unknown ones.
+    mark_csrf_valid()
     config = current_app.config
 
     if "csrf" not in current_app.extensions or not config.get("WTF_CSRF_ENABLED"):

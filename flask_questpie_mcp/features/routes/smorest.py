@@ -1,4 +1,4 @@
-"""The one place that knows flask-smorest, whose views already declare their input."""
+"""Reads the schemas that flask-smorest views already declare."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 from flask import Response
 
+from ...compat import smorest_parameters
 from ...errors import ConfigurationError
 from .url_rules import layers
 
@@ -20,18 +21,11 @@ _PLACES = {
 
 
 def declared_schemas(function: Any, name: str) -> dict[str, list[Any]]:
-    """The view's schemas, under ``body``, ``form`` and ``query``."""
-    # flask-smorest keeps them on the function, and has no public way to read them.
-    doc: dict[str, Any] = next(
-        (each._apidoc for each in layers(function) if hasattr(each, "_apidoc")), {}
-    )
-    parameters = list(doc.get("arguments", {}).get("parameters", ()))
+    """Return the view's schemas, under ``body``, ``form`` and ``query``."""
+    declared = filter(None, map(smorest_parameters, layers(function)))
     schemas: dict[str, list[Any]] = {}
 
-    if "pagination" in doc:
-        parameters.append(doc["pagination"]["parameters"])
-
-    for parameter in parameters:
+    for parameter in next(declared, []):
         if place := _PLACES.get(parameter["in"]):
             schemas.setdefault(place, []).append(parameter["schema"])
 
@@ -45,6 +39,6 @@ def declared_schemas(function: Any, name: str) -> dict[str, list[Any]]:
 
 
 def pagination_note(response: Response) -> str | None:
-    """Without this header, a model would take one page for the whole list."""
+    """Return the pagination header, so that a page isn't taken for the whole list."""
     header = response.headers.get("X-Pagination")
     return f"Pagination: {header}" if header else None
