@@ -8,12 +8,26 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-logger = logging.getLogger("flask_questpie_mcp")
 
-#: Where a failure's code travels: in a result's ``_meta`` or an error's ``data``.
+class _EnabledLogger(logging.LoggerAdapter):  # type: ignore[type-arg]
+    """Undoes ``disable_existing_loggers``.
+
+    ``fileConfig``, which Alembic calls, and ``dictConfig`` disable every logger that
+    already exists. The log is the only record of an ``internal`` error.
+    """
+
+    def isEnabledFor(self, level: int) -> bool:
+        self.logger.disabled = False
+        return super().isEnabledFor(level)
+
+
+LOGGER_NAME = "flask_questpie_mcp"
+logger = _EnabledLogger(logging.getLogger(LOGGER_NAME))
+
+#: The key of a failure's details, in a result's ``_meta`` or an error's ``data``.
 ERROR_KEY = "questpie/error"
 
-#: Every public code, with the text that it gets when there is nothing safe to add.
+#: Every public code, with its default message.
 DEFAULT_TEXTS = {
     "access_denied": "Access denied.",
     "invalid_input": "The input is not valid.",
@@ -64,7 +78,7 @@ class ToolError(Exception):
 
 
 def failure(code: str) -> ToolError:
-    """The error for a code, with its default text."""
+    """Return the error for a code, with its default message."""
     return ToolError(DEFAULT_TEXTS[code], code)
 
 
@@ -83,7 +97,7 @@ def public_error_code(value: object) -> str | None:
     """Read the public error code from a result or an exception.
 
     Takes this package's exceptions, the official client's, ``mcp_types`` results and
-    errors, and the same as plain dicts. Gives ``None`` if there is no code.
+    errors, and the same as plain dicts. Returns ``None`` if there is no code.
     """
     if isinstance(value, ToolError):
         return value.code

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import click
 
-from ..errors import ConfigurationError, logger
+from ..errors import LOGGER_NAME, ConfigurationError
 from ..transports.descriptors import claim_stdout
 
 _WIDTH = 88
@@ -47,10 +47,10 @@ def describe_error(error: BaseException) -> str:
 @contextmanager
 def redirect_log(handler: logging.Handler) -> Iterator[None]:
     """Send the extension's log to ``handler`` only. Call it after loading the app."""
-    level, disabled, propagate = logger.level, logger.disabled, logger.propagate
+    logger = logging.getLogger(LOGGER_NAME)
+    level, propagate = logger.level, logger.propagate
     logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
-    # By default 'dictConfig' disables existing loggers, including this one.
-    logger.disabled = logger.propagate = False
+    logger.propagate = False
     logger.addHandler(handler)
 
     try:
@@ -58,7 +58,7 @@ def redirect_log(handler: logging.Handler) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
-        logger.disabled, logger.propagate = disabled, propagate
+        logger.propagate = propagate
 
 
 def echo_err(text: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ..errors import ConfigurationError, logger
+from ..errors import LOGGER_NAME, ConfigurationError
 from ..protocol.revisions import encode_result
 from ..server.replies import server_info
 from ..server.state import State
@@ -89,6 +89,7 @@ def _load_quietly() -> State:
         return record.levelno > logging.WARNING
 
     state = load_state()
+    logger = logging.getLogger(LOGGER_NAME)
     logger.addFilter(is_error)
 
     try:

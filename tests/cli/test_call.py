@@ -118,4 +118,4 @@ def test_route_warning_is_shown(monkeypatch, disabled):
     mcp.expose_endpoint("index", "it", access=True)
     ran = invoke(app, "call", "it", "--user", "ann")
     assert (ran.code, ran.err.count("'@mcp.before_route'")) == (1, 1)
-    assert (logger.disabled, logger.propagate, logger.handlers) == (disabled, True, [])
+    assert (logger.propagate, logger.handlers) == (True, [])

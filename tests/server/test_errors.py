@@ -1,5 +1,6 @@
 """What callers and operators learn of a failure, and what they never do."""
 
+import subprocess
 import sys
 from dataclasses import FrozenInstanceError
 
@@ -10,6 +11,7 @@ from marshmallow import fields
 
 from flask_questpie_mcp import ToolError, public_error_code
 from tests.support.apps import make_app
+from tests.support.servers import ROOT
 from tests.support.wire import REVISIONS, Wire
 
 OPEN = {"access": True, "scopes": False}
@@ -195,3 +197,22 @@ def test_broken_sink(caplog):
     assert Wire(app).value("work") == {"n": 1}
     assert len(heard) == 1
     assert "sink failed" in caplog.text
+
+
+def test_logged_after_file_config(tmp_path):
+    """A crash is logged even after Alembic's ``fileConfig`` disabled every logger."""
+    config = tmp_path / "alembic.ini"
+    config.write_text(
+        "[loggers]\nkeys=root\n[handlers]\nkeys=out\n[formatters]\nkeys=\n"
+        "[logger_root]\nhandlers=out\n"
+        "[handler_out]\nclass=StreamHandler\nargs=(sys.stdout,)\n"
+    )
+    program = f"""if True:
+        import logging.config
+        from {__name__} import Wire, build
+        app, _ = build(lambda ctx: 1 / 0)
+        logging.config.fileConfig({str(config)!r})
+        Wire(app).call("work")
+    """
+    log = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
+    assert "Traceback" in log and "ZeroDivisionError" in log
