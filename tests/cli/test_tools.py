@@ -131,7 +131,7 @@ def test_hooks_run(make_notes):
     assert invoke(app, "tools", "--user", "ann").code == 0
     ran = invoke(app, "tools", "--user", "bob")
     assert (ran.code, ran.out) == (1, "")
-    assert "A request hook returned 302" in ran.err
+    assert f"A request hook returned {redirect('/').status}" in ran.err
 
 
 def test_oversized_list_fails(make_notes):

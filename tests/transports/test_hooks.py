@@ -60,7 +60,7 @@ def test_order(call, inline):
 
 ANSWERS = [
     (lambda: abort(403), 403, "access_denied"),
-    (lambda: redirect("/login"), 302, "access_denied"),
+    (lambda: redirect("/login", 303), 303, "access_denied"),
     (lambda: "Back soon.", 200, "access_denied"),
     (lambda: ("Slow down.", 429), 429, "busy"),
 ]

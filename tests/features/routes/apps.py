@@ -62,7 +62,7 @@ def login_app(**config):
         return {flask_login.current_user.id: request.json["name"]}
 
     def commented(response):
-        if response.status_code == 302:
+        if response.location:
             return {"at": response.location}
 
         raise ToolError("The form was refused.", "invalid_input")

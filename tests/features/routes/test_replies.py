@@ -130,7 +130,7 @@ def test_result_explains_a_reply(site):
     """'result' gives a redirect or a page its meaning, success or failure."""
 
     def result(response):
-        if response.status_code == 302:
+        if response.location:
             return {"created": response.location}
 
         raise ToolError(response.get_data(as_text=True), "invalid_input")
