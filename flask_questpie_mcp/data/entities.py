@@ -53,6 +53,8 @@ class Entity:
     #: Filled in once every entity exists, since they may refer to each other.
     relations: dict[str, Relation] = field(default_factory=dict)
     references: list[Reference] = field(default_factory=list)
+    #: The fields and hops that its rules' filters have named, by mapper and name.
+    rule_attributes: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
     def name(self) -> str:

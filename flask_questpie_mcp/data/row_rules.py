@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import sqlalchemy as sa
@@ -9,15 +10,16 @@ from sqlalchemy.orm import QueryableAttribute
 
 from ..auth.rules import evaluate
 from ..context import Context
-from ..errors import logger
+from ..errors import ToolError, logger
 from .entities import Entity
+from .rule_filters import filter_condition
 from .sql_conditions import UnsafeCondition, checked_condition
 
 #: The rows that a rule admits: all, none, or those that meet a condition.
 Verdict = sa.ColumnElement[bool] | bool
 
 #: What a row rule may return, besides a bool.
-_RESULT_TYPES = (sa.ColumnElement, QueryableAttribute)
+_RESULT_TYPES = (sa.ColumnElement, QueryableAttribute, Mapping)
 
 
 def verdict(entity: Entity, action: str, ctx: Context) -> Verdict:
@@ -46,5 +48,13 @@ def _to_verdict(result: Any, entity: Entity, ctx: Context) -> Verdict:
     """Convert each form of result. Every row rule's result passes through here."""
     if isinstance(result, bool):
         return result
+
+    if isinstance(result, Mapping):
+        dialect = ctx.db_session.get_bind(entity.mapper).dialect
+
+        try:
+            return filter_condition(result, entity, dialect)
+        except ToolError as error:
+            raise UnsafeCondition(f"an invalid filter ({error.message})") from None
 
     return checked_condition(result, entity.mapper)

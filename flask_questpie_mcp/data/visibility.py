@@ -6,7 +6,7 @@ knows only the fields in it, so a hidden field is as unknown as one that never e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -16,9 +16,11 @@ from sqlalchemy.orm import Session
 
 from ..auth.rules import passes
 from ..context import Context
-from ..errors import ToolError, suggest
+from ..errors import ToolError
 from .entities import Entity, Relation, hides
 from .fields import Field
+from .input_errors import invalid as invalid
+from .input_errors import unknown as unknown
 from .row_rules import Verdict, verdict
 
 
@@ -148,17 +150,3 @@ class View:
             self._connected = session, session.get_bind(self.entity.mapper).dialect
 
         return self._connected
-
-
-def invalid(path: str, message: str) -> ToolError:
-    return ToolError(f"{path}: {message}", "invalid_input")
-
-
-def unknown(noun: str, name: object, known: Collection[str], path: str) -> ToolError:
-    """The error for a name that is not among the ones that the caller may know."""
-    offer = suggest(name, known)
-
-    if not offer and 0 < len(known) <= 40:
-        offer = f" Use one of: {', '.join(known)}."
-
-    return invalid(path, f"Unknown {noun} {str(name)[:64]!r}.{offer}")

@@ -1,0 +1,106 @@
+"""One step of a filter across a relationship, as an ``EXISTS`` subquery.
+
+Each hop selects the related model under its own name. On an alias, a rule's condition
+would cross-join, and the app's ``with_loader_criteria`` would be skipped. Where the
+join needs an alias, that alias is matched to the model by its key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Mapper, RelationshipProperty, aliased
+
+from .db.comparisons import Condition
+
+_ONE: sa.ColumnElement[Any] = sa.literal_column("1")
+
+
+@dataclass(frozen=True)
+class Alias:
+    """An aliased model. Its depth keeps it apart from the aliases around it."""
+
+    entity: Any
+    depth: int
+
+    def matches(self, *conditions: Condition) -> Condition:
+        """Whether the aliased row meets conditions that name the model itself."""
+        mapper = sa.inspect(self.entity).mapper
+        model = mapper.class_
+        key = [mapper.get_property_by_column(c).key for c in mapper.primary_key]
+        same = [getattr(model, name) == getattr(self.entity, name) for name in key]
+        rows = sa.select(_ONE).select_from(model).where(*same, *conditions)
+        return rows.correlate(self.entity).exists()
+
+
+@dataclass(frozen=True, eq=False)
+class Hop:
+    """A relationship, followed from ``near``, which may have inherited it."""
+
+    near: Mapper[Any]
+    relationship: RelationshipProperty[Any]
+    _aliases: dict[int, Alias] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def far(self) -> Mapper[Any]:
+        return self.relationship.mapper
+
+    @property
+    def many(self) -> bool:
+        return bool(self.relationship.uselist)
+
+    def target(self, source: Alias | None) -> Alias | None:
+        """Return the related rows' alias. ``None`` stands for the model itself."""
+        if source is None and self._is_direct:
+            return None
+
+        depth = source.depth + 1 if source else 0
+
+        if depth not in self._aliases:
+            entity = aliased(self.relationship.entity.entity, flat=True)
+            self._aliases.setdefault(depth, Alias(entity, depth))
+
+        return self._aliases[depth]
+
+    def exists(
+        self, source: Alias | None, visible: Sequence[Condition], *wanted: Condition
+    ) -> Condition:
+        """Whether a related row meets the conditions. It is never unknown.
+
+        :param visible: Conditions that name the related model.
+        :param wanted: Conditions that name :meth:`target`.
+        """
+        near = source.entity if source else self.near.class_
+        far, join = self.far.class_, getattr(near, self.relationship.key)
+
+        if (target := self.target(source)) is not None:
+            far, join = target.entity, join.of_type(target.entity)
+            visible = [target.matches(*visible)]
+
+        # Not 'any' or 'has'. On SQLAlchemy 2.0 they skip the app's loader criteria, and
+        # on an alias they test the wrong row's discriminator.
+        rows = sa.select(_ONE).select_from(far).correlate(near)
+        return rows.where(join.expression, *visible, *wanted).exists()
+
+    @cached_property
+    def _is_direct(self) -> bool:
+        """Whether the related model can be joined to without an alias."""
+        return (
+            not self.relationship.entity.is_aliased_class
+            and _is_plain(self.near)
+            and _is_plain(self.far)
+            and set(self.near.tables).isdisjoint(self.far.tables)
+        )
+
+
+def _is_plain(mapper: Mapper[Any]) -> bool:
+    """Whether selecting the model selects its own tables, under their own names."""
+    return (
+        mapper.selectable is mapper.persist_selectable
+        and isinstance(mapper.local_table, sa.Table)
+        and not mapper.concrete
+    )

@@ -1,0 +1,21 @@
+"""Errors that name the argument at fault."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from ..errors import ToolError, suggest
+
+
+def invalid(path: str, message: str) -> ToolError:
+    return ToolError(f"{path}: {message}", "invalid_input")
+
+
+def unknown(noun: str, name: object, known: Collection[str], path: str) -> ToolError:
+    """The error for a name that is not among the ones that the caller may know."""
+    offer = suggest(name, known)
+
+    if not offer and 0 < len(known) <= 40:
+        offer = f" Use one of: {', '.join(known)}."
+
+    return invalid(path, f"Unknown {noun} {str(name)[:64]!r}.{offer}")
