@@ -1,4 +1,4 @@
-"""Permits, flags and messages that calls share."""
+"""Permits, counters, records and messages that calls share, in memory or Redis."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .memory import MemoryStore
 
 
 def open_store(settings: Settings) -> Store:
-    """The store that the config names. It connects to nothing until it is used."""
+    """Return the configured store. It doesn't connect until it is used."""
     uri = (settings.storage_uri or "memory://").strip()
 
     if uri == "memory://":

@@ -1,4 +1,4 @@
-"""Who listens to what, within one process."""
+"""The listeners of each topic, within one process."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ class Listeners:
         return bool(self._topics)
 
     def add(self, topic: str, listener: Listener) -> Callable[[], None]:
-        """Gives the function that removes the listener."""
-        ticket = object()
+        """Add a listener, and return a function that removes it."""
+        key = object()
 
         def remove() -> None:
             with self._lock:
                 listeners = self._topics.get(topic, {})
 
-                if listeners.pop(ticket, None) is not None and not listeners:
+                if listeners.pop(key, None) is not None and not listeners:
                     del self._topics[topic]
 
         with self._lock:
-            self._topics.setdefault(topic, {})[ticket] = listener
+            self._topics.setdefault(topic, {})[key] = listener
 
         return remove
 
@@ -37,18 +37,19 @@ class Listeners:
         with self._lock:
             listeners = list(self._topics.get(topic, {}).values())
 
-        _tell(listeners, message)
+        _notify(listeners, message)
 
     def report_gap(self) -> None:
+        """Tell every listener that messages may have been lost."""
         with self._lock:
             listeners = [
                 each for topic in self._topics.values() for each in topic.values()
             ]
 
-        _tell(listeners, None)
+        _notify(listeners, None)
 
 
-def _tell(listeners: Iterable[Listener], message: bytes | None) -> None:
+def _notify(listeners: Iterable[Listener], message: bytes | None) -> None:
     for listener in listeners:
         try:
             listener(message)

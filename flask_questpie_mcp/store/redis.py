@@ -1,4 +1,4 @@
-"""The store that joins many processes."""
+"""The store that many processes share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..settings import Settings
 from .base import Listener
 from .channel import Channel
 from .leases import Leases
-from .link import Link
+from .redis_client import RedisClient
 
 # Each key is a window; the arguments are each window's calls and milliseconds.
 _THROTTLE = """
@@ -39,12 +39,14 @@ if ARGV[1] ~= '' then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
 
 class RedisStore:
     def __init__(self, uri: str, settings: Settings) -> None:
-        link = self._link = Link(uri)
+        client = self._client = RedisClient(uri)
         app = sha256(msgspec.json.encode([settings.name, settings.public_url]))
         prefix = self._prefix = f"questpie-mcp:v1:{app.hexdigest()[:16]}"
-        self._leases = PerProcess(lambda: Leases(link))
+        self._leases = PerProcess(lambda: Leases(client))
         # Channels, unlike keys, are shared by all of a server's databases.
-        self._channel = PerProcess(lambda: Channel(link, f"{prefix}:{link.database}"))
+        self._channel = PerProcess(
+            lambda: Channel(client, f"{prefix}:{client.database}")
+        )
         self._windows: list[tuple[int, int]] = []
 
         if settings.rate_limit:
@@ -54,7 +56,7 @@ class RedisStore:
             self._windows = [(rate.amount, rate.get_expiry() * 1000) for rate in rates]
 
     def acquire(self, bucket: str, limit: int) -> Callable[[], None] | None:
-        return self._leases.get().take(f"{self._prefix}:permits:{bucket}", limit)
+        return self._leases.get().acquire(f"{self._prefix}:permits:{bucket}", limit)
 
     def throttle(self, bucket: str) -> float | None:
         if not self._windows:
@@ -62,11 +64,11 @@ class RedisStore:
 
         keys = [f"{self._prefix}:rate:{n}/{ms}:{bucket}" for n, ms in self._windows]
         sizes = [number for window in self._windows for number in window]
-        left = self._link.run("EVAL", _THROTTLE, len(keys), *keys, *sizes)
+        left = self._client.execute("EVAL", _THROTTLE, len(keys), *keys, *sizes)
         return None if left is None else float(left / 1000)
 
     def read(self, key: str) -> Mapping[str, str]:
-        reply = self._link.run("HGETALL", f"{self._prefix}:record:{key}")
+        reply = self._client.execute("HGETALL", f"{self._prefix}:record:{key}")
         texts = [each.decode(errors="surrogatepass") for each in reply]
         return dict(zip(texts[::2], texts[1::2], strict=True))
 
@@ -78,7 +80,9 @@ class RedisStore:
         for name, value in fields.items():
             arguments += ("delete", name, "") if value is None else ("set", name, value)
 
-        self._link.run("EVAL", _WRITE, 1, f"{self._prefix}:record:{key}", *arguments)
+        self._client.execute(
+            "EVAL", _WRITE, 1, f"{self._prefix}:record:{key}", *arguments
+        )
 
     def publish(self, topic: str, message: bytes) -> None:
         self._channel.get().publish(topic, message)

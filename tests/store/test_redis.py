@@ -15,7 +15,7 @@ from flask_questpie_mcp import (
     public_error_code,
 )
 from tests.support.apps import make_app
-from tests.support.redis import redis_server
+from tests.support.redis import redis_server, reserve_port
 from tests.support.servers import ROOT
 from tests.support.wire import LEGACY, Wire
 
@@ -138,6 +138,43 @@ def test_password_and_socket(tmp_path_factory, caplog):
 
     assert "invalid username-password" in caplog.text
     assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("address", "code"),
+    [
+        ("127.0.0.1:{port}?ssl_ca_certs={certificate}", None),
+        ("127.0.0.1:{port}?ssl_cert_reqs=none", None),
+        ("127.0.0.1:{port}", "busy"),
+        ("localhost:{port}?ssl_ca_certs={certificate}", "busy"),
+        ("localhost:{port}?ssl_ca_certs={certificate}&ssl_check_hostname=false", None),
+    ],
+)
+def test_tls(tls_redis, address, code):
+    """The certificate and its host name are checked, unless the URI turns that off."""
+    app, _ = worker(f"rediss://{address.format(**tls_redis)}")
+    assert public_error_code(Wire(app).call("ping")) == code
+
+
+@pytest.fixture(scope="module")
+def tls_redis(tmp_path_factory):
+    """A Redis with a self-signed certificate for 127.0.0.1."""
+    path = tmp_path_factory.mktemp("tls")
+    certificate, key = path / "certificate.pem", path / "key.pem"
+    subprocess.run(
+        "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+        " -subj /CN=redis -addext subjectAltName=IP:127.0.0.1".split()
+        + ["-keyout", key, "-out", certificate],
+        check=True,
+        capture_output=True,
+    )
+
+    with reserve_port() as reservation:
+        port = reservation.getsockname()[1]
+        files = ["--tls-cert-file", certificate, "--tls-key-file", key]
+
+        with redis_server("--tls-port", str(port), "--tls-auth-clients", "no", *files):
+            yield {"port": port, "certificate": certificate}
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,20 @@ import pytest
 import redis
 
 
+def reserve_port():
+    """A socket that is bound but not listening, which keeps a port free for Redis."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
 class RedisServer:
     def __init__(self, directory, options):
         self._options = ["--bind", "127.0.0.1", "--save", "", "--dir", directory]
         self._options += options
         self._process = None
-        # Bound but not listening, this keeps the port ours while Redis is stopped.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
+        self._reservation = reserve_port()
         self.port = self._reservation.getsockname()[1]
         self.uri = f"redis://127.0.0.1:{self.port}/0"
 

@@ -1,7 +1,8 @@
-"""Commands to Redis that end quickly, whatever state it is in.
+"""A Redis client whose commands fail fast, whatever state Redis is in.
 
 redis-py's pool takes locks that are wrong for a process that forks or is patched after
-it was made, and its client retries for many seconds. So only its connections are used.
+it was created, and its client retries for many seconds. So only its connections are
+used.
 """
 
 from __future__ import annotations
@@ -20,31 +21,31 @@ from ..errors import ConfigurationError, ToolError, logger
 #: within two seconds.
 TIMEOUT_SECONDS = 0.75
 
-#: How long commands fail without trying, once one has failed.
-REST_SECONDS = 0.5
+#: After a failure, commands fail for this long without being sent.
+BACKOFF_SECONDS = 0.5
 
 #: What a command can raise.
-FAILURES = (redis.RedisError, OSError)
+REDIS_ERRORS = (redis.RedisError, OSError)
 
 
 def unavailable() -> ToolError:
     return ToolError("The server can't reach its store. Try again shortly.", "busy")
 
 
-class Link:
+class RedisClient:
     def __init__(self, uri: str) -> None:
-        self._idle: PerProcess[_Idle] = PerProcess(_Idle)
+        self._idle: PerProcess[_Pool] = PerProcess(_Pool)
         self._idle_by_thread = PerProcess(native_local)
-        self._rest_until: float | None = None
+        self._retry_at: float | None = None
 
         try:
-            stated = parse_url(uri)  # type: ignore[no-untyped-call]
-            self._class = stated.pop("connection_class", redis.Connection)
+            options = parse_url(uri)  # type: ignore[no-untyped-call]
+            self._class = options.pop("connection_class", redis.Connection)
             self._options = {
                 "socket_timeout": TIMEOUT_SECONDS,
                 "socket_connect_timeout": TIMEOUT_SECONDS,
-                **({"ssl_check_hostname": True} if uri.startswith("rediss") else {}),
-                **stated,
+                **(_tls_defaults(options) if uri.startswith("rediss") else {}),
+                **options,
                 "protocol": 2,
                 "decode_responses": False,
                 "encoding_errors": "surrogatepass",
@@ -59,40 +60,40 @@ class Link:
             ) from None
 
     def new_connection(self) -> Any:
-        """A connection of the caller's own, which opens when it is first used."""
+        """Return an unpooled connection. It connects when it is first used."""
         return self._class(**self._options)
 
     @property
-    def resting(self) -> bool:
+    def backing_off(self) -> bool:
         """Whether a command would fail now without being sent."""
-        until = self._rest_until
+        until = self._retry_at
         return until is not None and monotonic() < until
 
-    def run(self, *command: str | bytes | int) -> Any:
-        """Give a command's reply, or raise ``busy``. The command may be sent twice."""
-        if self._rest_until is not None:
-            if self.resting:
+    def execute(self, *command: str | bytes | int) -> Any:
+        """Return a command's reply, or raise ``busy``. It may be sent twice."""
+        if self._retry_at is not None:
+            if self.backing_off:
                 raise unavailable()
 
             # One caller finds out whether Redis is back. The others don't wait for it.
-            self._rest_until = monotonic() + 2 * TIMEOUT_SECONDS
+            self._retry_at = monotonic() + 2 * TIMEOUT_SECONDS
 
         try:
             reply = self._send(command)
         except redis.ResponseError as error:
             # Such as a write when memory is full. Other commands may still work.
             logger.error("Redis refused a command, so the call is busy: %s", error)
-            self._rest_until = None
+            self._retry_at = None
             raise unavailable() from None
-        except FAILURES as error:
-            if self._rest_until is None:
+        except REDIS_ERRORS as error:
+            if self._retry_at is None:
                 logger.error("Redis failed, so calls are busy: %s", error)
 
-            self._rest_until = monotonic() + REST_SECONDS
+            self._retry_at = monotonic() + BACKOFF_SECONDS
             raise unavailable() from None
 
-        if self._rest_until is not None:
-            self._rest_until = None
+        if self._retry_at is not None:
+            self._retry_at = None
             logger.warning("Redis answers again.")
 
         return reply
@@ -103,13 +104,13 @@ class Link:
         try:
             connection = idle.pop()
         except IndexError:
-            return _exchange(self.new_connection(), command, idle)
+            return _round_trip(self.new_connection(), command, idle)
 
         try:
-            return _exchange(connection, command, idle)
+            return _round_trip(connection, command, idle)
         except redis.ConnectionError:
-            # Closed while it lay idle, which says nothing of Redis as it is now.
-            return _exchange(connection, command, idle)
+            # Redis may have closed the connection while it was idle. Reconnect.
+            return _round_trip(connection, command, idle)
 
     def _idle_connections(self) -> list[Any]:
         if not is_patched():
@@ -120,8 +121,14 @@ class Link:
         return own
 
 
-class _Idle:
-    """Connections between uses, which are closed in good order when the app goes."""
+def _tls_defaults(options: dict[str, Any]) -> dict[str, Any]:
+    # redis-py 5 doesn't check the host name by default, and if asked to, it fails
+    # where the URI turns off certificate checks.
+    return {"ssl_check_hostname": options.get("ssl_cert_reqs") != "none"}
+
+
+class _Pool:
+    """Idle connections. They are closed when the app is garbage collected."""
 
     def __init__(self) -> None:
         self.connections: list[Any] = []
@@ -133,7 +140,7 @@ def _disconnect(connections: list[Any]) -> None:
         connection.disconnect()
 
 
-def _exchange(connection: Any, command: tuple[object, ...], idle: list[Any]) -> Any:
+def _round_trip(connection: Any, command: tuple[object, ...], idle: list[Any]) -> Any:
     try:
         connection.send_command(*command)
 
