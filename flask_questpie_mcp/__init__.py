@@ -13,7 +13,7 @@ if _t.TYPE_CHECKING:
     from .context import Answer, Context, Principal
     from .errors import ConfigurationError, ToolError, public_error_code
     from .extension import QuestpieMCP
-    from .schema.raw import JSONSchema
+    from .schema.json_schema import JSONSchema
     from .server.diagnostics import Diagnostic
     from .transports.workload.authorization import Grant, Workload
 
@@ -40,7 +40,7 @@ _MODULES = {
     "Context": ".context",
     "Diagnostic": ".server.diagnostics",
     "Grant": ".transports.workload.authorization",
-    "JSONSchema": ".schema.raw",
+    "JSONSchema": ".schema.json_schema",
     "Principal": ".context",
     "QuestpieMCP": ".extension",
     "Signal": ".cancellation",

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from flask import g
+from marshmallow import Schema, fields
 from sqlalchemy import Engine
 from sqlalchemy.orm import Session
 from sqlalchemy.pool import QueuePool
+from werkzeug.local import LocalProxy
 
 
 def max_overflow(pool: QueuePool) -> int:
@@ -61,3 +64,43 @@ def smorest_parameters(view: object) -> list[dict[str, Any]]:
     doc = getattr(view, "_apidoc", {})
     pagination = [doc["pagination"]["parameters"]] if "pagination" in doc else []
     return [*doc.get("arguments", {}).get("parameters", ()), *pagination]
+
+
+def schema_hooks(schema: Schema) -> set[str]:
+    """Return the kinds of hook that a marshmallow schema has, such as ``pre_load``."""
+    return {kind for kind, hooks in schema._hooks.items() if hooks}
+
+
+def remove_hooks(schema: Schema, kind: str) -> None:
+    """Turn off one kind of hook on this instance. Its class keeps them."""
+    hooks = schema._hooks.copy()
+    hooks[kind] = []
+    schema._hooks = hooks
+
+
+def validated_fields(schema: Schema) -> set[str]:
+    """Return the fields that ``validates`` and ``validates_schema`` hooks receive."""
+    if schema._hooks.get("validates_schema"):
+        return set(schema.fields)
+
+    return {
+        name
+        for _, _, options in schema._hooks.get("validates", ())
+        for name in options.get("field_names") or [options["field_name"]]
+    }
+
+
+def built_nested_schema(field: object) -> Schema | None:
+    """Return a ``Nested`` field's schema if it exists, without building it."""
+    return field._schema if isinstance(field, fields.Nested) else None
+
+
+def defer_nested_schema(field: fields.Nested, build: Callable[[], Schema]) -> None:
+    """Replace a ``Nested`` field's schema with one that is built on first use."""
+    field._schema = LocalProxy(cache(build))  # type: ignore[assignment]
+
+
+def overrides_deserialize(field: fields.Field[Any]) -> bool:
+    """Return whether a field is loaded by anything but a built-in field's code."""
+    method = type(field)._deserialize
+    return method is fields.Field._deserialize or method.__module__ != fields.__name__

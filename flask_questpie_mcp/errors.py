@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from typing import Any
 
 
@@ -87,10 +87,27 @@ def new_correlation_id() -> str:
 
 
 def suggest(name: object, known: Iterable[str]) -> str:
-    """A sentence, led by a space, that offers the nearest name; or nothing."""
+    """Return " Did you mean ...?" if the name looks like a typo, or else ``""``.
+
+    Apart from case and punctuation, one character may differ, or two in a long name.
+    ``comments_delete`` is similar to ``comments_create``, but is not a typo for it.
+    """
     # Matching is quadratic, and the name may come from a caller.
-    matches = get_close_matches(str(name)[:100], list(known), n=1)
-    return f" Did you mean {matches[0]!r}?" if matches else ""
+    typed = _letters(str(name)[:100])
+    names = {_letters(each): each for each in known}
+
+    for match in get_close_matches(typed, names, cutoff=0.65) if typed else ():
+        blocks = SequenceMatcher(None, match, typed).get_matching_blocks()
+        length = max(len(match), len(typed))
+
+        if length - sum(block.size for block in blocks) <= (1 if length < 12 else 2):
+            return f" Did you mean {str.__str__(names[match])!r}?"
+
+    return ""
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.casefold()))
 
 
 def public_error_code(value: object) -> str | None:

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 import flask_login
 import flask_smorest
 import flask_sqlalchemy_lite
+import marshmallow as ma
 import pytest
 import sqlalchemy as sa
 from flask import Flask, session
@@ -91,3 +92,61 @@ def test_smorest_parameters():
     body, page = compat.smorest_parameters(view)
     assert (body["in"], body["schema"], page["in"]) == ("json", schema, "query")
     assert compat.smorest_parameters(lambda: None) == []
+
+
+class Hooked(ma.Schema):
+    a = ma.fields.Integer()
+    b = ma.fields.Nested(lambda: Hooked())
+
+    @ma.validates("a")
+    def check(self, value, **kwargs):
+        pass
+
+    @ma.post_load
+    def build(self, data, **kwargs):
+        return "built"
+
+
+def test_schema_hooks():
+    assert compat.schema_hooks(Hooked()) == {"validates", "post_load"}
+    assert compat.schema_hooks(ma.Schema()) == set()
+
+
+def test_remove_hooks():
+    """Only the one instance loses its hooks."""
+    schema = Hooked()
+    compat.remove_hooks(schema, "post_load")
+    assert schema.load({"a": 1}) == {"a": 1}
+    assert Hooked().load({"a": 1}) == "built"
+
+
+def test_validated_fields():
+    class Whole(Hooked):
+        @ma.validates_schema
+        def check_all(self, data, **kwargs):
+            pass
+
+    assert compat.validated_fields(Hooked()) == {"a"}
+    assert compat.validated_fields(Whole()) == {"a", "b"}
+
+
+def test_built_nested_schema():
+    field = Hooked().fields["b"]
+    assert compat.built_nested_schema(field) is None
+    assert field.schema is compat.built_nested_schema(field)
+
+
+def test_defer_nested_schema():
+    field, schemas = ma.fields.Nested(ma.Schema), [Hooked()]
+    compat.defer_nested_schema(field, schemas.pop)
+    assert schemas
+    assert field.deserialize({"a": 1}) == field.deserialize({"a": 2}) == "built"
+
+
+def test_overrides_deserialize():
+    class Upper(ma.fields.String):
+        def _deserialize(self, value, *args, **kwargs):
+            return value.upper()
+
+    assert compat.overrides_deserialize(Upper())
+    assert not compat.overrides_deserialize(ma.fields.Email())

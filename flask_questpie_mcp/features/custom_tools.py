@@ -59,7 +59,7 @@ def custom_tool(
             name=name,
             access=access,
             normalize=arguments.normalize,
-            load=lambda given, ctx: arguments.load(given),
+            load=lambda given, ctx: arguments.load_normalized(given),
             handler=handler,
             render=partial(render, output=output),
             read_only=bool(options.read_only),

@@ -7,25 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import mcp_types
-from marshmallow import fields
 
 from ..auth.rules import Access
 from ..context import Context
 from ..errors import ConfigurationError, failure
 from ..schema.arguments import Input
-from ..schema.structure import members
 from ..settings import Settings
 from .completion import Completers, completion
 from .custom_tools import Handler, check_handler
 from .operation import Arguments, Operation, Result
 from .results import text_block
 from .tools import to_wire, without_none
-
-#: These may be advertised as plain strings, but are not free text.
-_WRITTEN_AS_TEXT = (
-    *(fields.Decimal, fields.IP, fields.IPInterface),
-    *(fields.Date, fields.Time, fields.DateTime),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,14 +86,14 @@ def prompt(
     # A host's form sends "" for what was left blank, which only free text can mean.
     never_blank = {
         key
-        for key, each in properties.items()
-        if "string" not in each.get("type", "string")
-        or each.keys() & {"enum", "format"}
+        for key, each in schema.exact_schema.get("properties", {}).items()
+        if isinstance(each, dict)
+        and (
+            "string" not in each.get("type", "string")
+            or each.keys() & {"enum", "format"}
+            or schema.adapter.parses_text(key)
+        )
     }
-
-    if schema.schema is not None:
-        loaded = members(schema.schema, "load")
-        never_blank |= {m.key for m in loaded if isinstance(m.field, _WRITTEN_AS_TEXT)}
 
     def normalize(given: Arguments) -> Arguments:
         return schema.normalize(
@@ -114,7 +106,7 @@ def prompt(
             name=name,
             access=access,
             normalize=normalize,
-            load=lambda given, ctx: schema.load(given),
+            load=lambda given, ctx: schema.load_normalized(given),
             handler=handler,
             render=_render,
             read_only=True,

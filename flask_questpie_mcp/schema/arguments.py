@@ -1,122 +1,92 @@
-"""Reading and validating the arguments of a call."""
+"""Normalize, validate and load the arguments of a call, for any kind of schema."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
-from itertools import chain
 from typing import Any
 
-from marshmallow import Schema, ValidationError
-
 from ..errors import ConfigurationError, ToolError
-from .export import as_schema, export_schema
-from .flat import FlatLoader, flat_loader
-from .normalize import field_reader, schema_reader
-from .problems import explain, refusal
-from .raw import JSONSchema, Validator
-from .raw_readers import raw_reader
-from .readers import Problems
-from .structure import Field
+from .adapters import adapt
+from .coercion import Problem, Problems
+from .marshmallow import load_field as load_field
+from .marshmallow import normalize_field as normalize_field
+from .marshmallow.messages import flatten_messages
+from .problems import input_error
+from .profile import portable_enums
 from .values import decode_text as decode_text
 
 
-class Input:
-    """The arguments that something takes.
+class InvalidArguments(dict[str, Any]):
+    """Normalized arguments, with the problems that coercing them found.
 
-    :param spec: A marshmallow schema or its class, a dict of fields, a
-        :class:`JSONSchema`, or ``None`` for no arguments.
+    They are reported when the arguments are loaded, together with the schema's own, so
+    that none of the app's code runs before the budgets and authorization are checked.
+    """
+
+    def __init__(self, arguments: dict[str, Any], problems: Problems) -> None:
+        super().__init__(arguments)
+        self.problems = problems
+
+
+class Input:
+    """The arguments of a tool, prompt, route or question.
+
+    :param spec: Any kind of schema, or ``None`` for no arguments.
     :param where: Starts the message of a :class:`ConfigurationError`.
     """
 
     def __init__(self, spec: Any, where: str) -> None:
         self.where = where
-        self.schema: Schema | None = None
-        self._load_flat: FlatLoader | None = None
+        self.adapter = adapt(spec, where)
+        #: The JSON Schema with every ``enum``, whether or not it is portable.
+        self.exact_schema = exact = self.adapter.describe("load")
+        #: The JSON Schema to advertise.
+        self.json_schema = exact if self.adapter.verbatim else portable_enums(exact)
+        self._coerce = self.adapter.coercer()
 
-        if isinstance(spec, JSONSchema):
-            self.json_schema = spec.schema
-            self._validator = Validator(spec.schema, where)
-            self._read = raw_reader(spec.schema)
-        else:
-            self.schema = as_schema(spec, where)
-            self.json_schema = export_schema(self.schema, "load", where)
-            self._read = schema_reader(self.schema)
-            self._load_flat = flat_loader(self.schema)
-
-        if self.json_schema.get("type") != "object":
+        if exact.get("type") != "object":
             raise ConfigurationError(
                 f"{where} must describe an object, since arguments have names. Put a"
                 ' list under a name, or state "type": "object" in a JSONSchema.'
             )
 
     def normalize(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The JSON that was meant. It is the same object if nothing had to change."""
-        meant: dict[str, Any] = self._read(given, (), [])
-        return meant
+        """Coerce arguments. Return the same object if nothing had to change."""
+        problems: Problems = []
+        arguments: dict[str, Any] = self._coerce(given, (), problems)
+        return InvalidArguments(arguments, problems) if problems else arguments
+
+    def load_normalized(self, arguments: dict[str, Any]) -> Any:
+        """Load the object that :meth:`normalize` returned. Don't pass a copy."""
+        if isinstance(arguments, InvalidArguments):
+            raise input_error(self.problems(arguments, arguments.problems))
+
+        return self.adapter.load(arguments)
 
     def load(self, given: dict[str, Any]) -> Any:
-        """What the handler receives."""
-        if self._load_flat and (loaded := self._load_flat(given)) is not None:
-            return loaded
+        """Normalize and load arguments, or raise ``invalid_input``."""
+        return self.load_normalized(self.normalize(given))
 
-        problems: Problems = []
-        given = self._read(given, (), problems)
+    def problems(self, arguments: dict[str, Any], known: Problems) -> Iterator[Problem]:
+        """Validate normalized arguments without loading them.
 
-        if self.schema is None or problems:
-            self._check(given, problems)
-            return given
+        :param known: The problems that normalizing found. They are yielded first.
+        """
+        if not known:
+            yield from self.adapter.validate(arguments)
+            return
 
-        try:
-            return self.schema.load(given)
-        except ValidationError as e:
-            raise refusal(explain(e.messages, self.schema, given)) from None
+        yield from known
+        paths = {path for path, _ in known}
 
-    def validate(self, given: dict[str, Any]) -> None:
-        """Refuse what :meth:`load` would, without the schema's ``post_load`` hooks."""
-        problems: Problems = []
-        self._check(self._read(given, (), problems), problems)
-
-    def _check(self, given: dict[str, Any], problems: Problems) -> None:
-        if self.schema is None:
-            if problems := self._validator.problems(given):
-                raise refusal(problems)
-        elif problems:
-            messages = {}
-
-            # Tell all at once, unless what the reader found also trips marshmallow.
-            with suppress(ArithmeticError, TypeError, ValueError):
-                messages = self.schema.validate(given)
-
-            told = {path for path, _ in problems}
-            others = explain(messages, self.schema, given)
-            raise refusal(chain(problems, (p for p in others if p[0] not in told)))
-        elif messages := self.schema.validate(given):
-            raise refusal(explain(messages, self.schema, given))
-
-
-# Filters read many values by the same few fields.
-_reader_of = lru_cache(maxsize=1024)(field_reader)
-
-
-def normalize_field(field: Field, value: Any) -> Any:
-    return _reader_of(field)(value, (), [])
-
-
-def load_field(field: Field, value: Any, path: str) -> Any:
-    """Normalise and load one value, which errors place at ``path``."""
-    problems: Problems = []
-    value = _reader_of(field)(value, (path,), problems)
-
-    if problems:
-        raise refusal(problems)
-
-    try:
-        return field.deserialize(value)
-    except ValidationError as e:
-        raise refusal(explain(e.messages, field, value, (path,))) from None
+        # A value that could not be coerced may make the schema itself raise.
+        with suppress(ArithmeticError, TypeError, ValueError):
+            yield from (
+                p for p in self.adapter.validate(arguments) if p[0] not in paths
+            )
 
 
 def invalid_input(messages: Any) -> ToolError:
-    """The error for messages that are nested as marshmallow nests them."""
-    return refusal(explain(messages))
+    """Return the error for messages that are nested as marshmallow nests them."""
+    return input_error(flatten_messages(messages))

@@ -1,15 +1,14 @@
-"""The form of a question: a flat object of text, numbers, booleans and choices."""
+"""The form of an elicitation: a flat object of text, numbers, booleans and choices."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
-
-from marshmallow import fields, validate
 
 from ..errors import ConfigurationError
 from .arguments import Input
-from .constraints import Node, advertised, types_of
-from .structure import Field, members, validators
+from .nodes import Labels, Node, describe_labels, types_of
+from .values import decode_text
 
 _COMMON = ("title", "description", "default")
 #: What a form can say of each type. The rest is enforced when the answer is loaded.
@@ -24,26 +23,99 @@ _FORMATS = ("email", "uri", "date", "date-time")
 
 
 def form_schema(form: Input) -> Node:
-    """The ``requestedSchema`` of an elicitation."""
-    properties = form.json_schema.get("properties", {})
+    """Return the ``requestedSchema`` of an elicitation."""
+    schema = form.exact_schema
+    controls = schema.get("properties", {})
 
-    if form.schema is None:
-        for key, node in properties.items():
-            if not _is_control(node):
-                raise _not_flat(form, key)
+    if not form.adapter.verbatim:
+        controls = {key: _control(form, key, node) for key, node in controls.items()}
+        schema = {"type": "object", "properties": {}, **_pick(schema, "required")}
 
-        return {**form.json_schema, "properties": properties}
+    for key, control in controls.items():
+        if not _is_control(control):
+            raise _not_flat(form, key)
 
-    controls = {}
+    return {**schema, "properties": controls}
 
-    for member in members(form.schema, "load"):
-        controls[member.key] = _control(properties[member.key], member.field)
 
-        if not _is_control(controls[member.key]):
-            raise _not_flat(form, member.key)
+def legacy_form(schema: Node) -> Node:
+    """Convert a ``requestedSchema`` to the controls of revision 2025-06-18.
 
-    required = _pick(form.json_schema, "required")
-    return {"type": "object", "properties": controls, **required}
+    A multi-select becomes one boolean for each choice, and a choice with titles uses
+    ``enumNames``. Pass the answer through :func:`legacy_answer`.
+    """
+    controls, checkboxes = {}, _checkboxes(schema)
+
+    for key, control in schema.get("properties", {}).items():
+        if key in checkboxes:
+            titles = _titles(control["items"], "anyOf")
+
+            for name, value in checkboxes[key].items():
+                controls[name] = {
+                    "type": "boolean",
+                    "title": f"{control.get('title', key)}: {titles[value]}",
+                    **_pick(control, "description"),
+                    "default": value in control.get("default", ()),
+                }
+        elif "oneOf" in control:
+            titles = _titles(control, "oneOf")
+            controls[key] = {k: v for k, v in control.items() if k != "oneOf"}
+            controls[key].update(enum=list(titles), enumNames=list(titles.values()))
+        else:
+            controls[key] = control
+
+    converted = {**schema, "properties": controls}
+
+    if "required" in schema:
+        converted["required"] = [k for k in schema["required"] if k not in checkboxes]
+
+    return converted
+
+
+def legacy_answer(schema: Node, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert an answer to ``legacy_form(schema)`` into an answer to ``schema``."""
+    answer = dict(content)
+
+    for key, names in _checkboxes(schema).items():
+        if answer.keys() & names.keys() or key in schema.get("required", ()):
+            default = schema["properties"][key].get("default", ())
+            ticked = [
+                value
+                for name, value in names.items()
+                if decode_text(answer.pop(name, value in default)) is True
+            ]
+            answer.setdefault(key, ticked)
+
+    return answer
+
+
+def _checkboxes(schema: Node) -> dict[str, dict[str, str]]:
+    """Return each multi-select's choices, by the names of their booleans."""
+    controls = schema.get("properties", {})
+    taken = set(controls)
+    found: dict[str, dict[str, str]] = {}
+
+    for key, control in controls.items():
+        if control.get("type") == "array":
+            found[key] = {}
+
+            for value in _titles(control["items"], "anyOf"):
+                name = f"{key}_{value}"
+
+                while name in taken:
+                    name += "_"
+
+                taken.add(name)
+                found[key][name] = value
+
+    return found
+
+
+def _titles(node: Node, keyword: str) -> dict[str, str]:
+    if keyword in node:
+        return {c["const"]: c.get("title", c["const"]) for c in node[keyword]}
+
+    return {value: value for value in node["enum"]}
 
 
 def _is_control(node: Any) -> bool:
@@ -62,7 +134,7 @@ def _not_flat(form: Input, key: str) -> ConfigurationError:
     )
 
 
-def _control(node: Node, field: Field) -> Node:
+def _control(form: Input, key: str, node: Node) -> Node:
     kind = next((kind for kind in _KEYWORDS if kind in types_of(node)), None)
 
     if kind is None:
@@ -76,49 +148,38 @@ def _control(node: Node, field: Field) -> Node:
     if kind == "array":
         items = node.get("items", {})
 
-        if isinstance(field, fields.List) and "enum" in items:
-            titles = _titles(items, field.inner, field.inner, field)
-            control["items"] = _choices(items, titles, "anyOf")
+        if "enum" in items:
+            control["items"] = _choices(items, form.adapter.labels(key, items), "anyOf")
 
         if "default" in control:
             control["default"] = [str(each) for each in control["default"]]
     elif "enum" in node and kind != "boolean":
-        titles = _titles(node, field, field)
+        titles = form.adapter.labels(key, node)
         control = {"type": "string", **_pick(node, *_COMMON, "enumNames")}
         control.update(_choices(node, titles, "oneOf"))
 
         if "default" in control:
             control["default"] = str(control["default"])
 
-        if titles:  # The export listed them in the description, for want of a keyword.
-            control.pop("description", None)
+        if titles:  # The export listed them in the description.
+            listed = describe_labels(titles)
 
-            if description := field.metadata.get("description"):
-                control["description"] = str(description)
+            if rest := control.pop("description", "").replace(listed, "").strip():
+                control["description"] = rest
     elif kind == "number" and isinstance(control.get("default"), str):
         control["default"] = float(control["default"])
 
     return control
 
 
-def _choices(node: Node, titles: dict[str, str], keyword: str) -> Node:
-    # A form's choices are strings. Reading the answer turns "1" back into 1.
+def _choices(node: Node, titles: Labels, keyword: str) -> Node:
+    # A form's choices are strings. Coercion turns "1" back into 1.
     values = [str(value) for value in node["enum"] if value is not None]
 
     if titles:
         return {keyword: [{"const": v, "title": titles.get(v, v)} for v in values]}
 
     return {"type": "string", "enum": values}
-
-
-def _titles(node: Node, field: Field, *validated: Field) -> dict[str, str]:
-    return {
-        str(advertised(node, field, choice)): str(label)
-        for holder in validated
-        for validator in validators(holder)
-        if isinstance(validator, validate.OneOf)
-        for choice, label in zip(validator.choices, validator.labels, strict=False)
-    }
 
 
 def _pick(node: Node, *keywords: str) -> Node:

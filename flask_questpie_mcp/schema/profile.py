@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from .constraints import Node, types_of
+from .nodes import Node, note, one_of, types_of
 
 MAX_SCHEMA_BYTES = 5000
 MAX_DESCRIPTION = 2048
@@ -32,10 +32,74 @@ _HOLDS_SCHEMAS = (
     *("items", "prefixItems", "additionalProperties", "propertyNames", "contains"),
     *("not", "if", "then", "else"),
 )
+_ANNOTATIONS = ("title", "description", "default", "examples", "deprecated")
+
+
+def portable_enums(node: Node) -> Node:
+    """Return a schema in which every ``enum`` holds strings, under ``type: string``.
+
+    Other choices move to the description, so validate against the original.
+    """
+    new = dict(node)
+
+    for keyword in _HOLDS_NAMED:
+        if keyword in node:
+            new[keyword] = {k: _portable(each) for k, each in node[keyword].items()}
+
+    # Under 'not' and 'if', allowing more values would change what the parent rejects.
+    for keyword in (node.keys() & _HOLDS_SCHEMAS) - {"not", "if"}:
+        new[keyword] = _portable(node[keyword])
+
+    # Alternatives that differed only in their choices now overlap.
+    if new.get("oneOf") != node.get("oneOf") and "anyOf" not in new:
+        new["anyOf"] = new.pop("oneOf")
+
+    if isinstance(excluded := node.get("not"), dict) and excluded.keys() == {"enum"}:
+        if all(isinstance(choice, str) for choice in excluded["enum"]):
+            new["not"] = {"type": "string", **excluded}
+        else:
+            del new["not"]
+            note(new, f"Not one of: {_list_choices(excluded['enum'])}.")
+
+    return _rewrite_enum(new) if "enum" in new and not _is_portable_enum(new) else new
+
+
+def _portable(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_portable(each) for each in value]
+
+    return portable_enums(value) if isinstance(value, dict) else value
+
+
+def _is_portable_enum(node: Node) -> bool:
+    return node.get("type") == "string" and all(type(c) is str for c in node["enum"])
+
+
+def _rewrite_enum(node: Node) -> Node:
+    node = one_of(node["enum"]) | node
+    choices = [choice for choice in node["enum"] if choice is not None]
+    types = types_of(node)
+
+    if "string" not in types or not choices or any(type(c) is not str for c in choices):
+        note(node, f"One of: {_list_choices(choices or node['enum'])}.")
+        del node["enum"]
+        return node
+
+    text = node | {"type": "string", "enum": choices}
+
+    if "null" not in types or None not in node["enum"]:
+        return text
+
+    annotations = {key: text.pop(key) for key in _ANNOTATIONS if key in text}
+    return {"anyOf": [text, {"type": "null"}], **annotations}
+
+
+def _list_choices(choices: list[Any]) -> str:
+    return ", ".join(msgspec.json.encode(choice).decode() for choice in choices)
 
 
 def portability_problems(definition: Mapping[str, Any]) -> list[str]:
-    """A sentence for each thing that some host refuses in a listed tool."""
+    """Return a sentence for each thing in a listed tool that some host rejects."""
     problems = []
 
     if not _TOOL_NAME.fullmatch(definition["name"]):
@@ -74,6 +138,12 @@ def _problems(root: Node, side: str) -> Iterator[str]:
         for keyword, fix in _REFUSED.items():
             if keyword in node:
                 yield f"has {keyword!r} {place}, which some hosts refuse: {fix}"
+
+        if "enum" in node and not _is_portable_enum(node):
+            yield (
+                f"has an 'enum' {place} that some hosts refuse: list only strings,"
+                " under 'type': 'string', and put other choices in the description"
+            )
 
         if isinstance(node.get("items"), list):
             yield f"has a list for 'items' {place}: use one schema"

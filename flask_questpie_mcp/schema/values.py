@@ -24,17 +24,25 @@ MAX_EXPONENT = 1000
 MAX_DEPTH = 64
 
 
-def to_json(value: Any, most: float = inf) -> Any:
-    """A copy made of dicts, lists, strings, finite numbers, booleans and ``None``.
+def to_json(value: Any, max_values: float = inf) -> Any:
+    """Return a copy made of dicts, lists, strings, numbers, booleans and ``None``.
 
-    :param most: How many values a result may have. Copying stops as it passes that.
+    :param max_values: Raise ``output_too_large`` on reaching more values than this.
     """
     scalar = _SCALARS.get(type(value))
-    return scalar(value) if scalar else _Copier(most).convert(value, 0)
+    return scalar(value) if scalar else _Copier(max_values).convert(value, 0)
+
+
+def encode_text(value: object) -> str:
+    """An ``enc_hook`` for msgspec, which does not encode subclasses of ``str``."""
+    if not isinstance(value, str):
+        raise TypeError(f"{type(value).__name__} is not JSON.")
+
+    return _text(value)
 
 
 def too_large(excess: str) -> ToolError:
-    """The error for a result that is past a budget."""
+    """Return the error for a result that exceeds a budget."""
     return ToolError(
         f"The result {excess}. Ask for less: fewer rows, fewer fields, or a narrower"
         " query.",
@@ -42,12 +50,12 @@ def too_large(excess: str) -> ToolError:
     )
 
 
-def too_many(most: float) -> str:
-    return f"has over {most} values (MCP_MAX_VALUE_NODES)"
+def too_many(max_values: float) -> str:
+    return f"has over {max_values} values (MCP_MAX_VALUE_NODES)"
 
 
 def decode_text(value: Any) -> Any:
-    """The JSON that a string holds, decoded once; anything else as it is."""
+    """Decode a string of JSON once. Return anything else unchanged."""
     if not isinstance(value, str):
         return value
 
@@ -58,10 +66,10 @@ def decode_text(value: Any) -> Any:
 
 
 class _Copier:
-    __slots__ = ("_count", "_most")
+    __slots__ = ("_count", "_max_values")
 
-    def __init__(self, most: float) -> None:
-        self._most = most
+    def __init__(self, max_values: float) -> None:
+        self._max_values = max_values
         self._count = 1
 
     def convert(self, value: Any, depth: int) -> Any:
@@ -79,8 +87,8 @@ class _Copier:
     def _enter(self, size: int, depth: int) -> None:
         self._count += size
 
-        if self._count > self._most:
-            raise too_large(too_many(self._most))
+        if self._count > self._max_values:
+            raise too_large(too_many(self._max_values))
 
         if depth > MAX_DEPTH and size:
             raise _too_deep()

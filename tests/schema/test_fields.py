@@ -60,7 +60,12 @@ FIELDS = [
     (fields.IPv6Interface(), STRING, "::1/64", ip.ip_interface("::1/64")),
     (fields.Enum(Color), {"enum": ["RED", "GREEN"]}, "RED", Color.RED),
     (fields.Enum(Color, by_value=True), {"enum": ["r", "g"]}, "r", Color.RED),
-    (fields.Enum(Level, by_value=fields.Integer), {"enum": [1, 2]}, 2, Level.HIGH),
+    (
+        fields.Enum(Level, by_value=fields.Integer),
+        {"type": "integer", "description": "One of: 1, 2."},
+        2,
+        Level.HIGH,
+    ),
     (fields.Constant("v1"), {"enum": ["v1"], "default": "v1"}, "v1", "v1"),
     (fields.Raw(), {}, {"a": [1]}, {"a": [1]}),
     (fields.List(fields.Integer), {"type": "array", "items": INTEGER}, [1], [1]),

@@ -177,7 +177,7 @@ def test_validating_does_not_transform():
     with pytest.raises(KeyError):
         arguments.load({})
 
-    arguments.validate({})
+    assert not list(arguments.problems({}, []))
 
 
 @pytest.mark.parametrize(

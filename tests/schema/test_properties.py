@@ -36,7 +36,7 @@ def cases():
 
         for _ in range(4):
             with suppress(generate.Unsatisfied):
-                found.append((given, result, generate.fitting(rng, given.json_schema)))
+                found.append((given, result, generate.fitting(rng, given.exact_schema)))
 
     assert len(found) > 3 * SCHEMAS
     return found
@@ -46,9 +46,10 @@ def test_what_fits_loads(cases):
     """Whatever fits an input schema's types and bounds loads."""
     for given, _, value in cases:
         try:
+            Draft202012Validator(given.json_schema).validate(value)
             given.load(value)
         except ToolError as e:
-            pytest.fail(f"{given.where}: {value} fits {given.json_schema}, but: {e}")
+            pytest.fail(f"{given.where}: {value} fits {given.exact_schema}, but: {e}")
 
 
 def test_every_dump_fits(cases):
@@ -75,7 +76,8 @@ def test_checks_agree_with_jsonschema(cases):
     verdicts = []
 
     for given, result, value in cases:
-        validator = Draft202012Validator(result.json_schema, format_checker=FORMATS)
+        exact = given.adapter.describe("dump")
+        validator = Draft202012Validator(exact, format_checker=FORMATS)
         dumped = result.dump(given.load(value))
 
         for _ in range(3):
@@ -102,7 +104,8 @@ def test_reading_is_safe_to_repeat(cases):
         meant = given.normalize(sent)
         assert sent == before
         assert json.loads(json.dumps(meant)) == meant
-        assert given.normalize(meant) is meant
+        again = given.normalize(meant)
+        assert again is meant or (again == meant and again.problems == meant.problems)
 
         # Anything but this error would reach the caller as 'internal'.
         with suppress(ToolError):

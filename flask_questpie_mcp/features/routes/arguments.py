@@ -1,21 +1,25 @@
 """One flat object of arguments, made from a route's path, query and body.
 
-Arguments are checked, but sent on as JSON, not as their schema loads them: the view
+Arguments are validated, then sent on as JSON. They are not loaded, because the view
 will load them itself, and no transform may run twice.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, validate
 
-from ...errors import ConfigurationError, ToolError, suggest
-from ...schema.arguments import Input, decode_text, invalid_input, load_field
-from ...schema.raw import JSONSchema
+from ...errors import ConfigurationError, suggest
+from ...schema.arguments import Input, InvalidArguments, decode_text
+from ...schema.coercion import Problem, Problems
+from ...schema.json_schema import JSONSchema
+from ...schema.marshmallow.messages import flatten_messages
+from ...schema.problems import MAX_PROBLEMS, input_error
 from ..operation import Arguments
 
 #: References are resolved from the root, so these must be moved there.
@@ -33,7 +37,7 @@ class Parts:
 
 
 class Layout:
-    """Knows to which part of the request each argument belongs."""
+    """Maps each argument to its part of the request."""
 
     def __init__(
         self,
@@ -104,56 +108,83 @@ class Layout:
         return merged | {"required": required} if required else merged
 
     def normalize(self, given: Arguments) -> Arguments:
-        mended = _omit(given, self._taken)
+        problems: Problems = []
+        arguments = _omit(given, self._taken)
 
         if self._body and not self._nested:
-            mended = self._body.normalize(mended)
+            arguments = _normalize(self._body, arguments, problems)
         elif self._body and "body" in given:
-            body = decode_text(given["body"])
-            mended["body"] = (
-                self._body.normalize(body) if isinstance(body, dict) else body
-            )
+            arguments["body"] = body = decode_text(given["body"])
+
+            if isinstance(body, dict):
+                arguments["body"] = _normalize(self._body, body, problems, "body")
 
         for each in filter(None, (*self._outside, self._clear)):
-            mended |= each.normalize(_pick(given, _names(each)))
+            arguments |= _normalize(each, _pick(given, _names(each)), problems)
 
-        return mended
+        return InvalidArguments(arguments, problems) if problems else arguments
 
     def split(self, given: Arguments, fixed: Collection[str]) -> Parts:
-        """Check the arguments, or raise ``invalid_input``."""
-        self._refuse_unknown(given, fixed)
-        path: dict[str, Any] = {}
+        """Split what :meth:`normalize` returned, or raise with all of its problems."""
+        known = given.problems if isinstance(given, InvalidArguments) else []
+        problems = list(self._unknown(given, fixed))
+        given = _omit(given, {path[0] for path, _ in problems})
+        path = self._read_path(given, fixed, known, problems)
         query: dict[str, Any] = {}
-
-        for key, field in self._variables.items():
-            if key in given:
-                path[key] = load_field(field, given[key], key)
-            elif key not in fixed:
-                raise invalid_input({key: ["Missing data for required field."]})
 
         for each in self._queries:
             own = {k: v for k, v in _pick(given, _names(each)).items() if v is not None}
-            _check(each, own)
+            problems += _validate(each, own, known)
             query |= own
 
-        return Parts(path, query, self._body and self._read_body(self._body, given))
+        body = self._body and self._read_body(self._body, given, known, problems)
 
-    def _refuse_unknown(self, given: Arguments, fixed: Collection[str]) -> None:
-        known = [key for key in self._names if key not in fixed]
+        if problems:
+            raise input_error(problems)
+
+        return Parts(path, query, body)
+
+    def _unknown(self, given: Arguments, fixed: Collection[str]) -> Iterator[Problem]:
+        names = [key for key in self._names if key not in fixed]
         is_open = (
             self._body is not None
             and not (self._nested or self._wrapped)
             and self._body.json_schema.get("additionalProperties") is not False
         )
+        unknown = (k for k in given if k in fixed or (k not in names and not is_open))
 
-        for key in given:
-            if key in fixed or (key not in known and not is_open):
-                raise invalid_input({key: [f"Unknown field.{suggest(key, known)}"]})
+        for index, key in enumerate(unknown):
+            hint = suggest(key, names) if index < MAX_PROBLEMS else ""
+            yield (key,), f"Unknown field.{hint}"
 
-    def _read_body(self, body: Input, given: Arguments) -> Any:
+    def _read_path(
+        self,
+        given: Arguments,
+        fixed: Collection[str],
+        known: Problems,
+        problems: Problems,
+    ) -> dict[str, Any]:
+        path = {}
+
+        for key, field in self._variables.items():
+            if found := [problem for problem in known if problem[0] == (key,)]:
+                problems += found if key in given else ()
+            elif key in given:
+                try:
+                    path[key] = field.deserialize(given[key])
+                except ValidationError as e:
+                    problems += flatten_messages(e.messages, field, given[key], (key,))
+            elif key not in fixed:
+                problems.append(((key,), "Missing data for required field."))
+
+        return path
+
+    def _read_body(
+        self, body: Input, given: Arguments, known: Problems, problems: Problems
+    ) -> Any:
         if self._wrapped:
-            _check(body, _pick(given, ["body"]))
-            return given["body"]
+            problems += _validate(body, _pick(given, ["body"]), known)
+            return given.get("body")
 
         if self._nested:
             values = {} if given.get("body") is None else given["body"]
@@ -161,28 +192,45 @@ class Layout:
             values = _omit(given, self._taken)
 
         if not isinstance(values, dict):
-            raise invalid_input({"body": ["Must be an object."]})
+            problems.append((("body",), "Must be an object."))
+            return None
 
         # Some hosts send null for every optional argument, meaning nothing by it.
         required = body.json_schema.get("required", ())
         values = {k: v for k, v in values.items() if v is not None or k in required}
 
         if self._clear and given.get("clear") is not None:
-            self._clear.validate(_pick(given, ["clear"]))
+            found = _validate(self._clear, _pick(given, ["clear"]), known)
+            problems += found
 
-            for key in given["clear"]:
+            for key in () if found else given["clear"]:
                 if values.setdefault(key, None) is not None:
-                    raise ToolError(
-                        f"clear: {key!r} is also given a value.", "invalid_input"
-                    )
+                    problems.append((("clear",), f"{key!r} is also given a value."))
 
-        _check(body, values)
+        if not self._nested:
+            problems += _validate(body, values, known)
+        else:
+            inner = [(path[1:], text) for path, text in known if path[0] == "body"]
+            problems += [(("body", *p), t) for p, t in _validate(body, values, inner)]
+
         return values
 
 
-def _check(part: Input, values: Arguments) -> None:
+def _normalize(
+    part: Input, values: Arguments, problems: Problems, *prefix: str
+) -> Arguments:
+    values = part.normalize(values)
+
+    if isinstance(values, InvalidArguments):
+        problems += [((*prefix, *path), text) for path, text in values.problems]
+
+    return dict(values)
+
+
+def _validate(part: Input, values: Arguments, known: Problems) -> Problems:
+    own = [(path, text) for path, text in known if path[0] in values]
     # A 'pre_load' hook may change what it is given, and the view will run it again.
-    part.validate(deepcopy(values))
+    return list(islice(part.problems(deepcopy(values), own), MAX_PROBLEMS + 1))
 
 
 def _names(part: Input | None) -> Collection[str]:
@@ -193,7 +241,7 @@ def _pick(given: Arguments, names: Iterable[str]) -> Arguments:
     return {key: given[key] for key in names if key in given}
 
 
-def _omit(given: Arguments, names: Collection[str]) -> Arguments:
+def _omit(given: Arguments, names: Collection[object]) -> Arguments:
     return {key: value for key, value in given.items() if key not in names}
 
 
@@ -209,23 +257,10 @@ def _input(spec: Any, where: str) -> Input:
     return Input(spec, where)
 
 
-class _Records(fields.Nested):
-    """A body of many records, which is only checked. ``Nested`` would load them."""
-
-    def _deserialize(self, value: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(value, list):
-            raise self.make_error("type")
-
-        if messages := self.schema.validate(value):
-            raise ValidationError(messages)
-
-        return value
-
-
 def _wrap_non_object(body: Any) -> Any:
-    """A schema with the one argument ``body``, if the body is not an object."""
+    """Return a schema with the one argument ``body``, if the body is not an object."""
     if isinstance(body, Schema) and body.many:
-        return {"body": _Records(body, many=True, required=True)}
+        return {"body": fields.Nested(body, many=True, required=True)}
 
     if isinstance(body, JSONSchema) and body.schema.get("type") != "object":
         return JSONSchema(_under_body(body.schema) | {"required": ["body"]})

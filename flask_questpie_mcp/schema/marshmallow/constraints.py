@@ -11,24 +11,22 @@ from typing import Any
 import msgspec
 from marshmallow import fields, validate
 
-from .patterns import portable_pattern, uses_classes
-from .structure import (
-    Direction,
+from ..nodes import Direction, Labels, Node, describe_labels, note, types_of
+from .introspection import (
     Field,
     is_delimited,
     is_iso_datetime,
     is_many,
+    serialize,
     validators,
-    written,
 )
-
-Node = dict[str, Any]
+from .patterns import portable_pattern, uses_classes
 
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
 
 
 def constrain(node: Node, field: Field, direction: Direction) -> None:
-    """Add what the field's validators demand. Those that are code add nothing."""
+    """Add the keywords for the field's validators. Custom validators add none."""
     for validator in validators(field):
         match validator:
             case validate.Range():
@@ -55,19 +53,9 @@ def constrain(node: Node, field: Field, direction: Direction) -> None:
                 _url(node, validator)
 
 
-def types_of(node: Node) -> list[str]:
-    stated = node.get("type", [])
-    return [stated] if isinstance(stated, str) else list(stated)
-
-
-def note(node: Node, sentence: str) -> None:
-    """Tell the model what no portable keyword can."""
-    node["description"] = f"{node.get('description', '')} {sentence}".lstrip()
-
-
 def advertised(node: Node, field: Field, value: Any) -> Any:
-    """One of a field's Python values, in the form that its node describes."""
-    plain = written(field, value)
+    """Return one of a field's Python values in the form that its node describes."""
+    plain = serialize(field, value)
 
     if isinstance(field, fields.Number) and isinstance(plain, str):
         if "string" not in types_of(node):
@@ -107,10 +95,13 @@ def _values(node: Node, field: Field, choices: Iterable[Any]) -> list[Any]:
 
 
 def _label(node: Node, field: Field, validator: validate.OneOf) -> None:
-    pairs = zip(validator.choices, validator.labels, strict=False)
+    if labels := choice_labels(node, field, validator):
+        note(node, describe_labels(labels))
 
-    if labels := [f"{advertised(node, field, c)}: {label}" for c, label in pairs]:
-        note(node, f"{'; '.join(labels)}.")
+
+def choice_labels(node: Node, field: Field, validator: validate.OneOf) -> Labels:
+    pairs = zip(validator.choices, validator.labels, strict=False)
+    return {str(advertised(node, field, c)): str(label) for c, label in pairs}
 
 
 def _forbid(node: Node, values: list[Any]) -> None:
@@ -146,14 +137,16 @@ def _range(node: Node, field: Field, validator: validate.Range) -> None:
             continue
 
         if not {"integer", "number"} & set(types) or isinstance(field, fields.Enum):
-            shown = bound if isinstance(field, fields.Number) else written(field, bound)
+            shown = (
+                bound if isinstance(field, fields.Number) else serialize(field, bound)
+            )
             note(node, f"{up_to if inclusive else short_of} {shown}.")
             continue
 
         if isinstance(field, fields.TimeDelta):
             bound /= dt.timedelta(**{field.precision: 1})
         elif not isinstance(bound, int | float | Decimal):
-            bound = written(field, bound)
+            bound = serialize(field, bound)
 
         if "integer" in types and keyword == "minimum":
             bound = math.ceil(bound) if inclusive else math.floor(bound) + 1

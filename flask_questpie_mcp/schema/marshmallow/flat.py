@@ -1,7 +1,7 @@
-"""Objects that load or dump as themselves: strings, integers and booleans, by name.
+"""A fast path for schemas of plain strings, integers and booleans.
 
-marshmallow takes a tenth of a small call to find that out. This refuses nothing and
-converts nothing: whatever is not plainly right is left to marshmallow.
+It rejects nothing and converts nothing. Any value that it can't accept as it is goes
+through marshmallow.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, missing, validate
 
-from .structure import Field, is_stock
+from .introspection import Field, is_plain
 
-#: Gives what the schema would load, or ``None`` if it takes marshmallow to tell.
+#: Returns what the schema would load, or ``None`` to fall back to marshmallow.
 FlatLoader = Callable[[dict[str, Any]], dict[str, Any] | None]
 
 _TYPES: dict[type, type] = {
@@ -21,15 +21,15 @@ _TYPES: dict[type, type] = {
     fields.Integer: int,
     fields.Boolean: bool,
 }
-#: These have no effects, so it does no harm that marshmallow asks them again.
+#: These have no side effects, so marshmallow may run them a second time.
 _VALIDATORS = (validate.Length, validate.Range, validate.OneOf, validate.Regexp)
 
 
 def flat_loader(schema: Schema) -> FlatLoader | None:
-    """The loader for a schema that has only such fields, and no code of its own."""
+    """Return the loader, if the schema has only such fields and no code."""
     listed = schema.load_fields.items()
 
-    if schema.partial or not is_stock(schema) or not all(_is_flat(*f) for f in listed):
+    if schema.partial or not is_plain(schema) or not all(_is_flat(*f) for f in listed):
         return None
 
     steps = [(name, _TYPES[type(field)], field) for name, field in listed]
@@ -57,10 +57,10 @@ def flat_loader(schema: Schema) -> FlatLoader | None:
 
 
 def flat_test(schema: Schema) -> Callable[[Any], bool] | None:
-    """For such a schema, tells whether a value is the very dict that it would dump."""
+    """Return a test for whether a value already equals its dump."""
     listed = schema.dump_fields.items()
 
-    if schema.many or not is_stock(schema) or not all(_is_flat(*f) for f in listed):
+    if schema.many or not is_plain(schema) or not all(_is_flat(*f) for f in listed):
         return None
 
     names = [name for name, _ in listed]

@@ -1,17 +1,25 @@
-"""Schemas that are written in JSON Schema itself."""
+"""Validate values against a JSON Schema. No remote reference is ever fetched.
+
+``jsonschema`` validates arguments, because it yields errors lazily and its keywords can
+be replaced. ``jsonschema-rs`` is much faster, but builds every error before it returns
+one, so it is only used to accept results. Both are imported on first use.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
+from fractions import Fraction
+from functools import cache, cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ..errors import ConfigurationError, suggest
+from .coercion import Path, Problems
+from .nodes import Node
 from .problems import MAX_PROBLEMS
-from .readers import Path, Problems
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -36,43 +44,26 @@ _MESSAGES = {
     "maxProperties": "Must have at most {} fields.",
     "anyOf": "Must fit one of the alternatives in the schema.",
     "oneOf": "Must fit exactly one of the alternatives in the schema.",
+    "format": "Must be in the format {}.",
     None: "Not allowed.",
+}
+_DATE = "[0-9]{4}-[0-9]{2}-[0-9]{2}"
+_FORMATS = {
+    "date": f"^{_DATE}$",
+    "date-time": f"^{_DATE}T[0-9:.]{{8,}}(Z|[+-][0-9]{{2}}:[0-9]{{2}})$",
+    "uuid": "(?i)^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$",
 }
 
 
-class JSONSchema:
-    """A schema that is advertised as given, and checked by ``jsonschema``.
+class Validator:
+    """Lists a value's problems. Raises ``ConfigurationError`` for an invalid schema.
 
-    :param schema: Draft 2020-12, unless its ``$schema`` names another. A ``$ref`` must
-        point within it: nothing is fetched.
+    :param formats: Whether to assert ``date``, ``date-time`` and ``uuid``.
     """
 
-    def __init__(self, schema: Mapping[str, Any]) -> None:
-        if not isinstance(schema, Mapping):
-            raise ConfigurationError(
-                f"'JSONSchema' takes a dict, not {type(schema).__name__}."
-            )
-
-        try:
-            encoded = msgspec.json.encode(dict(schema))
-        except (TypeError, ValueError, RecursionError) as e:
-            raise ConfigurationError(f"A 'JSONSchema' must be plain JSON: {e}.") from e
-
-        #: A copy of the schema.
-        self.schema: dict[str, Any] = msgspec.json.decode(encoded)
-
-    def __repr__(self) -> str:
-        return f"JSONSchema({self.schema!r})"
-
-
-class Validator:
-    """A JSON Schema that is known to be sound, ready to judge values."""
-
-    def __init__(self, schema: dict[str, Any], where: str) -> None:
+    def __init__(self, schema: Node, where: str, formats: bool = False) -> None:
         import jsonschema
         import referencing
-
-        from .keywords import hardened
 
         dialect: Any = jsonschema.Draft202012Validator
 
@@ -96,12 +87,128 @@ class Validator:
         _check_references(schema, where)
         # A reference back to a root that names its dialect would undo the hardening.
         schema = {key: value for key, value in schema.items() if key != "$schema"}
+        checker = jsonschema.FormatChecker(())
+
+        for name, pattern in _FORMATS.items() if formats else ():
+            checker.checks(name)(partial(_has_format, pattern))
+
         # With a registry of its own, the library retrieves nothing.
-        self._validator = hardened(dialect)(schema, registry=referencing.Registry())
+        self._validator = _hardened(dialect)(
+            schema, registry=referencing.Registry(), format_checker=checker
+        )
 
     def problems(self, value: Any) -> Problems:
         errors = islice(self._validator.iter_errors(value), 4 * MAX_PROBLEMS)
         return list(dict.fromkeys(pair for e in errors for pair in _explain(e)))
+
+
+class ResultError(ValueError):
+    """A result does not match its schema. The message quotes none of its values."""
+
+    def __init__(self, problem: str, path: Path = ()) -> None:
+        place = ".".join(map(str, path)) or "its root"
+        super().__init__(
+            f"The result does not fit its output schema at {place}: {problem}"
+        )
+
+
+class ResultValidator:
+    """Checks results. ``jsonschema`` sees only what ``jsonschema-rs`` rejects."""
+
+    def __init__(self, schema: Node, where: str, formats: bool) -> None:
+        self._schema, self._where, self._formats = schema, where, formats
+
+    @cached_property
+    def _is_valid(self) -> Callable[[Any], bool] | None:
+        return _compile(self._schema, self._formats)
+
+    @cached_property
+    def _validator(self) -> Validator:
+        return Validator(self._schema, self._where, self._formats)
+
+    def check(self, value: Any) -> None:
+        if self._is_valid is not None and self._is_valid(value):
+            return
+
+        for path, message in self._validator.problems(value):
+            if message.startswith("Must be of type") and _item(value, path) is None:
+                message = "Is None or NaN, but its field lacks 'allow_none=True'."
+
+            raise ResultError(message, path)
+
+
+def check_schema(schema: Node, where: str) -> None:
+    """Raise ``ConfigurationError`` unless this is a valid, self-contained schema."""
+    # Only 'Validator' checks references that are never followed.
+    if b'"$' in msgspec.json.encode(schema) or _compile(schema, False) is None:
+        Validator(schema, where)
+
+
+def _compile(schema: Node, formats: bool) -> Callable[[Any], bool] | None:
+    import jsonschema_rs
+
+    try:
+        compiled = jsonschema_rs.validator_for(
+            schema, validate_formats=formats, offline=True
+        )
+    except ValueError:  # It may still be valid: a pattern can use Python's own syntax.
+        return None
+
+    return compiled.is_valid
+
+
+def _item(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+
+    return value
+
+
+def _has_format(pattern: str, value: object) -> bool:
+    return not isinstance(value, str) or re.search(pattern, value) is not None
+
+
+@cache
+def _hardened(dialect: Any) -> Any:
+    """Return the dialect's validator class, with the unsafe keywords replaced."""
+    from jsonschema import validators
+
+    own = {"multipleOf": _multiple_of, "uniqueItems": _unique_items}
+    return validators.extend(dialect, own)  # type: ignore[no-untyped-call]
+
+
+def _multiple_of(
+    validator: Any, step: Any, value: Any, schema: Any
+) -> Iterator[ValidationError]:
+    from jsonschema import ValidationError
+
+    # The library divides floats, which a long integer overflows.
+    if validator.is_type(value, "number") and Fraction(str(value)) % Fraction(
+        str(step)
+    ):
+        yield ValidationError("Not a multiple.")
+
+
+def _unique_items(
+    validator: Any, unique: bool, value: Any, schema: Any
+) -> Iterator[ValidationError]:
+    from jsonschema import ValidationError
+
+    # The library compares every object with every other: seconds for a thousand.
+    if unique and validator.is_type(value, "array"):
+        if len(set(map(_frozen, value))) < len(value):
+            yield ValidationError("An item is repeated.")
+
+
+def _frozen(value: Any) -> Hashable:
+    """Equal where JSON values are: ``1`` is ``1.0``, but is not ``true``."""
+    if isinstance(value, dict):
+        return frozenset((key, _frozen(item)) for key, item in value.items())
+
+    if isinstance(value, list):
+        return tuple(map(_frozen, value))
+
+    return (bool, value) if isinstance(value, bool) else value
 
 
 def _check_references(schema: dict[str, Any], where: str) -> None:
@@ -152,8 +259,8 @@ def _explain(error: ValidationError) -> Iterator[tuple[Path, str]]:
 
         for name in islice(unknown, MAX_PROBLEMS + 1):
             yield (*path, name), f"Unknown field.{suggest(name, known)}"
-    elif meant := _meant_branch(error):
-        for each in meant:
+    elif branch := _intended_branch(error):
+        for each in branch:
             yield from _explain(each)
     else:
         listed = (
@@ -164,8 +271,8 @@ def _explain(error: ValidationError) -> Iterator[tuple[Path, str]]:
         yield path, _MESSAGES.get(keyword, fallback).format(shown)
 
 
-def _meant_branch(error: ValidationError) -> list[ValidationError]:
-    """The errors of the only alternative that is of the value's type, if any."""
+def _intended_branch(error: ValidationError) -> list[ValidationError]:
+    """Return the errors of the only alternative of the value's type, if any."""
     branches: dict[Any, list[ValidationError]] = {}
 
     for each in error.context or ():

@@ -2,38 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from enum import Flag
 from typing import Any
 
 from marshmallow import fields, validate
 
-from .constraints import Node
-from .structure import (
-    Direction,
+from ..nodes import Direction, Node, one_of
+from ..values import to_json
+from .introspection import (
     Field,
     counts_whole_units,
+    serialize,
     time_format,
     validators,
-    written,
 )
-from .values import to_json
 
 _DECIMAL = r"^-?[0-9]+(\.[0-9]+)?$"
 # The format 'time' demands an offset, which a time of day seldom has.
 _TIME = r"^([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,6})?)?$"
-_TYPES = {
-    str: "string",
-    int: "integer",
-    float: "number",
-    bool: "boolean",
-    list: "array",
-    dict: "object",
-}
 
 
 def describe_scalar(field: Field, direction: Direction) -> Node | None:
-    """The node for a field, or ``None`` if only its author knows its JSON."""
+    """Return the field's JSON Schema, or ``None`` if it can't be inferred."""
     match field:
         case fields.UUID():
             return {"type": "string", "format": "uuid"}
@@ -68,21 +58,6 @@ def describe_scalar(field: Field, direction: Direction) -> Node | None:
     # marshmallow 3 has two more names for a field that may be anything.
     anything = (fields.Field, getattr(fields, "Inferred", None))
     return {} if type(field) in anything else None
-
-
-def one_of(values: Iterable[Any]) -> Node:
-    choices = list(values)
-    types = sorted({_TYPES.get(type(value), "null") for value in choices})
-
-    if "number" in types and "integer" in types:
-        types.remove("integer")
-
-    node: Node = {"type": types[0] if len(types) == 1 else types, "enum": choices}
-
-    if "array" in types:
-        node["items"] = {}
-
-    return node if choices else {"not": {}}
 
 
 def _number(field: fields.Number[Any], direction: Direction) -> Node:
@@ -131,14 +106,14 @@ def _temporal(field: Any, direction: Direction) -> Node:
 
 
 def _enum(field: fields.Enum[Any], direction: Direction) -> Node:
-    node = one_of(written(field, member) for member in field.enum)
+    node = one_of(serialize(field, member) for member in field.enum)
 
     if direction == "load" and field.by_value is True:
         if node.get("enum", []) != [member.value for member in field.enum]:
             raise ValueError("its values are not JSON, so 'by_value' must be a field")
 
     if issubclass(field.enum, Flag) and field.by_value:
-        flags = ", ".join(f"{written(field, m)} ({m.name})" for m in field.enum)
+        flags = ", ".join(f"{serialize(field, m)} ({m.name})" for m in field.enum)
         return {"type": node["type"], "description": f"A sum of: {flags}."}
 
     return node

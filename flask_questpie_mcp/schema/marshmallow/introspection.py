@@ -1,4 +1,4 @@
-"""What a marshmallow schema is made of, the same on marshmallow 3 and 4."""
+"""Inspect schemas and fields, in the same way on marshmallow 3 and 4."""
 
 from __future__ import annotations
 
@@ -6,13 +6,14 @@ import datetime as dt
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from inspect import isfunction
-from typing import Any, Literal, TypeAlias
+from typing import Any, TypeAlias
 
 from marshmallow import Schema, fields, validate
 
-from .values import to_json
+from ... import compat
+from ..nodes import Direction
+from ..values import to_json
 
-Direction: TypeAlias = Literal["load", "dump"]
 Field: TypeAlias = "fields.Field[Any]"
 #: marshmallow's ``partial``: all fields, some by name, or left to the schema.
 Partial: TypeAlias = bool | Collection[str] | None
@@ -31,9 +32,9 @@ class Member:
     #: The field's name in JSON.
     key: str
     field: Field
-    #: A partial load passes over the field when it is absent, default and all.
+    #: A partial load skips the field when it is absent, and applies no default.
     skippable: bool = False
-    #: What the load hands down to the schemas within the field.
+    #: The ``partial`` that is passed to the schemas nested in the field.
     partial: Partial = None
 
     @property
@@ -62,18 +63,18 @@ def members(
             yield Member(key_of(name, field), field, name in partial, within)
 
 
-def is_stock(schema: Schema) -> bool:
-    """Whether its fields alone say what a schema does: no hook, and no override."""
+def is_plain(schema: Schema) -> bool:
+    """Return whether the schema has no hooks and overrides no methods."""
     kind = type(schema)
     return (
         schema.dict_class is dict
-        and not any(schema._hooks.values())
+        and not compat.schema_hooks(schema)
         and all(getattr(kind, name) is getattr(Schema, name) for name in _METHODS)
     )
 
 
 def key_of(name: str, field: Field) -> str:
-    return name if field.data_key is None else field.data_key
+    return str.__str__(name if field.data_key is None else field.data_key)
 
 
 def is_many(field: fields.Nested) -> bool:
@@ -128,8 +129,8 @@ def counts_whole_units(field: fields.TimeDelta) -> bool:
     return getattr(field, "serialization_type", float) is int
 
 
-def written(field: Field, value: Any) -> Any:
-    """One of a field's Python values, such as a choice or a default, as JSON."""
+def serialize(field: Field, value: Any) -> Any:
+    """Return one of a field's Python values, such as a choice, as JSON."""
     if is_iso_datetime(field) and isinstance(value, dt.datetime):
         return to_json(value.replace(tzinfo=value.tzinfo or assumed_zone(field)))
 

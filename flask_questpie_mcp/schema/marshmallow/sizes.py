@@ -1,6 +1,6 @@
-"""How many values a dump will surely have, counted before marshmallow spends on it.
+"""Count a dump's values first, so that an oversized result is rejected before dumping.
 
-Only lists and dicts are looked into, since reading an object's attribute may run code.
+Only lists and dicts are counted, since reading an object's attribute may run code.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import Any
 
 from marshmallow import Schema, fields
 
-from .structure import Field, is_many, is_stock
+from .introspection import Field, is_many, is_plain
 
 #: A schema or a field, the values that it will dump, and whether each is a list.
 _Batch = tuple[Any, list[Any], bool]
@@ -25,18 +25,18 @@ def may_be_long(schema: Schema) -> bool:
     )
 
 
-def surely_dumps_over(most: float, schema: Schema, value: Any) -> bool:
-    return any(total > most for total in accumulate(_counts(schema, value)))
+def exceeds(limit: float, schema: Schema, value: Any) -> bool:
+    return any(total > limit for total in accumulate(_counts(schema, value)))
 
 
 def _counts(root: Schema, value: Any) -> Iterator[int]:
-    """A field at a time, for all objects at once, and each count before its cost."""
+    """Yield counts field by field, each before the work that it implies is done."""
     batches: list[_Batch] = [(root, [value], root.many)]
 
     while batches:
         dumper, values, many = batches.pop()
 
-        if isinstance(dumper, Schema) and not is_stock(dumper):
+        if isinstance(dumper, Schema) and not is_plain(dumper):
             continue
 
         if many:

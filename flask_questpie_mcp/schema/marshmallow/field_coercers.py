@@ -1,28 +1,31 @@
-"""The reader for each marshmallow field."""
+"""The coercer for each kind of marshmallow field."""
 
 from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Hashable
 from decimal import Decimal, InvalidOperation
+from functools import partial as bind
 from typing import Any
 
 from marshmallow import INCLUDE, Schema, ValidationError, fields, validate
 
-from .export import stated_schema
-from .raw_readers import raw_reader
-from .readers import (
+from ... import compat
+from ..coercion import (
+    Coercer,
     Path,
     Problems,
-    Reader,
-    array_reader,
+    array_coercer,
     decoded,
     decoder,
+    json_schema_coercer,
     lazy,
-    object_reader,
+    object_coercer,
     unchanged,
 )
-from .structure import (
+from ..values import MAX_EXPONENT, MAX_SAFE_INTEGER, decode_text, to_json
+from .export import stated_schema
+from .introspection import (
     Field,
     Partial,
     assumed_zone,
@@ -33,36 +36,44 @@ from .structure import (
     key_of,
     members,
     plucked,
+    serialize,
     time_format,
     validators,
-    written,
 )
-from .values import MAX_EXPONENT, MAX_SAFE_INTEGER, decode_text, to_json
+from .polymorphic import type_field, variant_coercer, variants
 
 _ISO = fields.DateTime()
 
 
-def schema_reader(
+def schema_coercer(
     schema: Schema, partial: Partial = None, unknown: str | None = None
-) -> Reader:
+) -> Coercer:
+    if type_field(schema):
+        partial = schema.partial if partial is None else partial
+        by_name = {
+            name: lazy(bind(schema_coercer, each, partial, unknown or schema.unknown))
+            for name, each in variants(schema).items()
+        }
+        return variant_coercer(schema, by_name)
+
     listed = list(members(schema, "load", partial))
-    readers = {m.key: field_reader(m.field, m.partial) for m in listed}
+    coercers = {m.key: field_coercer(m.field, m.partial) for m in listed}
 
     # marshmallow would pass these on unchecked, as if a field had loaded them.
     if (unknown or schema.unknown) == INCLUDE:
         for name, field in schema.declared_fields.items():
             for key in (key_of(name, field), (field.attribute or name).split(".")[0]):
-                readers.setdefault(key, _reserved)
+                coercers.setdefault(key, _reserved)
 
-    return object_reader(
-        readers, {m.key for m in listed if not m.required and not m.field.allow_none}
+    return object_coercer(
+        coercers, {m.key for m in listed if not m.required and not m.field.allow_none}
     )
 
 
-def field_reader(field: Field, partial: Partial = None) -> Reader:
-    if "json_schema" in field.metadata and _loads_its_own_way(field):
+def field_coercer(field: Field, partial: Partial = None) -> Coercer:
+    if "json_schema" in field.metadata and _has_custom_load(field):
         if (stated := stated_schema(field)) is not None:
-            return raw_reader(stated)
+            return json_schema_coercer(stated)
 
     match field:
         case fields.String():
@@ -86,35 +97,30 @@ def field_reader(field: Field, partial: Partial = None) -> Reader:
         case _ if is_delimited(field):
             return unchanged
         case fields.Nested():
-            read = lazy(lambda: _nested(field, partial))
-            return array_reader(read) if is_many(field) else read
+            coerce = lazy(lambda: _nested(field, partial))
+            return array_coercer(coerce) if is_many(field) else coerce
         case fields.List():
-            return array_reader(field_reader(field.inner, partial))
+            return array_coercer(field_coercer(field.inner, partial))
         case fields.Tuple():
-            positions = [field_reader(each, partial) for each in field.tuple_fields]
-            return array_reader(unchanged, positions)
+            positions = [field_coercer(each, partial) for each in field.tuple_fields]
+            return array_coercer(unchanged, positions)
         case fields.Mapping():
-            values = field.value_field and field_reader(field.value_field, partial)
-            return object_reader({}, others=values or unchanged)
+            values = field.value_field and field_coercer(field.value_field, partial)
+            return object_coercer({}, others=values or unchanged)
 
     return unchanged
 
 
-def _loads_its_own_way(field: Field) -> bool:
+def _has_custom_load(field: Field) -> bool:
     opaque = fields.Raw | fields.Method | fields.Function
-    method = type(field)._deserialize
-    return (
-        isinstance(field, opaque)
-        or method is fields.Field._deserialize
-        or method.__module__ != fields.__name__
-    )
+    return isinstance(field, opaque) or compat.overrides_deserialize(field)
 
 
-def _nested(field: fields.Nested, partial: Partial) -> Reader:
+def _nested(field: fields.Nested, partial: Partial) -> Coercer:
     if isinstance(field, fields.Pluck):
-        return field_reader(plucked(field), partial)
+        return field_coercer(plucked(field), partial)
 
-    return schema_reader(field.schema, partial, field.unknown)
+    return schema_coercer(field.schema, partial, field.unknown)
 
 
 def _reserved(value: Any, path: Path, problems: Problems) -> Any:
@@ -157,10 +163,10 @@ def _decimal(value: Any, path: Path, problems: Problems) -> Any:
     return value
 
 
-def _amount(whole: bool) -> Reader:
+def _amount(whole: bool) -> Coercer:
     """For periods and timestamps, where marshmallow takes ``true`` or overflows."""
 
-    def read(value: Any, path: Path, problems: Problems) -> Any:
+    def coerce(value: Any, path: Path, problems: Problems) -> Any:
         number = decoded(value, int, float)
 
         if number is None:
@@ -175,10 +181,10 @@ def _amount(whole: bool) -> Reader:
 
         return number
 
-    return read
+    return coerce
 
 
-def _datetime(field: Field) -> Reader:
+def _datetime(field: Field) -> Coercer:
     zone = assumed_zone(field)
     # Python refuses to compare an aware datetime with a naive bound.
     naive = isinstance(field, fields.NaiveDateTime) or any(
@@ -188,7 +194,7 @@ def _datetime(field: Field) -> Reader:
         for bound in (each.min, each.max)
     )
 
-    def read(value: Any, path: Path, problems: Problems) -> Any:
+    def coerce(value: Any, path: Path, problems: Problems) -> Any:
         if not isinstance(value, str):
             return value
 
@@ -209,12 +215,12 @@ def _datetime(field: Field) -> Reader:
         text = (moment.replace(tzinfo=None) if naive else moment).isoformat()
         return value if text == value else text
 
-    return read
+    return coerce
 
 
-def _enum(field: fields.Enum[Any]) -> Reader:
+def _enum(field: fields.Enum[Any]) -> Coercer:
     named = field.enum.__members__
-    choices = {name: written(field, member) for name, member in named.items()}
+    choices = {name: serialize(field, member) for name, member in named.items()}
     # A result without a schema holds the value, even if the field wants the name.
     spellings = {
         to_json(member.value): choices[name]
@@ -225,18 +231,18 @@ def _enum(field: fields.Enum[Any]) -> Reader:
     spellings.update({c: c for c in choices.values() if isinstance(c, Hashable)})
     takes_booleans = any(isinstance(each, bool) for each in spellings)
 
-    def read(value: Any, path: Path, problems: Problems) -> Any:
+    def coerce(value: Any, path: Path, problems: Problems) -> Any:
         known = isinstance(value, str) and value in spellings
-        meant = value if known else decode_text(value)
+        parsed = value if known else decode_text(value)
 
-        if meant is None:
+        if parsed is None:
             return None
 
         # To a dict, true is 1.
-        if isinstance(meant, bool) and not takes_booleans:
+        if isinstance(parsed, bool) and not takes_booleans:
             problems.append((path, f"Must be one of: {field.choices_text}."))
-        elif isinstance(meant, Hashable) and meant in spellings:
-            choice = spellings[meant]
+        elif isinstance(parsed, Hashable) and parsed in spellings:
+            choice = spellings[parsed]
             return value if type(value) is type(choice) and value == choice else choice
         # By value, the enum has the last word: it may combine flags, or ignore case.
         elif not field.by_value or isinstance(value, float):
@@ -244,4 +250,4 @@ def _enum(field: fields.Enum[Any]) -> Reader:
 
         return value
 
-    return read
+    return coerce

@@ -1,0 +1,21 @@
+"""Choose the adapter for whatever an app passed as a schema."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .adapter import Adapter
+from .json_schema import JSONSchema, JSONSchemaAdapter
+from .marshmallow import MarshmallowAdapter
+
+
+def adapt(spec: Any, where: str) -> Adapter:
+    """Return the adapter for a schema, or raise ``ConfigurationError``.
+
+    To support another library, add a branch that imports its adapter. Recognise its
+    schemas through ``sys.modules``, so that other apps never import it.
+    """
+    if isinstance(spec, JSONSchema):
+        return JSONSchemaAdapter(spec, where)
+
+    return MarshmallowAdapter(spec, where)

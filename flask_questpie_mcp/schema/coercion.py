@@ -1,0 +1,200 @@
+"""Coercers, which convert arguments as models send them to the expected JSON types.
+
+A coercer is built once for a schema. It returns the same object when nothing has to
+change, its result is still JSON, and coercing that result again changes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import cache
+from itertools import repeat
+from typing import Any
+
+from .nodes import one_of, types_of
+from .values import MAX_SAFE_INTEGER, decode_text
+
+Path = tuple[str | int, ...]
+Problem = tuple[Path, str]
+Problems = list[Problem]
+#: Takes a value, its path, and a list for the problems that loading would not detect.
+Coercer = Callable[[Any, Path, Problems], Any]
+
+_PYTHON_TYPES: dict[str, tuple[type, ...]] = {
+    "integer": (int, float),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+}
+_MAX_HOPS = 16
+
+
+def unchanged(value: Any, path: Path, problems: Problems) -> Any:
+    return value
+
+
+def decoded(value: Any, *expected: type) -> Any:
+    """Decode a string of JSON, if it holds null or one of the expected types."""
+    held = decode_text(value)
+    return held if held is None or type(held) in expected else value
+
+
+def decoder(*expected: type) -> Coercer:
+    return lambda value, path, problems: decoded(value, *expected)
+
+
+def lazy(build: Callable[[], Coercer]) -> Coercer:
+    """Build a coercer on first use, since a schema may contain itself."""
+    built = cache(build)
+    return lambda value, path, problems: built()(value, path, problems)
+
+
+def object_coercer(
+    coercers: Mapping[str, Coercer],
+    droppable: Collection[str] = (),
+    others: Coercer = unchanged,
+) -> Coercer:
+    """:param droppable: The keys for which null means absent."""
+
+    def coerce(value: Any, path: Path, problems: Problems) -> Any:
+        if type(value) is not dict:
+            value = decoded(value, dict)
+
+            if not isinstance(value, dict):
+                return value
+
+        result = value
+
+        for key, item in value.items():
+            new = coercers.get(key, others)(item, (*path, key), problems)
+            drop = new is None and key in droppable
+
+            if drop or new is not item:
+                if result is value:
+                    result = dict(value)
+
+                if drop:
+                    del result[key]
+                else:
+                    result[key] = new
+
+        return result
+
+    return coerce
+
+
+def array_coercer(items: Coercer, leading: Iterable[Coercer] = ()) -> Coercer:
+    """:param leading: Coercers for the first positions, as in a tuple."""
+    first = list(leading)
+
+    def coerce(value: Any, path: Path, problems: Problems) -> Any:
+        value = decoded(value, list)
+
+        if not isinstance(value, list):
+            return value
+
+        coercers = [*first, *repeat(items, len(value))]
+        new = [coercers[i](item, (*path, i), problems) for i, item in enumerate(value)]
+        return value if all(a is b for a, b in zip(new, value, strict=True)) else new
+
+    return coerce
+
+
+def json_schema_coercer(root: Mapping[str, Any]) -> Coercer:
+    """Return the coercer for the values that a JSON Schema describes."""
+    return _coercer(root, root)
+
+
+def _coercer(node: Any, root: Mapping[str, Any]) -> Coercer:
+    branches = _branches(node, root)
+    types = _types(branches)
+
+    if types is None:
+        return unchanged
+
+    expected = [kind for name in types for kind in _PYTHON_TYPES.get(name, ())]
+    whole = "integer" in types and "number" not in types
+    within: dict[type, Coercer] = {}
+
+    # Where two branches could apply, which one was meant is not known.
+    for name, kind, build in (("object", dict, _object), ("array", list, _array)):
+        fitting = [branch for branch in branches if name in types_of(branch)]
+
+        if len(fitting) == 1:
+            within[kind] = build(fitting[0], root)
+
+    def coerce(value: Any, path: Path, problems: Problems) -> Any:
+        if "string" not in types:
+            value = decoded(value, *expected)
+
+        if whole and isinstance(value, float) and value.is_integer():
+            return int(value) if abs(value) < MAX_SAFE_INTEGER else value
+
+        return within.get(type(value), unchanged)(value, path, problems)
+
+    return coerce
+
+
+def _object(node: dict[str, Any], root: Mapping[str, Any]) -> Coercer:
+    properties = node.get("properties", {})
+    others = None if "patternProperties" in node else node.get("additionalProperties")
+    droppable = {
+        key
+        for key, each in properties.items()
+        if key not in node.get("required", ())
+        and "null" not in (_types(_branches(each, root)) or {"null"})
+    }
+    coercers = {key: _later(each, root) for key, each in properties.items()}
+    return object_coercer(coercers, droppable, _later(others, root))
+
+
+def _array(node: dict[str, Any], root: Mapping[str, Any]) -> Coercer:
+    items, leading = node.get("items"), node.get("prefixItems", ())
+
+    if isinstance(items, list):  # As draft 7 writes a tuple.
+        items, leading = node.get("additionalItems"), items
+
+    return array_coercer(_later(items, root), [_later(each, root) for each in leading])
+
+
+def _later(node: Any, root: Mapping[str, Any]) -> Coercer:
+    return lazy(lambda: _coercer(node, root))
+
+
+def _types(branches: list[dict[str, Any]]) -> set[str] | None:
+    """The types that a value may have, or ``None`` if that is left open."""
+    types = [types_of(branch) for branch in branches]
+    return {name for names in types for name in names} if all(types) else None
+
+
+def _branches(
+    node: Any, root: Mapping[str, Any], hops: int = 0
+) -> list[dict[str, Any]]:
+    """The alternatives that a node allows, seen through references and unions."""
+    if not isinstance(node, Mapping) or hops > _MAX_HOPS:
+        return [{}]
+
+    if "type" in node:
+        return [dict(node)]
+
+    if "enum" in node or "const" in node:
+        return [one_of(node.get("enum", [node.get("const")]))]
+
+    if "$ref" in node:
+        inner = [_target(node["$ref"], root)]
+    else:
+        inner = node.get("anyOf") or node.get("oneOf") or node.get("allOf", [None])[:1]
+
+    return [branch for each in inner for branch in _branches(each, root, hops + 1)]
+
+
+def _target(reference: str, root: Mapping[str, Any]) -> Any:
+    start, *steps = reference.split("/")
+    node: Any = root if start == "#" else None
+
+    for step in steps:
+        name = step.replace("~1", "/").replace("~0", "~")
+        node = node.get(name) if isinstance(node, Mapping) else None
+
+    return node

@@ -1,0 +1,114 @@
+"""The adapter for marshmallow schemas, and loading by a single field."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cached_property, lru_cache
+from typing import Any
+
+from marshmallow import Schema, ValidationError, fields, validate
+
+from ..adapter import Adapter
+from ..coercion import Coercer, Problem, Problems
+from ..nodes import Direction, Labels, Node
+from ..problems import input_error
+from .constraints import choice_labels
+from .copies import for_validation
+from .dumping import dumper
+from .export import as_schema, export_schema
+from .field_coercers import field_coercer, schema_coercer
+from .flat import FlatLoader, flat_loader
+from .introspection import Field, members, validators
+from .messages import flatten_messages
+
+_PARSED_FROM_TEXT = (
+    *(fields.Decimal, fields.IP, fields.IPInterface),
+    *(fields.Date, fields.Time, fields.DateTime),
+)
+
+
+class MarshmallowAdapter(Adapter):
+    """:param spec: A schema or its class, a dict of fields, or ``None`` for none."""
+
+    def __init__(self, spec: Any, where: str) -> None:
+        super().__init__(where)
+        self._schema = as_schema(spec, where)
+
+    def describe(self, direction: Direction) -> Node:
+        return export_schema(self._schema, direction, self.where)
+
+    def coercer(self) -> Coercer:
+        return schema_coercer(self._schema)
+
+    def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
+        messages = self._validating_schema.validate(arguments)
+        return flatten_messages(messages, self._schema, arguments)
+
+    def load(self, arguments: dict[str, Any]) -> Any:
+        if self._load_flat and (loaded := self._load_flat(arguments)) is not None:
+            return loaded
+
+        try:
+            return self._schema.load(arguments)
+        except ValidationError as e:
+            problems = flatten_messages(e.messages, self._schema, arguments)
+            raise input_error(problems) from None
+
+    def dump(self, value: Any, max_values: float) -> Any:
+        return self._dump(value, max_values)
+
+    def labels(self, key: str, node: Node) -> Labels:
+        field = self._fields.get(key)
+
+        if field is None:
+            return {}
+
+        item = field.inner if isinstance(field, fields.List) else field
+        return {
+            choice: label
+            for validator in (*validators(item), *validators(field))
+            if isinstance(validator, validate.OneOf)
+            for choice, label in choice_labels(node, item, validator).items()
+        }
+
+    def parses_text(self, key: str) -> bool:
+        return isinstance(self._fields.get(key), _PARSED_FROM_TEXT)
+
+    @cached_property
+    def _fields(self) -> dict[str, Field]:
+        return {member.key: member.field for member in members(self._schema, "load")}
+
+    @cached_property
+    def _validating_schema(self) -> Schema:
+        return for_validation(self._schema)
+
+    @cached_property
+    def _load_flat(self) -> FlatLoader | None:
+        return flat_loader(self._schema)
+
+    @cached_property
+    def _dump(self) -> Callable[[Any, float], Any]:
+        return dumper(self._schema)
+
+
+# Filters load many values with the same few fields.
+_cached_coercer = lru_cache(maxsize=1024)(field_coercer)
+
+
+def normalize_field(field: Field, value: Any) -> Any:
+    return _cached_coercer(field)(value, (), [])
+
+
+def load_field(field: Field, value: Any, path: str) -> Any:
+    """Coerce and load one value. Errors are reported at ``path``."""
+    problems: Problems = []
+    value = _cached_coercer(field)(value, (path,), problems)
+
+    if problems:
+        raise input_error(problems)
+
+    try:
+        return field.deserialize(value)
+    except ValidationError as e:
+        found = flatten_messages(e.messages, field, value, (path,))
+        raise input_error(found) from None

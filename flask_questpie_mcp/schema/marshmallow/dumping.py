@@ -1,0 +1,111 @@
+"""Dump a value through a marshmallow schema, as JSON that hosts accept."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from marshmallow import Schema, fields
+
+from ... import compat
+from ..coercion import Coercer, array_coercer, lazy, object_coercer, unchanged
+from ..validation import ResultError
+from ..values import to_json, too_large, too_many
+from .copies import for_dumping
+from .flat import flat_test
+from .introspection import Field, is_iso_datetime, is_many, members, plucked, serialize
+from .polymorphic import type_field, variant_coercer, variants
+from .sizes import exceeds, may_be_long
+
+
+def dumper(schema: Schema) -> Callable[[Any, float], Any]:
+    """Return ``dump(value, max_values)`` for a schema that has been exported."""
+    is_dumped, long = flat_test(schema), may_be_long(schema)
+    dumping, finish = for_dumping(schema), _schema_finisher(schema, schema.many)
+    # marshmallow finds no field on a value of the wrong shape, and dumps empty objects.
+    wrong: tuple[type, ...] = (Mapping, str) if schema.many else (list, str, int, float)
+
+    if "pre_dump" in compat.schema_hooks(schema):
+        wrong = ()
+
+    def dump(value: Any, max_values: float) -> Any:
+        if is_dumped is not None and is_dumped(value):
+            return to_json(value, max_values)
+
+        if long and exceeds(max_values, schema, value):
+            raise too_large(too_many(max_values))
+
+        if isinstance(value, wrong):
+            raise ResultError(f"Must be {'a list' if schema.many else 'an object'}.")
+
+        value = to_json(dumping.dump(value), max_values)
+        return value if finish is None else finish(value, (), [])
+
+    return dump
+
+
+def _schema_finisher(schema: Schema, many: bool = False) -> Coercer | None:
+    """Return a coercer for what marshmallow dumps in a form that hosts reject."""
+    if type_field(schema):
+        by_name = {
+            name: lazy(partial(_variant_finisher, each))
+            for name, each in variants(schema).items()
+        }
+        select = variant_coercer(schema, by_name)
+        return array_coercer(select) if many else select
+
+    finishers = {
+        member.key: finish
+        for member in members(schema, "dump")
+        if (finish := _finisher(member.field))
+    }
+
+    if not finishers:
+        return None
+
+    finish = object_coercer(finishers)
+    return array_coercer(finish) if many else finish
+
+
+def _variant_finisher(schema: Schema) -> Coercer:
+    return _schema_finisher(schema) or unchanged
+
+
+def _finisher(field: Field) -> Coercer | None:
+    match field:
+        case fields.DateTime() if is_iso_datetime(field):
+            return lambda value, path, problems: _with_offset(field, value)
+        case fields.Boolean():
+            # marshmallow 4 passes on the 0 and 1 of SQLite and MariaDB.
+            return lambda value, path, problems: (
+                bool(value) if value in (0, 1) else value
+            )
+        case fields.Nested():
+            finish = lazy(lambda: _nested_finisher(field) or unchanged)
+            return array_coercer(finish) if is_many(field) else finish
+        case fields.List() if items := _finisher(field.inner):
+            return array_coercer(items)
+        case fields.Tuple():
+            positions = [_finisher(each) or unchanged for each in field.tuple_fields]
+            return array_coercer(unchanged, positions)
+        case fields.Mapping() if field.value_field is not None:
+            if values := _finisher(field.value_field):
+                return object_coercer({}, others=values)
+
+    return None
+
+
+def _nested_finisher(field: fields.Nested) -> Coercer | None:
+    if isinstance(field, fields.Pluck):
+        return _finisher(plucked(field))
+
+    return _schema_finisher(field.schema)
+
+
+def _with_offset(field: Field, value: Any) -> Any:
+    try:
+        return serialize(field, dt.datetime.fromisoformat(value))
+    except (TypeError, ValueError):
+        return value

@@ -1,0 +1,111 @@
+"""Flatten marshmallow's nested error messages into ``(path, message)`` pairs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from marshmallow import Schema, fields
+from marshmallow.exceptions import SCHEMA
+
+from ...errors import suggest
+from ..coercion import Path
+from ..problems import MAX_MESSAGE
+from .introspection import Field, is_many, members, plucked
+from .polymorphic import select_variant, type_field, variants
+
+#: A shorter value is more likely to be in a message by chance than as a quotation.
+_MIN_QUOTE = 4
+
+
+def flatten_messages(
+    messages: Any,
+    source: Schema | Field | None = None,
+    given: Any = None,
+    path: Path = (),
+) -> Iterator[tuple[Path, str]]:
+    """Flatten marshmallow's messages, given the schema and value they are about."""
+    if isinstance(messages, list | tuple):
+        for each in messages:
+            yield from flatten_messages(each, source, given, path)
+    elif isinstance(messages, Mapping):
+        for key, each in messages.items():
+            if key == SCHEMA:
+                yield from flatten_messages(each, source, given, path)
+            else:
+                yield from _within(key, each, source, given, path)
+    else:
+        yield path, _unquoted(str(messages), source, given)
+
+
+def _within(
+    key: Any, messages: Any, source: Any, given: Any, path: Path
+) -> Iterator[tuple[Path, str]]:
+    here, value, inner = (*path, key), _item(given, key), None
+
+    match source:
+        case fields.Pluck() if not isinstance(key, int):
+            here, value, inner = path, given, plucked(source)
+        case fields.Nested() if isinstance(key, int) and is_many(source):
+            inner = source
+        case fields.Nested() | Schema():
+            schema = source if isinstance(source, Schema) else source.schema
+            options = variants(schema)
+
+            if variant := select_variant(options, type_field(schema), given):
+                schema = variant
+            elif options and key == type_field(schema) and value is not None:
+                yield here, f"Must be one of: {', '.join(map(str, options))}."
+                return
+
+            known = {member.key: member.field for member in members(schema, "load")}
+            inner = known.get(key)
+
+            if inner is None and messages == [schema.error_messages["unknown"]]:
+                yield here, f"{messages[0]}{suggest(key, known)}"
+                return
+        case fields.List():
+            inner = source.inner
+        case fields.Tuple() if isinstance(key, int):
+            inner = source.tuple_fields[key]
+        case fields.Mapping() if isinstance(messages, Mapping):
+            if messages.keys() <= {"key", "value"}:
+                for _, text in flatten_messages(
+                    messages.get("key", ()), source.key_field
+                ):
+                    yield here, f"Not a valid key. {text}"
+
+                messages, inner = messages.get("value", ()), source.value_field
+
+    yield from flatten_messages(messages, inner, value, here)
+
+
+def _item(given: Any, key: Any) -> Any:
+    try:
+        return given[key]
+    except (LookupError, TypeError):
+        return None
+
+
+def _unquoted(message: str, source: object, given: Any) -> str:
+    """Take the value out of a message that the app wrote, as with ``{input}``."""
+    for text in _texts(given):
+        # Text in the field's repr (bounds, choices, messages) is not from the caller.
+        if len(text) >= _MIN_QUOTE and text in message and text not in repr(source):
+            if len(message) > MAX_MESSAGE:
+                return "Invalid value."
+
+            message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "...", message)
+
+    return message
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+    elif isinstance(value, str):
+        yield from (value, repr(value)[1:-1])
+    elif type(value) in (int, float):
+        yield str(value)
