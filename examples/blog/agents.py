@@ -17,7 +17,7 @@ def load_token(token):
 
 
 def own(ctx):
-    return ctx.user is not None and Post.author_id == ctx.user.id
+    return ctx.user is not None and {"author_id": ctx.user.id}
 
 
 def editor(ctx):
@@ -32,7 +32,7 @@ mcp.collection(
     assign=lambda ctx: {"author_id": ctx.user.id},
     relations={"author": "users"},
     access={
-        "read": lambda ctx: (Post.status == "published") | own(ctx),
+        "read": lambda ctx: {"OR": [{"status": "published"}, own(ctx)]},
         "create": authenticated,
         "update": own,
         "delete": own,

@@ -20,7 +20,7 @@ from ..transports.inprocess import LocalConnection
 from ._output import Finding, describe_error, redirect_log
 from ._requests import RequestFailed, RequestIntercepted, run_in_context
 
-_FIX = "Return True or False or, from a row rule, a condition on the model's columns."
+_FIX = "Return True or False or, from a row rule, a filter or a SQL condition."
 
 
 def check_rules(connection: LocalConnection) -> list[Finding]:

@@ -25,8 +25,8 @@ _WIDTH = 88
 #: Leaves room for the longest operation within a portable tool name.
 _MAX_NAME_LENGTH = 30
 _ADVICE = """\
-# access=False denies every caller. To allow access, give it a rule, such as
-# access={"read": lambda ctx: Model.owner_id == ctx.user.id}."""
+# access=False denies every caller. To allow access, give it a rule that returns a
+# filter, such as access={"read": lambda ctx: {"owner_id": ctx.user.id}}."""
 _MAX_EXAMPLE_VIEWS = 3
 #: Views that agents have no use for, and so would be poor examples.
 _ACCOUNT_VIEWS = re.compile(

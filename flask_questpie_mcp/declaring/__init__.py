@@ -76,7 +76,7 @@ class Declarer:
         """Declare a model's rows, for ``MCP_COLLECTIONS`` to release.
 
         :param access: One rule, or one each for ``read``, ``create``, ``update`` and
-            ``delete``. Here a rule may also give a SQL condition.
+            ``delete``. Here a rule may also return a filter or a SQL condition.
         """
         _require("collection", access=access)
         check_keys(options, EntityKeywords.__annotations__, "'mcp.collection'")
