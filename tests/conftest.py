@@ -3,7 +3,15 @@ import os
 import pytest
 from sqlalchemy import Engine
 
-from tests.support import databases
+from tests.support import databases, wire
+
+
+@pytest.fixture(scope="session", autouse=True)
+def check_messages():
+    """A message that its revision's schema rejects fails the test that receives it."""
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        wire.check_test_clients(monkeypatch)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,10 @@ import itertools
 import json
 
 from mcp_types import jsonrpc_message_adapter, methods
+from werkzeug.test import Client
+from werkzeug.wsgi import ClosingIterator
+
+from . import spec
 
 MODERN = "2026-07-28"
 LEGACY = "2025-11-25"
@@ -42,6 +46,7 @@ def headers_for(sent, version=MODERN):
 def validate(received, method, version):
     """Check one message from the server, sent in answer to ``method``."""
     jsonrpc_message_adapter.validate_python(received)
+    spec.check(received, method, version)
 
     if "result" in received:
         methods.validate_server_result(method, version, received["result"])
@@ -54,6 +59,31 @@ def validate(received, method, version):
         parse(received["method"], version, received.get("params"))
 
     return received
+
+
+def check_test_clients(monkeypatch):
+    """Check every JSON-RPC message that a Flask test client receives, however read."""
+    run = Client.run_wsgi_app
+
+    def run_and_check(client, environ, buffered=False):
+        stream = environ["wsgi.input"]
+        body = stream.getvalue() if hasattr(stream, "getvalue") else b""
+        version = environ.get("HTTP_MCP_PROTOCOL_VERSION")
+        chunks, status, headers = run(client, environ, buffered)
+        kind = headers.get("Content-Type", "")
+
+        def check(chunk):
+            if b'{"jsonrpc":"2.0"' in chunk[:40]:
+                for each in messages_in(kind, chunk.decode()):
+                    method = json.loads(body)["method"] if "result" in each else None
+                    spec.check(each, method, version)
+
+            return chunk
+
+        checked = ClosingIterator(map(check, chunks), getattr(chunks, "close", None))
+        return checked, status, headers
+
+    monkeypatch.setattr(Client, "run_wsgi_app", run_and_check)
 
 
 def messages_in(content_type, text):
