@@ -5,6 +5,8 @@ from sqlalchemy import Engine
 
 from tests.support import databases, wire
 
+pytest_plugins = ["tests.support.selection"]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def check_messages():

@@ -30,6 +30,7 @@ def test_hello_adds():
     assert Wire(hello.app).value("add", {"a": 2, "b": 3}) == {"sum": 5}
 
 
+@pytest.mark.interop
 def test_tour_and_its_settings(tmp_path):
     """The tour shows each user's refusals, and prints settings that work as pasted."""
     env = {"BLOG_DATA": str(tmp_path)}

@@ -5,7 +5,7 @@ from textwrap import indent
 
 import pytest
 
-from .running import flask
+from .running import forked
 
 FLASK_SQLALCHEMY = """
 from flask import Flask
@@ -100,7 +100,7 @@ def package(directory, **modules):
 
 
 def scaffold(directory, *names):
-    ran = flask(directory, "mcp", "scaffold", *names)
+    ran = forked(directory, "mcp", "scaffold", *names)
     assert ran.code == 0, ran.err
     return ran.out
 
@@ -110,7 +110,7 @@ def opened(code):
 
 
 def listed(directory, tool):
-    ran = flask(directory, "mcp", "call", tool, "--anonymous")
+    ran = forked(directory, "mcp", "call", tool, "--anonymous")
     assert ran.code == 0, ran.err
     return ran.json["docs"]
 
@@ -121,7 +121,9 @@ def test_pasted_output_opens_nothing(tmp_path):
     code = scaffold(tmp_path)
     assert [path.name for path in tmp_path.glob("*.*")] == ["app.py"]
     (tmp_path / "app.py").write_text(FLASK_SQLALCHEMY + code)
-    rows = flask(tmp_path, *"mcp tools --all --json --trusted-maintenance".split()).json
+    rows = forked(
+        tmp_path, *"mcp tools --all --json --trusted-maintenance".split()
+    ).json
     assert {r["name"]: r["hidden"] for r in rows if r["scopes"]} == {
         f"{name}_{verb}": "its access is False"
         for name in ("blog_post", "draft", "user")
@@ -181,7 +183,7 @@ agents.collection("user", BlogPost, fields=["id"], access=True)
     before, _, after = opened(scaffold(tmp_path)).partition("# Put the rest after it.")
     source = FLASK_SQLALCHEMY + release + before + extension + after
     (tmp_path / "app.py").write_text(source)
-    rows = flask(tmp_path, "mcp", "tools", "--json", "--anonymous").json
+    rows = forked(tmp_path, "mcp", "tools", "--json", "--anonymous").json
     lists = {row["name"] for row in rows if row["name"].endswith("_list")}
     assert lists == {"user_list", "user_2_list", "draft_list"}
 
@@ -193,13 +195,13 @@ def test_models_that_share_a_name(tmp_path):
     package(tmp_path, __init__=source, database=ENGINE, archive=other)
     (tmp_path / "app/__init__.py").write_text(source + opened(scaffold(tmp_path)))
     assert listed(tmp_path, "items_list") == []
-    assert "old_items_list" in flask(tmp_path, "mcp", "tools", "--anonymous").out
+    assert "old_items_list" in forked(tmp_path, "mcp", "tools", "--anonymous").out
 
 
 def test_unknown_model(tmp_path):
     """A misspelt model is an error with the nearest match."""
     (tmp_path / "app.py").write_text(FLASK_SQLALCHEMY)
-    ran = flask(tmp_path, "mcp", "scaffold", "Usr")
+    ran = forked(tmp_path, "mcp", "scaffold", "Usr")
     assert (ran.code, ran.out) == (1, "")
     assert "Did you mean 'User'?" in ran.err
 
@@ -207,7 +209,7 @@ def test_unknown_model(tmp_path):
 def test_no_models(tmp_path):
     """To name a model in an app without any is an error that says so."""
     (tmp_path / "app.py").write_text("import flask\napp = flask.Flask(__name__)")
-    ran = flask(tmp_path, "mcp", "scaffold", "Post")
+    ran = forked(tmp_path, "mcp", "scaffold", "Post")
     assert (ran.code, ran.out) == (1, "")
     assert "no SQLAlchemy model" in ran.err
 
@@ -220,7 +222,9 @@ def test_skeleton(tmp_path):
     assert re.findall(r'expose_endpoint\("(\w+)"', code) == ["me", "page", "login"]
 
     source.write_text(NO_MODELS.replace("# PASTE", indent(code, "    ")))
-    rows = flask(tmp_path, *"mcp tools --all --json --trusted-maintenance".split()).json
+    rows = forked(
+        tmp_path, *"mcp tools --all --json --trusted-maintenance".split()
+    ).json
     assert {r["name"]: r["hidden"] for r in rows} == {
         "example_tool": "its access is False"
     }
@@ -228,7 +232,7 @@ def test_skeleton(tmp_path):
     code = re.sub(r"^# (from |@|def |    |mcp\.)", r"\1", opened(code), flags=re.M)
     code = code.replace("= []", '= ["me", "page", "login"]')
     source.write_text(NO_MODELS.replace("# PASTE", indent(code, "    ")))
-    assert flask(tmp_path, *"mcp call me --user 7".split()).json == {"user_id": "7"}
+    assert forked(tmp_path, *"mcp call me --user 7".split()).json == {"user_id": "7"}
 
 
 def test_what_looks_secret(tmp_path):

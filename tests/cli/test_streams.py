@@ -2,7 +2,7 @@
 
 import pytest
 
-from .running import flask
+from .running import flask, forked
 
 NOISY = '''
 import os
@@ -49,7 +49,7 @@ def project(tmp_path):
 )
 def test_stdout_has_only_results(project, command):
     """What the app prints goes to stderr, so the result is JSON and nothing else."""
-    ran = flask(project, "mcp", *command.split())
+    ran = forked(project, "mcp", *command.split())
     assert ran.code == 0 and ran.json
     assert "printed on import" in ran.err and "written on import" in ran.err
 
@@ -64,7 +64,7 @@ def test_result_is_utf8_in_any_locale(project):
 
 def test_crash_shows_its_traceback(project):
     """The developer sees the cause of an internal error on stderr."""
-    ran = flask(project, "mcp", "call", "crash", "--anonymous")
+    ran = forked(project, "mcp", "call", "crash", "--anonymous")
     assert (ran.code, ran.out) == (1, "")
     assert "KeyError: 'the cause'" in ran.err and "Error: internal" in ran.err
 

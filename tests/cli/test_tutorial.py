@@ -5,7 +5,7 @@ import shlex
 from tests.support.issuer import serve_in_thread
 from tests.test_docs import FENCE, ROOT, python_blocks
 
-from .running import flask, invoke
+from .running import forked, invoke
 
 PAGE = ROOT / "docs/tutorial.md"
 COMMAND = re.compile(r"^\$ flask mcp (.+)\n((?:(?!\$ ).*\n)*)", re.M)
@@ -25,7 +25,7 @@ def test_tutorial(tmp_path, monkeypatch):
     blocks = [block["code"] for block in python_blocks(PAGE)]
     source = tmp_path / "app.py"
     source.write_text(blocks[0])
-    assert flask(tmp_path, "mcp", *first.split()).out == draft
+    assert forked(tmp_path, "mcp", *first.split()).out == draft
 
     source.write_text("\n".join(blocks))
     monkeypatch.chdir(tmp_path)  # Where Flask puts the instance folder.

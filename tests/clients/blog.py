@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sqlite3
 import sys
 import tempfile
 from pathlib import Path
@@ -31,7 +32,15 @@ class Blog:
         self.server = None
 
         with app.app_context():
+            self._database = db.engine.url.database
             db.engine.dispose()
+
+        _copy_database(self._database, folder / "seeded.sqlite")
+
+    def reset(self):
+        """Restore the seeded rows, so that tests can share a server."""
+        _copy_database(self.folder / "seeded.sqlite", self._database)
+        return self
 
     @contextlib.contextmanager
     def served(self, kind, workers=1):
@@ -70,6 +79,23 @@ class Blog:
         args = ["-c", tap, log, *flask, *stdio]
         yield {"command": "sh", "args": args, "env": self.env}
         _validate_all(_lines(Path(log, "sent")), _lines(Path(log, "received")))
+
+
+@contextlib.contextmanager
+def open_blog(folder, kind, workers=1):
+    """Yield a blog that is reached over ``"stdio"``, or on this kind of server."""
+    blog = Blog(folder)
+
+    with contextlib.nullcontext() if kind == "stdio" else blog.served(kind, workers):
+        yield blog
+
+
+def _copy_database(source, target):
+    with (
+        contextlib.closing(sqlite3.connect(source)) as reading,
+        contextlib.closing(sqlite3.connect(target)) as writing,
+    ):
+        reading.backup(writing)
 
 
 def _lines(path):

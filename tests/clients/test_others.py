@@ -8,7 +8,9 @@ import pytest
 
 from tests.support.official import run_mcp1, run_node
 
-from .blog import TOOLS, Blog
+from .blog import TOOLS, open_blog
+
+pytestmark = pytest.mark.interop
 
 HERE = Path(__file__).parent
 
@@ -30,13 +32,17 @@ CLIENTS = {
 }
 
 
-@pytest.fixture(params=["http", "stdio"])
-def blog(request, tmp_path):
-    if request.param == "stdio":
-        yield Blog(tmp_path)
-    else:
-        with Blog(tmp_path).served("gthread") as blog:
-            yield blog
+@pytest.fixture(scope="module", params=["gthread", "stdio"], ids=["http", "stdio"])
+def shared_blog(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("blog")
+
+    with open_blog(folder, request.param) as blog:
+        yield blog
+
+
+@pytest.fixture
+def blog(shared_blog):
+    return shared_blog.reset()
 
 
 @pytest.mark.parametrize("client", CLIENTS)

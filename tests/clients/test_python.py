@@ -1,4 +1,4 @@
-"""The official Python client, in both eras, on every way of serving the blog."""
+"""The official Python client, modern and legacy, on every way of serving the blog."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,9 @@ from flask_questpie_mcp import public_error_code
 from tests.support.official import connect
 from tests.support.wire import LEGACY, MODERN
 
-from .blog import TOOLS, Blog
+from .blog import TOOLS, open_blog
+
+pytestmark = pytest.mark.interop
 
 WORKERS = {"sync": 2, "gthread": 1, "gevent": 1, "gevent-preload": 1}
 REVISIONS = {"auto": MODERN, "legacy": LEGACY}
@@ -109,13 +111,17 @@ async def use_the_rest(bob):
     assert "name" in described and "token_digest" not in described
 
 
-@pytest.fixture(params=[*WORKERS, "stdio"])
-def blog(request, tmp_path):
-    if request.param == "stdio":
-        yield Blog(tmp_path)
-    else:
-        with Blog(tmp_path).served(request.param, WORKERS[request.param]) as blog:
-            yield blog
+@pytest.fixture(scope="module", params=[*WORKERS, "stdio"])
+def shared_blog(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("blog")
+
+    with open_blog(folder, request.param, WORKERS.get(request.param)) as blog:
+        yield blog
+
+
+@pytest.fixture
+def blog(shared_blog):
+    return shared_blog.reset()
 
 
 @pytest.mark.parametrize("mode", REVISIONS)

@@ -12,6 +12,8 @@ from tests.support.relay import relay
 from tests.support.servers import ROOT, serve
 from tests.support.wire import LEGACY, MODERN
 
+pytestmark = pytest.mark.interop
+
 APP = "tests.conformance.app:create_app()"
 SUITE = ROOT / "tests/clients/node_modules/@modelcontextprotocol/conformance"
 

@@ -123,6 +123,7 @@ def test_keys_are_versioned_and_expire(redis):
     assert [k.rpartition(":")[2] for k, ttl in keys.items() if ttl < 0] == ["tools"]
 
 
+@pytest.mark.integration
 def test_password_and_socket(tmp_path_factory, caplog):
     """A password and a Unix socket work, and a wrong password is ``busy``."""
     path = tmp_path_factory.mktemp("r") / "s"

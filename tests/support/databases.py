@@ -1,4 +1,8 @@
-"""Throwaway PostgreSQL and MariaDB servers, from the programs on this machine."""
+"""Temporary PostgreSQL and MariaDB servers, from the programs on this machine.
+
+``python -m tests.support.databases COMMAND...`` starts both and runs the command with
+their URLs in its environment, so that all of pytest's workers share them.
+"""
 
 import glob
 import os
@@ -7,9 +11,10 @@ import shutil
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -30,6 +35,7 @@ _START_SECONDS = 90
 
 class Server:
     def __init__(self, url):
+        self.url = url
         self._admin = sa.create_engine(
             url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool
         )
@@ -92,7 +98,7 @@ def postgresql():
         )
         command = [postgres, *data, "-h", "127.0.0.1", "-p", str(port), "-k", ""]
         command += ["-F", "--synchronous_commit=off", "--full_page_writes=off"]
-        command += ["--shared_buffers=64MB", "--max_connections=200"]
+        command += ["--shared_buffers=64MB", "--max_connections=500"]
         url = f"postgresql+psycopg://test@127.0.0.1:{port}/postgres"
 
         with _running(home, command, url, signal.SIGQUIT) as server:
@@ -123,6 +129,7 @@ def mariadb():
         command += [f"--socket={home}/socket", f"--pid-file={home}/pid"]
         command += ["--character-set-server=utf8mb4", "--skip-name-resolve"]
         command += ["--innodb-file-per-table=0", "--debug-no-sync"]
+        command += ["--max-connections=500"]
         url = f"mariadb+pymysql://root@127.0.0.1:{port}/?charset=utf8mb4"
 
         with _running(home, command, url, signal.SIGKILL) as server:
@@ -185,3 +192,22 @@ def _running(home, command, url, stop):
     finally:
         process.send_signal(stop)
         process.wait()
+
+
+def _run_with_servers(command):
+    env = dict(os.environ)
+
+    with ExitStack() as stack:
+        for start in postgresql, mariadb:
+            # If it is not installed, the tests that need it will say so.
+            with suppress(pytest.skip.Exception):
+                server = stack.enter_context(start())
+                env[f"TEST_{start.__name__.upper()}_URL"] = server.url
+
+        # Ctrl-C reaches the command too. Wait for it to exit, and then clean up.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        return subprocess.call(command, env=env)
+
+
+if __name__ == "__main__":
+    sys.exit(_run_with_servers(sys.argv[1:]))

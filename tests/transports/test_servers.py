@@ -12,6 +12,8 @@ from tests.support.servers import KINDS, serve
 from tests.support.wire import MODERN, headers_for, message, validate
 from tests.transports.app import PERMITS
 
+pytestmark = pytest.mark.integration
+
 PATIENCE = 60
 
 

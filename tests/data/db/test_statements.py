@@ -160,6 +160,7 @@ def test_a_returned_connection_is_not_stopped(database_url):
     [*((each, "gevent") for each in KINDS), ("postgresql", "gevent-preload")],
     indirect=["database_url"],
 )
+@pytest.mark.integration
 def test_stopped_on_gevent(database_url, kind):
     """Under gevent too, a slow query ends, and a late commit is refused."""
     factory = f"tests.data.db.slow:create_app({database_url!r})"
