@@ -1,4 +1,4 @@
-"""Tells the developer the likely cause of a refusal that says nothing by itself."""
+"""Logs the likely cause when a view rejects a call without explaining why."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ def warn_of_login(name: str, ctx: Context) -> None:
     )
 
     if ctx.principal is None:
-        fix = "The caller is nobody. Give the route access=authenticated."
+        fix = "The caller is anonymous. Give the route access=authenticated."
     elif manager_of(current_app) is not None:
-        fix += " Flask-Login needs none of that, but a token's login is never fresh."
+        fix += " Flask-Login doesn't need that, but a token's login is never fresh."
 
     _warn(name, "asked for a login", ctx, fix)
 

@@ -1,4 +1,4 @@
-"""A URL rule's variables as arguments, and their values as a path."""
+"""Describes a URL rule's variables as arguments, and builds a path from them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ...errors import ToolError
 
 _VARIABLE = re.compile(r"<(?:(\w+)(?:\((.*?)\))?:)?(\w+)>")
 
-#: About what web servers accept, and so what the app's converters have ever seen.
+#: Roughly what web servers accept, so the app's converters never see more.
 _MAX_PATH_LENGTH = 4096
 
 
@@ -35,7 +35,7 @@ class Address:
     def build(
         self, chosen: Mapping[str, Any], fixed: Mapping[str, Any]
     ) -> tuple[str, str]:
-        """The domain and the path, unquoted.
+        """Return the domain and the path, unquoted.
 
         :param chosen: The caller's values, as :meth:`fields` load them.
         :param fixed: The app's values, as ``url_for`` would take them.
@@ -50,7 +50,7 @@ class Address:
 
 
 def addresses(rule: routing.Rule) -> list[Address]:
-    """The rule's address, after those to which Flask may redirect from it.
+    """Return the addresses that Flask may redirect the rule to, then the rule's own.
 
     Given ``/page/<int:n>`` and ``/`` with ``defaults={"n": 1}``, page 1 lives at ``/``.
     """
@@ -96,20 +96,20 @@ class _Template:
 
     def fill(self, texts: Mapping[str, str]) -> str:
         for name, converter in self.converters.items():
-            if not _fits(converter, texts[name]):
+            if not _is_valid(converter, texts[name]):
                 raise bad_path(name)
 
         filled = _VARIABLE.sub(lambda found: texts[found[3]], self._template)
         read = self._pattern.fullmatch(filled)
 
-        # In '/<tenant>-<name>', a name with a dash would lend its start to the tenant.
+        # In '/<tenant>-<name>', part of a name with a dash would be read as the tenant.
         if read is None or any(read[name] != texts[name] for name in self.converters):
             raise bad_path(", ".join(self.converters))
 
         return filled
 
 
-def _fits(converter: routing.BaseConverter, text: str) -> bool:
+def _is_valid(converter: routing.BaseConverter, text: str) -> bool:
     segments = text.split("/")
     return (
         len(text) <= _MAX_PATH_LENGTH

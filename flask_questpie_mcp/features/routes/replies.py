@@ -1,4 +1,4 @@
-"""What a view's reply means to the caller of its tool."""
+"""Converts a view's response to a tool result or a tool error."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .smorest import pagination_note
 _CODES = STATUS_CODES | {410: "not_found", 412: "conflict"}
 _MAX_MESSAGE_LENGTH = 1000
 
-#: Where the usual styles of JSON error keep what they have to say.
+#: The keys that common JSON error formats use for the message.
 _MESSAGE_KEYS = ("message", "msg", "error", "description", "detail", "errors")
 
 
@@ -40,7 +40,7 @@ def read_reply(
     status = response.status_code
 
     if 400 <= status < 500:
-        raise _refusal(response, on_bare_400)
+        raise _client_error(response, on_bare_400)
 
     if status >= 500:
         raise RuntimeError(f"The view answered {status}.")
@@ -56,8 +56,8 @@ def read_reply(
 
     kind = response.mimetype if status < 300 else "a redirect"
     raise RuntimeError(
-        f"The view answered {status} with {kind}, not JSON. Give 'mcp.expose' a"
-        " 'result' function that says what such a reply means."
+        f"The view answered {status} with {kind}, not JSON. Pass 'mcp.expose' a"
+        " 'result' function that converts this response."
     )
 
 
@@ -67,7 +67,7 @@ def render_reply(value: Any, settings: Settings, output: Output | None) -> Resul
 
     plain = to_json(value.value, settings.max_value_nodes)
 
-    # The view has done the dumping.
+    # The view has already serialized it.
     if output is not None:
         output.check(plain)
 
@@ -84,22 +84,22 @@ def _parse(response: Response) -> Any:
         ) from None
 
 
-def _refusal(response: Response, on_bare_400: Callable[[], object]) -> ToolError:
+def _client_error(response: Response, on_bare_400: Callable[[], object]) -> ToolError:
     code = _CODES.get(response.status_code, "tool_error")
 
     try:
-        said = json.loads(response.get_data()) if response.is_json else None
+        body = json.loads(response.get_data()) if response.is_json else None
     except (ValueError, RecursionError):
-        said = None
+        body = None
 
-    if isinstance(said, dict):
-        # This is how a ToolError leaves a view, and no status stands for its code.
-        if said.keys() == {"code", "message"} and said["code"] == "tool_error":
+    if isinstance(body, dict):
+        # A ToolError raised in the view has this shape. No status maps to this code.
+        if body.keys() == {"code", "message"} and body["code"] == "tool_error":
             code = "tool_error"
 
-        parts = [said[key] for key in _MESSAGE_KEYS if said.get(key)] or [said]
+        parts = [body[key] for key in _MESSAGE_KEYS if body.get(key)] or [body]
     else:
-        parts = [said]
+        parts = [body]
 
     text = " ".join(
         part if isinstance(part, str) else json.dumps(part, ensure_ascii=False)

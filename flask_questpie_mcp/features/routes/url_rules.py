@@ -1,4 +1,4 @@
-"""Finds the one URL rule and method that a declaration means."""
+"""Finds the URL rule and method that a declaration refers to."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from werkzeug.routing import Rule
 from ...errors import ConfigurationError
 from .declarations import RouteDeclaration
 
-#: Flask adds these to rules by itself, so they are meant only when asked for.
+#: Flask adds these to rules automatically, so they are used only when asked for.
 _IMPLIED_METHODS = frozenset({"HEAD", "OPTIONS"})
 
 
@@ -21,7 +21,7 @@ _IMPLIED_METHODS = frozenset({"HEAD", "OPTIONS"})
 class View:
     rule: Rule
     method: str
-    #: What serves the method, with all its decorators.
+    #: The function that handles the method, with all its decorators.
     function: Callable[..., Any]
     in_class: bool
 
@@ -40,7 +40,7 @@ class View:
 
 
 def find_view(app: Flask, declared: RouteDeclaration) -> View | None:
-    """Gives ``None`` if the view is not in this app, as it may be in another."""
+    """Return the view, or ``None`` if it is not in this app. It may be in another."""
     views = list(_views_of(app, declared.target))
     label = declared.label
 
@@ -56,12 +56,12 @@ def find_view(app: Flask, declared: RouteDeclaration) -> View | None:
         if declared.rule in (None, view.rule.rule)
         and declared.method in (None, view.method)
     ]
-    chosen = _stated(chosen)
+    chosen = _explicit(chosen)
 
     if len(chosen) == 1:
         return chosen[0]
 
-    choices = ", ".join(f"{v.method} {v.rule.rule}" for v in chosen or _stated(views))
+    choices = ", ".join(f"{v.method} {v.rule.rule}" for v in chosen or _explicit(views))
     problem = "serves more than one route" if chosen else "has no such route"
     raise ConfigurationError(
         f"The view of {label!r} {problem}. Choose among these with 'method=' and"
@@ -70,13 +70,13 @@ def find_view(app: Flask, declared: RouteDeclaration) -> View | None:
 
 
 def layers(function: Any) -> Iterator[Any]:
-    """A function, and then whatever it wraps, from the outside in."""
+    """Yield a function, then each function that it wraps."""
     while function is not None:
         yield function
         function = getattr(function, "__wrapped__", None)
 
 
-def _stated(views: list[View]) -> list[View]:
+def _explicit(views: list[View]) -> list[View]:
     return [view for view in views if view.method not in _IMPLIED_METHODS] or views
 
 
