@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from types import FrameType
+from typing import Any, TypeVar
 
 from flask import g
 from marshmallow import Schema, fields
-from sqlalchemy import Engine
-from sqlalchemy.orm import Session
+from sqlalchemy import BinaryExpression, Connection, Engine, Join, Select
+from sqlalchemy.orm import LoaderCriteriaOption, QueryableAttribute, Session
 from sqlalchemy.pool import QueuePool
+from sqlalchemy.sql import visitors
 from werkzeug.local import LocalProxy
+
+T = TypeVar("T")
 
 
 def max_overflow(pool: QueuePool) -> int:
@@ -104,3 +110,107 @@ def overrides_deserialize(field: fields.Field[Any]) -> bool:
     """Return whether a field is loaded by anything but a built-in field's code."""
     method = type(field)._deserialize
     return method is fields.Field._deserialize or method.__module__ != fields.__name__
+
+
+def observe_truth_tests(
+    state: Callable[[], T | None], observe: Callable[[T, Any, FrameType], None]
+) -> None:
+    """Report truth tests of comparisons and mapped attributes while ``state()`` is set.
+
+    The result of a test doesn't change. SQLAlchemy's method for comparisons is repeated
+    rather than wrapped, so that other code makes no more Python calls than before.
+    """
+    original: Any = BinaryExpression.__bool__
+
+    def comparison_is_true(self: Any) -> Any:
+        if self.operator not in (operator.eq, operator.ne):
+            return original(self)
+
+        if (current := state()) is not None:
+            observe(current, self, sys._getframe(1))
+
+        return self.operator(*self._orig)
+
+    def attribute_is_true(self: Any) -> bool:
+        if (current := state()) is not None:
+            observe(current, self, sys._getframe(1))
+
+        return True
+
+    BinaryExpression.__bool__ = comparison_is_true  # type: ignore[method-assign]
+    QueryableAttribute.__bool__ = attribute_is_true  # type: ignore[attr-defined]
+
+
+def attribute_name(column: Any) -> str:
+    """Return the name of the mapped attribute that a column expression came from."""
+    return str(column._annotations.get("proxy_key", column.key))
+
+
+def from_objects(element: Any) -> list[Any]:
+    """Return the tables that an expression adds to FROM, without building a SELECT."""
+    return [source._deannotate() for source in element._from_objects]
+
+
+def where_of(select: Select[Any]) -> Sequence[Any]:
+    return select._where_criteria
+
+
+def set_where(select: Select[Any], conditions: Sequence[Any]) -> None:
+    """Replace the WHERE clause in place. Only for a copy made by a traversal."""
+    select._where_criteria = tuple(conditions)
+
+
+def has_joins(select: Select[Any]) -> bool:
+    return bool(select._setup_joins) or any(
+        isinstance(source, Join) and source.isouter for source in select._from_obj
+    )
+
+
+def sources_without_entity(select: Select[Any]) -> list[Any]:
+    """Return the FROM objects that a SELECT doesn't select, or name as a model."""
+    if has_joins(select):
+        return []
+
+    covered = {s for column in select._raw_columns for s in from_objects(column)}
+
+    for source in select._from_obj:
+        entity = source._annotations.get("parententity")
+
+        if entity is not None and entity.selectable == source:
+            covered.update(from_objects(source))
+
+    # In 'has()' and 'any()', the others are correlated or a secondary table.
+    is_relationship = select._correlate_except is not None and select._from_obj
+    parts = (
+        select._from_obj[:1]
+        if is_relationship
+        else (*select._from_obj, *where_of(select))
+    )
+    sources = dict.fromkeys(s for part in parts for s in from_objects(part))
+    return [source for source in sources if source not in covered]
+
+
+def mappers_in_where(select: Select[Any]) -> list[Any]:
+    """Return the mappers whose attributes the WHERE clause uses."""
+    elements = (e for each in where_of(select) for e in visitors.iterate(each))
+    return [m for e in elements if (m := e._annotations.get("parentmapper"))]
+
+
+def has_loader_criteria(select: Any) -> bool:
+    return any(isinstance(each, LoaderCriteriaOption) for each in select._with_options)
+
+
+def query_class(session: Session) -> Any:
+    """Return the session's ``query_cls``."""
+    return session._query_cls
+
+
+def has_compile_listeners(query_class: Any) -> bool:
+    """Whether queries of this class have ``before_compile`` listeners."""
+    return bool(query_class.dispatch._for_class(query_class).before_compile)
+
+
+def is_flush_statement(connection: Connection, options: Mapping[str, Any]) -> bool:
+    """Whether a flush emitted the statement, rather than one of the app's events."""
+    own = connection.get_execution_options().get("compiled_cache")
+    return options.get("compiled_cache") is not own

@@ -11,6 +11,14 @@ import sqlalchemy as sa
 from flask import Flask, session
 from flask_wtf import FlaskForm
 from marshmallow import Schema
+from sqlalchemy.orm import (
+    DeclarativeBase,
+    Query,
+    QueryableAttribute,
+    Session,
+    relationship,
+    with_loader_criteria,
+)
 
 from flask_questpie_mcp import compat
 
@@ -150,3 +158,88 @@ def test_overrides_deserialize():
 
     assert compat.overrides_deserialize(Upper())
     assert not compat.overrides_deserialize(ma.fields.Email())
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Node(Base):
+    __tablename__ = "node"
+    id = sa.Column("node_id", sa.Integer, primary_key=True)
+    parent_id = sa.Column(sa.ForeignKey("node.node_id"))
+    parent = relationship("Node", remote_side=[id])
+
+
+def test_observe_truth_tests(monkeypatch):
+    """Tests are reported only while there is a state, and keep their results."""
+    monkeypatch.setattr(sa.BinaryExpression, "__bool__", sa.BinaryExpression.__bool__)
+    original = getattr(QueryableAttribute, "__bool__", lambda self: True)
+    monkeypatch.setattr(QueryableAttribute, "__bool__", original, raising=False)
+    state, seen = ContextVar("state", default=None), []
+    compat.observe_truth_tests(
+        state.get, lambda seen, tested, frame: seen.append(frame.f_globals["__name__"])
+    )
+    values = [Node.id == Node.id, Node.id == 1, Node.id != 1, Node.id]
+
+    for current in (None, seen):
+        state.set(current)
+        assert [bool(value) for value in values] == [True, False, True, True]
+
+    assert seen == [__name__] * 4
+
+    with pytest.raises(TypeError, match="^Boolean value of this clause"):
+        bool(Node.id > 1)
+
+
+def test_parts_of_an_expression():
+    assert compat.attribute_name((Node.id == 1).left) == "id"
+    assert compat.from_objects(Node.id == 1) == [Node.__table__]
+    assert compat.from_objects(Node.parent.has()) == []
+
+
+def test_parts_of_a_select():
+    condition, select = Node.id == 1, sa.select(1)
+    compat.set_where(select, [condition])
+    assert select.whereclause is compat.where_of(select)[0] is condition
+    assert set(compat.mappers_in_where(select)) == {sa.inspect(Node)}
+    assert not compat.has_joins(select)
+    assert compat.has_joins(select.join(Node))
+    assert not compat.has_loader_criteria(select)
+    criteria = with_loader_criteria(Node, condition)
+    assert compat.has_loader_criteria(select.options(criteria))
+
+
+def test_sources_without_entity():
+    where_only = sa.select(1).where(Node.id == 1)
+    assert compat.sources_without_entity(where_only) == [Node.__table__]
+    assert compat.sources_without_entity(where_only.select_from(Node)) == []
+    assert compat.sources_without_entity(sa.select(Node.id)) == []
+
+
+def test_query_class_and_its_listeners():
+    class AppQuery(Query):
+        pass
+
+    assert compat.query_class(Session(query_cls=AppQuery)) is AppQuery
+    assert not compat.has_compile_listeners(AppQuery)
+    sa.event.listen(AppQuery, "before_compile", lambda query: None)
+    assert compat.has_compile_listeners(AppQuery)
+    assert not compat.has_compile_listeners(Query)
+
+
+@pytest.mark.parametrize("engine_options", [{}, {"compiled_cache": {}}])
+def test_is_flush_statement(engine_options, dispose_engines):
+    engine, seen = sa.create_engine("sqlite://", execution_options=engine_options), []
+    Base.metadata.create_all(engine)
+
+    @sa.event.listens_for(engine, "after_execute")
+    def note(connection, statement, rows, row, options, result):
+        seen.append(compat.is_flush_statement(connection, options))
+
+    with Session(engine) as session:
+        session.add(Node())
+        session.flush()
+        session.connection().execute(sa.delete(Node))
+
+    assert seen == [True, False]

@@ -1,4 +1,4 @@
-"""Whether a caller may use something. Whatever is not plainly allowed is denied."""
+"""Apply rules and scopes to a caller. Anything not explicitly allowed is denied."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from ..context import Context
 from ..errors import logger
 from ..policy import Rule, Scopes
+from .truth_tests import FIX, TruthTestError, run_rule
 
 _UMBRELLA_KINDS = ("collections", "globals")
 _UMBRELLA_VERBS = ("read", "write")
@@ -18,7 +19,7 @@ def authenticated(ctx: Context) -> bool:
 
 
 def allows(rule: Rule, ctx: Context) -> bool:
-    """Apply a declared rule. Maintenance skips a callable one, but never ``False``."""
+    """Apply a declared rule. Trusted maintenance skips functions, but not ``False``."""
     if ctx.access_mode == "system":
         return rule is not False
 
@@ -26,17 +27,28 @@ def allows(rule: Rule, ctx: Context) -> bool:
 
 
 def passes(rule: Rule, ctx: Context) -> bool:
-    """Apply a rule that holds for maintenance too."""
+    """Apply a rule that trusted maintenance must pass too."""
     return rule is True or evaluate(rule, ctx) is True
 
 
 def evaluate(rule: Rule, ctx: Context, also: type | tuple[type, ...] = ()) -> object:
-    """Run a rule, whoever calls. Gives a bool, or an instance of one of ``also``."""
+    """Run a rule. Return a bool, or an instance of one of the types in ``also``."""
     if isinstance(rule, bool):
         return rule
 
     try:
-        verdict = rule(ctx)
+        result = run_rule(rule, ctx)
+    except TruthTestError as error:
+        logger.error(
+            "The rule %s tested whether SQL is true (%s), so it denies (correlation id"
+            " %s). %s",
+            _name(rule),
+            error,
+            ctx.correlation_id,
+            FIX,
+            exc_info=error.__cause__,
+        )
+        return False
     except Exception:
         logger.exception(
             "The rule %s raised, so it denies (correlation id %s).",
@@ -45,20 +57,20 @@ def evaluate(rule: Rule, ctx: Context, also: type | tuple[type, ...] = ()) -> ob
         )
         return False
 
-    if isinstance(verdict, bool) or isinstance(verdict, also):
-        return verdict
+    if isinstance(result, bool) or isinstance(result, also):
+        return result
 
     logger.warning(
-        "The rule %s gave %s, not True or False, so it denies (correlation id %s).",
+        "The rule %s returned %s, not True or False, so it denies (correlation id %s).",
         _name(rule),
-        type(verdict).__name__,
+        type(result).__name__,
         ctx.correlation_id,
     )
     return False
 
 
 def holds(scopes: Scopes, ctx: Context) -> bool:
-    """Whether the caller holds every needed scope, or isn't gated by them."""
+    """Whether the caller has every required scope, or isn't limited by scopes."""
     if not scopes.needed:
         return True
 
@@ -76,7 +88,7 @@ def holds(scopes: Scopes, ctx: Context) -> bool:
 
 
 def umbrella(scope: str) -> str | None:
-    """The wider scope that covers this one, such as ``collections:read``."""
+    """Return the wider scope that covers this one, such as ``collections:read``."""
     match scope.split(":"):
         case [kind, _, verb] if kind in _UMBRELLA_KINDS and verb in _UMBRELLA_VERBS:
             return f"{kind}:{verb}"
@@ -86,10 +98,10 @@ def umbrella(scope: str) -> str | None:
 
 @dataclass(frozen=True)
 class Access:
-    """All that stands between a caller and one operation.
+    """The rules and scopes that a caller must pass to use one operation.
 
-    ``rule`` comes from the declaration. ``release_rule`` comes from config, and holds
-    for maintenance too.
+    ``rule`` comes from the declaration. ``release_rule`` comes from config, and
+    applies to trusted maintenance too.
     """
 
     rule: Rule

@@ -57,4 +57,4 @@ def _to_verdict(result: Any, entity: Entity, ctx: Context) -> Verdict:
         except ToolError as error:
             raise UnsafeCondition(f"an invalid filter ({error.message})") from None
 
-    return checked_condition(result, entity.mapper)
+    return checked_condition(result, entity.mapper, lambda: ctx.db_session)

@@ -79,11 +79,11 @@ def test_rules_run_only_for_a_caller(make_notes):
 @pytest.mark.parametrize(
     ("options", "fault"),
     [
-        ({"access": {"read": lambda ctx: ctx.principal}}, "gave Principal"),
+        ({"access": {"read": lambda ctx: ctx.principal}}, "returned Principal"),
         ({"access": {"read": lambda ctx: Post.user_id}}, "is a value, not a condition"),
         ({"access": {"delete": typo}}, "raised"),
-        ({"field_access": {"body": {"write": lambda ctx: None}}}, "gave NoneType"),
-        ({"release": {"operations": {"list": lambda ctx: 1}}}, "gave int"),
+        ({"field_access": {"body": {"write": lambda ctx: None}}}, "returned NoneType"),
+        ({"release": {"operations": {"list": lambda ctx: 1}}}, "returned int"),
     ],
 )
 def test_rule_that_denies_by_mistake(options, fault):
