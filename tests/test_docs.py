@@ -1,13 +1,13 @@
 """The README and the manual: their programs run, and their links lead somewhere."""
 
 import re
-import subprocess
-import sys
 from pathlib import Path
 from textwrap import dedent
 from urllib.parse import unquote, urlsplit
 
 import pytest
+
+from tests.support.forks import run_forked
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -61,15 +61,9 @@ def leads_somewhere(page, link):
 def test_program_runs(page, tmp_path):
     """A page's Python blocks run in order as one module, without a warning."""
     (tmp_path / "page.py").write_text(program_of(page), "utf-8")
-    ran = subprocess.run(
-        [sys.executable, "-W", "error", "-c", "import page"],
-        cwd=tmp_path,
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert ran.returncode == 0, ran.stderr
+    source = "import warnings; warnings.simplefilter('error'); import page"
+    code, _, errors = run_forked(tmp_path, exec, source, {})
+    assert code == 0, errors
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)

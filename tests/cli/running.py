@@ -5,24 +5,16 @@ file descriptors. ``flask`` starts a new interpreter, which takes about a second
 """
 
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 
 from click.testing import CliRunner
 from flask.cli import ScriptInfo, cli
 
 from flask_questpie_mcp.cli import mcp
-
-# A fork server imports these once, and has none of the test process's models.
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    [__name__, "flask_sqlalchemy", "flask_questpie_mcp.extension"]
-)
+from tests.support.forks import run_forked
 
 
 @dataclass(frozen=True)
@@ -55,24 +47,10 @@ def invoke(app, *args, input=None):
 
 
 def forked(directory, *args):
-    with tempfile.TemporaryDirectory() as folder:
-        out, err = Path(folder, "out"), Path(folder, "err")
-        process = _FORKS.Process(target=_main, args=(directory, args, out, err))
-        process.start()
-        process.join(120)
-        process.kill()
-        process.join()
-        return Ran(process.exitcode, out.read_text("utf-8"), err.read_text("utf-8"))
+    return Ran(*run_forked(directory, _flask_main, args))
 
 
-def _main(directory, args, out, err):
-    for descriptor, path in enumerate([out, err], 1):
-        with path.open("wb") as file:
-            os.dup2(file.fileno(), descriptor)
-
-    os.chdir(directory)
-    # A test may rewrite its app within a second, which a cached copy would hide.
-    sys.dont_write_bytecode = True
+def _flask_main(args):
     cli.main(args, prog_name="flask")
 
 
