@@ -21,6 +21,7 @@ COMMANDS = {
     "check": "Check the setup and show the effective limits.",
     "config": "Print a client's settings for this server.",
     "doctor": "Connect to a running server and diagnose problems.",
+    "rules": "Show each row rule's SQL for a caller, and how many rows it admits.",
     "scaffold": "Print declarations for the app's models, ready to paste.",
     "scopes": "List the OAuth scopes and what each one allows.",
     "stdio": "Serve MCP on standard input and output.",

@@ -9,14 +9,21 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from logging.handlers import BufferingHandler
 
 from ..auth.rules import allows, passes
 from ..context import Context
 from ..data.row_rules import verdict
+from ..errors import ConfigurationError
 from ..server.state import State
 from ..transports.inprocess import LocalConnection
+from ._check_rows import (
+    rules_that_admit_all,
+    unfiltered_queries,
+    unfiltered_without_caller,
+)
 from ._output import Finding, describe_error, redirect_log
 from ._requests import RequestFailed, RequestIntercepted, run_in_context
 
@@ -25,14 +32,27 @@ _FIX = "Return True or False or, from a row rule, a filter or a SQL condition."
 
 def check_rules(connection: LocalConnection) -> list[Finding]:
     try:
-        errors = run_in_context(connection, partial(_errors, connection.state))
+        findings = run_in_context(connection, partial(_findings, connection.state))
     except (RequestFailed, RequestIntercepted) as error:
         return [Finding("error", "rule", f"No rule could be run. {error.message}")]
 
-    return [
+    reported = list(unfiltered_without_caller(connection.state))
+    return [finding for finding in findings if finding not in reported]
+
+
+def _findings(state: State, ctx: Context) -> list[Finding]:
+    registry = state.runtime.catalog.registry
+    findings = [
         Finding("error", "rule", f"{where}: {message}", _FIX)
-        for message, where in errors.items()
+        for message, where in _errors(state, ctx).items()
     ]
+
+    # Broken rules are reported above, and a missing database by its own check.
+    with redirect_log(logging.NullHandler()), suppress(ConfigurationError):
+        findings += rules_that_admit_all(registry, ctx)
+        findings += unfiltered_queries(registry, ctx.db_session)
+
+    return findings
 
 
 def _errors(state: State, ctx: Context) -> dict[str, str]:
@@ -46,7 +66,7 @@ def _errors(state: State, ctx: Context) -> dict[str, str]:
             run(ctx)
 
             for record in log.buffer:
-                errors.setdefault(_text(record, ctx), where)
+                errors.setdefault(log_message(record, ctx), where)
 
             # After a failed statement, PostgreSQL would fail the next rule's too.
             if log.buffer and (session := state.database.existing_session()):
@@ -80,7 +100,7 @@ def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:
         yield name, partial(allows, provider.access.rule)
 
 
-def _text(record: logging.LogRecord, ctx: Context) -> str:
+def log_message(record: logging.LogRecord, ctx: Context) -> str:
     text = record.getMessage().replace(f" (correlation id {ctx.correlation_id})", "")
     error = record.exc_info[1] if record.exc_info else None
     return text if error is None else f"{text} {describe_error(error)}"

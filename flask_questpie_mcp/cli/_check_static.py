@@ -14,6 +14,7 @@ from ..release import OPERATIONS
 from ..schema.profile import portability_problems
 from ..server.state import State
 from ..settings import SET_IT_SOONER
+from ._check_rows import unfiltered_without_caller
 from ._output import Finding
 from ._secret_names import looks_secret
 
@@ -169,6 +170,7 @@ STATIC_CHECKS: Sequence[Check] = (
     denied_operations,
     unwritable_required_columns,
     secret_fields,
+    unfiltered_without_caller,
     portability,
     descriptions,
     pool,
