@@ -14,7 +14,7 @@ from .running import invoke
 
 @contextlib.contextmanager
 def deployed(issuer=None, proxy=None, setup=None, **config):
-    """Give the endpoint's URL. Without an issuer, tokens are those of ``make_app``.
+    """Yield the endpoint's URL. Without an issuer, tokens are those of ``make_app``.
 
     ``proxy(request, app)`` gives the WSGI app that answers, or ``None`` to pass.
     """

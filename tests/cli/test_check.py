@@ -95,7 +95,7 @@ def test_unreleased(make_notes):
     assert "add 'report' to MCP_ROUTES" in report
 
 
-def test_released_to_nobody(make_notes):
+def test_released_but_denied(make_notes):
     """An operation that is released with no rule to allow it is named."""
     app, _ = make_notes({"access": {"read": authenticated}})
     assert "'notes' releases create," in only(findings(app), "access")["message"]
@@ -212,7 +212,7 @@ def test_metadata_behind_login():
 
 
 def test_https_redirect():
-    """A hook that wants HTTPS is mended by the public URL, not by skipping it."""
+    """A hook that wants HTTPS is satisfied by the public URL, not by skipping it."""
     app, _ = make_app()
     app.before_request(lambda: redirect(request.url.replace("http:", "https:")))
     assert only(findings(app), "hook")["fix"].startswith("Set MCP_PUBLIC_URL")

@@ -129,7 +129,7 @@ def test_stdio_formats(client, key, type, place):
 
 
 def test_http_formats():
-    """Each client has its own stand-in for the token."""
+    """Each client has its own placeholder for the token."""
     app, _ = make_app(MCP_PUBLIC_URL=URL)
 
     def server(token):

@@ -68,7 +68,7 @@ def test_silent_server():
 
 
 def test_client_that_hangs():
-    """The timeout also ends the official client, and the other era is still tried."""
+    """The timeout also ends the official client, and the legacy one is still tried."""
     done = threading.Event()
 
     def proxy(request, app):
@@ -217,7 +217,7 @@ def test_proxy_drops_a_header(header, expected):
 
 
 def test_legacy_alone_fails():
-    """Each era has a finding of its own."""
+    """The modern and legacy protocols each get a finding."""
 
     def proxy(request, app):
         if request.headers.get("MCP-Protocol-Version") == "2025-11-25":

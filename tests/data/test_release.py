@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from flask_questpie_mcp import ConfigurationError, Grant, Principal, Workload
-from flask_questpie_mcp.schema.profile import portability_problems
+from tests.cli.running import invoke
 
 from .blog import POSTS, Post, is_ann, open_blog, serve_blog
 from .site import ALL
@@ -52,10 +52,16 @@ def test_catalog_size(lite):
     assert len(json.dumps(tools, separators=(",", ":")).encode()) <= 4500
 
 
+def portability_findings(app):
+    report = invoke(app, "check", "--json").json
+    assert report["catalog"]["tools"]
+    return [each for each in report["findings"] if each["check"] == "portable"]
+
+
 def test_portable(lite):
     """Tools over every column type keep to the portable profile."""
-    for tool in serve_samples(lite).tools().values():
-        assert portability_problems(tool) == []
+    assert serve_samples(lite).tools()
+    assert portability_findings(lite.app) == []
 
 
 def test_wide_model(lite):
@@ -69,9 +75,8 @@ def test_wide_model(lite):
     lite.serve(["wide"]).collection(
         "wide", model, fields=list(columns), writable=list(columns), access=True
     )
-
-    for tool in lite.wire().tools().values():
-        assert portability_problems(tool) == []
+    assert lite.wire().tools()
+    assert portability_findings(lite.app) == []
 
 
 def test_descriptions(lite):
