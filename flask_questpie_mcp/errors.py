@@ -73,8 +73,9 @@ class ToolError(Exception):
             )
 
         super().__init__(message)
-        self.message = str(message)
-        self.code = code
+        # 'str' alone may return a subclass, such as Markup, which would not encode.
+        self.message = str.__str__(str(message))
+        self.code = str.__str__(code)
 
 
 def failure(code: str) -> ToolError:

@@ -44,7 +44,7 @@ def check_names(names: object, where: str) -> tuple[str, ...]:
     if isinstance(names, list | tuple | set | frozenset) and all(
         isinstance(name, str) and name for name in names
     ):
-        return tuple(dict.fromkeys(names))
+        return tuple(dict.fromkeys(map(str.__str__, names)))
 
     raise ConfigurationError(f"{where} must be a list of strings, not {names!r}.")
 

@@ -1,4 +1,4 @@
-"""The release: the config keys that say what a deployment exposes."""
+"""The operations that can be released, and the config keys that release them."""
 
 from __future__ import annotations
 
@@ -11,21 +11,107 @@ from .policy import Rule, Scopes, WorkloadPolicy, check_keys, check_names, check
 
 T = TypeVar("T")
 
+
+@dataclass(frozen=True, kw_only=True)
+class CollectionOperation:
+    #: The key of the collection's ``access`` that decides who may use it.
+    rule: str
+    #: The last part of its default scope.
+    scope: str
+    #: Starts the tool's description. ``{record}`` is one row, or a global.
+    summary: str
+    #: The arguments that it can take, in the order that they are advertised.
+    arguments: tuple[str, ...]
+    annotations: Mapping[str, bool]
+    on_globals: bool = False
+
+    @property
+    def read_only(self) -> bool:
+        return self.rule == "read"
+
+
+_READS = {"readOnlyHint": True, "openWorldHint": False}
+_ADDS = {"readOnlyHint": False, "destructiveHint": False, "openWorldHint": False}
+_CHANGES = {
+    "readOnlyHint": False,
+    "destructiveHint": True,
+    "idempotentHint": True,
+    "openWorldHint": False,
+}
+
+#: To add one, add it here, and ``run_<name>`` to ``features/collections/calls.py``.
+COLLECTION_OPERATIONS = {
+    "list": CollectionOperation(
+        rule="read",
+        scope="read",
+        summary="List {name}, a page at a time.",
+        arguments=("where", "sort", "columns", "with", "limit", "offset", "cursor"),
+        annotations=_READS,
+    ),
+    "count": CollectionOperation(
+        rule="read",
+        scope="read",
+        summary="Count {name}.",
+        arguments=("where",),
+        annotations=_READS,
+    ),
+    "get": CollectionOperation(
+        rule="read",
+        scope="read",
+        summary="Get {record}.",
+        arguments=("id", "columns", "with"),
+        annotations=_READS,
+        on_globals=True,
+    ),
+    "create": CollectionOperation(
+        rule="create",
+        scope="write",
+        summary="Create {record}.",
+        arguments=("data",),
+        annotations=_ADDS,
+    ),
+    "update": CollectionOperation(
+        rule="update",
+        scope="write",
+        summary="Update {record}. Fields left out or null stay as they are.",
+        arguments=("id", "data", "clear", "expected_version"),
+        annotations=_CHANGES,
+        on_globals=True,
+    ),
+    "delete": CollectionOperation(
+        rule="delete",
+        scope="delete",
+        summary="Delete {record}.",
+        arguments=("id", "expected_version"),
+        annotations=_CHANGES,
+    ),
+}
+
+
+def operations_of(kind: str) -> dict[str, CollectionOperation]:
+    """Return the operations of ``"collections"`` or of ``"globals"``."""
+    return {
+        name: operation
+        for name, operation in COLLECTION_OPERATIONS.items()
+        if kind == "collections" or operation.on_globals
+    }
+
+
 #: The operations of each kind of thing that config releases.
 OPERATIONS = {
-    "collections": ("list", "count", "get", "create", "update", "delete"),
-    "globals": ("get", "update"),
+    "collections": tuple(operations_of("collections")),
+    "globals": tuple(operations_of("globals")),
     "routes": ("execute",),
 }
 
 
 def tool_name(name: str, operation: str) -> str:
-    """The tool for one operation of a collection, global or route."""
-    return name if operation == "execute" else f"{name}_{operation}"
+    """Return the tool's name for one operation of a collection, global or route."""
+    return name if operation == "execute" else "_".join((name, operation))
 
 
 def possible_tools(names: Mapping[str, Iterable[str]]) -> dict[str, str]:
-    """Every tool that could be released for these names, with its kind."""
+    """Return every tool that could be released for these names, with its kind."""
     return {
         tool_name(name, operation): kind
         for kind in names
@@ -52,7 +138,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Release:
-    """Entries and schema resources, each by kind, and the slips found in them."""
+    """Entries and schema resources, each by kind, and warnings about them."""
 
     entries: Mapping[str, Mapping[str, Entry]]
     resources: Mapping[str, tuple[str, ...]]
@@ -88,7 +174,9 @@ def _read_kind(
         )
 
     return {
-        name: _read_entry(entry, kind, f"{key}[{name!r}]", warnings)
+        str.__str__(name) if isinstance(name, str) else name: _read_entry(
+            entry, kind, f"{key}[{name!r}]", warnings
+        )
         for name, entry in value.items()
     }
 
@@ -112,7 +200,7 @@ def _read_entry(value: object, kind: str, where: str, warnings: list[str]) -> En
         check_rule(rule, f"The rule for {name!r} in {where}")
 
         if name not in known:
-            # By its letters 'read' is nearest to 'create', which it surely isn't.
+            # 'read' is the name of a rule. The operation is 'get'.
             nearest = suggest("get" if name == "read" else name, known)
             warnings.append(
                 f"{where} names the unknown operation {name!r}, which releases"
@@ -137,7 +225,7 @@ def _read_entry(value: object, kind: str, where: str, warnings: list[str]) -> En
         exclude=narrowed.get("exclude", ()),
         scopes=_by_operation(entry, "scopes", known, Scopes.parse, where),
         workload=_by_operation(entry, "workload", known, WorkloadPolicy.parse, where),
-        description=description,
+        description=description and str.__str__(description),
     )
 
 

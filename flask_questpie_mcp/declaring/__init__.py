@@ -1,4 +1,4 @@
-"""The half of the extension that declares things. It knows no app."""
+"""The extension's methods for declaring things. They need no app."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ..features.completion import Completers
 from ..features.custom_tools import check_handler, custom_tool, declared_access
 from ..features.prompts import Provider, prompt
 from ..features.resources import resource
-from ..features.routes import declare_route
+from ..features.routes import RouteOptions, declare_route
 from ..features.tools import ToolOptions, docstring
 from ..policy import Rule, check_keys
 from ..server.diagnostics import Sink
-from .keywords import EntityKeywords, RouteKeywords, ToolKeywords
+from .keywords import EntityKeywords
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 ScopeSpec = str | Sequence[str] | Literal[False]
 
-_UNSTATED: Any = object()
+_REQUIRED: Any = object()
 
 
 class Declarer:
@@ -36,11 +36,11 @@ class Declarer:
         self,
         name: str | None = None,
         *,
-        access: Rule = _UNSTATED,
-        scopes: ScopeSpec = _UNSTATED,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec = _REQUIRED,
         input_schema: Any = None,
         output_schema: Any = None,
-        **options: Unpack[ToolKeywords],
+        **options: Unpack[ToolOptions],
     ) -> Callable[[F], F]:
         """Release ``handler(args, ctx)`` as a tool.
 
@@ -48,7 +48,7 @@ class Declarer:
         :param scopes: What a token must hold: a scope, a list, or ``False`` for none.
         """
         _require("tool", access=access, scopes=scopes)
-        check_keys(options, ToolKeywords.__annotations__, "'mcp.tool'")
+        check_keys(options, ToolOptions.__annotations__, "'mcp.tool'")
 
         def decorator(handler: F) -> F:
             named = _name(name, handler)
@@ -58,7 +58,7 @@ class Declarer:
                 declared_access(access, scopes, named),
                 input_schema,
                 output_schema,
-                ToolOptions(**options),
+                options,
             )
             add_unique(self._open().tools, named, tool, "tools")
             return handler
@@ -70,7 +70,7 @@ class Declarer:
         name: str,
         model: type,
         *,
-        access: Any = _UNSTATED,
+        access: Any = _REQUIRED,
         **options: Unpack[EntityKeywords],
     ) -> None:
         """Declare a model's rows, for ``MCP_COLLECTIONS`` to release.
@@ -80,7 +80,7 @@ class Declarer:
         """
         _require("collection", access=access)
         check_keys(options, EntityKeywords.__annotations__, "'mcp.collection'")
-        declared = declare("collections", name, model, access=access, **options)
+        declared = declare("collections", _text(name), model, access=access, **options)
         add_unique(self._open().collections, name, declared, "collections")
 
     def global_(
@@ -88,28 +88,29 @@ class Declarer:
         name: str,
         model: type,
         *,
-        access: Any = _UNSTATED,
+        access: Any = _REQUIRED,
         **options: Unpack[EntityKeywords],
     ) -> None:
         """Like :meth:`collection` for a table of one row, and ``MCP_GLOBALS``."""
         _require("global_", access=access)
         check_keys(options, EntityKeywords.__annotations__, "'mcp.global_'")
-        declared = declare("globals", name, model, access=access, **options)
+        declared = declare("globals", _text(name), model, access=access, **options)
         add_unique(self._open().globals, name, declared, "globals")
 
     def expose(
         self,
         name: str | None = None,
         *,
-        access: Rule = _UNSTATED,
+        access: Rule = _REQUIRED,
         scopes: ScopeSpec | None = None,
-        **options: Unpack[RouteKeywords],
+        **options: Unpack[RouteOptions],
     ) -> Callable[[F], F]:
         """Declare a view or a ``MethodView`` method, for ``MCP_ROUTES`` to release."""
         _require("expose", access=access)
 
         def decorator(view: F) -> F:
-            self._expose(view, name, access, scopes, options)
+            declared = declare_route(view, name, access, scopes, options)
+            self._open().routes.append(declared)
             return view
 
         return decorator
@@ -119,20 +120,21 @@ class Declarer:
         endpoint: str,
         name: str | None = None,
         *,
-        access: Rule = _UNSTATED,
+        access: Rule = _REQUIRED,
         scopes: ScopeSpec | None = None,
-        **options: Unpack[RouteKeywords],
+        **options: Unpack[RouteOptions],
     ) -> None:
         """Like :meth:`expose`, for a view that you can't edit."""
         _require("expose_endpoint", access=access)
-        self._expose(endpoint, name, access, scopes, options)
+        declared = declare_route(endpoint, name, access, scopes, options)
+        self._open().routes.append(declared)
 
     def resource(
         self,
         uri: str,
         *,
-        access: Rule = _UNSTATED,
-        scopes: ScopeSpec = _UNSTATED,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec = _REQUIRED,
         name: str | None = None,
         description: str | None = None,
         mime_type: str | None = None,
@@ -160,8 +162,8 @@ class Declarer:
         self,
         name: str | None = None,
         *,
-        access: Rule = _UNSTATED,
-        scopes: ScopeSpec = _UNSTATED,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec = _REQUIRED,
         description: str | None = None,
         arguments: Any = None,
         complete: Completers | None = None,
@@ -188,8 +190,8 @@ class Declarer:
         self,
         name: str,
         *,
-        access: Rule = _UNSTATED,
-        scopes: ScopeSpec = _UNSTATED,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec = _REQUIRED,
         list: Callable[[Context], Iterable[Mapping[str, Any]]],
         get: Callable[[str, dict[str, Any], Context], Any],
     ) -> None:
@@ -201,7 +203,7 @@ class Declarer:
     def token_loader(
         self, function: Callable[[str], Principal | None]
     ) -> Callable[[str], Principal | None]:
-        """Register what gives a bearer token's principal, or ``None`` for a bad one."""
+        """Register a function that returns a bearer token's principal, or ``None``."""
         check_handler(function, "token_loader", "token")
         self._open().loaders.token = function
         return function
@@ -209,7 +211,7 @@ class Declarer:
     def principal_loader(
         self, function: Callable[[], Principal | None]
     ) -> Callable[[], Principal | None]:
-        """Register what finds the principal in a request, after the app's hooks."""
+        """Register a function that finds a request's principal, after its hooks."""
         check_handler(function, "principal_loader")
         self._open().loaders.principal = function
         return function
@@ -217,7 +219,7 @@ class Declarer:
     def user_loader(
         self, function: Callable[[Principal], Any]
     ) -> Callable[[Principal], Any]:
-        """Register what gives a principal's user, for ``ctx.user``."""
+        """Register a function that returns a principal's user, for ``ctx.user``."""
         check_handler(function, "user_loader", "principal")
         self._open().loaders.user = function
         return function
@@ -229,26 +231,9 @@ class Declarer:
         return function
 
     def on_diagnostic(self, sink: Sink) -> Sink:
-        """Register what gets one ``Diagnostic`` for each call."""
+        """Register a function that receives a ``Diagnostic`` for each call."""
         self._declared.sinks.append(sink)
         return sink
-
-    def _expose(
-        self,
-        target: Any,
-        name: str | None,
-        access: Rule,
-        scopes: ScopeSpec | None,
-        options: Mapping[str, Any],
-    ) -> None:
-        own = dict(check_keys(options, RouteKeywords.__annotations__, "'mcp.expose'"))
-        shared = own.keys() & ToolKeywords.__annotations__
-        rest = ToolOptions(**{key: own.pop(key) for key in shared})
-        self._open().routes.append(
-            declare_route(
-                target, name, access=access, scopes=scopes, options=rest, **own
-            )
-        )
 
     def _open(self) -> Declarations:
         if self._declared.in_use:
@@ -261,8 +246,8 @@ class Declarer:
 
 
 def _require(method: str, **options: object) -> None:
-    """There is no default for who may use a thing: it is open only if it says so."""
-    if any(value is _UNSTATED for value in options.values()):
+    """Raise unless these arguments were passed. Access has no default."""
+    if any(value is _REQUIRED for value in options.values()):
         example = "access=authenticated" + (", scopes=False" * ("scopes" in options))
         raise ConfigurationError(
             f"'mcp.{method}' must state {' and '.join(map(repr, options))}, such as"
@@ -271,4 +256,9 @@ def _require(method: str, **options: object) -> None:
 
 
 def _name(name: str | None, handler: object) -> str:
-    return getattr(handler, "__name__", "") if name is None else name
+    return getattr(handler, "__name__", "") if name is None else _text(name)
+
+
+def _text(name: str) -> str:
+    """Return a plain ``str`` for a subclass. Any other type is rejected later."""
+    return str.__str__(name) if isinstance(name, str) else name

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +14,20 @@ from ..schema.arguments import Input
 from ..schema.output import Output
 from .operation import Operation
 from .results import render
-from .tools import Tool, ToolOptions, docstring
+from .tools import (
+    Tool,
+    ToolOptions,
+    check_tool_options,
+    docstring,
+    tool_definition,
+    workload_policy,
+)
 
 Handler = Callable[[Any, Context], Any]
 
 
 def declared_access(access: object, scopes: object, name: str) -> Access:
-    """The access of something that releases itself, and so must state both."""
+    """Parse the ``access`` and ``scopes`` of a tool, resource or prompt."""
     return Access(
         check_rule(access, f"'access' of {name!r}"),
         Scopes.parse(scopes, f"'scopes' of {name!r}"),
@@ -45,8 +51,10 @@ def custom_tool(
     output_schema: Any,
     options: ToolOptions,
 ) -> Tool:
-    options = replace(options, description=options.description or docstring(handler))
-    options.check(name)
+    options = options | {
+        "description": options.get("description") or docstring(handler)
+    }
+    check_tool_options(name, options)
     check_handler(handler, name, "args", "ctx")
     arguments = Input(input_schema, f"The input schema of {name!r}")
     output = None
@@ -62,11 +70,11 @@ def custom_tool(
             load=lambda given, ctx: arguments.load_normalized(given),
             handler=handler,
             render=partial(render, output=output),
-            read_only=bool(options.read_only),
-            timeout_ms=options.timeout_ms,
-            workload=options.workload_policy(name),
+            read_only=bool(options.get("read_only")),
+            timeout_ms=options.get("timeout_ms"),
+            workload=workload_policy(name, options),
         ),
-        definition=options.define(
-            name, arguments.json_schema, output.json_schema if output else None
+        definition=tool_definition(
+            name, options, arguments.json_schema, output.json_schema if output else None
         ),
     )

@@ -1,4 +1,4 @@
-"""The one shape in which every tool, resource and prompt reaches the pipeline."""
+"""The form in which the pipeline runs every tool, resource and prompt."""
 
 from __future__ import annotations
 
@@ -23,18 +23,19 @@ def _unchanged(arguments: Arguments, ctx: Context | None = None) -> Arguments:
 
 @dataclass(frozen=True, kw_only=True)
 class Operation:
-    """The steps that are particular to one thing, in the order that they run."""
+    """The steps of one tool, resource or prompt, in the order that they run."""
 
     #: Names the operation in logs and diagnostics.
     name: str
     access: Access
-    #: Mends arguments as models send them. Gives the same object if nothing changed;
+    #: Coerces loosely typed arguments. Returns the same object if nothing changed;
     #: otherwise the input budget is applied again.
     normalize: Callable[[Arguments], Arguments] = _unchanged
-    #: Validates the arguments, and gives what the handler takes.
+    #: Validates the object that ``normalize`` returned, not a copy of it, and returns
+    #: the handler's first argument.
     load: Callable[[Arguments, Context], Any] = _unchanged
     handler: Callable[[Any, Context], Any]
-    #: Validates what the handler gave, and applies the depth and node budgets.
+    #: Validates the handler's result, and applies the depth and node budgets.
     render: Callable[[Any, Settings], Result]
     #: Applies the byte budget to the whole encoded result.
     measure: Callable[[bytes, Settings], None] = check_output_bytes

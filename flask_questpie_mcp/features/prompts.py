@@ -6,18 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import mcp_types
-
 from ..auth.rules import Access
 from ..context import Context
 from ..errors import ConfigurationError, failure
 from ..schema.arguments import Input
+from ..schema.values import to_json
 from ..settings import Settings
 from .completion import Completers, completion
 from .custom_tools import Handler, check_handler
 from .operation import Arguments, Operation, Result
 from .results import text_block
-from .tools import to_wire, without_none
+from .tools import is_mcp_type, to_builtins, to_wire, without_none
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +42,8 @@ class Provider:
         check_handler(self.get, f"{self.name}: get", "name", "args", "ctx")
 
     def definitions(self, ctx: Context) -> Iterable[Mapping[str, Any]]:
+        import mcp_types
+
         for entry in self.list(ctx):
             yield to_wire(mcp_types.Prompt.model_validate(entry))
 
@@ -101,7 +102,9 @@ def prompt(
         )
 
     return Prompt(
-        definition=without_none(name=name, description=description, arguments=listed),
+        definition=to_builtins(
+            without_none(name=name, description=description, arguments=listed)
+        ),
         operation=Operation(
             name=name,
             access=access,
@@ -122,19 +125,21 @@ def _render(value: Any, settings: Settings) -> Result:
 
     description = None
 
-    if isinstance(value, mcp_types.GetPromptResult):
+    if is_mcp_type(value, "GetPromptResult"):
         value, description = value.messages, value.description
     elif isinstance(value, Mapping) and "messages" in value:
         value, description = value["messages"], value.get("description")
 
     messages = value if isinstance(value, list | tuple) else [value]
     return without_none(
-        description=description and str(description),
+        description=description and to_json(str(description)),
         messages=[_message(each) for each in messages],
     )
 
 
 def _message(message: Any) -> dict[str, Any]:
+    import mcp_types
+
     if not isinstance(message, Mapping | mcp_types.PromptMessage):
         message = {"role": "user", "content": message}
 

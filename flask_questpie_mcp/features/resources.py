@@ -17,7 +17,7 @@ from .budgets import encode_output
 from .completion import Completers, completion
 from .custom_tools import Handler, check_handler
 from .operation import Arguments, Operation, Result
-from .tools import without_none
+from .tools import to_builtins, without_none
 
 _HAS_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S*")
 
@@ -27,7 +27,7 @@ class Resource:
     #: The URI, or the URI template.
     uri: str
     is_template: bool
-    #: Gives a URI's variables, or ``None`` if the URI is not this resource's.
+    #: Returns a URI's variables, or ``None`` if the URI is not this resource's.
     match: Callable[[str], Mapping[str, Any] | None]
     #: As ``resources/list`` or ``resources/templates/list`` shows it.
     definition: Mapping[str, Any]
@@ -54,7 +54,7 @@ def resource(
         asked = arguments["uri"]
         values = dict(match(asked) or {})
 
-        # No database takes NUL in text, and so no such thing is stored.
+        # No database stores NUL in text, so there can be no match.
         if any("\0" in "".join(value) for value in values.values()):
             return asked, None
 
@@ -65,7 +65,7 @@ def resource(
         contents = {"uri": asked} | _contents(value, settings)
 
         if mime_type:
-            contents["mimeType"] = mime_type
+            contents["mimeType"] = str.__str__(mime_type)
 
         return {"contents": [contents]}
 
@@ -80,7 +80,9 @@ def resource(
         uri=uri,
         is_template=bool(variables),
         match=match,
-        definition={"uriTemplate" if variables else "uri": uri} | definition,
+        definition=to_builtins(
+            {"uriTemplate" if variables else "uri": uri} | definition
+        ),
         operation=Operation(
             name=name, access=access, handler=read, render=render, read_only=True
         ),

@@ -1,13 +1,12 @@
-"""From what a handler returns to the result of ``tools/call``.
+"""Convert a handler's return value to the result of ``tools/call``.
 
 The kind of result is decided by the value's type, never by a dict's keys.
 """
 
 from __future__ import annotations
 
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any
 
-import mcp_types
 import msgspec
 
 from ..errors import DEFAULT_TEXTS, STATUS_CODES, ToolError, logger
@@ -16,18 +15,22 @@ from ..schema.values import to_json
 from ..settings import Settings
 from .budgets import encode_output
 from .operation import Result
-from .tools import to_wire
+from .tools import is_mcp_type, to_wire
 
-CONTENT_BLOCKS: tuple[type, ...] = get_args(mcp_types.ContentBlock)
+if TYPE_CHECKING:
+    import mcp_types
 
 
 def render(value: Any, settings: Settings, output: Output | None = None) -> Result:
-    """The result for any value that a handler may return."""
-    if isinstance(value, mcp_types.CallToolResult):
+    """Return the result for any value that a handler may return."""
+    if type(value) is not dict and is_mcp_type(value, "CallToolResult"):
         return _as_given(value, settings, output)
 
     if output is not None:
         return structured(output.dump(value, settings.max_value_nodes), settings)
+
+    if type(value) is dict:
+        return structured(to_json(value, settings.max_value_nodes), settings)
 
     if value is None:
         return {"content": []}
@@ -44,14 +47,14 @@ def render(value: Any, settings: Settings, output: Output | None = None) -> Resu
 
     blocks = value if isinstance(value, list) else [value]
 
-    if blocks and all(isinstance(block, CONTENT_BLOCKS) for block in blocks):
+    if blocks and all(is_mcp_type(block, "ContentBlock") for block in blocks):
         return {"content": [to_wire(block) for block in blocks]}
 
     return structured(to_json(value, settings.max_value_nodes), settings)
 
 
 def structured(value: Any, settings: Settings, note: str | None = None) -> Result:
-    """The result for a value that is already JSON, encoded once for both its copies.
+    """Return the result for a JSON value, which is encoded once for both copies.
 
     :param note: A remark for the model, sent as a second text block.
     """
@@ -85,7 +88,7 @@ def _as_given(
     given: mcp_types.CallToolResult, settings: Settings, output: Output | None
 ) -> Result:
     if given.is_error:
-        texts = [b.text for b in given.content if isinstance(b, mcp_types.TextContent)]
+        texts = [b.text for b in given.content if b.type == "text"]
         raise ToolError("\n".join(texts) or DEFAULT_TEXTS["tool_error"])
 
     result: Result = {"content": [to_wire(block) for block in given.content]}

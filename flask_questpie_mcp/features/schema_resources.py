@@ -13,13 +13,14 @@ import msgspec
 from ..auth.rules import Access
 from ..context import Context
 from ..policy import Scopes
+from ..release import COLLECTION_OPERATIONS
 from ..settings import Settings
 from .collections import Releases, describe_entity
 from .resources import Resource, resource
 from .tool_flags import ToolFlags
 from .tools import Tool
 
-_READS = frozenset({"list", "count", "get", "execute"})
+_READS = {"execute", *(n for n, o in COLLECTION_OPERATIONS.items() if o.read_only)}
 
 
 def schema_resources(
@@ -81,7 +82,7 @@ class _Schemas:
         )
 
     def _usable(self, name: str, ctx: Context) -> list[Tool]:
-        """The entity's tools that the caller may use; none unless one of them reads."""
+        """Return the tools that the caller may use, if at least one of them reads."""
         enabled = self.flags.read().select(self.tools.get(name, ()))
         usable = [tool for tool in enabled if tool.operation.access.allows(ctx)]
         return usable if any(tool.verb in _READS for tool in usable) else []

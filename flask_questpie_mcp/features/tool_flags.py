@@ -1,4 +1,4 @@
-"""What may change about a tool while the app runs: its words, and if it is offered.
+"""Changes to tools at run time: title, description, and being enabled or removed.
 
 Changes live in the store, one field each, so that racing ones don't undo each other.
 """
@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from ..context import Context
+from ..schema.values import encode_text
 from ..store.base import Store
 from .tools import Tool
 
@@ -21,7 +22,7 @@ TOOLS = "tools"
 
 @dataclass(frozen=True, slots=True)
 class Flags:
-    """The changes as they stood at one moment."""
+    """A snapshot of the changes."""
 
     fields: Mapping[str, str]
 
@@ -44,16 +45,16 @@ class Flags:
         ]
 
     def listing(self, tool: Tool, ctx: Context) -> bytes:
-        """The tool as this caller sees it, encoded."""
-        words = self._words(tool.name)
+        """Return the tool as this caller sees it, encoded."""
+        overrides = self._overrides(tool.name)
 
-        if tool.tailor is None and not words:
+        if tool.tailor is None and not overrides:
             return tool.encoded
 
         definition = tool.tailor(ctx) if tool.tailor else tool.definition
-        return msgspec.json.encode({**definition, **words})
+        return msgspec.json.encode({**definition, **overrides}, enc_hook=encode_text)
 
-    def _words(self, name: str) -> dict[str, Any]:
+    def _overrides(self, name: str) -> dict[str, Any]:
         return {
             key: self.fields[f"{name}:{key}"]
             for key in ("title", "description")
@@ -79,4 +80,4 @@ class ToolFlags:
 
 
 def flag_fields(name: str, **changes: str) -> dict[str, str]:
-    return {f"{name}:{key}": value for key, value in changes.items()}
+    return {f"{name}:{key}": str.__str__(value) for key, value in changes.items()}

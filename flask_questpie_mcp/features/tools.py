@@ -1,20 +1,21 @@
-"""A tool as the catalog holds it, and the options that every declared tool takes."""
+"""The catalog's entry for a tool, and the options that declared tools share."""
 
 from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, get_args
 
-import mcp_types
 import msgspec
 
 from ..context import Context
 from ..errors import ConfigurationError
 from ..policy import WorkloadPolicy
+from ..schema.values import encode_text
 from ..settings import check_budget
 from .operation import Operation
 
@@ -26,7 +27,7 @@ class Tool:
     operation: Operation
     #: The tool as ``tools/list`` shows it to a caller from whom nothing is hidden.
     definition: Mapping[str, Any]
-    #: Gives the definition for one caller, where fields may be hidden from some.
+    #: Returns the definition for one caller, if callers may see different fields.
     tailor: Callable[[Context], Mapping[str, Any]] | None = None
     kind: Literal["custom", "collection", "global", "route"] = "custom"
     #: The collection, global or route that the tool comes from.
@@ -40,7 +41,7 @@ class Tool:
 
     @cached_property
     def encoded(self) -> bytes:
-        return msgspec.json.encode(self.definition)
+        return msgspec.json.encode(self.definition, enc_hook=encode_text)
 
     @cached_property
     def mirrored_headers(self) -> tuple[str, ...]:
@@ -48,65 +49,78 @@ class Tool:
         return _mirrored_headers(self.name, self.definition["inputSchema"])
 
 
-@dataclass(frozen=True, kw_only=True)
-class ToolOptions:
-    """The options of ``mcp.tool`` that ``mcp.expose`` takes too."""
+class ToolOptions(TypedDict, total=False):
+    """The keyword arguments of ``mcp.tool``, which ``mcp.expose`` takes too."""
 
-    title: str | None = None
-    description: str | None = None
-    read_only: bool | None = None
-    destructive: bool | None = None
-    idempotent: bool | None = None
-    open_world: bool | None = None
-    icons: Sequence[mcp_types.Icon | Mapping[str, Any]] | None = None
-    meta: Mapping[str, Any] | None = None
-    timeout_ms: int | None = None
-    workload: Mapping[str, Any] | None = None
+    title: str | None
+    description: str | None
+    read_only: bool | None
+    destructive: bool | None
+    idempotent: bool | None
+    open_world: bool | None
+    #: Each is an ``mcp_types.Icon``, or a dict with its wire names.
+    icons: Sequence[Any] | None
+    meta: Mapping[str, Any] | None
+    timeout_ms: int | None
+    workload: Mapping[str, Any] | None
 
-    def check(self, name: str) -> None:
-        """Raise now for whatever would be wrong with the tool later."""
-        check_tool_name(name)
-        self.workload_policy(name)
-        self.define(name, {"type": "object"})
 
-        if self.timeout_ms is not None:
-            check_budget(self.timeout_ms, "timeout_ms", f"'timeout_ms' of {name!r}")
+class _Icon(msgspec.Struct, rename="camel"):
+    src: str
+    mime_type: str | None = None
+    sizes: list[str] | None = None
+    theme: Literal["light", "dark"] | None = None
 
-    def workload_policy(self, name: str) -> WorkloadPolicy | None:
-        return WorkloadPolicy.parse(self.workload, f"'workload' of {name!r}")
 
-    def define(
-        self,
-        name: str,
-        input_schema: Mapping[str, Any],
-        output_schema: Mapping[str, Any] | None = None,
-    ) -> dict[str, Any]:
-        """The tool as ``tools/list`` shows it."""
-        hints = without_none(
-            readOnlyHint=self.read_only,
-            destructiveHint=self.destructive,
-            idempotentHint=self.idempotent,
-            openWorldHint=self.open_world,
-        )
-        definition = without_none(
+def check_tool_options(name: str, options: ToolOptions) -> None:
+    """Raise ``ConfigurationError`` for a bad name or option."""
+    check_tool_name(name)
+    workload_policy(name, options)
+
+    if (timeout_ms := options.get("timeout_ms")) is not None:
+        check_budget(timeout_ms, "timeout_ms", f"'timeout_ms' of {name!r}")
+
+    names = ToolOptions.__annotations__.keys() - {"workload"}
+
+    try:
+        given = to_builtins({k: v for k, v in options.items() if k in names})
+        msgspec.convert(given, ToolOptions)
+        msgspec.convert(given.get("icons") or [], list[_Icon])
+    except (TypeError, ValueError, msgspec.ValidationError) as e:
+        raise ConfigurationError(f"The tool {name!r} has a bad option: {e}") from e
+
+
+def workload_policy(name: str, options: ToolOptions) -> WorkloadPolicy | None:
+    return WorkloadPolicy.parse(options.get("workload"), f"'workload' of {name!r}")
+
+
+def tool_definition(
+    name: str,
+    options: ToolOptions,
+    input_schema: Mapping[str, Any],
+    output_schema: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Return the tool as ``tools/list`` shows it."""
+    hints = without_none(
+        readOnlyHint=options.get("read_only"),
+        destructiveHint=options.get("destructive"),
+        idempotentHint=options.get("idempotent"),
+        openWorldHint=options.get("open_world"),
+    )
+    definition = to_builtins(
+        without_none(
             name=name,
-            title=self.title,
-            description=self.description,
+            title=options.get("title"),
+            description=options.get("description"),
             inputSchema=input_schema,
             outputSchema=output_schema,
             annotations=hints or None,
-            icons=self.icons,
-            _meta=self.meta,
+            icons=options.get("icons"),
+            _meta=options.get("meta"),
         )
-
-        try:
-            plain: dict[str, Any] = msgspec.to_builtins(definition, enc_hook=to_wire)
-            mcp_types.Tool.model_validate(plain, strict=True)
-        except (TypeError, ValueError) as e:
-            raise ConfigurationError(f"The tool {name!r} has a bad option: {e}") from e
-
-        _mirrored_headers(name, plain["inputSchema"])
-        return plain
+    )
+    _mirrored_headers(name, definition["inputSchema"])
+    return definition
 
 
 def check_tool_name(name: object) -> None:
@@ -138,7 +152,7 @@ def _mirrored_headers(name: str, input_schema: Mapping[str, Any]) -> tuple[str, 
 
 
 def docstring(value: object) -> str | None:
-    """An object's own docstring, without its indentation."""
+    """Return an object's own docstring, without its indentation."""
     while isinstance(value, partial):
         value = value.func
 
@@ -146,7 +160,7 @@ def docstring(value: object) -> str | None:
 
 
 def to_wire(model: Any) -> dict[str, Any]:
-    """An ``mcp_types`` model as JSON, under its wire names."""
+    """Return an ``mcp_types`` model as JSON, with its wire names."""
     if not hasattr(model, "model_dump"):
         raise TypeError(f"{type(model).__name__} is not JSON.")
 
@@ -154,6 +168,25 @@ def to_wire(model: Any) -> dict[str, Any]:
         mode="json", by_alias=True, exclude_none=True
     )
     return wire
+
+
+def to_builtins(definition: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a definition, converting ``str`` subclasses and ``mcp_types`` models."""
+    plain: dict[str, Any] = msgspec.to_builtins(definition, enc_hook=_encode)
+    return plain
+
+
+def _encode(value: object) -> object:
+    return encode_text(value) if isinstance(value, str) else to_wire(value)
+
+
+def is_mcp_type(value: object, name: str) -> bool:
+    """Return whether a value is an instance of a class or union in ``mcp_types``.
+
+    It can't be unless the app has imported that package, which is slow to import.
+    """
+    kind = getattr(sys.modules.get("mcp_types"), name, None)
+    return kind is not None and isinstance(value, get_args(kind) or kind)
 
 
 def without_none(**members: Any) -> dict[str, Any]:

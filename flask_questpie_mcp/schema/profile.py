@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from .nodes import Node, note, one_of, types_of
+from .values import to_json
 
 MAX_SCHEMA_BYTES = 5000
 MAX_DESCRIPTION = 2048
@@ -32,6 +33,7 @@ _HOLDS_SCHEMAS = (
     *("items", "prefixItems", "additionalProperties", "propertyNames", "contains"),
     *("not", "if", "then", "else"),
 )
+_MAY_HAVE_ENUM = {"enum", *_HOLDS_NAMED, *_HOLDS_SCHEMAS}
 _ANNOTATIONS = ("title", "description", "default", "examples", "deprecated")
 
 
@@ -40,6 +42,9 @@ def portable_enums(node: Node) -> Node:
 
     Other choices move to the description, so validate against the original.
     """
+    if node.keys().isdisjoint(_MAY_HAVE_ENUM):
+        return node
+
     new = dict(node)
 
     for keyword in _HOLDS_NAMED:
@@ -55,7 +60,7 @@ def portable_enums(node: Node) -> Node:
         new["anyOf"] = new.pop("oneOf")
 
     if isinstance(excluded := node.get("not"), dict) and excluded.keys() == {"enum"}:
-        if all(isinstance(choice, str) for choice in excluded["enum"]):
+        if _all_text(excluded["enum"]):
             new["not"] = {"type": "string", **excluded}
         else:
             del new["not"]
@@ -72,7 +77,11 @@ def _portable(value: Any) -> Any:
 
 
 def _is_portable_enum(node: Node) -> bool:
-    return node.get("type") == "string" and all(type(c) is str for c in node["enum"])
+    return node.get("type") == "string" and _all_text(node["enum"])
+
+
+def _all_text(choices: list[Any]) -> bool:
+    return all(isinstance(choice, str) for choice in choices)
 
 
 def _rewrite_enum(node: Node) -> Node:
@@ -80,7 +89,7 @@ def _rewrite_enum(node: Node) -> Node:
     choices = [choice for choice in node["enum"] if choice is not None]
     types = types_of(node)
 
-    if "string" not in types or not choices or any(type(c) is not str for c in choices):
+    if "string" not in types or not choices or not _all_text(choices):
         note(node, f"One of: {_list_choices(choices or node['enum'])}.")
         del node["enum"]
         return node
@@ -95,7 +104,9 @@ def _rewrite_enum(node: Node) -> Node:
 
 
 def _list_choices(choices: list[Any]) -> str:
-    return ", ".join(msgspec.json.encode(choice).decode() for choice in choices)
+    return ", ".join(
+        msgspec.json.encode(choice, enc_hook=to_json).decode() for choice in choices
+    )
 
 
 def portability_problems(definition: Mapping[str, Any]) -> list[str]:
@@ -129,7 +140,7 @@ def _problems(root: Node, side: str) -> Iterator[str]:
         if keyword in root:
             yield f"has {keyword!r} at its root, which some hosts refuse"
 
-    if (size := len(msgspec.json.encode(root))) >= MAX_SCHEMA_BYTES:
+    if (size := len(msgspec.json.encode(root, enc_hook=to_json))) >= MAX_SCHEMA_BYTES:
         yield f"takes {size} bytes, and should be under {MAX_SCHEMA_BYTES}"
 
     for path, node in _nodes(root, ()):

@@ -4,6 +4,7 @@ import pytest
 from marshmallow import fields, validate
 
 from flask_questpie_mcp import ConfigurationError, JSONSchema
+from flask_questpie_mcp.schema.forms import legacy_answer, legacy_form
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 
@@ -139,3 +140,31 @@ def test_not_flat(schema, caplog):
         f"{ConfigurationError.__name__}: The schema of the question 'q'" in caplog.text
     )
     assert "'x', which a form can't show" in caplog.text
+
+
+def test_legacy_controls():
+    """Revision 2025-06-18 has no multi-select, and gives titles in 'enumNames'."""
+    choice = fields.String(validate=validate.OneOf(*SIZES), required=True)
+    several = fields.List(choice, required=True, metadata={"title": "Sizes"})
+    form = form_of({"x": several, "x_s": choice})
+    unticked = {"type": "boolean", "default": False}
+    assert legacy_form(form) == {
+        "type": "object",
+        "properties": {
+            "x_s_": unticked | {"title": "Sizes: Small"},
+            "x_l": unticked | {"title": "Sizes: Large"},
+            "x_s": {"type": "string", "enum": SIZES[0], "enumNames": SIZES[1]},
+        },
+        "required": ["x_s"],
+    }
+    sent = {"x_s_": False, "x_l": True, "x_s": "s"}
+    assert legacy_answer(form, sent) == {"x": ["l"], "x_s": "s"}
+    assert legacy_answer(form, {"x_s": "s"}) == {"x": [], "x_s": "s"}
+
+
+def test_legacy_defaults():
+    """A box that the answer leaves out keeps its default."""
+    form = form_of({"x": fields.List(fields.Enum(Color), load_default=[Color.RED])})
+    assert legacy_form(form)["properties"]["x_RED"]["default"] is True
+    assert legacy_answer(form, {}) == {}
+    assert legacy_answer(form, {"x_GREEN": True}) == {"x": ["RED", "GREEN"]}

@@ -115,3 +115,24 @@ def test_whole_schema():
     assert (
         Probe(Login).refuses({"password": "hunter2"}) == "arguments: ... is too weak."
     )
+
+
+@pytest.mark.parametrize(
+    ("known", "sent", "is_near"),
+    [
+        ("title", "titel", True),
+        ("author_id", "authorId", True),
+        ("name", "NAME", True),
+        ("tags", "tag", True),
+        ("billing_address", "biling_adress", True),
+        ("created_at", "updated_at", False),
+        ("min_price", "max_price", False),
+        ("comments_create", "comments_delete", False),
+        ("username", "name", False),
+        ("x", "y", False),
+    ],
+)
+def test_only_near_matches_are_suggested(known, sent, is_near):
+    hint = f" Did you mean {known!r}?" if is_near else ""
+    probe = Probe({known: fields.String()})
+    assert probe.refuses({sent: "a"}) == f"{sent}: Unknown field.{hint}"

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from jsonschema import Draft202012Validator
+from marshmallow import fields
 
 from flask_questpie_mcp import ConfigurationError, JSONSchema
 
@@ -167,12 +168,22 @@ def test_jsonschema_is_optional_weight():
     """An app with only marshmallow schemas never loads jsonschema."""
     program = """
 import sys
+from marshmallow import fields
 from tests.schema.samples import Author
-from tests.schema.tools import Probe
+from tests.support.apps import make_app
 
-probe = Probe(Author, Author)
-probe.returned = {"id": 1}
-probe.loads({"id": 1})
+app, mcp = make_app()
+stated = {"x": fields.Raw(metadata={"json_schema": {"type": "string"}})}
+
+for name, schema in {"author": Author, "stated": stated}.items():
+    options = {"input_schema": schema, "output_schema": schema}
+    mcp.tool(name, access=True, scopes=False, **options)(lambda args, ctx: args)
+
+params = {"name": "author", "arguments": {"id": 1}}
+sent = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+headers = {"Accept": "application/json", "MCP-Protocol-Version": "2025-11-25"}
+reply = app.test_client().post("/mcp", json=sent, headers=headers)
+assert reply.json["result"]["structuredContent"]["id"] == 1
 assert "jsonschema" not in sys.modules
 """
     root = __file__.rpartition("tests")[0]
@@ -195,3 +206,23 @@ def test_unique_items():
 
     for repeated in [1, 1.0], [{"a": 1, "b": [2]}, {"b": [2.0], "a": 1}]:
         assert "Must not repeat" in probe.refuses({"x": repeated})
+
+
+@pytest.mark.parametrize("pattern", [r"^\w+$", r"^[\w-]{,3}\Z"])
+def test_python_patterns(pattern):
+    """A pattern means what it does to Python, for arguments and for results."""
+    schema = holding({"type": "string", "pattern": pattern})
+    probe = Probe(schema, schema)
+    assert probe.refuses({"x": "!"})
+    assert probe.gives({"x": "é"}) == probe.loads({"x": "é"}) == {"x": "é"}
+    assert probe.fails({"x": "!"}) == "internal"
+
+
+def test_stated_schema_fetches_nothing(tmp_path):
+    """The same holds for a field's 'json_schema'."""
+    other = tmp_path / "other.json"
+    other.write_text('{"type": "string"}')
+    field = fields.Raw(metadata={"json_schema": {"$ref": other.as_uri()}})
+
+    with pytest.raises(ConfigurationError, match="Nothing is fetched"):
+        Probe(None, {"x": field})

@@ -195,13 +195,13 @@ def test_names_of_a_dicts_methods(name):
         ({"id": fields.UUID()}, {"id": "nonsense"}),
     ],
 )
-def test_misfit(schema, value):
+def test_invalid_result(schema, value):
     """A value that does not fit the output schema is an internal error."""
     assert Probe(None, schema).fails(value) == "internal"
 
 
-def test_misfit_is_logged(caplog):
-    """The log says where a result does not fit, and how to mend it."""
+def test_invalid_result_is_logged(caplog):
+    """The log says where a result does not fit, and how to fix it."""
     Probe(None, Author(many=True)).fails([{"id": 1}, {"id": 2, "name": None}])
     assert "at 1.fullName: Is None or NaN" in caplog.text
     assert "allow_none=True" in caplog.text

@@ -7,13 +7,15 @@ from functools import partial
 from typing import Any
 
 from ...context import Context
+from ...release import COLLECTION_OPERATIONS
 from ...settings import Settings
 from ..operation import Arguments, Operation, Result
 from ..results import render, structured
 from ..tools import Tool
-from .calls import CALLS, check_names, normalize
-from .definitions import Offer, define
-from .released import ACTIONS, Released, Releases
+from . import calls
+from .calls import check_names, normalize
+from .definitions import ToolView, define
+from .released import Released, Releases
 
 
 def crud_tools(releases: Releases, settings: Settings) -> Iterator[Tool]:
@@ -25,9 +27,9 @@ def crud_tools(releases: Releases, settings: Settings) -> Iterator[Tool]:
 def _tool(
     releases: Releases, released: Released, verb: str, settings: Settings
 ) -> Tool:
-    exposure = released.exposure
+    exposure, declared = released.exposure, COLLECTION_OPERATIONS[verb]
     entity, fields = exposure.entity, exposure.fields
-    everything = Offer(
+    everything = ToolView(
         released,
         {name: field for name, field in fields.items() if field.read_rule},
         {name: field for name, field in fields.items() if field.write_rule},
@@ -36,10 +38,10 @@ def _tool(
     )
     definition = define(everything, verb)
     required = definition["inputSchema"].get("required", ())
-    # Known to every caller alike, so that an error doesn't tell of what is hidden.
+    # Known to every caller alike, so that an error reveals nothing hidden.
     known = [*definition["inputSchema"]["properties"]]
-    known += {"list": ["with"], "get": ["with"], "update": ["clear"]}.get(verb, [])
-    known, call = list(dict.fromkeys(known)), CALLS[verb]
+    known += [name for name in declared.arguments if name in ("with", "clear")]
+    known, call = list(dict.fromkeys(known)), calls.CALLS[verb]
 
     def load(arguments: Arguments, ctx: Context) -> Arguments:
         check_names(arguments, known, required)
@@ -48,7 +50,7 @@ def _tool(
     def handler(arguments: Arguments, ctx: Context) -> Any:
         view = releases.admitted_view(released, verb, ctx)
         record = call(view, arguments, settings)
-        return _Noted(record, " ".join(view.notes))
+        return _NotedResult(record, " ".join(view.notes))
 
     return Tool(
         operation=Operation(
@@ -58,11 +60,11 @@ def _tool(
             load=load,
             handler=handler,
             render=_render,
-            read_only=ACTIONS[verb][0] == "read",
+            read_only=declared.read_only,
             workload=released.entry.workload.get(verb),
         ),
         definition=definition,
-        tailor=partial(_tailor, releases, everything, verb)
+        tailor=partial(_definition_for, releases, everything, verb)
         if _varies(everything, verb)
         else None,
         kind="global" if entity.declared.kind == "globals" else "collection",
@@ -71,7 +73,7 @@ def _tool(
     )
 
 
-class _Noted(dict[str, Any]):
+class _NotedResult(dict[str, Any]):
     """A result that is JSON already. It is a dict, as a workload's handoff sees it."""
 
     def __init__(self, record: Mapping[str, Any], note: str) -> None:
@@ -80,32 +82,35 @@ class _Noted(dict[str, Any]):
 
 
 def _render(value: Any, settings: Settings) -> Result:
-    if isinstance(value, _Noted):
+    if isinstance(value, _NotedResult):
         return structured(value, settings, value.note)
 
     return render(value, settings)
 
 
-def _varies(offer: Offer, verb: str) -> bool:
-    """Whether two callers who may both use the tool could see it differently."""
-    if verb in ("list", "get") and offer.relations:
+def _varies(shown: ToolView, verb: str) -> bool:
+    """Return whether two callers who may both use the tool could see it differently."""
+    declared = COLLECTION_OPERATIONS[verb]
+
+    if "with" in declared.arguments and shown.relations:
         return True
 
-    if verb in ("create", "update"):
-        return any(callable(field.write_rule) for field in offer.writable.values())
+    if "data" in declared.arguments:
+        return any(callable(field.write_rule) for field in shown.writable.values())
 
-    return offer.released.exposure.always_readable is None and verb != "delete"
+    return shown.released.exposure.always_readable is None and declared.read_only
 
 
-def _tailor(
-    releases: Releases, everything: Offer, verb: str, ctx: Context
+def _definition_for(
+    releases: Releases, everything: ToolView, verb: str, ctx: Context
 ) -> Mapping[str, Any]:
     view = releases.view(everything.released, verb, ctx)
-    offer = Offer(
+    arguments = COLLECTION_OPERATIONS[verb].arguments
+    shown = ToolView(
         everything.released,
         view.readable,
-        view.writable() if verb in ("create", "update") else {},
-        list(view.relations()) if verb in ("list", "get") else (),
+        view.writable() if "data" in arguments else {},
+        list(view.relations()) if "with" in arguments else (),
         everything.verbs,
     )
-    return define(offer, verb)
+    return define(shown, verb)

@@ -17,7 +17,9 @@ from ...data.fields import Field
 from ...data.kinds import ARRAY_TESTS, OPERATORS
 from ...data.payloads import clearable
 from ...data.reads import DEFAULT_PAGE_SIZE, MAX_OFFSET
-from ...release import tool_name
+from ...release import COLLECTION_OPERATIONS, tool_name
+from ...schema.profile import portable_enums
+from ...schema.values import encode_text
 from ..tools import docstring
 from .released import Released
 
@@ -25,26 +27,17 @@ from .released import Released
 _MAX_DESCRIPTION = 2_000
 _MAX_SCHEMA_BYTES = 4_900
 
-_READS = {"readOnlyHint": True, "openWorldHint": False}
-_ANNOTATIONS = {
-    "list": _READS,
-    "count": _READS,
-    "get": _READS,
-    "create": {"readOnlyHint": False, "destructiveHint": False, "openWorldHint": False},
-    "update": {
-        "readOnlyHint": False,
-        "destructiveHint": True,
-        "idempotentHint": True,
-        "openWorldHint": False,
-    },
-}
-_ANNOTATIONS["delete"] = _ANNOTATIONS["update"]
 _NAMES = {"type": "array", "items": {"type": "string"}}
+#: The first of these that is released describes the fields. Tools with records lead.
+_DESCRIBING = sorted(
+    COLLECTION_OPERATIONS,
+    key=lambda verb: "columns" not in COLLECTION_OPERATIONS[verb].arguments,
+)
 
 
 @dataclass(frozen=True)
-class Offer:
-    """What a definition is to show: all that is released, or one caller's part."""
+class ToolView:
+    """The fields, relations and operations to show: all, or one caller's."""
 
     released: Released
     readable: Mapping[str, Field]
@@ -58,7 +51,7 @@ class Offer:
 
 
 def about(released: Released) -> str | None:
-    """What the entity is, in the words of the release, the declaration or the model."""
+    """Return the description from the config, the declaration or the model."""
     entity = released.exposure.entity
     written = docstring(entity.model) or ""
 
@@ -70,54 +63,47 @@ def about(released: Released) -> str | None:
     return released.entry.description or entity.declared.description or summary or None
 
 
-def define(offer: Offer, verb: str) -> dict[str, Any]:
+def define(shown: ToolView, verb: str) -> dict[str, Any]:
     return {
-        "name": tool_name(offer.entity.name, verb),
-        "description": _description(offer, verb),
-        "inputSchema": input_schema(offer, verb),
-        "annotations": _ANNOTATIONS[verb],
+        "name": tool_name(shown.entity.name, verb),
+        "description": _description(shown, verb),
+        "inputSchema": input_schema(shown, verb),
+        "annotations": COLLECTION_OPERATIONS[verb].annotations,
     }
 
 
-def input_schema(offer: Offer, verb: str) -> dict[str, Any]:
-    schema = _input_schema(offer, verb, comments=True)
+def input_schema(shown: ToolView, verb: str) -> dict[str, Any]:
+    schema = _input_schema(shown, verb, comments=True)
 
-    if len(msgspec.json.encode(schema)) > _MAX_SCHEMA_BYTES:
-        return _input_schema(offer, verb, comments=False)
+    if len(msgspec.json.encode(schema, enc_hook=encode_text)) > _MAX_SCHEMA_BYTES:
+        return _input_schema(shown, verb, comments=False)
 
     return schema
 
 
-def _description(offer: Offer, verb: str) -> str:
-    entity = offer.entity
+def _description(shown: ToolView, verb: str) -> str:
+    entity = shown.entity
     name, single = entity.name, entity.declared.kind == "globals"
     record = name if single else f"a record of {name}"
-    text = {
-        "list": f"List {name}, a page at a time.",
-        "count": f"Count {name}.",
-        "get": f"Get {record}.",
-        "create": f"Create {record}.",
-        "update": f"Update {record}. Fields left out or null stay as they are.",
-        "delete": f"Delete {record}.",
-    }[verb]
-    order = ("list", "get", "count", "create", "update", "delete")
-    first = next((each for each in order if each in offer.verbs), verb)
+    declared = COLLECTION_OPERATIONS[verb]
+    text = declared.summary.format(name=name, record=record)
+    first = next((each for each in _DESCRIBING if each in shown.verbs), verb)
 
-    if verb in (first, "create") and (summary := about(offer.released)):
+    if verb in (first, "create") and (summary := about(shown.released)):
         text = f"{text} {summary}"
 
-    if verb == first and verb in order[:3] and offer.readable:
-        listed = f"{text}\nFields: {_fields(offer, comments=True)}"
-        brief = f"{text}\nFields: {_fields(offer, comments=False)}"
+    if verb == first and declared.read_only and shown.readable:
+        listed = f"{text}\nFields: {_fields(shown, comments=True)}"
+        brief = f"{text}\nFields: {_fields(shown, comments=False)}"
         text = listed if len(listed) <= _MAX_DESCRIPTION else brief
 
     return text if len(text) <= _MAX_DESCRIPTION else f"{text[:_MAX_DESCRIPTION]}..."
 
 
-def _fields(offer: Offer, comments: bool) -> str:
+def _fields(shown: ToolView, comments: bool) -> str:
     entries = []
 
-    for name, field in offer.readable.items():
+    for name, field in shown.readable.items():
         entry = f"{name} ({_type_name(field)})"
 
         if comments and field.description:
@@ -137,47 +123,46 @@ def _type_name(field: Field) -> str:
     return kind.name.replace("enum", "|".join(kind.choices))
 
 
-def _input_schema(offer: Offer, verb: str, comments: bool) -> dict[str, Any]:
-    entity = offer.entity
+def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
+    entity, takes = shown.entity, COLLECTION_OPERATIONS[verb].arguments
     properties: dict[str, Any] = {}
 
-    if verb in ("get", "update", "delete") and entity.declared.kind == "collections":
+    if "id" in takes and entity.declared.kind == "collections":
         properties["id"] = _id(entity)
 
-    if verb in ("list", "count"):
-        properties["where"] = _where(offer, verb)
+    if "where" in takes:
+        properties["where"] = _where(shown, verb)
 
-    if verb == "list":
+    if "sort" in takes:
         properties["sort"] = _NAMES | {"description": 'Fields; "-field" descends.'}
 
-    if verb in ("list", "get"):
+    if "columns" in takes:
         properties["columns"] = _NAMES | {"description": "Only these fields."}
 
-        if offer.relations:
-            properties["with"] = _choice(offer.relations, "Related records to add.")
+    if "with" in takes and shown.relations:
+        properties["with"] = _choice(shown.relations, "Related records to add.")
 
-    if verb == "list":
-        properties |= _paging(offer)
+    if "cursor" in takes:
+        properties |= _paging(shown)
 
-    if verb in ("create", "update"):
-        properties |= _changes(offer, verb, comments)
+    if "data" in takes:
+        properties |= _changes(shown, verb, comments)
 
-    if verb in ("update", "delete") and entity.version is not None:
-        properties["expected_version"] = {
-            **_plain(entity.version),
-            "description": f"The {entity.version.name} that you last read.",
-        }
+    if "expected_version" in takes and entity.version is not None:
+        properties["expected_version"] = _plain(
+            entity.version, description=f"The {entity.version.name} that you last read."
+        )
 
     required = ["id", "expected_version", *(["data"] if verb == "create" else [])]
     return _object(properties, [name for name in required if name in properties])
 
 
-def _where(offer: Offer, verb: str) -> dict[str, Any]:
-    if verb == "count" and "list" in offer.verbs:
-        listing = tool_name(offer.entity.name, "list")
+def _where(shown: ToolView, verb: str) -> dict[str, Any]:
+    if verb == "count" and "list" in shown.verbs:
+        listing = tool_name(shown.entity.name, "list")
         return {"type": "object", "description": f"As in {listing}."}
 
-    arrays = any(ARRAY_TESTS[0] in f.operators for f in offer.readable.values())
+    arrays = any(ARRAY_TESTS[0] in f.operators for f in shown.readable.values())
     operators = " ".join(o for o in OPERATORS if arrays or o not in ARRAY_TESTS)
     return {
         "type": "object",
@@ -188,13 +173,14 @@ def _where(offer: Offer, verb: str) -> dict[str, Any]:
     }
 
 
-def _paging(offer: Offer) -> dict[str, Any]:
-    most = offer.released.exposure.page_size
+def _paging(shown: ToolView) -> dict[str, Any]:
+    maximum = shown.released.exposure.page_size
+    default = min(maximum, DEFAULT_PAGE_SIZE)
     return {
         # No maximum, or a host would refuse what is only clamped.
         "limit": {
             "type": "integer",
-            "description": f"Default {min(most, DEFAULT_PAGE_SIZE)}, at most {most}.",
+            "description": f"Default {default}, at most {maximum}.",
         },
         "offset": {"type": "integer", "minimum": 0, "maximum": MAX_OFFSET},
         "cursor": {
@@ -204,13 +190,13 @@ def _paging(offer: Offer) -> dict[str, Any]:
     }
 
 
-def _changes(offer: Offer, verb: str, comments: bool) -> dict[str, Any]:
+def _changes(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
     creating = verb == "create"
-    explained = not creating and "create" in offer.verbs
+    explained = not creating and "create" in shown.verbs
     fields = {
         name: field
-        for name, field in offer.writable.items()
-        if creating or field not in offer.entity.key
+        for name, field in shown.writable.items()
+        if creating or field not in shown.entity.key
     }
     data = _object(
         {
@@ -238,7 +224,7 @@ def _value(field: Field, creating: bool, comments: bool) -> dict[str, Any]:
         stated = schema.get("description", "").removeprefix(field.description)
         schema["description"] = f"{field.description} {stated.strip()}".strip()
 
-    return schema
+    return portable_enums(schema)
 
 
 def _id(entity: Entity) -> dict[str, Any]:
@@ -248,13 +234,14 @@ def _id(entity: Entity) -> dict[str, Any]:
 
     field = entity.key[0]
     named = {} if field.name == "id" else {"description": f"Its {field.name}."}
-    return _plain(field) | named
+    return _plain(field, **named)
 
 
-def _plain(field: Field) -> dict[str, Any]:
-    """A field's type without its bounds, for a value that is only looked up."""
+def _plain(field: Field, **extra: str) -> dict[str, Any]:
+    """Return a field's type without its bounds, for a value that is only looked up."""
     schema = field.kind.json_schema
-    return {key: schema[key] for key in ("type", "format", "enum") if key in schema}
+    kept = {key: schema[key] for key in ("type", "format", "enum") if key in schema}
+    return portable_enums(kept | extra)
 
 
 def _choice(names: Collection[str], description: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What ``mcp.expose`` is told, checked as far as it can be without an app."""
+"""The arguments of ``mcp.expose``, validated as far as possible without an app."""
 
 from __future__ import annotations
 
@@ -10,10 +10,23 @@ from flask import Response
 
 from ...context import Context
 from ...errors import ConfigurationError
-from ...policy import Rule, Scopes, check_rule
+from ...policy import Rule, Scopes, check_keys, check_rule
 from ...schema.output import Output
 from ..custom_tools import check_handler
-from ..tools import ToolOptions
+from ..tools import ToolOptions, check_tool_options
+
+
+class RouteOptions(ToolOptions, total=False):
+    """The keyword arguments of ``mcp.expose``."""
+
+    method: str | None
+    rule: str | None
+    body: Any
+    form: Any
+    query: Any
+    path_values: Callable[[Context], Mapping[str, Any]] | None
+    result: Callable[[Response], Any] | None
+    output_schema: Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,31 +40,21 @@ class RouteDeclaration:
     scopes: Scopes | None
     method: str | None
     rule: str | None
-    body: Any
-    form: Any
-    query: Any
     path_values: Callable[[Context], Mapping[str, Any]] | None
     result: Callable[[Response], Any] | None
     output: Output | None
-    options: ToolOptions
+    options: RouteOptions
 
 
 def declare_route(
     target: Callable[..., Any] | str,
-    name: str | None = None,
-    *,
+    name: str | None,
     access: object,
-    scopes: object = None,
-    method: str | None = None,
-    rule: str | None = None,
-    body: Any = None,
-    form: Any = None,
-    query: Any = None,
-    path_values: Callable[[Context], Mapping[str, Any]] | None = None,
-    result: Callable[[Response], Any] | None = None,
-    output_schema: Any = None,
-    options: ToolOptions,
+    scopes: object,
+    options: RouteOptions,
 ) -> RouteDeclaration:
+    check_keys(options, RouteOptions.__annotations__, "'mcp.expose'")
+
     if isinstance(target, type) or not (isinstance(target, str) or callable(target)):
         raise ConfigurationError(
             f"{target!r} can't be exposed. Mark a view function or one method of a view"
@@ -59,13 +62,15 @@ def declare_route(
         )
 
     label = name or str(getattr(target, "__name__", target))
-    options.check("route" if name is None else name)
+    check_tool_options("route" if name is None else name, options)
+    method, rule = options.get("method"), options.get("rule")
+    path_values, result = options.get("path_values"), options.get("result")
 
     for key, value in (("method", method), ("rule", rule)):
         if value is not None and not isinstance(value, str):
             raise ConfigurationError(f"{key!r} of {label!r} must be a string.")
 
-    if body is not None and form is not None:
+    if options.get("body") is not None and options.get("form") is not None:
         raise ConfigurationError(
             f"{label!r} has both 'body' and 'form', but a request carries only one."
         )
@@ -78,21 +83,18 @@ def declare_route(
 
     output = None
 
-    if output_schema is not None:
+    if (output_schema := options.get("output_schema")) is not None:
         output = Output(output_schema, f"The output schema of {label!r}")
 
     where = f"'scopes' of {label!r}"
     return RouteDeclaration(
         target=target,
-        name=name,
+        name=name and str.__str__(name),
         label=label,
         access=check_rule(access, f"'access' of {label!r}"),
         scopes=None if scopes is None else Scopes.parse(scopes, where),
         method=method.upper() if method else None,
         rule=rule,
-        body=body,
-        form=form,
-        query=query,
         path_values=path_values,
         result=result,
         output=output,

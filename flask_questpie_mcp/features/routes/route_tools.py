@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,13 @@ from ...policy import Scopes
 from ...release import Entry
 from ...settings import Settings
 from ..operation import Arguments, Operation
-from ..tools import Tool, docstring
+from ..tools import (
+    Tool,
+    check_tool_options,
+    docstring,
+    tool_definition,
+    workload_policy,
+)
 from .arguments import Layout, Parts
 from .declarations import RouteDeclaration
 from .dispatch import Dispatcher, Hook, Misrouted
@@ -95,13 +100,13 @@ class _Route:
         self._variables = self._addresses[-1].fields()
         schemas = declared_schemas(view.function, name)
 
-        if declared.query is not None:
-            schemas["query"] = [declared.query]
+        if (query := declared.options.get("query")) is not None:
+            schemas["query"] = [query]
 
-        if declared.body is not None:
-            schemas.update(body=[declared.body], form=[])
-        elif declared.form is not None:
-            schemas.update(body=[], form=[declared.form])
+        if (body := declared.options.get("body")) is not None:
+            schemas.update(body=[body], form=[])
+        elif (form := declared.options.get("form")) is not None:
+            schemas.update(body=[], form=[form])
 
         bodies = [*schemas.get("body", ()), *schemas.get("form", ())]
 
@@ -123,15 +128,18 @@ class _Route:
         name, declared = self._name, self._declared
         description = (
             entry.description
-            or declared.options.description
+            or declared.options.get("description")
             or docstring(self._view.function)
         )
-        options = replace(declared.options, description=description)
-        options.check(name)
+        options = declared.options | {"description": description}
+        check_tool_options(name, options)
         default = declared.scopes or Scopes.default(f"routes:{name}:invoke")
         output = declared.output
-        definition = options.define(
-            name, self._layout.json_schema(), output.json_schema if output else None
+        definition = tool_definition(
+            name,
+            options,
+            self._layout.json_schema(),
+            output.json_schema if output else None,
         )
 
         def tailor(ctx: Context) -> Mapping[str, Any]:
@@ -150,9 +158,9 @@ class _Route:
                 load=self._load,
                 handler=self._call,
                 render=partial(render_reply, output=output),
-                read_only=bool(options.read_only),
-                timeout_ms=options.timeout_ms,
-                workload=entry.workload.get("execute", options.workload_policy(name)),
+                read_only=bool(options.get("read_only")),
+                timeout_ms=options.get("timeout_ms"),
+                workload=entry.workload.get("execute", workload_policy(name, options)),
             ),
             definition=definition,
             tailor=None if declared.path_values is None else tailor,
