@@ -1,4 +1,4 @@
-"""The terms that declarations and the release both use: rules, scopes, workloads."""
+"""Validate the rules, scopes and workload policies in declarations and config."""
 
 from __future__ import annotations
 
@@ -21,14 +21,18 @@ def check_rule(rule: object, where: str) -> Rule:
     if isinstance(rule, bool) or (callable(rule) and takes(rule, "ctx")):
         return rule
 
-    found = "one that can't be called so" if callable(rule) else type(rule).__name__
+    found = (
+        "an async function or one with other parameters"
+        if callable(rule)
+        else type(rule).__name__
+    )
     raise ConfigurationError(
         f"{where} must be True, False or a plain function of 'ctx', not {found}."
     )
 
 
 def takes(function: Callable[..., Any], *parameters: str) -> bool:
-    """Whether a call with that many arguments would run the function, at once."""
+    """Whether the function is synchronous and accepts that many arguments."""
     try:
         inspect.signature(function, follow_wrapped=False).bind(*parameters)
     except TypeError:
@@ -40,7 +44,7 @@ def takes(function: Callable[..., Any], *parameters: str) -> bool:
 
 
 def check_names(names: object, where: str) -> tuple[str, ...]:
-    """Read a list of strings. A bare string is refused, not read letter by letter."""
+    """Validate a list of strings. A single string is an error."""
     if isinstance(names, list | tuple | set | frozenset) and all(
         isinstance(name, str) and name for name in names
     ):
@@ -50,7 +54,7 @@ def check_names(names: object, where: str) -> tuple[str, ...]:
 
 
 def check_keys(value: object, known: Collection[str], where: str) -> Mapping[str, Any]:
-    """Read a dict that may have only the ``known`` keys."""
+    """Validate a dict that may have only the ``known`` keys."""
     if not isinstance(value, Mapping):
         raise ConfigurationError(f"{where} must be a dict, not {value!r}.")
 
@@ -66,10 +70,10 @@ def check_keys(value: object, known: Collection[str], where: str) -> Mapping[str
 
 @dataclass(frozen=True)
 class Scopes:
-    """The scopes that something needs, all of them.
+    """The scopes that an operation requires. A caller needs all of them.
 
     ``stated`` is false for generated defaults. Those only narrow what a token may do,
-    whereas a scope that someone wrote down also keeps anonymous callers out.
+    whereas an explicit scope also denies anonymous callers.
     """
 
     needed: tuple[str, ...] = ()

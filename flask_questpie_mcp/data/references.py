@@ -20,10 +20,10 @@ from .visibility import View, invalid
 def check_references(
     view: View, row: Any, references: Iterable[Reference], written: Collection[str]
 ) -> list[Reference]:
-    """Check those that were written. Gives the ones that still lack a part.
+    """Check the foreign keys that were written. Return those with a NULL part.
 
-    This comes before the flush, or the database's own refusal would tell a row that is
-    missing from one that is hidden.
+    This runs before the flush. Otherwise the database's error would distinguish a
+    missing row from a hidden one.
     """
     incomplete = []
 
@@ -36,7 +36,7 @@ def check_references(
         if any(value is None for value in values):
             incomplete.append(reference)
         elif not any(_readable(view, *each, values) for each in reference.targets):
-            raise _refusal(view, reference, written)
+            raise _missing_row_error(view, reference, written)
 
     return incomplete
 
@@ -45,27 +45,29 @@ def flush_checking(
     view: View, row: Any, incomplete: Sequence[Reference], written: Collection[str]
 ) -> None:
     """Flush, then check the composite keys that a column's default has completed."""
-    begun = [
+    partial = [
         reference
         for reference in incomplete
         if len(reference.attributes) > 1
         and any(getattr(row, name) is not None for name in reference.attributes)
     ]
-    # Made first, as the session is of no use between a failed flush and its rollback.
-    refusal = _refusal(view, begun[0], written) if begun else None
+    # Built first, since the session is unusable between a failed flush and rollback.
+    error = _missing_row_error(view, partial[0], written) if partial else None
 
     try:
         view.session.flush()
     except IntegrityError as e:
-        if refusal is None:
+        if error is None:
             raise
 
-        raise refusal from e
+        raise error from e
 
-    check_references(view, row, begun, written)
+    check_references(view, row, partial, written)
 
 
-def _refusal(view: View, reference: Reference, written: Collection[str]) -> ToolError:
+def _missing_row_error(
+    view: View, reference: Reference, written: Collection[str]
+) -> ToolError:
     paths = (
         f"data.{name}"
         for name, field in {**view.readable, **view.writable()}.items()
