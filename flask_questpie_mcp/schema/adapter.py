@@ -13,7 +13,7 @@ from .values import to_json
 
 
 class Adapter(ABC):
-    """Wraps one schema of one library. ``adapters.adapt`` chooses the subclass.
+    """Wraps one schema of one library. ``schema.adapt`` chooses the subclass.
 
     A subclass must implement :meth:`describe` and :meth:`validate`. The other methods
     default to treating values as plain JSON. :class:`.Input` and :class:`.Output` add

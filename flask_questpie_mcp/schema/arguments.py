@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import ConfigurationError, ToolError
-from .adapters import adapt
+from . import adapt
 from .coercion import Problem, Problems
 from .marshmallow import load_field as load_field
 from .marshmallow import normalize_field as normalize_field

@@ -163,7 +163,7 @@ def _later(node: Any, root: Mapping[str, Any]) -> Coercer:
 
 
 def _types(branches: list[dict[str, Any]]) -> set[str] | None:
-    """The types that a value may have, or ``None`` if that is left open."""
+    """Return the types that a value may have, or ``None`` if that is left open."""
     types = [types_of(branch) for branch in branches]
     return {name for names in types for name in names} if all(types) else None
 

@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 from ..errors import ConfigurationError
-from .adapters import adapt
+from . import adapt
 from .nodes import Node, types_of
 from .profile import portable_enums
 from .validation import ResultValidator

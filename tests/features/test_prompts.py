@@ -124,7 +124,7 @@ def test_raw_schema():
     ],
 )
 def test_messages(value, roles):
-    """A handler gives messages as text, dicts or ``mcp_types`` models."""
+    """A handler returns messages as text, dicts or ``mcp_types`` models."""
     app, mcp = make_app()
     mcp.prompt("chat", **OPEN)(lambda args, ctx: value)
     assert said(Wire(app), "chat") == [(role, "Hi.") for role in roles]
@@ -215,7 +215,7 @@ def completing():
 
 @pytest.mark.parametrize("target", ["essay", "n://{topic}/{words}"])
 def test_completion(completing, target):
-    """A completer gets the prefix and the caller, and gives at most 100 values."""
+    """A completer gets the prefix and the caller, and returns at most 100 values."""
     wire = Wire(completing, "ann")
 
     def complete(*argument):

@@ -56,7 +56,7 @@ def test_listings():
     ],
 )
 def test_contents(value, stated, contents):
-    """A handler gives text, bytes or JSON."""
+    """A handler returns text, bytes or JSON."""
     app, mcp = make_app()
     mcp.resource("a:b", **OPEN, mime_type=stated)(lambda args, ctx: value)
     assert read(Wire(app), "a:b") == contents

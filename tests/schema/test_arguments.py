@@ -12,8 +12,8 @@ from sqlalchemy.orm import sessionmaker
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 
+from .probe import Probe, takes
 from .samples import Author, Color, Level
-from .tools import Probe, takes
 
 UTC = dt.timezone.utc
 EAST = dt.timezone(dt.timedelta(hours=2))

@@ -12,8 +12,8 @@ from marshmallow import Schema, fields, validate
 
 from flask_questpie_mcp import ConfigurationError
 
+from .probe import Probe, input_node, output_node, returns, takes
 from .samples import Author, Color, Level
-from .tools import Probe, input_node, output_node, returns, takes
 
 UTC = dt.timezone.utc
 ID = "12345678-1234-5678-1234-567812345678"
@@ -119,7 +119,7 @@ def test_round_trip(field, keywords, json, python):
     assert keywords.items() <= node.items()
     Draft202012Validator(node).validate(json)
     assert takes(field).loads({"x": json}) == {"x": python}
-    assert returns(field).gives({"x": python}) == {"x": json}
+    assert returns(field).dumps({"x": python}) == {"x": json}
     Draft202012Validator(output_node(field)).validate(json)
 
 
@@ -145,7 +145,7 @@ def test_odd_values(field):
 def test_numbers_dumped_as_strings(field):
     """A number that is dumped as a string is advertised as one."""
     assert output_node(field) == STRING
-    assert float(returns(field).gives({"x": 2})["x"]) == 2
+    assert float(returns(field).dumps({"x": 2})["x"]) == 2
 
 
 def test_bounded_integer_result():
@@ -167,7 +167,7 @@ def test_flags():
     field = fields.Enum(Mode, by_value=True)
     assert input_node(field)["description"] == "A sum of: 1 (READ), 2 (WRITE)."
     assert takes(field).loads({"x": 3}) == {"x": Mode.READ | Mode.WRITE}
-    assert returns(field).gives({"x": Mode.READ | Mode.WRITE}) == {"x": 3}
+    assert returns(field).dumps({"x": Mode.READ | Mode.WRITE}) == {"x": 3}
 
 
 def test_enum_that_json_cannot_name():
@@ -196,7 +196,7 @@ def test_length_of_a_delimited_list():
         "type": "string",
         "description": "Separated by ','. Fewest items: 1. Most items: 3.",
     }
-    assert returns(field).gives({"x": [10, 20]}) == {"x": "10,20"}
+    assert returns(field).dumps({"x": [10, 20]}) == {"x": "10,20"}
 
 
 class Point(fields.Field):
@@ -223,7 +223,7 @@ def test_added_keywords():
     """A stated schema that has no type adds to what the field says."""
     field = fields.Integer(metadata={"json_schema": {"multipleOf": 5}})
     assert input_node(field) == {"type": "integer", "multipleOf": 5}
-    assert returns(field).gives({"x": 10}) == {"x": 10}
+    assert returns(field).dumps({"x": 10}) == {"x": 10}
     assert returns(field).fails({"x": 11}) == "internal"
 
 
@@ -240,7 +240,7 @@ def test_computed_fields():
 
     assert Probe(Name).definition["inputSchema"]["properties"] == {"code": INTEGER}
     assert Probe(Name).loads({"code": "65"}) == {"code": "A"}
-    assert Probe(None, Name).gives({"name": "ann"}) == {"upper": "ANN", "size": 1}
+    assert Probe(None, Name).dumps({"name": "ann"}) == {"upper": "ANN", "size": 1}
 
 
 def test_metadata():

@@ -18,7 +18,7 @@ from marshmallow import (
     validates_schema,
 )
 
-from .tools import Probe, returns, takes
+from .probe import Probe, returns, takes
 
 KINDS = [
     (fields.String, ["", "a", "abc"], [validate.Length(1, 2), validate.Regexp("ab")]),
@@ -135,12 +135,12 @@ def test_own_validator_runs_once():
 def test_results_are_still_dumped():
     """A result is cut, ordered, converted and checked, however close it came."""
     probe = Probe(None, {"a": fields.Integer(), "b": fields.String()})
-    assert probe.gives({"a": 1, "b": "x", "secret": "y"}) == {"a": 1, "b": "x"}
-    assert list(probe.gives({"b": "x", "a": 1})) == ["a", "b"]
-    assert probe.gives({"a": "1", "b": 2}) == {"a": 1, "b": "2"}
-    assert returns(fields.Integer(as_string=True)).gives({"x": 1}) == {"x": "1"}
-    assert returns(fields.String(data_key="y")).gives({"x": "a"}) == {"y": "a"}
-    assert returns(fields.String(load_only=True)).gives({"x": "secret"}) == {}
+    assert probe.dumps({"a": 1, "b": "x", "secret": "y"}) == {"a": 1, "b": "x"}
+    assert list(probe.dumps({"b": "x", "a": 1})) == ["a", "b"]
+    assert probe.dumps({"a": "1", "b": 2}) == {"a": 1, "b": "2"}
+    assert returns(fields.Integer(as_string=True)).dumps({"x": 1}) == {"x": "1"}
+    assert returns(fields.String(data_key="y")).dumps({"x": "a"}) == {"y": "a"}
+    assert returns(fields.String(load_only=True)).dumps({"x": "secret"}) == {}
     bounded = returns(fields.Integer(validate=validate.Range(0, 5)))
     assert bounded.fails({"x": 6}) == "internal"
 
@@ -155,4 +155,4 @@ def test_dump_hooks_run():
         def mask(self, data, **kwargs):
             return {"card": data["card"][-2:]}
 
-    assert Probe(None, Masked).gives({"card": "1234"}) == {"card": "34"}
+    assert Probe(None, Masked).dumps({"card": "1234"}) == {"card": "34"}

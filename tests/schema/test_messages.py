@@ -1,10 +1,10 @@
-"""What a caller is told of bad arguments."""
+"""The messages for invalid arguments."""
 
 import pytest
 from marshmallow import Schema, ValidationError, fields, validate, validates_schema
 
+from .probe import Probe, takes
 from .samples import Author
-from .tools import Probe, takes
 
 
 def test_all_at_once():

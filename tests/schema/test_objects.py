@@ -6,8 +6,8 @@ from marshmallow import EXCLUDE, INCLUDE, Schema, fields, post_dump, post_load, 
 from flask_questpie_mcp import ConfigurationError
 from flask_questpie_mcp.schema.arguments import Input
 
+from .probe import Probe, input_node, takes
 from .samples import Author, Comment
-from .tools import Probe, input_node, takes
 
 
 class Account(Schema):
@@ -44,7 +44,7 @@ def test_one_way_fields():
     """A dump-only field can't be sent, and a load-only field is never returned."""
     assert Probe(Account).refuses({"userName": "a", "id": 1}) == "id: Unknown field."
     record = {"name": "a", "password": "secret"}
-    assert Probe(None, Account).gives(record) == {"userName": "a", "plan": "free"}
+    assert Probe(None, Account).dumps(record) == {"userName": "a", "plan": "free"}
 
 
 def test_only_and_exclude():
@@ -133,8 +133,8 @@ def test_many():
     probe = Probe(None, Author(many=True))
     schema = probe.definition["outputSchema"]
     assert schema["properties"]["value"]["items"]["required"] == ["id"]
-    assert probe.gives([{"id": 1}]) == {"value": [{"id": 1}]}
-    assert probe.gives([]) == {"value": []}
+    assert probe.dumps([{"id": 1}]) == {"value": [{"id": 1}]}
+    assert probe.dumps([]) == {"value": []}
 
 
 def test_many_of_an_instance():
@@ -167,7 +167,7 @@ class Hooked(Schema):
 def test_hooks():
     """A schema's hooks run once, and may rename, transform and add."""
     assert Probe(Hooked).loads({"number": 2}) == 4
-    assert Probe(None, Hooked).gives({"n": 1}) == {"n": 1, "signed": True}
+    assert Probe(None, Hooked).dumps({"n": 1}) == {"n": 1, "signed": True}
 
 
 def test_validating_does_not_transform():

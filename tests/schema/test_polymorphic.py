@@ -11,7 +11,7 @@ from marshmallow_oneofschema import OneOfSchema
 from flask_questpie_mcp import ConfigurationError
 from flask_questpie_mcp.schema.profile import portability_problems
 
-from .tools import Probe, takes
+from .probe import Probe, takes
 
 
 @dataclass
@@ -90,7 +90,7 @@ def test_refused(sent, text):
 
 def test_dumped():
     probe = Probe(None, Shape(many=True))
-    assert probe.gives([Circle(1, dt.datetime(2026, 3, 1)), Label("a")])["value"] == [
+    assert probe.dumps([Circle(1, dt.datetime(2026, 3, 1)), Label("a")])["value"] == [
         {"type": "Circle", "size": 1, "drawn": "2026-03-01T00:00:00+00:00"},
         {"type": "Label", "size": "a", "text": ""},
     ]

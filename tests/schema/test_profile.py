@@ -11,7 +11,7 @@ from flask_questpie_mcp.schema.profile import portability_problems
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 
-from .tools import Probe, input_node
+from .probe import Probe, input_node
 
 
 def tool(x=None, *, name="add", description="Add.", **root):
@@ -111,7 +111,7 @@ def test_described_choices_are_enforced():
     schema = {"x": fields.Integer(validate=validate.OneOf([10, 20]))}
     probe = Probe(schema, schema)
     assert probe.refuses({"x": 15}) == "x: Must be one of: 10, 20."
-    assert probe.gives({"x": 10}) == {"x": 10}
+    assert probe.dumps({"x": 10}) == {"x": 10}
     assert probe.fails({"x": 15}) == "internal"
 
 

@@ -93,20 +93,20 @@ def test_checks_agree_with_jsonschema(cases):
     assert 0.1 < sum(verdicts) / len(verdicts) < 0.9
 
 
-def test_reading_is_safe_to_repeat(cases):
-    """Reading gives JSON, leaves its input alone, and changes nothing a second time."""
+def test_normalizing_is_safe_to_repeat(cases):
+    """Normalizing returns JSON, leaves its input alone, and is idempotent."""
     rng = random.Random(0)
 
     for given, _, value in cases:
         sent = {key: generate.damaged(rng, each) for key, each in value.items()}
         sent = {k: rng.choice([each, json.dumps(each)]) for k, each in sent.items()}
         before = copy.deepcopy(sent)
-        meant = given.normalize(sent)
+        first = given.normalize(sent)
         assert sent == before
-        assert json.loads(json.dumps(meant)) == meant
-        again = given.normalize(meant)
-        assert again is meant or (again == meant and again.problems == meant.problems)
+        assert json.loads(json.dumps(first)) == first
+        again = given.normalize(first)
+        assert again is first or (again == first and again.problems == first.problems)
 
         # Anything but this error would reach the caller as 'internal'.
         with suppress(ToolError):
-            given.load(meant)
+            given.load(first)

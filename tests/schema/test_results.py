@@ -23,8 +23,8 @@ from mcp_types import CallToolResult
 from tests.support.apps import make_app
 from tests.support.wire import Wire, text_of
 
+from .probe import Probe, output_node, returns, takes
 from .samples import Author, Color, Comment, Level
-from .tools import Probe, output_node, returns, takes
 
 EAST = dt.timezone(dt.timedelta(hours=2))
 NOON = dt.datetime(2026, 3, 1, 12)
@@ -73,7 +73,7 @@ class Price:
 def test_value(value, sent):
     """A Python value arrives as JSON that a JavaScript host reads without loss."""
     probe = Probe()
-    assert probe.gives({"x": value, "xs": [value]}) == {"x": sent, "xs": [sent]}
+    assert probe.dumps({"x": value, "xs": [value]}) == {"x": sent, "xs": [sent]}
     assert json.loads(text_of(probe.wire.call("probe")))["x"] == sent
 
 
@@ -86,7 +86,7 @@ def test_query_rows():
         raw.row_factory = sqlite3.Row
         rows = [raw.execute(query).fetchone(), connection.execute(sa.text(query)).one()]
 
-    assert Probe().gives({"rows": rows}) == {"rows": [{"id": 1, "keys": "a"}] * 2}
+    assert Probe().dumps({"rows": rows}) == {"rows": [{"id": 1, "keys": "a"}] * 2}
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_query_rows():
 def test_accepted_back(field, value):
     """What a tool returns, with a schema or without, is accepted as an argument."""
     for probe in (Probe(), returns(field)):
-        assert takes(field).loads(probe.gives({"x": value})) == {"x": value}
+        assert takes(field).loads(probe.dumps({"x": value})) == {"x": value}
 
 
 def test_large_integer_as_a_number():
@@ -119,7 +119,7 @@ def test_large_integer_as_a_number():
 def test_decimal():
     """A decimal is a string with its digits, as the schema says."""
     assert output_node(fields.Decimal()) == {"type": "string"}
-    assert returns(fields.Decimal()).gives({"x": Decimal("1.10")}) == {"x": "1.10"}
+    assert returns(fields.Decimal()).dumps({"x": Decimal("1.10")}) == {"x": "1.10"}
 
 
 @pytest.mark.parametrize(
@@ -134,24 +134,24 @@ def test_decimal():
 )
 def test_naive_datetime(field, wrap):
     """A naive datetime gets UTC's offset, wherever it is."""
-    assert returns(field).gives({"x": wrap(NOON)}) == {"x": wrap(NOON_TEXT)}
+    assert returns(field).dumps({"x": wrap(NOON)}) == {"x": wrap(NOON_TEXT)}
 
 
 def test_naive_datetime_of_a_zone():
     """A naive datetime gets its field's offset, if the field names a zone."""
     probe = returns(fields.NaiveDateTime(timezone=EAST))
-    assert probe.gives({"x": NOON}) == {"x": "2026-03-01T12:00:00+02:00"}
+    assert probe.dumps({"x": NOON}) == {"x": "2026-03-01T12:00:00+02:00"}
 
 
 def test_boolean_from_a_database():
     """The 0 and 1 that some databases give for a boolean become one."""
-    assert returns(fields.Boolean()).gives({"x": 1})["x"] is True
+    assert returns(fields.Boolean()).dumps({"x": 1})["x"] is True
 
 
 def test_nan():
     """NaN is null where the schema allows that, and otherwise a failure."""
-    assert returns(fields.Float(allow_none=True)).gives({"x": NAN}) == {"x": None}
-    assert returns(fields.Float(allow_nan=True)).gives({"x": NAN}) == {"x": None}
+    assert returns(fields.Float(allow_none=True)).dumps({"x": NAN}) == {"x": None}
+    assert returns(fields.Float(allow_nan=True)).dumps({"x": NAN}) == {"x": None}
     assert returns(fields.Float()).fails({"x": NAN}) == "internal"
 
 
@@ -159,14 +159,14 @@ def test_nan():
 def test_names_of_the_protocol(name):
     """A record is a record, and is filtered, whatever its fields are called."""
     record = {name: "yes", "secret": 1}
-    assert Probe().gives(record) == record
-    assert Probe(None, {name: fields.String()}).gives(record) == {name: "yes"}
+    assert Probe().dumps(record) == record
+    assert Probe(None, {name: fields.String()}).dumps(record) == {name: "yes"}
 
 
 def test_objects_are_dumped():
     """An output schema reads attributes as well as keys."""
     author = SimpleNamespace(id=1, name="Ann", password="secret")
-    assert Probe(None, Author).gives(author) == {"id": 1, "fullName": "Ann"}
+    assert Probe(None, Author).dumps(author) == {"id": 1, "fullName": "Ann"}
 
 
 @pytest.mark.parametrize("name", ["items", "keys", "values"])
@@ -176,10 +176,10 @@ def test_names_of_a_dicts_methods(name):
     tree["below"] = fields.List(fields.Nested(lambda: tree))
     tree["named"] = fields.Dict(values=fields.Nested(lambda: tree))
     value = {"below": [{"named": {"a": {}}}, {name: "here"}]}
-    assert Probe(None, tree).gives(value) == value
-    assert returns(fields.List(fields.Nested(tree))).gives({"x": [{}]}) == {"x": [{}]}
+    assert Probe(None, tree).dumps(value) == value
+    assert returns(fields.List(fields.Nested(tree))).dumps({"x": [{}]}) == {"x": [{}]}
     renamed = fields.String(attribute=f"a.{name}", dump_default="none")
-    assert returns(renamed).gives(SimpleNamespace(a={})) == {"x": "none"}
+    assert returns(renamed).dumps(SimpleNamespace(a={})) == {"x": "none"}
 
 
 @pytest.mark.parametrize(
@@ -214,11 +214,11 @@ def test_result_built_by_hand():
         return CallToolResult(content=[], structured_content=value)
 
     probe = Probe(None, Author)
-    assert probe.gives(result({"id": 1})) == {"id": 1}
+    assert probe.dumps(result({"id": 1})) == {"id": 1}
     assert probe.fails(result({"id": 1, "password": "secret"})) == "internal"
     assert probe.fails(result(None)) == "internal"
     many = Probe(None, Author(many=True))
-    assert many.gives(result({"value": [{"id": 1}]})) == {"value": [{"id": 1}]}
+    assert many.dumps(result({"value": [{"id": 1}]})) == {"value": [{"id": 1}]}
     assert many.fails(result({"value": [{}]})) == "internal"
 
 
@@ -234,7 +234,7 @@ def test_depth():
     for _ in range(64):
         value = {"a": value}
 
-    assert Probe().gives(value) == value
+    assert Probe().dumps(value) == value
     assert Probe().fails({"a": value}) == "output_too_large"
 
 

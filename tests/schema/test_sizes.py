@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from marshmallow import Schema, fields, missing, post_dump
 
-from .tools import Probe
+from .probe import Probe
 
 ITEM = {"a": fields.Integer(), "b": fields.List(fields.Integer())}
 
@@ -25,7 +25,7 @@ def items(count):
 )
 def test_limit_is_exact(schema, wrap):
     """Only what is dumped counts, and reaching the limit passes."""
-    assert Probe(None, schema, MCP_MAX_VALUE_NODES=42).gives(wrap(items(10)))
+    assert Probe(None, schema, MCP_MAX_VALUE_NODES=42).dumps(wrap(items(10)))
     under = Probe(None, schema, MCP_MAX_VALUE_NODES=41)
     assert under.fails(wrap(items(10))) == "output_too_large"
 
@@ -56,10 +56,10 @@ def test_what_a_schema_drops_does_not_count():
             return missing
 
     nested = Probe(None, {"y": fields.Nested(First)}, MCP_MAX_VALUE_NODES=20)
-    assert nested.gives({"y": {"x": [1] * 99}}) == {"y": {"x": [1]}}
+    assert nested.dumps({"y": {"x": [1] * 99}}) == {"y": {"x": [1]}}
     schema = {"x": fields.Nested({"a": Hidden()}, many=True)}
     probe = Probe(None, schema, MCP_MAX_VALUE_NODES=20)
-    assert probe.gives({"x": [{"a": 1}] * 15}) == {"x": [{}] * 15}
+    assert probe.dumps({"x": [{"a": 1}] * 15}) == {"x": [{}] * 15}
 
 
 def test_conversion_stops_at_the_limit():

@@ -8,8 +8,8 @@ import pytest
 from marshmallow import fields as f
 from marshmallow import validate as v
 
+from .probe import input_node, output_node, returns, takes
 from .samples import Color
-from .tools import input_node, output_node, returns, takes
 
 DAY = dt.date(2026, 3, 1)
 HOUR = dt.timedelta(hours=1)
@@ -146,14 +146,14 @@ def test_rule(field, keywords, good, bad):
 def test_rule_on_results(field, good, bad):
     """A result that breaks an advertised rule is not sent."""
     probe = returns(field)
-    assert probe.gives({"x": good}).keys() == {"x"}
+    assert probe.dumps({"x": good}).keys() == {"x"}
     assert probe.fails({"x": bad}) == "internal"
 
 
 def test_equal_decimals():
     """A decimal choice still fits when the result has more zeros."""
     probe = returns(f.Decimal(validate=v.OneOf([Decimal("1.5")])))
-    assert probe.gives({"x": Decimal("1.50")}) == {"x": "1.50"}
+    assert probe.dumps({"x": Decimal("1.50")}) == {"x": "1.50"}
 
 
 def test_no_choices():

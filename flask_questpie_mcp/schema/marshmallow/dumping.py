@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import accumulate, chain
 from typing import Any
 
 from marshmallow import Schema, fields
@@ -15,14 +16,24 @@ from ..validation import ResultError
 from ..values import to_json, too_large, too_many
 from .copies import for_dumping
 from .flat import flat_test
-from .introspection import Field, is_iso_datetime, is_many, members, plucked, serialize
+from .introspection import (
+    Field,
+    is_iso_datetime,
+    is_many,
+    is_plain,
+    members,
+    plucked,
+    serialize,
+)
 from .polymorphic import type_field, variant_coercer, variants
-from .sizes import exceeds, may_be_long
+
+#: A schema or a field, the values that it will dump, and whether each is a list.
+_Batch = tuple[Any, list[Any], bool]
 
 
 def dumper(schema: Schema) -> Callable[[Any, float], Any]:
     """Return ``dump(value, max_values)`` for a schema that has been exported."""
-    is_dumped, long = flat_test(schema), may_be_long(schema)
+    is_dumped, long = flat_test(schema), _may_be_long(schema)
     dumping, finish = for_dumping(schema), _schema_finisher(schema, schema.many)
     # marshmallow finds no field on a value of the wrong shape, and dumps empty objects.
     wrong: tuple[type, ...] = (Mapping, str) if schema.many else (list, str, int, float)
@@ -34,7 +45,7 @@ def dumper(schema: Schema) -> Callable[[Any, float], Any]:
         if is_dumped is not None and is_dumped(value):
             return to_json(value, max_values)
 
-        if long and exceeds(max_values, schema, value):
+        if long and _exceeds(max_values, schema, value):
             raise too_large(too_many(max_values))
 
         if isinstance(value, wrong):
@@ -109,3 +120,56 @@ def _with_offset(field: Field, value: Any) -> Any:
         return serialize(field, dt.datetime.fromisoformat(value))
     except (TypeError, ValueError):
         return value
+
+
+def _may_be_long(schema: Schema) -> bool:
+    """Return whether a dump can have more values than the schema has fields."""
+    return schema.many or any(
+        isinstance(field, fields.List | fields.Nested)
+        for field in schema.dump_fields.values()
+    )
+
+
+def _exceeds(limit: float, schema: Schema, value: Any) -> bool:
+    """Return whether the dump is sure to have too many values, without dumping.
+
+    Only lists and dicts are counted, since reading an object's attribute may run code.
+    """
+    return any(total > limit for total in accumulate(_counts(schema, value)))
+
+
+def _counts(root: Schema, value: Any) -> Iterator[int]:
+    """Yield counts field by field, each before the work that it implies is done."""
+    batches: list[_Batch] = [(root, [value], root.many)]
+
+    while batches:
+        dumper, values, many = batches.pop()
+
+        if isinstance(dumper, Schema) and not is_plain(dumper):
+            continue
+
+        if many:
+            lists = [each for each in values if type(each) is list]
+            yield sum(map(len, lists))
+            batches.append((dumper, list(chain.from_iterable(lists)), False))
+        elif isinstance(dumper, Schema):
+            objects = [each for each in values if type(each) is dict]
+
+            for key, field in _copying_fields(dumper) if objects else ():
+                members = [each[key] for each in objects if key in each]
+                yield len(members)
+                batches.append((field, members, False))
+        elif type(dumper) is fields.List:
+            batches.append((dumper.inner, values, True))
+        elif type(dumper) is fields.Nested:
+            batches.append((dumper.schema, values, is_many(dumper)))
+
+
+def _copying_fields(schema: Schema) -> Iterator[tuple[str, Field]]:
+    """The fields that dump a value whenever a dict has their key, with that key."""
+    for name, field in schema.dump_fields.items():
+        key = field.attribute or name
+
+        if type(field).__module__ == fields.__name__ and "." not in key:
+            if not isinstance(field, fields.Method | fields.Function):
+                yield key, field

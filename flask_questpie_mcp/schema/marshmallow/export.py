@@ -264,7 +264,7 @@ def _nested(field: fields.Nested, place: _Location) -> Node:
     if isinstance(field, fields.Pluck):
         inner = copy(plucked(field))
 
-        # A lone null is judged by the outer field, and never reaches the inner one.
+        # A lone null is handled by the outer field, and never reaches the inner one.
         if place.direction == "load" and not is_many(field):
             inner.allow_none = False
 

@@ -117,7 +117,7 @@ def is_iso_datetime(field: Field) -> bool:
 
 
 def assumed_zone(field: Field) -> dt.tzinfo:
-    """The zone of a field's datetimes that don't state one."""
+    """Return the zone of a field's datetimes that don't state one."""
     stated = getattr(field, "timezone", None) or getattr(
         field, "default_timezone", None
     )

@@ -10,7 +10,7 @@ from marshmallow import fields
 
 from flask_questpie_mcp import ConfigurationError, JSONSchema
 
-from .tools import Probe
+from .probe import Probe
 
 ORDER = {
     "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -99,7 +99,7 @@ def test_any_keyword(node):
 
 
 def test_draft_7():
-    """A schema is judged by the draft that it names."""
+    """A schema is validated by the draft that it names."""
     draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
     probe = Probe(holding({"type": "array", "items": [{"type": "integer"}]}, **draft))
     assert probe.loads({"x": ["1", "1"]}) == {"x": [1, "1"]}
@@ -140,7 +140,7 @@ def test_mistakes(schema, fix):
 def test_results():
     """A result becomes JSON as any other, and then has to fit."""
     probe = Probe(None, holding({"type": "string"}))
-    assert probe.gives({"x": dt.date(2026, 3, 1)}) == {"x": "2026-03-01"}
+    assert probe.dumps({"x": dt.date(2026, 3, 1)}) == {"x": "2026-03-01"}
     assert probe.fails({"x": 1}) == "internal"
 
 
@@ -153,7 +153,7 @@ def test_list_result():
     }
     probe = Probe(None, JSONSchema(lines))
     advertised = Draft202012Validator(probe.definition["outputSchema"])
-    assert advertised.is_valid(probe.gives([{"count": 1}]))
+    assert advertised.is_valid(probe.dumps([{"count": 1}]))
     assert not advertised.is_valid({"value": [{"count": 0}]})
     assert probe.fails([{"count": 0}]) == "internal"
 
@@ -191,7 +191,7 @@ assert "jsonschema" not in sys.modules
 
 
 def test_multiple_of():
-    """Multiples are judged as decimals, however long the number is."""
+    """Multiples are compared as decimals, however long the number is."""
     probe = Probe(holding({"type": "number", "multipleOf": 0.01}))
     assert probe.loads({"x": 19.99}) == {"x": 19.99}
     assert probe.loads({"x": 10**400}) == {"x": 10**400}
@@ -214,7 +214,7 @@ def test_python_patterns(pattern):
     schema = holding({"type": "string", "pattern": pattern})
     probe = Probe(schema, schema)
     assert probe.refuses({"x": "!"})
-    assert probe.gives({"x": "é"}) == probe.loads({"x": "é"}) == {"x": "é"}
+    assert probe.dumps({"x": "é"}) == probe.loads({"x": "é"}) == {"x": "é"}
     assert probe.fails({"x": "!"}) == "internal"
 
 

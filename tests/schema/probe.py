@@ -41,7 +41,7 @@ class Probe:
         assert not self.received
         return text
 
-    def gives(self, value):
+    def dumps(self, value):
         """The structured result when the handler returns the value."""
         self.returned = value
         return self.wire.value("probe")
