@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -81,7 +81,10 @@ class Catalog:
         database: Database,
         flags: ToolFlags,
     ) -> Catalog:
-        entities = [*declared.collections.values(), *declared.globals.values()]
+        entities = [
+            replace(each, dialect=database.dialect_for(each.model))
+            for each in (*declared.collections.values(), *declared.globals.values())
+        ]
         registry = Registry(entities, settings)
         routes, route_names = route_tools(
             app, declared.routes, settings, database, declared.before_route

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from flask import g
 from marshmallow import Schema, fields
-from sqlalchemy import BinaryExpression, Connection, Engine, Join, Select
+from sqlalchemy import BinaryExpression, Connection, Dialect, Engine, Join, Select
 from sqlalchemy.orm import LoaderCriteriaOption, QueryableAttribute, Session
 from sqlalchemy.pool import QueuePool
 from sqlalchemy.sql import visitors
@@ -214,3 +214,13 @@ def is_flush_statement(connection: Connection, options: Mapping[str, Any]) -> bo
     """Whether a flush emitted the statement, rather than one of the app's events."""
     own = connection.get_execution_options().get("compiled_cache")
     return options.get("compiled_cache") is not own
+
+
+def type_variant(sql_type: Any, dialect: Dialect) -> Any:
+    """Return the type that ``with_variant`` gave for a dialect, or the type itself."""
+    return sql_type._variant_mapping.get(dialect.name, sql_type)
+
+
+def hook_names(schema: Schema, *kinds: str) -> list[str]:
+    """Return the names of a marshmallow schema's hook methods of these kinds."""
+    return [name for kind in kinds for name, *_ in schema._hooks.get(kind, ())]

@@ -243,3 +243,21 @@ def test_is_flush_statement(engine_options, dispose_engines):
         session.connection().execute(sa.delete(Node))
 
     assert seen == [True, False]
+
+
+def test_type_variant():
+    small, big = sa.Integer(), sa.BigInteger()
+    varied = small.with_variant(big, "sqlite")
+    dialect = sa.create_mock_engine("sqlite://", print).dialect
+    assert compat.type_variant(varied, dialect) is big
+    assert compat.type_variant(small, dialect) is small
+
+
+def test_hook_names():
+    class Hooked(Schema):
+        @ma.post_load
+        def build(self, data, **kwargs):
+            return data
+
+    assert compat.hook_names(Hooked(), "post_load", "post_dump") == ["build"]
+    assert compat.hook_names(Hooked(), "post_dump") == []

@@ -45,6 +45,8 @@ class Declaration:
     before_write: Hook | None
     after_commit: Hook | None
     description: str | None
+    #: The dialect of the model's database, once the app is known. It selects variants.
+    dialect: sa.Dialect | None = None
 
     def __str__(self) -> str:
         return f"the {self.kind.removesuffix('s')} {self.name!r}"

@@ -12,7 +12,9 @@ from sqlalchemy.orm import Mapper
 
 from ..errors import ConfigurationError
 from .declarations import Declaration
-from .fields import Field, declared_fields, model_field, schema_of
+from .declared_fields import declared_fields
+from .fields import Field, model_field
+from .schema_fields import schema_of
 from .truthiness import refuse_truth_tests
 
 

@@ -1,33 +1,35 @@
-"""The fields of a collection, from its model and its allowlist or schema."""
+"""A collection's field, and how one is built from an attribute of the model."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
 import sys
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace, UnionType
 from typing import Any
 
-import marshmallow
 import sqlalchemy as sa
+from marshmallow import ValidationError
 from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import Mapped, Mapper
 
-from ..errors import ConfigurationError, suggest
+from ..errors import ConfigurationError, ToolError, suggest
 from ..policy import Rule
 from ..schema.arguments import load_field
-from ..schema.export import as_schema, export_field
-from ..schema.values import to_json
+from .column_types import kind_of
 from .declarations import Declaration
-from .kinds import NULL_TESTS, Kind, kind_of
+from .kinds import Kind
+
+DESCRIBE_THE_TYPE = (
+    "Describe the type with a marshmallow field as its 'mcp_field' attribute, expose a"
+    " hybrid that casts the column to text, or leave the field out."
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Field:
-    #: What callers name it, and what the model does.
+    #: The name that callers use, and the name of the model's attribute.
     name: str
     attribute: str
     #: The model's attribute as SQL, and the column behind it if there is just one.
@@ -38,66 +40,37 @@ class Field:
     description: str | None
     #: Whether a new record must be given a value for it.
     required: bool
-    #: Makes JSON of a value that is not null. ``None`` if the value is JSON already.
+    #: Converts a non-null value to JSON. ``None`` if the value is JSON already.
     show: Callable[[Any], Any] | None
     json_schema: Mapping[str, Any]
     operators: tuple[str, ...]
     sortable: bool
     #: The field of the app's schema, without its validators.
     parser: Any = None
+    #: Whether that field leaves parsing to ``kind``, and so needn't be followed by it.
+    parsed_by_kind: bool = False
     read_rule: Rule = True
     write_rule: Rule = False
 
     def operand(self, value: Any, path: str) -> Any:
-        """Read a value to compare with. It need not be one that could be stored."""
-        if self.parser is not None and not isinstance(value, self.kind.python_only):
-            value = load_field(self.parser, value, path)
+        """Parse a value to compare with. It need not be one that could be stored."""
+        if self.parser is not None and not self.parsed_by_kind:
+            if not isinstance(value, self.kind.python_only):
+                value = load_field(self.parser, value, path)
 
-        return self.kind.read(value, path)
+        value = self.kind.read(value, path)
 
+        if self.kind.check_operand is not None:
+            try:
+                self.kind.check_operand(value)
+            except ValidationError as e:
+                raise ToolError(f"{path}: {e.args[0]}", "invalid_input") from None
 
-def schema_of(declared: Declaration) -> marshmallow.Schema | None:
-    if declared.schema is None:
-        return None
-
-    schema = as_schema(declared.schema, f"The schema of {declared}")
-
-    # Such a hook may be what hides a value, and rows are never dumped whole.
-    for name in dir(type(schema)):
-        tags = getattr(getattr(type(schema), name, None), "__marshmallow_hook__", ())
-
-        if "pre_dump" in tags or "post_dump" in tags:
-            raise ConfigurationError(
-                f"The schema of {declared} has the dump hook {name!r}, which would not"
-                " run, since fields are dumped one by one. Give a schema without it."
-            )
-
-    return schema
-
-
-def declared_fields(
-    declared: Declaration, mapper: Mapper[Any], schema: marshmallow.Schema | None
-) -> dict[str, Field]:
-    if schema is None:
-        found = [model_field(declared, mapper, name) for name in declared.fields or ()]
-    else:
-        found = list(_schema_fields(declared, mapper, schema))
-
-    fields = {field.name: field for field in found}
-
-    for option in ("writable", "field_access"):
-        for name in getattr(declared, option):
-            if name not in fields:
-                raise ConfigurationError(
-                    f"{option!r} of {declared} names {name!r}, which is not one of its"
-                    f" fields.{suggest(name, fields)}"
-                )
-
-    return {name: _with_rules(f, declared, mapper) for name, f in fields.items()}
+        return value
 
 
 def model_field(declared: Declaration, mapper: Mapper[Any], name: str) -> Field:
-    """The field for one of the model's attributes."""
+    """Return the field for one of the model's attributes."""
     where = f"The field {name!r} of {declared}"
     descriptor = mapper.all_orm_descriptors.get(name)
     column = None
@@ -121,13 +94,16 @@ def model_field(declared: Declaration, mapper: Mapper[Any], name: str) -> Field:
             f"{suggest(name, mapper.all_orm_descriptors.keys())}"
         )
 
-    kind = kind_of(expression.type, hint)
+    kind = kind_of(expression.type, hint, declared.dialect)
 
     if kind is None:
         raise ConfigurationError(
             f"{where} has the type {type(expression.type).__name__}, which has no JSON"
-            " form. Leave it out, or expose a hybrid that casts it to text."
+            f" form. {DESCRIBE_THE_TYPE}"
         )
+
+    if kind.sql_type is not None:
+        expression = sa.type_coerce(expression, kind.sql_type)
 
     return Field(
         name=name,
@@ -137,16 +113,17 @@ def model_field(declared: Declaration, mapper: Mapper[Any], name: str) -> Field:
         kind=kind,
         nullable=column is None or bool(column.nullable),
         description=" ".join(description.split()) if description else None,
-        required=column is not None and _needs_value(mapper, name, column),
+        required=column is not None and needs_value(mapper, name, column),
         show=kind.show,
         json_schema=kind.json_schema,
         operators=kind.operators,
         sortable=kind.sortable,
+        read_rule=not kind.write_only,
     )
 
 
 def is_generated(mapper: Mapper[Any], attribute: str) -> bool:
-    """Whether the database or the mapper gives this attribute its value."""
+    """Whether the database or the mapper generates this attribute's value."""
     own = (mapper.version_id_col, mapper.polymorphic_on)
     return any(
         not isinstance(column, sa.Column)
@@ -159,98 +136,9 @@ def is_generated(mapper: Mapper[Any], attribute: str) -> bool:
     )
 
 
-def _schema_fields(
-    declared: Declaration, mapper: Mapper[Any], schema: marshmallow.Schema
-) -> Iterator[Field]:
-    for name, given in schema.fields.items():
-        attribute = given.attribute or name
-        field = model_field(declared, mapper, attribute)
-        where = f"The field {name!r} of {declared}"
-
-        if isinstance(given, marshmallow.fields.Function | marshmallow.fields.Method):
-            raise ConfigurationError(
-                f"{where} is computed by the schema. Make it a hybrid of the model, or"
-                " leave it out with 'exclude'."
-            )
-
-        parser = copy.copy(given)
-        parser.validators = []
-        # A field that dumps in its own way may be masking the stored value, which
-        # filters, sorting and cursors would give away.
-        faithful = _dumps_faithfully(given)
-        yield dataclasses.replace(
-            field,
-            name=given.data_key or name,
-            description=given.metadata.get("description") or field.description,
-            required=given.required
-            or (field.required and given.load_default is marshmallow.missing),
-            show=_shown_by(given, field),
-            json_schema=export_field(
-                given, "dump" if given.dump_only else "load", where
-            ),
-            operators=field.operators if faithful else NULL_TESTS,
-            sortable=field.sortable and faithful,
-            parser=parser,
-            read_rule=not given.load_only,
-        )
-
-
-def _dumps_faithfully(given: Any) -> bool:
-    if isinstance(given, marshmallow.fields.List):
-        if not _dumps_faithfully(given.inner):
-            return False
-
-    return all(
-        getattr(type(given), method).__module__ == marshmallow.fields.__name__
-        for method in ("serialize", "_serialize", "get_value")
-    )
-
-
-def _shown_by(given: Any, field: Field) -> Callable[[Any], Any] | None:
-    # marshmallow leaves the offset off a naive datetime, which hosts refuse.
-    if (
-        isinstance(given, marshmallow.fields.DateTime)
-        and not isinstance(given, marshmallow.fields.Date | marshmallow.fields.Time)
-        and given.format in (None, "iso", "iso8601")
-        and _dumps_faithfully(given)
-    ):
-        return field.show
-
-    key = field.attribute
-    return lambda value: to_json(given.serialize(key, {key: value}))
-
-
-def _with_rules(field: Field, declared: Declaration, mapper: Mapper[Any]) -> Field:
-    rules = declared.field_access.get(field.name, {})
-    writable = field.name in declared.writable
-
-    if writable and (reason := _why_not_writable(field, mapper)):
-        raise ConfigurationError(
-            f"The field {field.name!r} of {declared} can't be written: {reason}. Take"
-            " it out of 'writable'."
-        )
-
-    return dataclasses.replace(
-        field,
-        read_rule=field.read_rule and rules.get("read", True),
-        write_rule=writable and rules.get("write", True),
-    )
-
-
-def _why_not_writable(field: Field, mapper: Mapper[Any]) -> str | None:
-    if field.parser is not None and field.parser.dump_only:
-        return "the schema has it as dump_only"
-
-    if field.attribute in mapper.column_attrs:
-        generated = is_generated(mapper, field.attribute)
-        return "its value is generated" if generated else None
-
-    hybrid: Any = mapper.all_orm_descriptors[field.attribute]
-    return "the hybrid has no setter" if hybrid.fset is None else None
-
-
-def _needs_value(mapper: Mapper[Any], name: str, column: sa.Column[Any]) -> bool:
-    if column.nullable or _has_default(column) or is_generated(mapper, name):
+def needs_value(mapper: Mapper[Any], name: str, column: Any) -> bool:
+    """Whether a new row must be given a value for this column attribute."""
+    if is_generated(mapper, name) or column.nullable or _has_default(column):
         return False
 
     member = getattr(mapper.class_, "__dataclass_fields__", {}).get(name)
@@ -282,7 +170,7 @@ def _annotations(owner: Any) -> Mapping[str, Any]:
 
 
 def _hint(owner: Any, name: str) -> Any:
-    """The ``X`` of an annotation such as ``Mapped[X | None]``, if it can be known."""
+    """Return the ``X`` of an annotation such as ``Mapped[X | None]``, if known."""
     if name not in _annotations(owner):
         return None
 

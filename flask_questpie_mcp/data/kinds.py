@@ -1,10 +1,14 @@
-"""Column types as callers meet them: how a value is read, shown and compared."""
+"""Kinds of value: how each is parsed from JSON, shown as JSON, and compared.
+
+``column_types.py`` chooses the kind for a SQLAlchemy type.
+"""
 
 from __future__ import annotations
 
 import datetime as dt
 import enum
-from collections.abc import Callable, Mapping
+from abc import ABC
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
@@ -17,7 +21,7 @@ from marshmallow import ValidationError, fields, validate
 from ..errors import ToolError
 from ..schema.arguments import load_field
 from ..schema.values import MAX_SAFE_INTEGER, to_json
-from . import limits
+from . import value_checks
 
 NULL_TESTS = ("isNull", "isNotNull")
 EQUALITY = ("eq", "ne", "in", "notIn")
@@ -30,29 +34,51 @@ ARRAY_TESTS = ("arrayContains", "arrayContained", "arrayOverlaps")
 OPERATORS = (*EQUALITY, *RANGES, *PATTERNS, *NULL_TESTS, *ARRAY_TESTS)
 
 
+class NotJSON(ABC):  # noqa: B024
+    """Matches, in ``isinstance``, any value that decoded JSON can't contain."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return other not in (str, int, float, bool, list, dict, type(None))
+
+
 @dataclass(frozen=True, eq=False)
 class Kind:
-    """``fit`` and ``check`` raise ``ValidationError``."""
+    """``fit``, ``check`` and ``check_operand`` raise ``ValidationError``."""
 
     name: str
     json_schema: Mapping[str, Any]
-    #: Reads JSON. Values of the ``python_only`` types come from code, and skip it.
+    #: The marshmallow field that parses JSON.
     parser: Any
+    #: Values of these types come from Python code, and skip the parser.
     python_only: tuple[type, ...] = ()
-    #: Makes of any value that was read one that the driver takes.
+    #: Converts a parsed value to the one that the model's attribute takes.
     fit: Callable[[Any], Any] | None = None
-    #: Refuses a value that this very column can't hold.
+    #: Rejects a value that this particular column can't store.
     check: Callable[[Any], object] | None = None
-    #: Makes JSON of a value that is not null. ``None`` if the value is JSON already.
+    #: Converts a non-null value to JSON. ``None`` if the value is JSON already.
     show: Callable[[Any], Any] | None = to_json
     operators: tuple[str, ...] = (*EQUALITY, *RANGES, *NULL_TESTS)
     sortable: bool = True
-    #: A type whose values the parser would give back as they are.
+    #: A type whose values the parser would return unchanged.
     parsed: type | None = None
-    #: An enum's values, as a description lists them.
+    #: An enum's values, as listed in descriptions.
     choices: tuple[str, ...] = ()
+    #: Rejects a value that can't be compared with the column.
+    check_operand: Callable[[Any], object] | None = None
+    #: The type to select and compare the column as, if not its declared one.
+    sql_type: Any = None
+    #: Whether the Python value differs from what the storage type suggests.
+    converted: bool = False
+    #: A password, which can be written but never read or searched.
+    write_only: bool = False
+    #: The class of the Python values, if they have no JSON form.
+    opaque: type | None = None
+    #: Whether the type gave no evidence of what it holds, so this kind is assumed.
+    assumed: bool = False
 
     def read(self, value: Any, path: str, *, to_store: bool = False) -> Any:
+        """Return the Python value, or raise ``invalid_input`` for ``path``."""
         if type(value) is not self.parsed and not isinstance(value, self.python_only):
             value = load_field(self.parser, value, path)
 
@@ -66,6 +92,15 @@ class Kind:
             raise ToolError(f"{path}: {e.args[0]}", "invalid_input") from None
 
         return value
+
+    def without(self, operators: Iterable[str]) -> Kind:
+        """Return a copy that lacks these operators. Sorting goes with the ranges."""
+        dropped = set(operators)
+        return replace(
+            self,
+            operators=tuple(name for name in self.operators if name not in dropped),
+            sortable=self.sortable and dropped.isdisjoint(RANGES),
+        )
 
 
 def show_integer(value: Any) -> Any:
@@ -83,7 +118,7 @@ TEXT = Kind(
     "text",
     {"type": "string"},
     fields.String(),
-    fit=limits.storable_text,
+    fit=value_checks.storable_text,
     show=None,
     operators=(*EQUALITY, *RANGES, *PATTERNS, *NULL_TESTS),
     parsed=str,
@@ -92,7 +127,7 @@ INTEGER = Kind(
     "integer",
     {"type": "integer"},
     fields.Integer(),
-    fit=limits.within_64_bits,
+    fit=value_checks.within_64_bits,
     show=show_integer,
     parsed=int,
 )
@@ -100,14 +135,22 @@ JSON = Kind(
     "json",
     {},
     fields.Raw(),
-    fit=limits.storable_json,
+    fit=value_checks.storable_json,
     operators=NULL_TESTS,
     sortable=False,
 )
+PASSWORD = replace(
+    TEXT,
+    python_only=(NotJSON,),
+    operators=NULL_TESTS,
+    sortable=False,
+    converted=True,
+    write_only=True,
+)
 #: Anything that SQLite may hold in any column, for cursors.
-SQLITE_VALUE = replace(JSON, fit=limits.sqlite_value, show=None, parsed=int)
+SQLITE_VALUE = replace(JSON, fit=value_checks.sqlite_value, show=None, parsed=int)
 
-_SIMPLE: dict[type, Kind] = {
+BY_CLASS: dict[type, Kind] = {
     str: TEXT,
     int: INTEGER,
     bool: Kind(
@@ -123,10 +166,14 @@ _SIMPLE: dict[type, Kind] = {
         {"type": "string"},
         fields.Decimal(),
         (Decimal,),
-        limits.modest_decimal,
+        value_checks.modest_decimal,
     ),
     dt.datetime: Kind(
-        "datetime", _text_of("date-time"), fields.DateTime(), (dt.datetime,), limits.utc
+        "datetime",
+        _text_of("date-time"),
+        fields.DateTime(),
+        (dt.datetime,),
+        value_checks.utc,
     ),
     dt.date: Kind("date", _text_of("date"), fields.Date(), (dt.date,)),
     dt.time: Kind(
@@ -134,14 +181,14 @@ _SIMPLE: dict[type, Kind] = {
         {"type": "string", "description": "HH:MM:SS"},
         fields.String(),
         (dt.time,),
-        limits.time_of_day,
+        value_checks.time_of_day,
     ),
     dt.timedelta: Kind(
         "seconds",
         {"type": "number", "description": "Seconds"},
         fields.Float(),
         (dt.timedelta,),
-        limits.interval,
+        value_checks.interval,
     ),
     UUID: Kind("uuid", _text_of("uuid"), fields.UUID(), (UUID,)),
     bytes: Kind(
@@ -149,7 +196,7 @@ _SIMPLE: dict[type, Kind] = {
         {"type": "string", "description": "Base64"},
         fields.String(),
         (bytes,),
-        limits.binary,
+        value_checks.binary,
         operators=(*EQUALITY, *NULL_TESTS),
         sortable=False,
     ),
@@ -160,10 +207,11 @@ _SIMPLE: dict[type, Kind] = {
         parser=fields.List(fields.Raw(allow_none=True)),
     ),
 }
+UUID_TEXT = replace(BY_CLASS[UUID], fit=str)
 
 
 def base_type(sql_type: Any, dialect: sa.Dialect | None = None) -> Any:
-    """The type that is stored, under any ``TypeDecorator``."""
+    """Return the type that is stored, under any ``TypeDecorator``."""
     while isinstance(sql_type, sa.TypeDecorator) and not isinstance(
         sql_type, sa.Interval | sa.PickleType
     ):
@@ -175,138 +223,35 @@ def base_type(sql_type: Any, dialect: sa.Dialect | None = None) -> Any:
     return sql_type
 
 
-def kind_of(sql_type: Any, hint: Any) -> Kind | None:
-    """The kind for a type, or ``None`` if it has no JSON form.
+def enum_kind(labels: Sequence[tuple[Any, str]], parser: Any) -> Kind:
+    """:param labels: Each JSON value with a name, since a bare number says nothing."""
+    values = [value for value, _ in labels]
+    types = set(map(type, values))
+    choices = [v if isinstance(v, str) else f"{v}={name}" for v, name in labels]
+    schema: dict[str, Any] = {"type": "string", "enum": values}
 
-    :param hint: The attribute's annotation. It settles what a ``TypeDecorator`` or an
-        untyped expression holds in Python, which SQLAlchemy can't tell.
-    """
-    base = base_type(sql_type)
+    # Some hosts reject an 'enum' of anything but strings.
+    if types != {str}:
+        schema = {"type": "integer"} if types == {int} else {}
+        schema["description"] = f"One of: {', '.join(choices)}."
 
-    if isinstance(base, sa.types.NullType):
-        return _for_class(hint) or JSON
-
-    if isinstance(base, sa.JSON):
-        return _SIMPLE[hint] if hint in (dict, list) else JSON
-
-    kind = _stored_kind(base)
-
-    if kind is None or base is sql_type:
-        return kind
-
-    held = next(filter(_for_class, (_stated_class(sql_type), hint)), None)
-
-    if held is not None and held is not _stated_class(base):
-        kind = _for_class(held) or kind
-        # These would be matched against what is stored, which is something else.
-        usable = tuple(name for name in kind.operators if name not in PATTERNS)
-        kind = replace(kind, operators=usable)
-    elif kind.name == "datetime" and _converts(sql_type):
-        # Such a type is nearly always there to insist on a time zone.
-        kind = _SIMPLE[dt.datetime]
-
-    if _converts(sql_type):
-        kind = replace(kind, fit=partial(limits.convertible, sql_type, kind.fit))
-
-    return replace(kind, show=to_json)
-
-
-def _stated_class(sql_type: Any) -> Any:
-    """A type's ``python_type``. A decorator has one only if it says so itself."""
-    if type(sql_type).python_type is sa.TypeDecorator.python_type:
-        return None
-
-    try:
-        return sql_type.python_type
-    except NotImplementedError:
-        return None
-
-
-def _converts(decorator: Any) -> bool:
-    return type(decorator).process_bind_param is not sa.TypeDecorator.process_bind_param
-
-
-def _for_class(held: Any) -> Kind | None:
-    if not isinstance(held, type):
-        return None
-
-    return _python_enum(held) if issubclass(held, enum.Enum) else _SIMPLE.get(held)
-
-
-def _stored_kind(base: Any) -> Kind | None:
-    if isinstance(base, sa.Enum):
-        return _for_class(base.enum_class) or _text_enum(base.enums)
-
-    if isinstance(base, sa.ARRAY):
-        item = kind_of(base.item_type, None)
-        return None if item is None else _array(item, base.dimensions or 1)
-
-    if isinstance(base, sa.Uuid) and not base.as_uuid:
-        return replace(_SIMPLE[UUID], fit=str)
-
-    held = _stated_class(base)
-    kind, length = _SIMPLE.get(held), getattr(base, "length", None)
-
-    if kind is None:
-        return None
-
-    if held is str and length:
-        schema = {**kind.json_schema, "maxLength": length}
-        return replace(kind, json_schema=schema, check=validate.Length(max=length))
-
-    if held is bytes and length:
-        return replace(kind, check=validate.Length(max=length))
-
-    if held is int:
-        low, high = limits.integer_range(base)
-        types = ["integer", "string"] if high > MAX_SAFE_INTEGER else "integer"
-        return replace(
-            kind, json_schema={"type": types}, check=validate.Range(low, high)
-        )
-
-    if held in (Decimal, float) and not isinstance(base, sa.Float):
-        return replace(kind, check=partial(limits.digits, base.precision, base.scale))
-
-    if held is dt.datetime and not base.timezone:
-        return replace(kind, fit=limits.naive_utc)
-
-    if held is dt.time and not base.timezone:
-        return replace(kind, fit=limits.naive_time)
-
-    return kind
-
-
-def _enum(values: list[Any], parser: Any, choices: list[str]) -> Kind:
-    types = {type(value) for value in values}
-    named = "string" if types == {str} else "integer" if types == {int} else None
     return Kind(
-        "enum",
-        {"type": named, "enum": values} if named else {"enum": values},
-        parser,
-        operators=(*EQUALITY, *NULL_TESTS),
-        choices=tuple(choices),
+        "enum", schema, parser, operators=(*EQUALITY, *NULL_TESTS), choices=(*choices,)
     )
 
 
-def _text_enum(labels: list[str]) -> Kind:
-    return _enum(list(labels), fields.String(validate=validate.OneOf(labels)), labels)
+def text_enum(values: Sequence[str]) -> Kind:
+    parser = fields.String(validate=validate.OneOf(values))
+    return enum_kind([(value, value) for value in values], parser)
 
 
-def _python_enum(members: type[enum.Enum]) -> Kind:
-    # A number alone would tell the model nothing.
-    choices = [
-        m.value if isinstance(m.value, str) else f"{to_json(m)}={m.name}"
-        for m in members
-    ]
-    parser = fields.Enum(members, by_value=True)
-    kind = _enum([to_json(member) for member in members], parser, choices)
+def python_enum(members: type[enum.Enum]) -> Kind:
+    labels = [(to_json(member), member.name) for member in members]
+    kind = enum_kind(labels, fields.Enum(members, by_value=True))
     return replace(kind, python_only=(members,))
 
 
-def _array(item: Kind, dimensions: int) -> Kind:
-    if dimensions > 1:
-        item = _array(item, dimensions - 1)
-
+def list_of(item: Kind) -> Kind:
     def each(values: list[Any], to_store: bool) -> list[Any]:
         try:
             return [
@@ -316,13 +261,21 @@ def _array(item: Kind, dimensions: int) -> Kind:
         except ToolError as e:
             raise ValidationError(e.message) from None
 
+    def show(values: list[Any]) -> list[Any]:
+        convert = item.show or to_json
+        return [None if value is None else convert(value) for value in values]
+
     return Kind(
         f"list of {item.name}",
         {"type": "array", "items": item.json_schema},
-        _SIMPLE[list].parser,
+        BY_CLASS[list].parser,
         fit=partial(each, to_store=False),
         check=partial(each, to_store=True),
+        show=show if item.converted else to_json,
         operators=("eq", "ne", *ARRAY_TESTS, *NULL_TESTS),
         sortable=False,
         choices=item.choices,
+        converted=item.converted,
+        write_only=item.write_only,
+        opaque=item.opaque,
     )

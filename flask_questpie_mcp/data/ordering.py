@@ -13,10 +13,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from .column_types import kind_of
 from .db.comparisons import MYSQL, Condition
 from .entities import Entity
 from .fields import Field
-from .kinds import SQLITE_VALUE, Kind, base_type, kind_of
+from .kinds import SQLITE_VALUE, Kind, base_type
 from .visibility import View, invalid
 
 MAX_SORT_FIELDS = 8

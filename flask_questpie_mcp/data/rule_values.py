@@ -19,7 +19,7 @@ from sqlalchemy.orm import Mapper
 from ..errors import ToolError
 from .fields import Field
 from .input_errors import invalid
-from .kinds import EQUALITY, NULL_TESTS, RANGES, Kind, base_type
+from .kinds import EQUALITY, NULL_TESTS, RANGES, Kind, NotJSON, base_type
 
 #: By the name of a kind. An ``int`` serves for any number, as it does in Python.
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -94,6 +94,10 @@ def _types_of(field: Field) -> tuple[type, ...]:
 
     if isinstance(stored, sa.Uuid) and not stored.as_uuid:
         return (str,)
+
+    # Such a kind takes any object from code, so only its JSON form can be checked.
+    if NotJSON in field.kind.python_only and field.kind.name not in _TYPES:
+        return (int,) if field.kind.json_schema.get("type") == "integer" else (str,)
 
     return (
         _TYPES.get(field.kind.name)

@@ -98,7 +98,7 @@ def _default_value(view: View, field: Field, column: sa.Column[Any]) -> Any:
         value = sa.literal_column(value.text)
 
     if isinstance(value, sa.ColumnElement):
-        query = sa.select(sa.type_coerce(value, column.type))
+        query = sa.select(sa.type_coerce(value, field.expression.type))
         value = view.session.scalar(
             query, bind_arguments={"mapper": view.entity.mapper}
         )

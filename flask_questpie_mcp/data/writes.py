@@ -15,13 +15,14 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import lazyload
 
 from ..errors import ToolError
+from .app_faults import blaming_columns
 from .db.commit_callbacks import after_commit
 from .db.comparisons import Condition
 from .db.locks import atomic, locked
+from .instances import Values, as_operands, build, columns_of, keep_nulls, put
 from .payloads import read_assigned, read_data
 from .records import Record, Shape, equal_to, key_record, not_found, read_id
 from .references import check_references, flush_checking
-from .rows import build, columns_of, keep_nulls, put
 from .visibility import View
 
 
@@ -57,7 +58,7 @@ def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
         if (row := lock_row(view, key, "delete", version)) is None:
             raise not_found(view.entity)
 
-        named = key_record(view.entity, sa.inspect(row).identity)
+        named = key_record(view.entity, _key_of(view, row))
         _before_write(view, row, "delete")
         view.session.delete(row)
 
@@ -107,7 +108,9 @@ def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) ->
         raise ToolError(f"You may not {action} this record.", "access_denied")
 
     if entity.version is not None and version is not None:
-        if getattr(row, entity.version.attribute) != version:
+        held = getattr(row, entity.version.attribute)
+
+        if as_operands(view, [entity.version], [held]) != [version]:
             raise stale()
 
     return row
@@ -121,10 +124,10 @@ def stale() -> ToolError:
 
 
 def insert(
-    view: View, values: Mapping[str, Any], assigned: Mapping[str, Any], action: str
+    view: View, values: Values, assigned: Mapping[str, Any], action: str
 ) -> Record:
     with view.session.no_autoflush:
-        row = build(view, {**values, **assigned})
+        row = build(view, values, assigned)
         # A hybrid's setter may have written a foreign key for the caller.
         written = {k for k, v in columns_of(view, row).items() if v is not None}
         view.session.add(row)
@@ -132,7 +135,7 @@ def insert(
     return _store(view, row, values, written - assigned.keys(), action)
 
 
-def change(view: View, row: Any, values: Mapping[str, Any]) -> Record:
+def change(view: View, row: Any, values: Values) -> Record:
     with view.session.no_autoflush:
         before = columns_of(view, row)
         put(view, row, values)
@@ -158,8 +161,10 @@ def _store(
         unchecked = check_references(view, row, unchecked, written)
         keep_nulls(view, row, values, creating=not sa.inspect(row).has_identity)
 
-    flush_checking(view, row, unchecked, written)
-    identity = sa.inspect(row).identity
+    with blaming_columns(entity, row, values):
+        flush_checking(view, row, unchecked, written)
+
+    identity = _key_of(view, row)
     key = equal_to(entity.key, identity, view.dialect)
 
     if view.rows(action) is not True:
@@ -185,6 +190,10 @@ def _read_back(view: View, key: Sequence[Condition]) -> Record:
     statement = shape.statement.where(*key, *view.conditions("read"))
     records = shape.records(view.session.execute(locked(view, statement)))
     return records[0] if records else {}
+
+
+def _key_of(view: View, row: Any) -> list[Any]:
+    return as_operands(view, view.entity.key, sa.inspect(row).identity)
 
 
 def _holds(view: View, action: str) -> sa.ColumnElement[int]:

@@ -181,7 +181,10 @@ def test_spellings(site):
         ("clock", "08:30", "08:30:00"),
         ("priority", "high", 2),
         ("mapping", '{"a": 1}', {"a": 1}),
-        ("anything", '{"a": 1}', '{"a": 1}'),
+        ("anything", '{"a": 1}', {"a": 1}),
+        ("anything", " [1]", [1]),
+        ("anything", "plain words", "plain words"),
+        ("anything", "12", "12"),
     ]:
         record = wire.value("samples_create", {"data": {name: sent}})
         assert record[name] == stored, (name, sent)

@@ -73,6 +73,15 @@ def public_failure(error: BaseException) -> ToolError | None:
     return None if found is None else ToolError(found[1], found[0])
 
 
+def is_data_error(error: BaseException) -> bool:
+    """Whether the database found a value out of range or of the wrong type."""
+    return _classify(error) is _BAD_VALUE
+
+
+def is_missing_value(error: BaseException) -> bool:
+    return _classify(error) is _MISSING
+
+
 def _classify(error: BaseException) -> tuple[str, str] | None:
     if isinstance(error, StaleDataError | ObjectDeletedError):
         return _STALE
@@ -85,6 +94,11 @@ def _classify(error: BaseException) -> tuple[str, str] | None:
         return _BAD_VALUE
 
     if not isinstance(error, exc.DBAPIError):
+        return None
+
+    # With no statement, it arose while rows were fetched: the driver can't convert a
+    # stored value, such as PostgreSQL's 'infinity'.
+    if isinstance(error, exc.DataError) and error.statement is None:
         return None
 
     if (known := _by_driver(error.orig)) is not None:

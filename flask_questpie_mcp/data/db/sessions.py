@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from flask import Flask, g, has_app_context
-from sqlalchemy import Engine
+from sqlalchemy import Dialect, Engine, inspect
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 from sqlalchemy.pool import QueuePool
 from sqlalchemy.util import ThreadLocalRegistry
@@ -77,6 +78,24 @@ class Database:
             session = open_lite_session()
 
         return session
+
+    def dialect_for(self, model: type[Any]) -> Dialect | None:
+        """Return the dialect of a model's database, if known outside a request."""
+        dialects = {engine.dialect.name: engine.dialect for engine in self._engines()}
+
+        if len(dialects) == 1:
+            return dialects.popitem()[1]
+
+        try:
+            scoped = self._scoped_session()
+            maker = self._maker if scoped is None else scoped.session_factory
+
+            with (maker or self._extensions["sqlalchemy"].sessionmaker)() as session:
+                return session.get_bind(inspect(model)).dialect
+        except Exception:
+            # The app binds its sessions later, or by something in the request.
+            logger.debug("The database of %s is unknown.", model, exc_info=True)
+            return None
 
     def pool_capacity(self) -> int | None:
         """Return the connection limit of the smallest pool, if any pool has one."""

@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from ...data.fields import Field
+from ...data.json_columns import JSONText
+from ...data.kinds import JSON
 from ...data.payloads import clearable, settable
 from ...data.reads import count_records, get_record, list_records
 from ...data.records import Record, read_names
@@ -119,17 +122,28 @@ def _data(
     # Only now is it known which fields this caller has, and so which hold JSON.
     known = {**view.readable, **view.writable()}
     data = {
-        name: normalize_field(known[name].parser or known[name].kind.parser, value)
+        name: _decode(known[name], value)
         if name in known and isinstance(value, str)
         else value
         for name, value in given.items()
     }
 
     if any(data[name] is not given[name] for name in data):
-        check_input({**arguments, "data": data}, settings)
+        plain = {n: v.value if isinstance(v, JSONText) else v for n, v in data.items()}
+        check_input({**arguments, "data": plain}, settings)
 
     nulls = [name for name, value in data.items() if value is None and name in known]
     return {name: value for name, value in data.items() if name not in nulls}, nulls
+
+
+def _decode(field: Field, text: str) -> Any:
+    """Models often send an object or a list as the text of its JSON."""
+    if field.kind.name == JSON.name and field.json_schema.get("type") != "string":
+        if isinstance(held := decode_text(text), dict | list):
+            return JSONText(text, held)
+
+    own = field.parser is None or field.parsed_by_kind
+    return normalize_field(field.kind.parser if own else field.parser, text)
 
 
 CALLS: Mapping[str, Callable[[View, Arguments, Settings], Record]] = {

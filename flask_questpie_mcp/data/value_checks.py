@@ -1,42 +1,28 @@
-"""What a value must be for every database to take it, and to take it alike.
+"""Checks and conversions that make every database treat a value alike.
 
 SQLite stores nearly anything, and the others round, truncate or fail each in their own
-way. Each function here gives the value to send, or raises ``ValidationError``.
+way. Each function here returns the value to send, or raises ``ValidationError``.
 """
 
 from __future__ import annotations
 
 import base64
 import datetime as dt
-from collections.abc import Callable
+import ipaddress
+import re
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
 from marshmallow import ValidationError
-from sqlalchemy.engine.default import DefaultDialect
 
 from ..schema.values import to_json
 
 _INTEGER_BITS = {"TINYINT": 8, "MEDIUMINT": 24}
-_NO_DIALECT = DefaultDialect()
 _MAX_DIGITS = 300
 # Without an interval type, one is stored as a date that is this far from 1970.
 _MAX_INTERVAL = dt.timedelta(days=350_000)
-
-
-def convertible(decorator: Any, fit: Callable[[Any], Any] | None, value: Any) -> Any:
-    """Try a ``TypeDecorator`` now, while a refusal can still name the argument."""
-    value = value if fit is None else fit(value)
-
-    try:
-        decorator.process_bind_param(value, _NO_DIALECT)
-    except ValueError:
-        raise ValidationError("Not a valid value.") from None
-    except Exception:
-        pass  # It may need the real dialect. If not, the statement fails as it would.
-
-    return value
 
 
 def storable_text(value: str) -> str:
@@ -72,15 +58,15 @@ def sqlite_value(value: Any) -> Any:
     return value
 
 
-def within_64_bits(value: int) -> int:
-    if not -(2**63) <= value < 2**63:
+def within_64_bits(value: int, unsigned: bool = False) -> int:
+    if not -(2**63) <= value < 2 ** (64 if unsigned else 63):
         raise ValidationError("Number too large.")
 
     return value
 
 
 def integer_range(sql_type: Any) -> tuple[int, int]:
-    bits = _INTEGER_BITS.get(type(sql_type).__name__, 32)
+    bits = _INTEGER_BITS.get(sql_type.__visit_name__, 32)
 
     if isinstance(sql_type, sa.SmallInteger | sa.BigInteger):
         bits = 16 if isinstance(sql_type, sa.SmallInteger) else 64
@@ -102,7 +88,7 @@ def modest_decimal(value: Decimal) -> Decimal:
 
 
 def digits(precision: int | None, scale: int | None, value: Decimal | float) -> None:
-    """Refuse what a ``NUMERIC(precision, scale)`` would round or overflow."""
+    """Reject what a ``NUMERIC(precision, scale)`` would round or overflow."""
     if precision is None:
         return
 
@@ -119,7 +105,7 @@ def digits(precision: int | None, scale: int | None, value: Decimal | float) -> 
 
 
 def utc(value: dt.datetime) -> dt.datetime:
-    """In UTC, since SQLite and MariaDB drop an offset without applying it."""
+    """Convert to UTC, since SQLite and MariaDB drop an offset without applying it."""
     if value.tzinfo is None:
         return value.replace(tzinfo=dt.timezone.utc)
 
@@ -169,3 +155,38 @@ def binary(value: bytes | str) -> bytes:
         return base64.b64decode("".join(value.split()), validate=True)
     except ValueError:
         raise ValidationError("Not valid base64.") from None
+
+
+def ip_interface(value: Any) -> str:
+    """An address, with or without a prefix length."""
+    parse = ipaddress.ip_interface if "/" in str(value) else ipaddress.ip_address
+    return _address(parse, value, "IP address")
+
+
+def ip_network(value: Any) -> str:
+    return _address(ipaddress.ip_network, value, "network, such as 192.0.2.0/24")
+
+
+def ip_address(version: int, value: Any) -> str:
+    parse = ipaddress.IPv4Address if version == 4 else ipaddress.IPv6Address
+    return _address(parse, value, f"IPv{version} address")
+
+
+def _address(parse: Any, value: Any, noun: str) -> str:
+    text = str(value).strip()
+
+    # Python accepts a zone, as in 'fe80::1%eth0', which no database does.
+    if "%" not in text:
+        with suppress(ValueError):
+            return str(parse(text))
+
+    raise ValidationError(f"Not a valid {noun}.")
+
+
+def mac_address(size: int, value: str) -> str:
+    digits = re.sub("[-:.]", "", value.strip().lower())
+
+    if not re.fullmatch(f"[0-9a-f]{{{2 * size}}}", digits):
+        raise ValidationError(f"Not a valid MAC address of {size} bytes.")
+
+    return ":".join(re.findall("..", digits))

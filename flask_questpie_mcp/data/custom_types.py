@@ -1,0 +1,389 @@
+"""Kinds for an app's own column types.
+
+A type can describe itself with ``mcp_field``. Otherwise its Python class is taken from
+``python_type``, the attribute's annotation, or what the type does to sample values.
+
+A caller's input never reaches ``process_result_value``, which may unpickle or evaluate
+what it assumes came from the database.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import datetime as dt
+import enum
+import ipaddress
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import replace
+from decimal import Decimal
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+import msgspec
+import sqlalchemy as sa
+from marshmallow import ValidationError, fields
+
+from ..errors import ConfigurationError
+from ..schema.export import export_field
+from ..schema.values import to_json
+from . import value_checks
+from .kinds import (
+    ARRAY_TESTS,
+    BY_CLASS,
+    EQUALITY,
+    JSON,
+    NULL_TESTS,
+    PASSWORD,
+    PATTERNS,
+    RANGES,
+    TEXT,
+    UUID_TEXT,
+    Kind,
+    NotJSON,
+    python_enum,
+)
+
+_NUMBERS = (1, 2, 9, 10, 11, 20, 99, 100)
+_START = dt.datetime(2001, 1, 1, tzinfo=dt.timezone.utc)
+#: Ascending values for each kind, to see what a decorator makes of them.
+_SAMPLES: dict[str, Sequence[Any]] = {
+    "text": [f"sample{n:03}" for n in _NUMBERS],
+    "base64": [b"sample%03d" % n for n in _NUMBERS],
+    "boolean": [False, True],
+    "integer": _NUMBERS,
+    "number": [float(n) for n in _NUMBERS],
+    "decimal": [Decimal(n) for n in _NUMBERS],
+    "datetime": [_START + dt.timedelta(37 * n) for n in _NUMBERS],
+    "date": [_START.date() + dt.timedelta(37 * n) for n in _NUMBERS],
+    "time": [dt.time(n // 5, n % 5) for n in _NUMBERS],
+    "seconds": [dt.timedelta(seconds=n) for n in _NUMBERS],
+    "uuid": [UUID(int=n << 120) for n in _NUMBERS],
+}
+_TEXT_CLASSES = (
+    *(ipaddress.IPv4Address, ipaddress.IPv6Address),
+    *(ipaddress.IPv4Network, ipaddress.IPv6Network),
+)
+
+
+def described_kind(sql_type: Any, dialect: sa.Dialect) -> Kind | None:
+    """Return the kind that a type's ``mcp_field`` describes, if it has one."""
+    if (given := getattr(sql_type, "mcp_field", None)) is None:
+        return None
+
+    where = f"'mcp_field' of {type(sql_type).__name__}"
+
+    if not isinstance(given, fields.Field):
+        raise ConfigurationError(
+            f"{where} must be a marshmallow field instance, such as 'fields.String()'."
+        )
+
+    if given.load_only:
+        return replace(PASSWORD, parser=given, parsed=None)
+
+    parser = copy.copy(given)
+    schema = export_field(parser, "load", where)
+    is_scalar = schema.get("type") in ("string", "integer", "number", "boolean")
+    kind = Kind(
+        str(schema["type"]) if is_scalar else JSON.name,
+        schema,
+        parser,
+        python_only=(NotJSON,),
+        fit=_storable,
+        show=lambda value: to_json(parser.serialize("value", {"value": value})),
+        operators=(*EQUALITY, *NULL_TESTS) if is_scalar else NULL_TESTS,
+        sortable=False,
+        converted=True,
+    )
+    return _with_bind_checks(kind, sql_type, dialect)
+
+
+def decorator_kind(
+    decorator: Any, stored: Kind, hint: Any, dialect: sa.Dialect
+) -> Kind:
+    """Return the kind for a ``TypeDecorator`` whose ``impl`` is ``stored``."""
+    binds = overrides(decorator, "process_bind_param")
+    loads = overrides(decorator, "process_result_value")
+    names = " ".join(each.__name__ for each in type(decorator).__mro__).lower()
+
+    if stored.write_only or (binds and "password" in names):
+        return PASSWORD
+
+    found = next(_candidates(decorator, stored, hint, dialect), None)
+    kind = stored if found is None else _holding(found, stored, loads)
+    in_sql = any(
+        overrides(decorator, n) for n in ("column_expression", "result_processor")
+    )
+
+    if kind is not stored:
+        # The storage type limits what can be compared, and patterns would miss.
+        unusable = {*EQUALITY, *RANGES, *ARRAY_TESTS} - {*stored.operators}
+        kind = kind.without({*PATTERNS, *(unusable if stored.converted else ())})
+        kind = replace(kind, converted=True)
+    elif binds and kind.name == "datetime":
+        # Such a type is nearly always there to insist on a time zone.
+        kind = BY_CLASS[dt.datetime]
+    elif kind.sql_type is not None and (binds or loads):
+        kind = replace(kind, sql_type=None)
+
+    if in_sql:
+        bound = decorator.bind_expression(sa.bindparam("value"))
+        kind = kind.without(PATTERNS)
+
+        # The database's own encryption, as with pgcrypto, is salted.
+        if "crypt" in str(bound).lower():
+            kind = kind.without((*EQUALITY, *RANGES))
+    elif loads and stored.name in ("text", "base64"):
+        kind = kind.without(_unusable_operators(decorator, kind, dialect))
+
+    if binds and not (in_sql or stored.converted or kind.opaque):
+        if _stores_shown_text(decorator, kind, dialect):
+            kind = replace(kind, operators=(*dict.fromkeys(kind.operators + PATTERNS),))
+
+    kind = replace(kind, show=kind.show or to_json, assumed=loads and found is None)
+    return _with_bind_checks(kind, decorator, dialect)
+
+
+def kind_for_class(held: Any) -> Kind | None:
+    """Return the kind for values of a Python class, if they have a JSON form."""
+    if not isinstance(held, type):
+        return None
+
+    if issubclass(held, enum.Enum):
+        return python_enum(held)
+
+    if dataclasses.is_dataclass(held):
+        return _structured(held, partial(msgspec.convert, type=held, strict=False))
+
+    if hasattr(held, "model_validate"):  # pydantic
+        kind = _structured(held, held.model_validate)
+        return replace(kind, show=lambda row: to_json(row.model_dump(mode="json")))
+
+    for base in held.__mro__:
+        if base in BY_CLASS:
+            return BY_CLASS[base]
+
+    if issubclass(held, _TEXT_CLASSES):
+        return replace(TEXT, python_only=_TEXT_CLASSES, fit=_storable, show=str)
+
+    if hasattr(held, "__html__"):  # A lazy translation, for example.
+        return replace(TEXT, show=to_json)
+
+    if issubclass(held, bytearray | memoryview):
+        return BY_CLASS[bytes]
+
+    if issubclass(held, Mapping):
+        return BY_CLASS[dict]
+
+    if held in (set, frozenset, tuple):
+        return replace(BY_CLASS[list], python_only=(held,), fit=partial(_collect, held))
+
+    return BY_CLASS[list] if issubclass(held, Sequence | Set) else None
+
+
+def stated_class(sql_type: Any) -> Any:
+    """Return a type's ``python_type``. A decorator must state its own."""
+    if type(sql_type).python_type is sa.TypeDecorator.python_type:
+        return None
+
+    try:
+        return sql_type.python_type
+    except NotImplementedError:
+        return None
+
+
+def overrides(sql_type: Any, method: str) -> bool:
+    return isinstance(sql_type, sa.TypeDecorator) and getattr(
+        type(sql_type), method
+    ) is not getattr(sa.TypeDecorator, method)
+
+
+def _candidates(
+    decorator: Any, stored: Kind, hint: Any, dialect: sa.Dialect
+) -> Iterator[Any]:
+    """Yield what the decorator may hold, as a class or a kind, most reliable first."""
+    stated = [
+        each
+        for each in (stated_class(decorator), hint)
+        if isinstance(each, type) and each not in (object, Any)
+    ]
+    yield from filter(kind_for_class, stated)
+
+    if not overrides(decorator, "process_result_value"):
+        return
+
+    # As in 'IntEnum(Status)' or 'PydanticType(Settings)'.
+    for each in vars(decorator).values():
+        if isinstance(each, type) and (kind := kind_for_class(each)) is not None:
+            if each in kind.python_only and each not in BY_CLASS:
+                yield each
+
+    yield from _observed(decorator, stored, dialect)
+    yield from stated
+
+
+def _observed(decorator: Any, stored: Kind, dialect: sa.Dialect) -> Iterator[Any]:
+    """Yield what the decorator turns out to hold, when tried on sample values."""
+    bind, load = _processors(decorator, dialect)
+
+    def survives(sample: Any) -> bool:
+        try:
+            packed = bind(copy.deepcopy(sample))
+            loaded = load(packed)
+        except Exception:
+            return False
+
+        # A value that is merely passed through proves nothing.
+        converted = type(packed) is not type(sample)
+        return converted and type(loaded) is type(sample) and bool(loaded == sample)
+
+    if stored.name in ("text", "base64"):
+        if survives({"a": [1]}):
+            yield JSON
+
+        if survives(["a", "b"]) or survives([1, 2]):
+            yield list
+
+    own = [{}] if stored.name == JSON.name else _SAMPLES.get(stored.name, ())[:1]
+
+    for sample in own:
+        for prepare in (bind, copy.copy):
+            with suppress(Exception):
+                if (value := load(prepare(copy.copy(sample)))) is not None:
+                    yield stored if type(value) is type(sample) else type(value)
+
+    yield from (type(each[-1]) for each in _SAMPLES.values() if survives(each[-1]))
+
+
+def _holding(found: Any, stored: Kind, loads: bool) -> Kind:
+    """Return the kind for a class or kind that was found. It is ``stored`` if alike."""
+    kind = found if isinstance(found, Kind) else kind_for_class(found)
+
+    if kind is None:
+        return replace(stored, python_only=(NotJSON,), opaque=found)
+
+    if kind is TEXT and stored.name == "uuid":
+        return UUID_TEXT
+
+    if kind is TEXT and stored.name in ("enum", "address") and not loads:
+        return stored
+
+    if found is list and stored.name.startswith("list of"):
+        return stored
+
+    # The stored kind also knows the column's length, precision and time zone.
+    is_plain = kind in BY_CLASS.values() and kind.name != JSON.name
+    return stored if is_plain and kind.name == stored.name else kind
+
+
+def _unusable_operators(decorator: Any, kind: Kind, dialect: sa.Dialect) -> set[str]:
+    """Return the operators that would be misled by the stored text, as by a cipher."""
+    bind, load = _processors(decorator, dialect)
+
+    if (samples := _SAMPLES.get(kind.name)) is None:
+        return set()
+
+    try:
+        packed = [bind(sample) for sample in samples]
+        unusable = set() if sorted(packed) == packed else {*RANGES}
+
+        if bind(samples[0]) != packed[0]:
+            return {*EQUALITY, *RANGES, *PATTERNS}
+
+        return (
+            unusable if str(packed[0]).lower() == samples[0] else unusable | {*PATTERNS}
+        )
+    except Exception:
+        # It validates its input, or needs a key that only a request has.
+        with suppress(Exception):
+            if kind.name == "uuid" or str(load(samples[0])).lower() == samples[0]:
+                return set()
+
+        return {*RANGES, *PATTERNS}
+
+
+def _stores_shown_text(decorator: Any, kind: Kind, dialect: sa.Dialect) -> bool:
+    """Whether patterns can match, as with a UUID that is stored as its usual text."""
+    bind, _ = _processors(decorator, dialect)
+
+    is_text = isinstance(decorator.impl_instance, sa.String)
+
+    try:
+        if kind.name == JSON.name:
+            return is_text and bind(["sample"]) == "sample"
+
+        some: Any = kind.python_only[0] if kind.name == "enum" else _SAMPLES[kind.name]
+        shown = to_json(sample := next(iter(some)))
+        return is_text and isinstance(shown, str) and str(bind(sample)) == shown
+    except Exception:
+        return False
+
+
+def _with_bind_checks(kind: Kind, sql_type: Any, dialect: sa.Dialect) -> Kind:
+    """Try the type's conversion early, while an error can still name the argument."""
+    if not overrides(sql_type, "process_bind_param"):
+        return kind
+
+    bind, _ = _processors(sql_type, dialect)
+
+    def fit(value: Any) -> Any:
+        value = value if kind.fit is None else kind.fit(value)
+
+        try:
+            bind(value)
+        except ValueError:
+            raise ValidationError("Not a valid value.") from None
+        except Exception:
+            pass  # A fault of the type. The statement will fail with it.
+
+        return value
+
+    def check_operand(value: Any) -> None:
+        first, second = bind(value), bind(value)
+
+        if isinstance(first, str | bytes) and first != second:
+            raise ValidationError("This field is encrypted, and can't be compared.")
+
+    return replace(kind, fit=fit, check_operand=check_operand)
+
+
+def _processors(
+    decorator: Any, dialect: sa.Dialect
+) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
+    def processor(name: str) -> Callable[[Any], Any]:
+        if not overrides(decorator, name):
+            return lambda value: value
+
+        method = getattr(decorator, name)
+        return lambda value: method(value, dialect)
+
+    return processor("process_bind_param"), processor("process_result_value")
+
+
+def _structured(held: type, build: Callable[[Any], Any]) -> Kind:
+    return replace(BY_CLASS[dict], python_only=(held,), fit=partial(_build, build))
+
+
+def _build(build: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, NotJSON):
+        return value
+
+    try:
+        return build(value_checks.storable_json(value))
+    except msgspec.ValidationError as e:
+        raise ValidationError(f"{e}.") from None
+    except ValueError:
+        raise ValidationError("Not a valid value.") from None
+
+
+def _collect(held: type, value: Any) -> Any:
+    try:
+        return _build(held, value)
+    except TypeError:
+        raise ValidationError("Must not contain lists or objects.") from None
+
+
+def _storable(value: Any) -> Any:
+    return value_checks.storable_text(value) if isinstance(value, str) else value
