@@ -7,9 +7,9 @@ imported yet, so that waits for the catalog.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapper
@@ -17,16 +17,30 @@ from sqlalchemy.orm import Mapper
 from ..context import Context
 from ..errors import ConfigurationError
 from ..policy import Rule, check_keys, check_names, check_rule
+from ..release import operations_of
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Kind = Literal["collections", "globals"]
 Hook = Callable[[Any, str, Context], object]
 
-_ACTIONS = {
-    "collections": ("read", "create", "update", "delete"),
-    "globals": ("read", "update"),
-}
 # Short enough that the longest tool name is one that the specification allows.
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_.-]{0,120}")
+
+
+class CollectionOptions(TypedDict, total=False):
+    """The keyword arguments of ``mcp.collection`` and ``mcp.global_``."""
+
+    fields: Collection[str] | None
+    schema: Any
+    writable: Collection[str]
+    assign: Callable[[Context], Mapping[str, Any]] | None
+    field_access: Mapping[str, Mapping[str, Rule]] | None
+    relations: Mapping[str, str] | None
+    before_write: Hook | None
+    after_commit: Hook | None
+    description: str | None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,16 +72,11 @@ def declare(
     model: type[Any],
     *,
     access: Any,
-    fields: Any = None,
-    schema: Any = None,
-    writable: Any = (),
-    assign: Any = None,
-    field_access: Any = None,
-    relations: Any = None,
-    before_write: Any = None,
-    after_commit: Any = None,
-    description: str | None = None,
+    **options: Unpack[CollectionOptions],
 ) -> Declaration:
+    fields, schema = options.get("fields"), options.get("schema")
+    description = options.get("description")
+    rules = tuple(dict.fromkeys(each.rule for each in operations_of(kind).values()))
     noun = kind.removesuffix("s")
     of = f"of the {noun} {name!r}"
 
@@ -95,20 +104,22 @@ def declare(
         kind=kind,
         name=name,
         model=model,
-        access=_access(access, _ACTIONS[kind], f"'access' {of}"),
+        access=_access(access, rules, f"'access' {of}"),
         fields=None if fields is None else check_names(fields, f"'fields' {of}"),
         schema=schema,
-        writable=check_names(writable, f"'writable' {of}"),
-        assign=_function(assign, f"'assign' {of}", "ctx"),
-        field_access=_field_access(field_access or {}, f"'field_access' {of}"),
-        relations=_relations(relations or {}, f"'relations' {of}"),
+        writable=check_names(options.get("writable", ()), f"'writable' {of}"),
+        assign=_function(options.get("assign"), f"'assign' {of}", "ctx"),
+        field_access=_field_access(
+            options.get("field_access") or {}, f"'field_access' {of}"
+        ),
+        relations=_relations(options.get("relations") or {}, f"'relations' {of}"),
         before_write=_function(
-            before_write, f"'before_write' {of}", "row, operation, ctx"
+            options.get("before_write"), f"'before_write' {of}", "row, operation, ctx"
         ),
         after_commit=_function(
-            after_commit, f"'after_commit' {of}", "row, operation, ctx"
+            options.get("after_commit"), f"'after_commit' {of}", "row, operation, ctx"
         ),
-        description=description,
+        description=description and str.__str__(description),
     )
 
 
@@ -149,7 +160,7 @@ def _relations(value: Any, where: str) -> dict[str, str]:
             " {'author': 'users'}."
         )
 
-    return dict(value)
+    return {str.__str__(name): str.__str__(target) for name, target in value.items()}
 
 
 def _function(value: Any, where: str, parameters: str) -> Any:

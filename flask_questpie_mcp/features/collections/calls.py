@@ -1,8 +1,8 @@
-"""From a generated tool's arguments to the operation that it stands for."""
+"""Run each collection operation, in ``run_<name>``, with its tool's arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...data.fields import Field
@@ -14,6 +14,7 @@ from ...data.records import Record, read_names
 from ...data.singletons import get_global, update_global
 from ...data.visibility import View, invalid, unknown
 from ...data.writes import create_record, delete_record, update_record
+from ...release import COLLECTION_OPERATIONS
 from ...schema.arguments import decode_text, normalize_field
 from ...settings import Settings
 from ..budgets import check_input
@@ -25,7 +26,7 @@ _NEVER_TEXT = (*_CONTAINERS, "limit", "offset", "cursor")
 
 def normalize(given: Arguments) -> Arguments:
     """Decode the objects and lists that came as text, and drop what stands for none."""
-    meant = {}
+    arguments = {}
 
     for name, value in given.items():
         if name in _NEVER_TEXT and isinstance(value, str):
@@ -35,10 +36,12 @@ def normalize(given: Arguments) -> Arguments:
                 value = held
 
         if value is not None:
-            meant[name] = value
+            arguments[name] = value
 
-    same = len(meant) == len(given) and all(meant[k] is given[k] for k in meant)
-    return given if same else meant
+    same = len(arguments) == len(given) and all(
+        arguments[k] is given[k] for k in arguments
+    )
+    return given if same else arguments
 
 
 def check_names(
@@ -53,16 +56,16 @@ def check_names(
             raise invalid(name, "Missing data for required field.")
 
 
-def _list(view: View, arguments: Arguments, settings: Settings) -> Record:
-    names = ("where", "sort", "columns", "with", "limit", "offset", "cursor")
+def run_list(view: View, arguments: Arguments, settings: Settings) -> Record:
+    names = COLLECTION_OPERATIONS["list"].arguments
     return list_records(view, *map(arguments.get, names))
 
 
-def _count(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_count(view: View, arguments: Arguments, settings: Settings) -> Record:
     return count_records(view, arguments.get("where"))
 
 
-def _get(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_get(view: View, arguments: Arguments, settings: Settings) -> Record:
     choice = arguments.get("columns"), arguments.get("with")
 
     if view.entity.declared.kind == "globals":
@@ -71,11 +74,11 @@ def _get(view: View, arguments: Arguments, settings: Settings) -> Record:
     return get_record(view, arguments["id"], *choice)
 
 
-def _create(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_create(view: View, arguments: Arguments, settings: Settings) -> Record:
     return create_record(view, _data(view, arguments, settings)[0])
 
 
-def _update(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_update(view: View, arguments: Arguments, settings: Settings) -> Record:
     data, nulls = _data(view, arguments, settings)
     fields = settable(view, view.writable(), creating=False)
     nullable = [name for name, field in fields.items() if clearable(field)]
@@ -106,7 +109,7 @@ def _update(view: View, arguments: Arguments, settings: Settings) -> Record:
     return update_record(view, arguments["id"], data, version)
 
 
-def _delete(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_delete(view: View, arguments: Arguments, settings: Settings) -> Record:
     return delete_record(view, arguments["id"], arguments.get("expected_version"))
 
 
@@ -144,13 +147,3 @@ def _decode(field: Field, text: str) -> Any:
 
     own = field.parser is None or field.parsed_by_kind
     return normalize_field(field.kind.parser if own else field.parser, text)
-
-
-CALLS: Mapping[str, Callable[[View, Arguments, Settings], Record]] = {
-    "list": _list,
-    "count": _count,
-    "get": _get,
-    "create": _create,
-    "update": _update,
-    "delete": _delete,
-}

@@ -41,7 +41,7 @@ def _tool(
     # Known to every caller alike, so that an error reveals nothing hidden.
     known = [*definition["inputSchema"]["properties"]]
     known += [name for name in declared.arguments if name in ("with", "clear")]
-    known, call = list(dict.fromkeys(known)), calls.CALLS[verb]
+    known, call = list(dict.fromkeys(known)), getattr(calls, f"run_{verb}")
 
     def load(arguments: Arguments, ctx: Context) -> Arguments:
         check_names(arguments, known, required)

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from ..catalog import Declarations, add_unique
-from ..context import Context, Principal
-from ..data.declarations import declare
-from ..errors import ConfigurationError
-from ..features.completion import Completers
-from ..features.custom_tools import check_handler, custom_tool, declared_access
-from ..features.prompts import Provider, prompt
-from ..features.resources import resource
-from ..features.routes import RouteOptions, declare_route
-from ..features.tools import ToolOptions, docstring
-from ..policy import Rule, check_keys
-from ..server.diagnostics import Sink
-from .keywords import EntityKeywords
+from .catalog import Declarations, add_unique
+from .context import Context, Principal
+from .data.declarations import CollectionOptions, declare
+from .errors import ConfigurationError
+from .features.completion import Completers
+from .features.custom_tools import check_handler, custom_tool, declared_access
+from .features.prompts import Provider, prompt
+from .features.resources import resource
+from .features.routes import RouteOptions, declare_route
+from .features.tools import ToolOptions, docstring
+from .policy import Rule, check_keys
+from .server.diagnostics import Sink
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -71,7 +70,7 @@ class Declarer:
         model: type,
         *,
         access: Any = _REQUIRED,
-        **options: Unpack[EntityKeywords],
+        **options: Unpack[CollectionOptions],
     ) -> None:
         """Declare a model's rows, for ``MCP_COLLECTIONS`` to release.
 
@@ -79,7 +78,7 @@ class Declarer:
             ``delete``. Here a rule may also return a filter or a SQL condition.
         """
         _require("collection", access=access)
-        check_keys(options, EntityKeywords.__annotations__, "'mcp.collection'")
+        check_keys(options, CollectionOptions.__annotations__, "'mcp.collection'")
         declared = declare("collections", _text(name), model, access=access, **options)
         add_unique(self._open().collections, name, declared, "collections")
 
@@ -89,11 +88,11 @@ class Declarer:
         model: type,
         *,
         access: Any = _REQUIRED,
-        **options: Unpack[EntityKeywords],
+        **options: Unpack[CollectionOptions],
     ) -> None:
         """Like :meth:`collection` for a table of one row, and ``MCP_GLOBALS``."""
         _require("global_", access=access)
-        check_keys(options, EntityKeywords.__annotations__, "'mcp.global_'")
+        check_keys(options, CollectionOptions.__annotations__, "'mcp.global_'")
         declared = declare("globals", _text(name), model, access=access, **options)
         add_unique(self._open().globals, name, declared, "globals")
 
