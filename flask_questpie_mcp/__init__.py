@@ -9,7 +9,7 @@ import typing as _t
 if _t.TYPE_CHECKING:
     from .auth.callers import current_principal
     from .auth.rules import authenticated
-    from .cancellation import Signal
+    from .concurrency import Signal
     from .context import Answer, Context, Principal
     from .errors import ConfigurationError, ToolError, public_error_code
     from .extension import QuestpieMCP
@@ -43,7 +43,7 @@ _MODULES = {
     "JSONSchema": ".schema.json_schema",
     "Principal": ".context",
     "QuestpieMCP": ".extension",
-    "Signal": ".cancellation",
+    "Signal": ".concurrency",
     "ToolError": ".errors",
     "Workload": ".transports.workload.authorization",
     "authenticated": ".auth.rules",

@@ -10,7 +10,7 @@ from functools import cache
 from types import FrameType
 from typing import Any, TypeVar
 
-from flask import g
+from flask import Request, g, request
 from marshmallow import Schema, fields
 from sqlalchemy import BinaryExpression, Connection, Dialect, Engine, Join, Select
 from sqlalchemy.orm import LoaderCriteriaOption, QueryableAttribute, Session
@@ -19,6 +19,9 @@ from sqlalchemy.sql import visitors
 from werkzeug.local import LocalProxy
 
 T = TypeVar("T")
+
+#: Return the request itself. Each attribute of the proxy costs four calls.
+current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 
 
 def max_overflow(pool: QueuePool) -> int:

@@ -1,38 +1,118 @@
-"""Waiting and state that are right on threads and on gevent alike.
+"""Synchronization primitives that work on threads and on gevent alike.
 
-Nothing here patches anything. Each choice is made when it is needed, since a server
-may fork, or patch, after the app was imported.
+Nothing here patches anything or imports gevent first. Each choice is made when it is
+needed, because a server may fork or patch after the app was imported.
 """
 
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
+from importlib import import_module
+from math import inf
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
-import gevent
-import gevent.event
-from gevent.monkey import get_original, is_module_patched
+from .errors import failure
 
 T = TypeVar("T")
 
-#: Makes a lock of the operating system, patched or not. It suits threads and greenlets
-#: at once, provided that nothing waits or does I/O while holding it.
-native_lock: Callable[[], threading.Lock] = get_original("_thread", "allocate_lock")
-_native_ident: Callable[[], int] = get_original("_thread", "get_ident")
-#: Makes state that belongs to a thread of the operating system, not to a greenlet.
-native_local: Callable[[], Any] = get_original("_thread", "_local")
+#: Returns a permit. It never raises, and calling it again does nothing.
+Release = Callable[[], None]
+
+
+def unpatched(module: str, name: str) -> Any:
+    """Return a standard library attribute as it was before gevent patched it."""
+    if "gevent.monkey" not in sys.modules:
+        return getattr(import_module(module), name)
+
+    import gevent.monkey
+
+    return gevent.monkey.get_original(module, name)
+
+
+#: Create an operating system lock. It suits threads and greenlets at once, as long as
+#: nothing waits or does I/O while holding it.
+native_lock: Callable[[], threading.Lock] = unpatched("_thread", "allocate_lock")
+#: Create state that is local to an operating system thread, not to a greenlet.
+native_local: Callable[[], Any] = unpatched("_thread", "_local")
+_native_ident: Callable[[], int] = unpatched("_thread", "get_ident")
 
 
 def is_patched() -> bool:
     """Whether gevent has made this process's blocking calls cooperative."""
-    return is_module_patched("socket")
+    if "gevent.monkey" not in sys.modules:
+        return False
+
+    import gevent.monkey
+
+    return gevent.monkey.is_module_patched("socket")
 
 
 def in_greenlet() -> bool:
-    """Whether the caller is a gevent greenlet, which a process has even unpatched."""
+    """Whether the caller is a gevent greenlet. An unpatched process can have them."""
+    if "gevent" not in sys.modules:
+        return False
+
+    import gevent
+
     return isinstance(gevent.getcurrent(), gevent.Greenlet)
+
+
+class PerProcess(Generic[T]):
+    """A value that each process creates for itself, on first use.
+
+    Threads, sockets and counts must not be inherited through ``fork``. Racing callers
+    may each run the factory, but all get the same value, so it must start nothing.
+    """
+
+    def __init__(self, factory: Callable[[], T]) -> None:
+        self._factory = factory
+        self._values: dict[int, T] = {}
+
+    def get(self) -> T:
+        pid = os.getpid()
+
+        try:
+            return self._values[pid]
+        except KeyError:
+            return self._values.setdefault(pid, self._factory())
+
+
+class Permits:
+    """Counts the permits in use in this process, by key. Acquiring one never waits."""
+
+    def __init__(self) -> None:
+        self._counts: PerProcess[tuple[dict[str, int], threading.Lock]] = PerProcess(
+            lambda: ({}, native_lock())
+        )
+
+    def acquire(self, key: str, limit: int) -> Release | None:
+        """Take a permit, or return ``None`` if ``limit`` of them are in use."""
+        counts, lock = self._counts.get()
+
+        with lock:
+            count = counts.get(key, 0)
+
+            if count >= limit:
+                return None
+
+            counts[key] = count + 1
+
+        held = True
+
+        def release() -> None:
+            nonlocal held
+
+            with lock:
+                if held and (others := counts.pop(key) - 1):
+                    counts[key] = others
+
+                held = False
+
+        return release
 
 
 class Event:
@@ -91,6 +171,8 @@ class _GreenletSleeper:
     __slots__ = ("_event", "_loop", "_thread")
 
     def __init__(self) -> None:
+        import gevent.event
+
         self._event = gevent.event.Event()
         self._loop = gevent.get_hub().loop
         self._thread = _native_ident()
@@ -105,21 +187,100 @@ class _GreenletSleeper:
             self._loop.run_callback_threadsafe(self._event.set)
 
 
-class PerProcess(Generic[T]):
-    """A value that each process makes for itself, on first use.
+class Signal:
+    """Tells work that it should stop. Any thread or greenlet may use it."""
 
-    Threads, sockets and counts must not be inherited through ``fork``. Racing callers
-    may each run the factory, but all get the same value, so it must start nothing.
-    """
+    __slots__ = ("_expires", "_lock", "_reason", "_watchers")
 
-    def __init__(self, factory: Callable[[], T]) -> None:
-        self._factory = factory
-        self._values: dict[int, T] = {}
+    def __init__(self) -> None:
+        self._expires = inf
+        self._reason: str | None = None
+        self._lock = native_lock()
+        self._watchers: list[Callable[[], object]] = []
 
-    def get(self) -> T:
-        pid = os.getpid()
+    @property
+    def cancelled(self) -> bool:
+        """Whether the work was cancelled, or its deadline has passed."""
+        return self._reason is not None or monotonic() >= self._expires
+
+    @property
+    def remaining(self) -> float | None:
+        """Seconds until the deadline, or ``None`` if there is none."""
+        if self._reason is not None:
+            return 0.0
+
+        return None if self._expires == inf else max(0.0, self._expires - monotonic())
+
+    def cancel(self) -> None:
+        """Ask the work to stop."""
+        with self._lock:
+            if self._reason is None:
+                self._reason = "timeout" if self.cancelled else "cancelled"
+
+            watchers, self._watchers = self._watchers, []
+
+        for watcher in watchers:
+            watcher()
+
+    def check(self) -> None:
+        """Raise ``ToolError`` (``timeout`` or ``cancelled``) if work should stop."""
+        if self._reason is not None or monotonic() >= self._expires:
+            self.cancel()
+            raise failure(self._reason or "cancelled")
+
+    def wait(self, seconds: float | None = None) -> bool:
+        """Sleep, but wake as soon as the work should stop. Return ``cancelled``."""
+        until = min(self._expires, inf if seconds is None else monotonic() + seconds)
+        wakeup = Event()
+        forget = watch(self, wakeup.set)
 
         try:
-            return self._values[pid]
-        except KeyError:
-            return self._values.setdefault(pid, self._factory())
+            while not self.cancelled and (left := until - monotonic()) > 0:
+                wakeup.wait(min(left, 3600))
+        finally:
+            forget()
+
+        return self.cancelled
+
+
+def watch(signal: Signal, watcher: Callable[[], object]) -> Callable[[], None]:
+    """Call ``watcher`` once when ``signal`` fires, and return a function to undo this.
+
+    The watcher runs in the thread that fires the signal, so it must not block or raise.
+    """
+
+    def forget() -> None:
+        with signal._lock:
+            if watcher in signal._watchers:
+                signal._watchers.remove(watcher)
+
+    with signal._lock:
+        if signal._reason is None:
+            signal._watchers.append(watcher)
+            return forget
+
+    watcher()
+    return forget
+
+
+class Deadline(Signal):
+    """The signal of one call, which also settles the race between stop and commit.
+
+    Once ``cancel()`` has returned, ``may_have_committed`` never changes.
+    """
+
+    __slots__ = ("may_have_committed",)
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__()
+        self._expires = monotonic() + seconds
+        self.may_have_committed = False
+
+    def allow_commit(self) -> bool:
+        """Record that a commit begins, unless the call should have stopped."""
+        with self._lock:
+            if self.cancelled:
+                return False
+
+            self.may_have_committed = True
+            return True

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
-from .cancellation import Signal
+from .concurrency import Signal
 from .errors import ConfigurationError
 
 if TYPE_CHECKING:

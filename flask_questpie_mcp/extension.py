@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from flask import Flask, current_app, has_app_context
@@ -12,14 +12,17 @@ from .context import Context, Principal
 from .declaring import Declarer
 from .errors import ConfigurationError, ToolError
 from .server.blueprint import register_blueprint
-from .server.changes import ToolHandle, announce
+from .server.changes import ToolHandle, notify_subscribers
+from .server.pending_changes import PROMPTS, RESOURCES
 from .server.state import EXTENSION_KEY, State, state_of
-from .server.subscriptions import PROMPTS, RESOURCES
 from .server.view_context import error_response, view_context
-from .testing import TestClient
-from .transports.http import Supervisor
-from .transports.workload.authorization import Workload
-from .transports.workload.port import WorkloadPort, WorkloadServer
+from .subrequest import init_subrequests
+from .transports.http import MCPMiddleware
+
+if TYPE_CHECKING:
+    from .testing import TestClient
+    from .transports.workload.authorization import Workload
+    from .transports.workload.port import WorkloadPort, WorkloadServer
 
 
 class QuestpieMCP(Declarer):
@@ -47,8 +50,9 @@ class QuestpieMCP(Declarer):
 
         state = State(app, self._declared, self._db_session)
         register_blueprint(state)
+        init_subrequests(app)
         app.extensions[EXTENSION_KEY] = state
-        app.wsgi_app = Supervisor(state)  # type: ignore[method-assign]
+        app.wsgi_app = MCPMiddleware(state)  # type: ignore[method-assign]
         app.cli.add_command(commands)
         self._states.add(state)
 
@@ -75,12 +79,12 @@ class QuestpieMCP(Declarer):
     def resource_updated(self, uri: str) -> None:
         """Tell the subscribers who may read a resource that it has changed."""
         for state in self._current_states():
-            announce(state, RESOURCES, uri.encode())
+            notify_subscribers(state, RESOURCES, uri.encode())
 
     def prompts_changed(self) -> None:
         """Tell subscribers that a provider's list of prompts has changed."""
         for state in self._current_states():
-            announce(state, PROMPTS, b"")
+            notify_subscribers(state, PROMPTS, b"")
 
     def test_client(self, app: Flask, principal: Principal | None = None) -> TestClient:
         """A client for tests, which calls as ``principal``."""
@@ -90,14 +94,20 @@ class QuestpieMCP(Declarer):
                 " mcp.test_client(app, Principal(str(user.id)))."
             )
 
+        from .testing import TestClient
+
         return TestClient(self._state_of(app), principal)
 
     def workload_port(self, app: Flask, workload: Workload) -> WorkloadPort:
         """The custom tools that opt in to workloads, as plain method calls."""
+        from .transports.workload.port import WorkloadPort
+
         return WorkloadPort(self._state_of(app), workload)
 
     def workload_server(self, app: Flask, workload: Workload) -> WorkloadServer:
         """An MCP server with every tool that opts in to workloads."""
+        from .transports.workload.port import WorkloadServer
+
         return WorkloadServer(self._state_of(app), workload)
 
     def _state_of(self, app: Flask) -> State:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
@@ -109,6 +110,10 @@ class Settings:
             warnings=(*_misspelt_keys(config), *release.warnings),
             **_budgets(config),
         )
+
+    @cached_property
+    def server_info(self) -> dict[str, str]:
+        return {"name": self.name, "version": self.version}
 
     def late_changes(self, config: Mapping[str, Any], app_name: str) -> list[str]:
         """A sentence for each key that has been set since these were read."""

@@ -9,15 +9,16 @@ from typing import Any, cast
 
 import mcp_types
 import msgspec
-from mcp_types import PROTOCOL_VERSION_META_KEY
 from mcp_types.methods import parse_server_result
 
 from .context import Principal
 from .errors import ERROR_KEY
 from .features.tools import to_wire
+from .protocol.messages import modern_request
+from .protocol.revisions import VERSION_KEY
 from .server.state import State
-from .transports.authority import AUTHORITY_KEY, Authority
-from .transports.inprocess import base_url, modern_request
+from .transports.http import TEST_CALLER_KEY, TestCaller
+from .transports.inprocess import base_url
 
 _CAPABILITIES: dict[str, Any] = {
     "elicitation": {"form": {}, "url": {}},
@@ -29,8 +30,8 @@ _CAPABILITIES: dict[str, Any] = {
 class TestClient:
     """Speaks MCP to an app through Flask's test client, as one principal.
 
-    Methods give ``mcp_types`` results. A JSON-RPC error raises ``mcp.MCPError``, as it
-    does in the official client.
+    Methods return ``mcp_types`` results. A JSON-RPC error raises ``mcp.MCPError``, as
+    it does in the official client.
     """
 
     __test__ = False
@@ -38,7 +39,7 @@ class TestClient:
     def __init__(self, state: State, principal: Principal | None) -> None:
         self._state = state
         self._http = state.app.test_client()
-        self._authority = Authority(principal)
+        self._caller = TestCaller(principal)
         self._ids = count(1)
 
     def list_tools(self) -> mcp_types.ListToolsResult:
@@ -51,7 +52,7 @@ class TestClient:
         *,
         input_responses: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Call a tool. One that lacks an answer gives an ``InputRequiredResult``.
+        """Call a tool. One that needs an answer returns an ``InputRequiredResult``.
 
         :param input_responses: Answers to the tool's questions, by key.
         """
@@ -73,14 +74,14 @@ class TestClient:
         sent = modern_request(
             next(self._ids), method, {**(params or {})}, _CAPABILITIES
         )
-        version = sent["params"]["_meta"][PROTOCOL_VERSION_META_KEY]
+        version = sent["params"]["_meta"][VERSION_KEY]
         response = self._http.post(
             self._state.settings.url_path,
             base_url=base_url(self._state),
             data=msgspec.json.encode(sent, enc_hook=to_wire),
             content_type="application/json",
             headers=self._headers(method, sent["params"], version),
-            environ_overrides={AUTHORITY_KEY: self._authority},
+            environ_overrides={TEST_CALLER_KEY: self._caller},
         )
 
         match response.get_json(silent=True):

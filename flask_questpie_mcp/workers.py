@@ -1,4 +1,4 @@
-"""Runs jobs beside the caller: in greenlets if gevent has patched, else in threads.
+"""Runs jobs in the background: in greenlets if gevent has patched, else in threads.
 
 Both kinds are reused, since a new one's stack costs more than a small call.
 """
@@ -9,8 +9,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import gevent
-
 from .concurrency import Event, PerProcess, is_patched, native_local
 from .errors import logger
 
@@ -20,47 +18,58 @@ _IDLE_THREAD_SECONDS = 60
 
 
 def spawn(job: Job) -> None:
-    """Have the job run, while the caller goes on."""
+    """Run a job in the background."""
     if is_patched():
-        _take_greenlet().give(job)
+        _take_greenlet().schedule(job)
     else:
-        _give_to_thread(job)
+        _run_in_thread(job)
 
 
-def give_way(job: Job) -> None:
-    """Like :func:`spawn`, but a greenlet goes on only once the job waits or ends.
+def switch_to(job: Job) -> bool:
+    """Like :func:`spawn`, but a greenlet continues only once the job waits or ends.
 
-    A job that never waits then costs no turn of the loop, and overlaps with no other,
-    so a burst of short calls doesn't use up the permits.
+    A job that never waits then costs no turn of the event loop and overlaps with no
+    other, so a burst of short calls doesn't use up the permits. Return ``False`` if the
+    system can't start a thread.
     """
     if is_patched():
         _take_greenlet().run(job)
-    else:
-        _give_to_thread(job)
+        return True
+
+    try:
+        _run_in_thread(job)
+    except RuntimeError:
+        logger.exception("The system has no thread to give.")
+        return False
+
+    return True
 
 
 class _Greenlet:
     _job: Job | None = None
-    #: Who gave way to the job, and has not run since.
-    _giver: Any = None
+    #: The greenlet that switched to the job, and has not run since.
+    _parent: Any = None
 
     def __init__(self, idle: list[_Greenlet]) -> None:
+        import gevent
+
         self._idle = idle
         self._hub = gevent.get_hub()
+        self._current = gevent.getcurrent
         self._greenlet = gevent.Greenlet(self._serve)
 
-    def give(self, job: Job) -> None:
+    def schedule(self, job: Job) -> None:
         self._job = job
         self._hub.loop.run_callback(self._greenlet.switch)
 
     def run(self, job: Job) -> None:
-        self._job, self._giver = job, gevent.getcurrent()
-        resume = self._hub.loop.run_callback(self._giver.switch)
+        self._job, self._parent = job, self._current()
+        resume = self._hub.loop.run_callback(self._parent.switch)
 
         try:
             self._greenlet.switch()
         finally:
-            self._giver = None
+            self._parent = None
             resume.stop()
 
     def _serve(self) -> None:
@@ -69,7 +78,7 @@ class _Greenlet:
             self._idle.append(self)
 
             try:
-                (self._hub if self._giver is None else self._giver).switch()
+                (self._hub if self._parent is None else self._parent).switch()
             except BaseException:  # Killed while idle.
                 self._idle.remove(self)
                 raise
@@ -84,7 +93,7 @@ class _Thread:
         self._wakeup = Event()
         threading.Thread(target=self._serve, name="questpie-mcp", daemon=True).start()
 
-    def give(self, job: Job) -> None:
+    def schedule(self, job: Job) -> None:
         self._job = job
         self._wakeup.set()
 
@@ -109,7 +118,7 @@ class _Thread:
 
 
 def _run_job(worker: _Greenlet | _Thread) -> None:
-    """Apart from the worker's loop, so that an idle one keeps no hold on its last."""
+    """A function of its own, so that an idle worker holds no reference to its job."""
     job, worker._job = worker._job, None
     assert job is not None
 
@@ -129,7 +138,7 @@ def _take_greenlet() -> _Greenlet:
     return idle.pop() if idle else _Greenlet(idle)
 
 
-def _give_to_thread(job: Job) -> None:
+def _run_in_thread(job: Job) -> None:
     idle = _idle_threads.get()
 
     try:
@@ -137,4 +146,4 @@ def _give_to_thread(job: Job) -> None:
     except IndexError:
         _Thread(idle, job)
     else:
-        thread.give(job)
+        thread.schedule(job)

@@ -2,6 +2,7 @@
 
 from contextvars import ContextVar
 
+import flask
 import flask_login
 import flask_smorest
 import flask_sqlalchemy_lite
@@ -261,3 +262,8 @@ def test_hook_names():
 
     assert compat.hook_names(Hooked(), "post_load", "post_dump") == ["build"]
     assert compat.hook_names(Hooked(), "post_dump") == []
+
+
+def test_current_request():
+    with flask.Flask(__name__).test_request_context("/here") as context:
+        assert compat.current_request() is context.request

@@ -9,8 +9,7 @@ from ..auth.challenge import metadata_paths
 from ..context import Context
 from ..errors import ConfigurationError, logger
 from ..server.state import State
-from ..transports.authority import Authority
-from ..transports.inprocess import LocalConnection, base_url
+from ..transports.inprocess import Authority, LocalClient, base_url
 from ._check_static import Check
 from ._output import Finding
 from ._requests import SKIP_HOOK_FIX, RequestFailed, RequestIntercepted, run_in_context
@@ -29,7 +28,7 @@ def anonymous_request(state: State) -> Iterator[Finding]:
 
     try:
         names = run_in_context(
-            LocalConnection(state, Authority(), streams=False), open_writes
+            LocalClient(state, Authority(), can_stream=False), open_writes
         )
     except RequestIntercepted as response:
         yield _intercepted(response, state)

@@ -18,7 +18,7 @@ from ..context import Context
 from ..data.row_rules import verdict
 from ..errors import ConfigurationError
 from ..server.state import State
-from ..transports.inprocess import LocalConnection
+from ..transports.inprocess import LocalClient
 from ._check_rows import (
     rules_that_admit_all,
     unfiltered_queries,
@@ -30,13 +30,13 @@ from ._requests import RequestFailed, RequestIntercepted, run_in_context
 _FIX = "Return True or False or, from a row rule, a filter or a SQL condition."
 
 
-def check_rules(connection: LocalConnection) -> list[Finding]:
+def check_rules(client: LocalClient) -> list[Finding]:
     try:
-        findings = run_in_context(connection, partial(_findings, connection.state))
+        findings = run_in_context(client, partial(_findings, client.state))
     except (RequestFailed, RequestIntercepted) as error:
         return [Finding("error", "rule", f"No rule could be run. {error.message}")]
 
-    reported = list(unfiltered_without_caller(connection.state))
+    reported = list(unfiltered_without_caller(client.state))
     return [finding for finding in findings if finding not in reported]
 
 

@@ -9,13 +9,13 @@ from ..context import Context
 from ..features.tool_flags import Flags
 from ..features.tools import Tool
 from ..release import possible_tools
-from ..transports.inprocess import LocalConnection
+from ..transports.inprocess import LocalClient
 from ._requests import run_in_context
 
 
-def hidden_tools(connection: LocalConnection) -> dict[str, str]:
+def hidden_tools(client: LocalClient) -> dict[str, str]:
     """Map each declared tool that the caller can't see to the reason."""
-    state = connection.state
+    state = client.state
     catalog = state.runtime.catalog
 
     def reasons(ctx: Context) -> dict[str, str]:
@@ -23,7 +23,7 @@ def hidden_tools(connection: LocalConnection) -> dict[str, str]:
         found = {name: _reason(tool, flags, ctx) for name, tool in tools.items()}
         return {name: reason for name, reason in found.items() if reason}
 
-    return run_in_context(connection, reasons) | {
+    return run_in_context(client, reasons) | {
         name: f"not released in MCP_{kind.upper()}"
         for name, kind in possible_tools(catalog.declared).items()
         if name not in catalog.tools

@@ -17,8 +17,7 @@ from ..context import Principal
 from ..errors import ConfigurationError
 from ..server.state import State, state_of
 from ..settings import Settings
-from ..transports.authority import Authority
-from ..transports.inprocess import LocalConnection
+from ..transports.inprocess import Authority, LocalClient
 from ._output import describe_error
 
 # Flask fills options from environment variables, which must not choose the caller.
@@ -79,12 +78,12 @@ class CallerOptions:
             *["--trusted-maintenance"] * self.trusted_maintenance,
         ]
 
-    def connect(self, state: State, *, streams: bool = True) -> LocalConnection:
+    def connect(self, state: State, *, can_stream: bool = True) -> LocalClient:
         authority = self.authority(state.settings)
-        connection = LocalConnection(state, authority, streams=streams)
+        client = LocalClient(state, authority, can_stream=can_stream)
 
         try:
-            connection.verify()
+            client.verify()
         except Unauthenticated:
             outcome = "returned no active user"
         except Exception as error:
@@ -93,7 +92,7 @@ class CallerOptions:
 
             outcome = f"raised ({describe_error(error)})"
         else:
-            return connection
+            return client
 
         assert authority.principal is not None
         raise click.ClickException(

@@ -10,16 +10,12 @@ import msgspec
 from werkzeug.datastructures import Headers
 
 from ..context import Context
-from ..errors import ToolError
-from ..features.operation import Result
-from ..protocol.messages import Message, read_message
-from ..protocol.revisions import settle_revision
-from ..server.flask_request import Action
-from ..server.listing import open_operation
-from ..server.methods import Next
-from ..server.turn import Turn
+from ..protocol.messages import Message, modern_request, parse_message
+from ..server.call import Call, Client, Handler, Outcome
+from ..server.methods import dispatch
+from ..server.pipeline import run_function
+from ..server.supervisor import drain, supervise
 from ..settings import BUDGETS
-from ..transports.inprocess import LocalConnection, modern_request
 
 T = TypeVar("T")
 
@@ -51,24 +47,23 @@ class RequestIntercepted(click.ClickException):
 
 
 def send(
-    connection: LocalConnection,
+    client: Client,
     method: str,
     params: dict[str, Any] | None = None,
-    action: Action | None = None,
+    handler: Handler = dispatch,
 ) -> dict[str, Any]:
     """Return the result, or raise ``RequestFailed`` or ``RequestIntercepted``."""
-    answer = action or connection.state.runtime.server.answer
     reached = False
 
-    def arrive(turn: Turn) -> Next:
+    def handle(call: Call) -> Outcome:
         nonlocal reached
         reached = True
-        return answer(turn)
+        return handler(call)
 
-    reply = connection.exchange(*request(method, params), arrive).finish()
+    reply = drain(supervise(Call(client, request(method, params), handle)))
 
-    if reply.as_sent is not None and not reached:
-        status, headers, _ = reply.as_sent
+    if reply.http_response is not None and not reached:
+        status, headers, _ = reply.http_response
         raise RequestIntercepted(status, Headers(headers).get("Location"))
 
     body = msgspec.json.decode(reply.body)
@@ -85,30 +80,24 @@ def send(
     return result
 
 
-def run_in_context(connection: LocalConnection, function: Callable[[Context], T]) -> T:
+def run_in_context(client: Client, function: Callable[[Context], T]) -> T:
     """Call ``function`` with the caller's context, inside a tools/list request."""
     results: list[T] = []
 
-    def handler(arguments: object, ctx: Context) -> Result:
-        results.append(function(ctx))
-        return {}
+    def handler(call: Call) -> Outcome:
+        results.append(run_function(call, function))
+        return call.reply({})
 
-    def action(turn: Turn) -> Next:
-        operation = open_operation("tools/list", handler, lambda *measured: None)
-        return turn.reply(connection.state.runtime.pipeline.run(operation, None, turn))
-
-    send(connection, "tools/list", action=action)
+    send(client, "tools/list", handler=handler)
     return results[0]
 
 
-def request(method: str, params: dict[str, Any] | None = None) -> tuple[Message, bytes]:
-    """Build a message in the newest revision, and its encoded form."""
+def request(method: str, params: dict[str, Any] | None = None) -> Message:
+    """Build a message in the newest revision."""
     body = msgspec.json.encode(modern_request(1, method, params))
+    message = parse_message(body, BUDGETS["max_value_nodes"][1])
 
-    try:
-        message = read_message(body, BUDGETS["max_value_nodes"][1])
-    except ToolError as error:
-        raise RequestFailed(error.code, error.message) from None
+    if message.error is not None:
+        raise RequestFailed(message.error.code, message.error.message)
 
-    settle_revision(message, None)
-    return message, body
+    return message

@@ -10,11 +10,11 @@ from typing import Any
 
 import click
 import msgspec
-from mcp_types import INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
 
 from ..errors import suggest
+from ..protocol.rpc_errors import INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABILITY
 from ..settings import MAX_MESSAGE_BYTES
-from ..transports.inprocess import LocalConnection
+from ..transports.inprocess import LocalClient
 from ._hidden_tools import hidden_tools
 from ._options import CallerOptions, caller_options, load_state
 from ._output import echo_err, format_json, redirect_log, result_writer
@@ -34,13 +34,13 @@ def call(caller: CallerOptions, tool: str, arguments: str) -> None:
     params = {"name": name, "arguments": _read_arguments(arguments)}
 
     with result_writer() as write:
-        connection = caller.connect(load_state(), streams=False)
+        client = caller.connect(load_state(), can_stream=False)
 
         try:
             with redirect_log(logging.StreamHandler()):
-                _print_result(send(connection, "tools/call", params), write)
+                _print_result(send(client, "tools/call", params), write)
         except RequestFailed as error:
-            hint = _hint(error, name, connection)
+            hint = _hint(error, name, client)
             raise click.ClickException(error.message + hint) from None
 
 
@@ -76,17 +76,17 @@ def _print_result(result: Mapping[str, Any], write: Callable[[str], None]) -> No
             echo_err(block["text"])
 
 
-def _hint(error: RequestFailed, name: str, connection: LocalConnection) -> str:
+def _hint(error: RequestFailed, name: str, client: LocalClient) -> str:
     if error.rpc_code == MISSING_REQUIRED_CLIENT_CAPABILITY:
         return "\nThe tool asks the user for input. Call it from an MCP client."
 
     if (error.rpc_code, error.code) != (INVALID_PARAMS, "access_denied"):
         return ""
 
-    hidden = hidden_tools(connection)
+    hidden = hidden_tools(client)
 
     if name in hidden:
         return f"\n{name!r} is hidden: {hidden[name]}."
 
-    known = [*connection.state.runtime.catalog.tools, *hidden]
+    known = [*client.state.runtime.catalog.tools, *hidden]
     return "" if name in known else f"\nThere is no {name!r}.{suggest(name, known)}"

@@ -9,10 +9,10 @@ from typing import Any
 import click
 
 from ..errors import LOGGER_NAME, ConfigurationError
-from ..protocol.revisions import encode_result
-from ..server.replies import server_info
+from ..protocol.messages import encode
+from ..protocol.revisions import MODERN_VERSIONS, adapt_result
+from ..server.listings import tool_list
 from ..server.state import State
-from ..server.tool_methods import listing
 from ..settings import BUDGETS
 from ._check_requests import REQUEST_CHECKS
 from ._check_rules import check_rules
@@ -33,7 +33,6 @@ from ._output import (
     pluralize,
     result_writer,
 )
-from ._requests import request
 
 _LARGEST_TOOLS_SHOWN = 5
 
@@ -64,7 +63,7 @@ def check(caller: CallerOptions, strict: bool, as_json: bool) -> None:
             findings += _oversized(catalog, state.settings.max_catalog_bytes)
 
             if caller.arguments():
-                findings += check_rules(caller.connect(state, streams=False))
+                findings += check_rules(caller.connect(state, can_stream=False))
 
             findings.sort(key=lambda finding: finding.level != "error")
 
@@ -113,14 +112,16 @@ def _catalog(state: State) -> dict[str, Any]:
     """Measure the catalog for a caller who can see every tool."""
     catalog = state.runtime.catalog
     tools = [t for t in catalog.tools.values() if t.operation.access.rule is not False]
-    message, _ = request("tools/list")
-    result = listing(tool.encoded for tool in tools)
+    result = tool_list(tool.encoded for tool in tools)
+    info = state.settings.server_info
     tools.sort(key=lambda tool: -len(tool.encoded))
     return {
         "tools": len(tools),
         "resources": len(catalog.resources),
         "prompts": len(catalog.prompts),
-        "bytes": len(encode_result(result, message, server_info(state.settings))),
+        "bytes": len(
+            encode(adapt_result(result, "tools/list", MODERN_VERSIONS[-1], info))
+        ),
         "largest": {
             tool.name: len(tool.encoded) for tool in tools[:_LARGEST_TOOLS_SHOWN]
         },

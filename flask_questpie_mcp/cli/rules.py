@@ -42,7 +42,7 @@ def rules(caller: CallerOptions, name: str | None, as_json: bool) -> None:
     NAME is a collection or a global. Without it, all of them are shown.
     """
     with result_writer() as write:
-        connection = caller.connect(load_state(), streams=False)
+        connection = caller.connect(load_state(), can_stream=False)
         kinds = connection.state.runtime.catalog.registry.entities.values()
         entities = [entity for kind in kinds for entity in kind.values()]
         names = [entity.name for entity in entities]

@@ -25,10 +25,10 @@ from ._requests import send
 def tools(caller: CallerOptions, show_all: bool, as_json: bool) -> None:
     """List the tools that a caller can see."""
     with result_writer() as write:
-        connection = caller.connect(load_state(), streams=False)
-        catalog = connection.state.runtime.catalog
-        seen = {tool["name"]: tool for tool in send(connection, "tools/list")["tools"]}
-        hidden = hidden_tools(connection) if show_all else {}
+        client = caller.connect(load_state(), can_stream=False)
+        catalog = client.state.runtime.catalog
+        seen = {tool["name"]: tool for tool in send(client, "tools/list")["tools"]}
+        hidden = hidden_tools(client) if show_all else {}
         rows = [
             _row(catalog, name, seen.get(name), hidden.get(name))
             for name in seen | hidden

@@ -1,28 +1,32 @@
-"""JSON-RPC messages: reading what arrives, and writing what leaves."""
+"""Parse the JSON-RPC messages that arrive, and encode the ones that leave."""
 
 from __future__ import annotations
 
 from codecs import BOM_UTF8
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 import msgspec
-from mcp_types import (
-    DEFAULT_NEGOTIATED_VERSION,
-    INVALID_PARAMS,
-    INVALID_REQUEST,
-    PARSE_ERROR,
-)
 
-from ..errors import ToolError
 from ..settings import MAX_MESSAGE_BYTES
-from .bulk import outline, surely_exceeds
+from .oversized import outline, surely_exceeds
+from .revisions import (
+    CAPABILITIES_KEY,
+    DEFAULT_VERSION,
+    MODERN_VERSIONS,
+    VERSION_KEY,
+    GetHeader,
+    check_routing_headers,
+    find_version,
+)
+from .rpc_errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, RPCError
 
 RequestId = str | int
 
-# The id is echoed, logged and traced, so it must not be a way to carry bulk.
-_LONGEST_ID = 1024
-_LARGEST_ID = 10**100
+# The id is echoed, logged and traced, so it must stay small.
+_MAX_ID_LENGTH = 1024
+_MAX_ID = 10**100
+
 #: How many values a message may have besides its arguments and its answers.
 _SPARE_VALUES = 5_000
 
@@ -30,55 +34,33 @@ encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
 
 
-class RPCError(ToolError):
-    """A failure that is a JSON-RPC error, even for ``tools/call``."""
-
-    #: The id of a message that could be read only that far.
-    request_id: RequestId | None = None
-
-    def __init__(
-        self,
-        rpc_code: int,
-        message: str,
-        code: str = "invalid_input",
-        *,
-        status: int = 200,
-        data: dict[str, Any] | None = None,
-        headers: Sequence[tuple[str, str]] = (),
-    ) -> None:
-        super().__init__(message, code)
-        self.rpc_code = rpc_code
-        self.status = status
-        self.data = data or {}
-        self.headers = headers
-
-
+@dataclass(slots=True, eq=False)
 class Message:
-    """A request; a notification, with no ``id``; or a response, with no ``method``.
+    """A request, a notification (no ``id``) or a response (no ``method``).
 
-    A response's ``params`` hold its ``result`` or its ``error``.
+    A response's ``params`` hold its ``result`` or ``error``.
     """
 
-    version = DEFAULT_NEGOTIATED_VERSION
-    modern = False
+    id: RequestId | None = None
+    method: str | None = ""
+    params: dict[str, Any] = field(default_factory=dict)
+    meta: dict[str, Any] = field(default_factory=dict)
+    #: The message as it arrived, which the app's hooks see as the request body.
+    data: bytes = b""
+    version: str = DEFAULT_VERSION
+    modern: bool = False
+    #: Why the message is invalid. The other fields hold what could still be parsed.
+    error: RPCError | None = None
+    #: The id that a reply must carry. A response's id is not one.
+    request_id: RequestId | None = field(init=False)
+    is_request: bool = field(init=False)
 
-    def __init__(
-        self,
-        id: RequestId | None,
-        method: str | None,
-        params: dict[str, Any],
-        meta: dict[str, Any],
-    ) -> None:
-        self.id = id
-        self.method = method
-        self.params = params
-        self.meta = meta
-        #: The id that a reply must carry. A response's id is not one.
-        self.request_id = None if method is None else id
+    def __post_init__(self) -> None:
+        self.request_id = None if self.method is None else self.id
         self.is_request = self.request_id is not None
 
     def text(self, name: str) -> str:
-        """A parameter that must be a string."""
+        """Return a parameter that must be a string."""
         value = self.params.get(name)
 
         if not isinstance(value, str):
@@ -87,14 +69,40 @@ class Message:
         return value
 
 
-def read_message(data: bytes, max_value_nodes: int) -> Message:
+def parse_message(
+    data: bytes | None, max_value_nodes: int, header: GetHeader | None = None
+) -> Message:
+    """Parse a message and find its revision. A failure is left in ``Message.error``.
+
+    :param data: ``None`` for an HTTP request that has only headers.
+    """
+    try:
+        message = Message() if data is None else _parse(data, max_value_nodes)
+    except RPCError as error:
+        return Message(error.request_id, data=data or b"", error=error)
+
+    method, is_request = message.method, message.is_request
+
+    try:
+        message.version = find_version(method, message.meta, is_request, header)
+        message.modern = message.version in MODERN_VERSIONS
+
+        if header and message.modern and is_request:
+            check_routing_headers(method or "", message.params, header)
+    except RPCError as error:
+        message.error = error
+
+    return message
+
+
+def _parse(data: bytes, max_value_nodes: int) -> Message:
     if len(data) > MAX_MESSAGE_BYTES:
         raise too_large()
 
     try:
-        data = data.removeprefix(BOM_UTF8)
-        is_short = len(data) <= _SPARE_VALUES
-        body = _decode(data) if is_short else _decode_within(data, max_value_nodes)
+        text = data.removeprefix(BOM_UTF8)
+        is_short = len(text) <= _SPARE_VALUES
+        body = _decode(text) if is_short else _decode_long(text, max_value_nodes)
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise RPCError(
             PARSE_ERROR,
@@ -112,7 +120,7 @@ def read_message(data: bytes, max_value_nodes: int) -> Message:
     id, method, params = body.get("id"), body.get("method"), body.get("params")
     is_response = "method" not in body and ("result" in body or "error" in body)
 
-    if type(id) is float and id.is_integer():  # As some libraries write every number.
+    if type(id) is float and id.is_integer():  # Some libraries write every number so.
         id = int(id)
 
     if "id" in body and not is_id(id) and not (is_response and id is None):
@@ -122,7 +130,7 @@ def read_message(data: bytes, max_value_nodes: int) -> Message:
         raise _invalid('The message must have "jsonrpc": "2.0".', id)
 
     if is_response:
-        return Message(id, None, body, {})
+        return Message(id, None, body, {}, data)
 
     if not isinstance(method, str):
         raise _invalid("The 'method' must be a string.", id)
@@ -133,21 +141,21 @@ def read_message(data: bytes, max_value_nodes: int) -> Message:
         raise _invalid("The 'params' must be an object.", id)
 
     meta = params.get("_meta")
-    return Message(id, method, params, meta if isinstance(meta, dict) else {})
+    return Message(id, method, params, meta if isinstance(meta, dict) else {}, data)
 
 
-def _decode_within(data: bytes, max_value_nodes: int) -> Any:
-    """Arguments that are far too many stay ``Raw``, for the input budget to refuse."""
-    most = 2 * max_value_nodes + _SPARE_VALUES
+def _decode_long(data: bytes, max_value_nodes: int) -> Any:
+    """Arguments with far too many values stay ``Raw``, which the pipeline refuses."""
+    limit = 2 * max_value_nodes + _SPARE_VALUES
 
-    if not surely_exceeds(data, most):
+    if not surely_exceeds(data, limit):
         return _decode(data)
 
     id, arguments = outline(data)
     rest = data.replace(arguments, b"null", 1)
 
-    if surely_exceeds(rest, most) or not surely_exceeds(arguments, max_value_nodes):
-        error = too_large(f"{most} values")
+    if surely_exceeds(rest, limit) or not surely_exceeds(arguments, max_value_nodes):
+        error = too_large(f"{limit} values")
         error.request_id = id if is_id(id) else None
         raise error
 
@@ -158,9 +166,9 @@ def _decode_within(data: bytes, max_value_nodes: int) -> Any:
 
 def is_id(value: object) -> TypeGuard[RequestId]:
     if type(value) is int:
-        return abs(value) < _LARGEST_ID
+        return abs(value) < _MAX_ID
 
-    return isinstance(value, str) and len(value) <= _LONGEST_ID
+    return isinstance(value, str) and len(value) <= _MAX_ID_LENGTH
 
 
 def too_large(limit: str = f"{MAX_MESSAGE_BYTES} bytes") -> RPCError:
@@ -172,6 +180,12 @@ def too_large(limit: str = f"{MAX_MESSAGE_BYTES} bytes") -> RPCError:
     )
 
 
+def _invalid(text: str, id: RequestId | None = None) -> RPCError:
+    error = RPCError(INVALID_REQUEST, text, status=400)
+    error.request_id = id
+    return error
+
+
 def response(id: RequestId | None, result: bytes) -> bytes:
     return b'{"jsonrpc":"2.0","id":%b,"result":%b}' % (encode(id), result)
 
@@ -180,7 +194,18 @@ def notification(method: str, params: dict[str, Any]) -> bytes:
     return encode({"jsonrpc": "2.0", "method": method, "params": params})
 
 
-def _invalid(text: str, id: RequestId | None = None) -> RPCError:
-    error = RPCError(INVALID_REQUEST, text, status=400)
-    error.request_id = id
-    return error
+def modern_request(
+    id: RequestId,
+    method: str,
+    params: dict[str, Any] | None = None,
+    capabilities: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Build a request of the newest revision, for a client inside the process."""
+    params = params or {}
+    meta = {
+        VERSION_KEY: MODERN_VERSIONS[-1],
+        CAPABILITIES_KEY: capabilities or {},
+        **params.get("_meta", {}),
+    }
+    params = params | {"_meta": meta}
+    return {"jsonrpc": "2.0", "id": id, "method": method, "params": params}

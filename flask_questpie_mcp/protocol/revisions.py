@@ -1,80 +1,108 @@
-"""How the revisions differ.
+"""How the MCP revisions differ.
 
 A *modern* request carries its revision and the client's capabilities in ``_meta``. A
-*legacy* one comes from a revision that began with ``initialize``; none is needed here.
+*legacy* one is from a revision that began with ``initialize``, which is optional here.
+Revisions are named by their dates, so they compare as strings.
 """
 
 from __future__ import annotations
 
 import re
 from base64 import b64decode
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from mcp_types import (
-    CLIENT_CAPABILITIES_META_KEY,
+from .rpc_errors import (
     HEADER_MISMATCH,
     INVALID_PARAMS,
-    PROTOCOL_VERSION_META_KEY,
-    SERVER_INFO_META_KEY,
     UNSUPPORTED_PROTOCOL_VERSION,
-)
-from mcp_types.methods import CACHEABLE_METHODS
-from mcp_types.version import (
-    KNOWN_PROTOCOL_VERSIONS,
-    MODERN_PROTOCOL_VERSIONS,
-    is_version_at_least,
+    RPCError,
 )
 
-from ..features.operation import Result
-from .messages import Message, RPCError, encode
+#: Return an HTTP header's stripped value, or ``None``.
+GetHeader = Callable[[str], str | None]
 
-#: Gives an HTTP header's value, stripped, or ``None``.
-Headers = Callable[[str], str | None]
+MODERN_VERSIONS = ("2026-07-28",)
+HTTP_VERSIONS = ("2025-03-26", "2025-06-18", "2025-11-25", *MODERN_VERSIONS)
+#: The first revision had a different HTTP transport, so only local clients get it.
+ALL_VERSIONS = ("2024-11-05", *HTTP_VERSIONS)
+#: What the specification says to assume of a message that names no revision.
+DEFAULT_VERSION = "2025-03-26"
 
-LOCAL_VERSIONS = KNOWN_PROTOCOL_VERSIONS
-#: The revision before these had another HTTP transport.
-HTTP_VERSIONS = tuple(v for v in LOCAL_VERSIONS if is_version_at_least(v, "2025-03-26"))
+VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
+LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
+SERVER_INFO_KEY = "io.modelcontextprotocol/serverInfo"
+SESSION_HEADER = "Mcp-Session-Id"
 
-_NAMED_BY = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+#: The methods that run a handler of the app, each with the parameter that names it.
+#: Only these can ask the client for input.
+HANDLER_METHODS = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+CACHEABLE_METHODS = frozenset(
+    {
+        "server/discover",
+        "tools/list",
+        "prompts/list",
+        "resources/list",
+        "resources/templates/list",
+        "resources/read",
+    }
+)
+#: Every method that a client can request, in any revision.
+CLIENT_METHODS = frozenset(
+    {
+        *HANDLER_METHODS,
+        *CACHEABLE_METHODS,
+        "initialize",
+        "ping",
+        "logging/setLevel",
+        "completion/complete",
+        "resources/subscribe",
+        "resources/unsubscribe",
+        "subscriptions/listen",
+    }
+)
+
 _BASE64_HEADER = re.compile(r"=\?base64\?(.*)\?=")
 _BLOCKS_SINCE = {"audio": "2025-03-26", "resource_link": "2025-06-18"}
 
 
-def settle_revision(message: Message, headers: Headers | None) -> None:
-    """Note a message's revision on it, and hold it to what that revision demands."""
-    in_header = headers("MCP-Protocol-Version") if headers else None
-    in_meta = message.meta.get(PROTOCOL_VERSION_META_KEY)
+def find_version(
+    method: str | None,
+    meta: Mapping[str, Any],
+    is_request: bool,
+    header: GetHeader | None,
+) -> str:
+    """Return the revision that a message uses. Raise if it is not supported."""
+    in_header = header("MCP-Protocol-Version") if header else None
+    in_meta = meta.get(VERSION_KEY)
 
-    if message.is_request and (
+    if is_request and (
         in_meta is not None
-        or in_header in MODERN_PROTOCOL_VERSIONS
-        or message.method == "server/discover"
+        or in_header in MODERN_VERSIONS
+        or method == "server/discover"
     ):
-        capabilities = message.meta.get(CLIENT_CAPABILITIES_META_KEY)
+        capabilities = meta.get(CAPABILITIES_KEY)
 
         if not (isinstance(in_meta, str) and isinstance(capabilities, dict)):
             raise RPCError(
                 INVALID_PARAMS,
-                f"'params._meta' must have {PROTOCOL_VERSION_META_KEY!r}, a string, and"
-                f" {CLIENT_CAPABILITIES_META_KEY!r}, an object.",
+                f"'params._meta' must have {VERSION_KEY!r}, a string, and"
+                f" {CAPABILITIES_KEY!r}, an object.",
                 status=400,
             )
 
-        if headers and in_header != in_meta:
+        if header and in_header != in_meta:
             raise _mismatch("MCP-Protocol-Version")
 
         version: str | None = in_meta
     else:
         # 'initialize' negotiates in its body, whatever a header says.
-        version = None if message.method == "initialize" else in_header
+        version = None if method == "initialize" else in_header
 
-    if not version:
-        return
+    supported = HTTP_VERSIONS if header else ALL_VERSIONS
 
-    supported = HTTP_VERSIONS if headers else LOCAL_VERSIONS
-
-    if version not in supported:
+    if version and version not in supported:
         raise RPCError(
             UNSUPPORTED_PROTOCOL_VERSION,
             "Unsupported protocol version.",
@@ -82,62 +110,59 @@ def settle_revision(message: Message, headers: Headers | None) -> None:
             data={"supported": supported[::-1], "requested": version[:100]},
         )
 
-    message.version = version
-    message.modern = version in MODERN_PROTOCOL_VERSIONS
+    return version or DEFAULT_VERSION
 
-    if headers and message.modern and message.is_request:
-        _check_routing_headers(message, headers)
+
+def check_routing_headers(
+    method: str, params: Mapping[str, Any], header: GetHeader
+) -> None:
+    """A proxy may have routed by these headers, so they must match the body."""
+    if header("Mcp-Method") != method:
+        raise _mismatch("Mcp-Method")
+
+    if method in HANDLER_METHODS:
+        name = params.get(HANDLER_METHODS[method])
+
+        if isinstance(name, str) and _decode_header(header("Mcp-Name")) != name:
+            raise _mismatch("Mcp-Name")
 
 
 def negotiate(requested: object, supported: Sequence[str]) -> str:
-    """The answer to ``initialize``: what was asked for, or else the newest there is."""
-    legacy = [v for v in supported if v not in MODERN_PROTOCOL_VERSIONS]
+    """Return the revision for ``initialize``: the requested one, or else the newest."""
+    legacy = [v for v in supported if v not in MODERN_VERSIONS]
     return str(requested) if requested in legacy else legacy[-1]
 
 
-def encode_result(result: Result, message: Message, server_info: Any) -> bytes:
-    """Add what the message's revision needs, drop what it can't carry, and encode."""
-    if message.modern:
+def adapt_result(
+    result: dict[str, Any], method: str | None, version: str, server_info: Any
+) -> dict[str, Any]:
+    """Add what a revision requires to a result, and replace what it can't carry."""
+    if version in MODERN_VERSIONS:
         result = {"resultType": "complete", **result}
-        result["_meta"] = {**result.get("_meta", {}), SERVER_INFO_META_KEY: server_info}
+        result["_meta"] = {**result.get("_meta", {}), SERVER_INFO_KEY: server_info}
 
-        if message.method in CACHEABLE_METHODS and result["resultType"] == "complete":
-            # Rules are asked on every request, so no answer is good for later.
+        if method in CACHEABLE_METHODS and result["resultType"] == "complete":
+            # Rules run on every request, so no result may be cached.
             result["ttlMs"] = 0
             result["cacheScope"] = "private"
     elif "content" in result:
-        blocks = [_fit(block, message.version) for block in result["content"]]
+        blocks = [_adapt_block(block, version) for block in result["content"]]
         result = result | {"content": blocks}
     elif "messages" in result:
         messages = [
-            each | {"content": _fit(each["content"], message.version)}
+            each | {"content": _adapt_block(each["content"], version)}
             for each in result["messages"]
         ]
         result = result | {"messages": messages}
 
-    return encode(result)
+    return result
 
 
-def _fit(block: dict[str, Any], version: str) -> dict[str, Any]:
-    """A content block, or words in its place if the revision has no such block."""
-    since = _BLOCKS_SINCE.get(block["type"])
-
-    if since is None or is_version_at_least(version, since):
+def _adapt_block(block: dict[str, Any], version: str) -> dict[str, Any]:
+    if version >= _BLOCKS_SINCE.get(block["type"], ""):
         return block
 
     return {"type": "text", "text": block.get("uri", "Audio, which can't be sent.")}
-
-
-def _check_routing_headers(message: Message, headers: Headers) -> None:
-    """A proxy may have routed by these, so they must say what the body says."""
-    if headers("Mcp-Method") != message.method:
-        raise _mismatch("Mcp-Method")
-
-    if message.method in _NAMED_BY:
-        name, sent = message.params.get(_NAMED_BY[message.method]), headers("Mcp-Name")
-
-        if isinstance(name, str) and _decode_header(sent) != name:
-            raise _mismatch("Mcp-Name")
 
 
 def _decode_header(value: str | None) -> str | None:

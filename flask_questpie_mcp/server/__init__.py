@@ -1,1 +1,4 @@
-"""The one pipeline that every call takes, and the limits around it."""
+"""Serves one message from one client, on any transport.
+
+Follow a call through ``supervisor``, ``flask_request``, ``methods`` and ``pipeline``.
+"""

@@ -1,98 +1,261 @@
-"""The state of one call, shared by the worker that runs it and whoever waits for it."""
+"""A ``Call``, and the ``Client`` that it is for."""
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from math import inf, isfinite
+from typing import TYPE_CHECKING, Any
 
-from ..cancellation import Deadline
-from ..concurrency import Event, native_lock
-from ..context import Context, Transport
-from ..features.operation import Arguments, Result
+from flask import Request
 
-_OUTBOX_BYTES = 1 << 20
+from ..concurrency import Deadline, Event, Signal
+from ..context import Answer, Context, Identity, Principal, Transport
+from ..errors import ConfigurationError, logger, new_correlation_id
+from ..features.operation import Result
+from ..protocol.messages import Message, encode, is_id, notification, response
+from ..protocol.notifications import LOG_LEVELS, Subscription, progress_notification
+from ..protocol.replies import InputRequired, Reply, error_reply
+from ..protocol.revisions import (
+    ALL_VERSIONS,
+    CAPABILITIES_KEY,
+    CLIENT_METHODS,
+    HANDLER_METHODS,
+    GetHeader,
+    adapt_result,
+)
+from ..schema.values import to_json
+from .failures import public_error
+from .outbox import Outbox
+from .sessions import Session
+from .signing import Signer
+from .state import FEATURES, State
+
+if TYPE_CHECKING:
+    from .elicitation import Questions
+
+#: A reply, or something that holds the request open before there is one.
+Outcome = Reply | Subscription | InputRequired
+Handler = Callable[["Call"], Outcome]
 
 
-class Outbox:
-    """Notifications on their way to the client.
+class Client:
+    """Who sends messages, and over what. Each transport has a subclass.
 
-    A handler never waits for a slow client, and never fills memory either: past a
-    mebibyte, the oldest notifications give way.
+    The server calls these methods without knowing which kind of client it has.
     """
 
-    def __init__(self) -> None:
-        self._messages: deque[bytes] = deque()
-        self._size = 0
-        self._lock = native_lock()
+    transport: Transport
+    state: State
+    #: Signs the session ids and request state that travel through this client.
+    signer: Signer
+    versions: tuple[str, ...] = ALL_VERSIONS
+    features = FEATURES
+    #: Whether it can receive messages ahead of the reply.
+    can_stream = False
+    #: Whether the server can hold its request open and still serve others.
+    can_wait = True
+    #: Whether its requests share a store: Redis, or this one process's memory.
+    shares_store = True
+    #: Whether :meth:`authenticate` knows the caller. If not, the app's login finds it.
+    has_credentials = True
+    #: Reads an HTTP header. ``None`` on the other transports.
+    header: GetHeader | None = None
+    #: A legacy client's session. Over HTTP it is looked up for each message.
+    session: Session | None = None
 
-    def put(self, message: bytes) -> None:
-        with self._lock:
-            self._messages.append(message)
-            self._size += len(message)
+    def run(self, call: Call) -> Outcome:
+        """Take a call through the app. Runs in the worker."""
+        raise NotImplementedError
 
-            while self._size > _OUTBOX_BYTES and len(self._messages) > 1:
-                self._size -= len(self._messages.popleft())
+    def authenticate(self, call: Call) -> Identity:
+        """Return the caller. Called in the request, before the app's hooks run."""
+        raise NotImplementedError
 
-    def drain(self) -> deque[bytes]:
-        with self._lock:
-            messages, self._messages, self._size = self._messages, deque(), 0
+    def bucket(self, principal: Principal | None, request: Request) -> str:
+        """Return the key under which the caller's limits are counted."""
+        return f"user:{principal.id}" if principal else f"address:{request.remote_addr}"
 
-        return messages
+    def owner(self, ctx: Context) -> str:
+        """Return whom signed state is bound to. Not the address, which may change."""
+        return f"{ctx.access_mode}:{ctx.principal.id if ctx.principal else ''}"
+
+    def authorize(self, call: Call, denied_by: str | None) -> bool:
+        """Decide on an operation, given whether its ``rule`` or ``scopes`` deny it."""
+        return denied_by is None
+
+    def invoke(self, call: Call, handler: Callable[..., Any], arguments: Any) -> Any:
+        """Call an operation's handler."""
+        return handler(arguments, call.context)
+
+    def is_disconnected(self) -> bool:
+        return False
 
 
 class Call:
-    """The protocol adds the message and the client to this."""
+    """One message being served: its deadline, its permits and its outcome.
 
-    #: Set once the caller is known, with the name under which its calls are counted.
+    The supervisor and the worker share it, and ``ctx`` delegates to it.
+
+    :param handler: What to run once the caller is known and the hooks have passed.
+    """
+
+    #: Set once the caller is known, with the key that its limits are counted under.
     context: Context
     bucket: str
-    #: What logs and diagnostics name the call: never text that the caller chose.
-    operation = "unknown"
-    clearance: Any = None
+    #: The lowest level that the client wants logged, or ``None`` for no logs.
+    log_level: str | None = None
     outbox: Outbox | None = None
-    has_permit = False
-    succeeded = False
+    #: The OpenTelemetry span, if the app traces.
+    span: Any = None
+    #: Whether the client withdrew the request, and so expects no reply.
+    cancelled = False
+    subscribed = False
+    #: An exception that the app let through. The reply says only ``internal``.
+    crash: Exception | None = None
 
     def __init__(
         self,
-        transport: Transport,
-        request_id: str | int | None,
-        correlation_id: str,
-        signal: Deadline,
+        client: Client,
+        message: Message,
+        handler: Handler,
+        correlation_id: str | None = None,
     ) -> None:
-        self.transport = transport
-        self.request_id = request_id
-        self.correlation_id = correlation_id
-        self.signal = signal
-        #: Rung when there is something for the waiting side to see.
+        self.client = client
+        self.message = message
+        self.handler = handler
+        self.state = state = client.state
+        self.runtime = runtime = state.runtime
+        self.transport = client.transport
+        self.request_id = message.request_id
+        self.correlation_id = correlation_id or new_correlation_id()
+        #: The method, if it is safe to log. A caller can send any text as one.
+        self.method = message.method if message.method in CLIENT_METHODS else "unknown"
+        name = message.params.get("name") if self.method == "tools/call" else None
+        self.tool = runtime.catalog.tools.get(name) if isinstance(name, str) else None
+        #: Set when there is something for the supervisor to see.
         self.wakeup = Event()
-        #: Run last first when the work ends, however late. None of them may raise.
+        #: Cancel this to end a subscription or a question, but not running work.
+        self.waiting = Signal()
+        #: Run in reverse when the work ends, however late. None of them may raise.
         self.cleanups: list[Callable[[], object]] = []
+        self._start({})
 
-    def notify(self, message: bytes) -> None:
-        if self.outbox is None:
-            self.outbox = Outbox()
+    def restart(self, answers: Mapping[str, Any]) -> None:
+        """Prepare to run the handler again with answers, under a new deadline."""
+        committed = self.signal.may_have_committed
+        self._start(answers)
+        self.signal.may_have_committed = committed
 
-        self.outbox.put(message)
-        self.wakeup.set()
+        if self.cancelled:
+            self.signal.cancel()
 
-    def end(self) -> None:
-        """Give back all that the work held."""
+    def _start(self, answers: Mapping[str, Any]) -> None:
+        timeout_ms = self.tool and self.tool.operation.timeout_ms
+        self.signal = Deadline((timeout_ms or self.state.settings.timeout_ms) / 1000)
+        self.answers = answers
+        #: Names the call in logs and diagnostics: never text that the caller chose.
+        self.operation = self.method
+        #: The authentication error to report after the hooks have run.
+        self.auth_error: Exception | None = None
+        self.has_permit = self.succeeded = self.done = False
+        #: What the worker returned or raised.
+        self.outcome: Outcome | None = None
+        self.error: BaseException | None = None
+        self._questions: Questions | None = None
+        self._progress = -inf
+
+    def cancel(self) -> None:
+        """Stop the call and roll it back."""
+        self.cancelled = True
+        self.signal.cancel()
+        self.waiting.cancel()
+
+    def finish(self) -> None:
+        """Release all that the work held, and wake the supervisor."""
         while self.cleanups:
             self.cleanups.pop()()
 
-        # It refers to the call, so the request would wait for the cycle collector.
-        if hasattr(self, "context"):
-            del self.context
-
-    def is_abandoned(self) -> bool:
-        """Whether the client has withdrawn the call by going away."""
-        return False
-
-    def vet(self, arguments: Arguments) -> None:
-        """Check what may be checked only once the caller is known to have access."""
+        # The context refers to the call, and a cycle would wait for the collector.
+        vars(self).pop("context", None)
+        self.done = True
+        self.wakeup.set()
 
     def encode(self, result: Result) -> bytes:
-        """The whole result, as it will be sent."""
-        raise NotImplementedError
+        """Encode a result as the client's revision needs it."""
+        info = self.state.settings.server_info
+        return encode(adapt_result(result, self.method, self.message.version, info))
+
+    def reply(self, result: bytes | Result) -> Reply:
+        encoded = result if isinstance(result, bytes) else self.encode(result)
+        return Reply(response(self.request_id, encoded))
+
+    def fail(self, error: BaseException) -> Reply:
+        """Return the reply for an exception, and log it if it is unexpected."""
+        settings, id = self.state.settings, self.correlation_id
+        public = public_error(error, settings, self.operation, id)
+        committed = self.signal.may_have_committed
+        return error_reply(public, self.message, settings, id, committed)
+
+    @property
+    def client_capabilities(self) -> Mapping[str, Any]:
+        if self.message.modern:
+            declared: dict[str, Any] = self.message.meta[CAPABILITIES_KEY]
+            return declared
+
+        return self.client.session.capabilities if self.client.session else {}
+
+    def progress(self, done: float, total: float | None, message: str | None) -> None:
+        token = self.message.meta.get("progressToken")
+
+        # The specification requires progress to increase with each notification.
+        if is_id(token) and isfinite(done) and done > self._progress:
+            self._progress = done
+            text = None if message is None else to_json(str(message))
+            self._notify(progress_notification(token, done, total, text))
+
+    def log(self, level: str, data: Any) -> None:
+        if level not in LOG_LEVELS:
+            raise ValueError(f"The log level must be one of: {', '.join(LOG_LEVELS)}.")
+
+        lowest = self.log_level
+
+        if lowest and LOG_LEVELS.index(level) >= LOG_LEVELS.index(lowest):
+            params = {"level": level, "data": to_json(data)}
+            self._notify(notification("notifications/message", params))
+
+    def ask(self, key: str, message: str, schema: Any) -> Answer:
+        return self._get_questions().ask(key, message, schema)
+
+    def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
+        return self._get_questions().request_input(requests)
+
+    def _get_questions(self) -> Questions:
+        if self.method not in HANDLER_METHODS or not self.has_permit:
+            raise ConfigurationError(
+                "Only the handler of a tool, a prompt or a resource can ask questions."
+            )
+
+        if self._questions is None:
+            from .elicitation import Questions  # It needs pydantic.
+
+            capabilities = self.client_capabilities
+            self._questions = Questions(self.message, capabilities, self.answers)
+
+        return self._questions
+
+    def _notify(self, encoded: bytes) -> None:
+        if not self.client.can_stream or self.signal.cancelled:
+            return
+
+        if len(encoded) > self.state.settings.max_output_bytes:
+            logger.warning(
+                "Dropped a notification over MCP_MAX_OUTPUT_BYTES (correlation id %s).",
+                self.correlation_id,
+            )
+            return
+
+        if self.outbox is None:
+            self.outbox = Outbox()
+
+        self.outbox.put(encoded)
+        self.wakeup.set()

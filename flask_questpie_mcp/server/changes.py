@@ -1,4 +1,4 @@
-"""Changes that the app makes while it runs, and how subscribers hear of them."""
+"""Changes that the app makes while it runs, and their notifications."""
 
 from __future__ import annotations
 
@@ -48,15 +48,15 @@ class ToolHandle:
     def update(
         self, *, title: str | None = None, description: str | None = None
     ) -> None:
-        """Change the words that clients see. ``None`` leaves one as it is."""
+        """Change the text that clients see. ``None`` leaves one as it is."""
         given = {"title": title, "description": description}
-        words = {key: text for key, text in given.items() if text is not None}
+        texts = {key: text for key, text in given.items() if text is not None}
 
-        if not all(isinstance(text, str) for text in words.values()):
+        if not all(isinstance(text, str) for text in texts.values()):
             raise ConfigurationError("A tool's title and description must be strings.")
 
-        if words:
-            self._change(flag_fields(self.name, **words))
+        if texts:
+            self._change(flag_fields(self.name, **texts))
 
     def _change(self, fields: Mapping[str, str]) -> None:
         states = self._states()
@@ -85,18 +85,20 @@ def _tool_names(declared: Declarations, states: Sequence[State]) -> Collection[s
     return {*declared.tools, *possible_tools({**entities, "routes": routes})}
 
 
-def announce(state: State, topic: str, message: bytes) -> None:
-    """Tell subscribers; from within a call, only once its work can be seen."""
+def notify_subscribers(state: State, topic: str, message: bytes) -> None:
+    """Publish a change. Inside a call, wait until its work is committed."""
     ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
     call = ctx and peer_of(ctx)
 
     if isinstance(call, Call):
-        call.cleanups.append(partial(_publish_if_kept, call, state, topic, message))
+        call.cleanups.append(
+            partial(_publish_if_committed, call, state, topic, message)
+        )
     else:
         _publish(state, topic, message)
 
 
-def _publish_if_kept(call: Call, state: State, topic: str, message: bytes) -> None:
+def _publish_if_committed(call: Call, state: State, topic: str, message: bytes) -> None:
     if call.succeeded or call.signal.may_have_committed:
         _publish(state, topic, message)
 

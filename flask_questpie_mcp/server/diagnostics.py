@@ -1,15 +1,15 @@
-"""What operators learn of each call. It holds nothing that the call carried."""
+"""A record of each call for operators. It holds no arguments or results."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 from ..context import Transport
 from ..errors import logger
-
-Outcome = Literal["ok", "error", "input_required"]
+from ..protocol.replies import Reply
+from .call import Call
 
 
 @dataclass(frozen=True)
@@ -25,19 +25,29 @@ class Diagnostic:
     transport: Transport
     operation: str
     duration_ms: float
-    outcome: Outcome
+    outcome: Literal["ok", "error", "input_required"]
     code: str | None
 
 
 Sink = Callable[[Diagnostic], object]
 
 
-def report(diagnostic: Diagnostic, sinks: Iterable[Sink]) -> None:
-    for sink in sinks:
+def report(call: Call, reply: Reply, seconds: float) -> None:
+    """Send a call's diagnostic to each of the app's sinks."""
+    diagnostic = Diagnostic(
+        call.correlation_id,
+        call.request_id,
+        call.transport,
+        call.operation,
+        seconds * 1000,
+        reply.outcome,
+        reply.code,
+    )
+
+    for sink in call.state.declared.sinks:
         try:
             sink(diagnostic)
         except Exception:
             logger.exception(
-                "A diagnostic sink failed (correlation id %s).",
-                diagnostic.correlation_id,
+                "A diagnostic sink failed (correlation id %s).", call.correlation_id
             )

@@ -1,4 +1,4 @@
-"""Questions from a handler to the client.
+"""Elicitation, sampling and roots: a handler's questions to the client.
 
 A handler never waits for an answer. It is stopped and rolled back, and run again from
 the top with all the answers so far.
@@ -10,14 +10,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import mcp_types
-from mcp_types import MISSING_REQUIRED_CLIENT_CAPABILITY
 from mcp_types.methods import parse_client_result
-from mcp_types.version import is_version_at_least
 
 from ..context import Answer
 from ..errors import ConfigurationError, ToolError
 from ..features.tools import to_wire
-from ..protocol.messages import Message, RPCError
+from ..protocol.messages import Message
+from ..protocol.replies import InputRequired
+from ..protocol.rpc_errors import MISSING_REQUIRED_CLIENT_CAPABILITY, RPCError
 from ..schema.arguments import Input
 from ..schema.forms import form_schema
 
@@ -26,15 +26,6 @@ _CAPABILITIES = {
     "sampling/createMessage": "sampling",
     "roots/list": "roots",
 }
-
-
-class InputRequired(BaseException):
-    """Stops a handler that lacks answers. Its ``except Exception`` can't catch this."""
-
-    def __init__(self, requests: dict[str, Any], answers: dict[str, Any]) -> None:
-        self.requests = requests
-        #: The answers that the handler has used, and will need again.
-        self.answers = answers
 
 
 class Questions:
@@ -67,7 +58,7 @@ class Questions:
         except ToolError:
             del self._answers[key], self._used[key]
 
-        raise self._lacking({key: to_wire(request[key])})
+        raise self._input_required({key: to_wire(request[key])})
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
         results, missing = {}, {}
@@ -86,11 +77,11 @@ class Questions:
                 missing[key] = to_wire(request)
 
         if missing:
-            raise self._lacking(missing)
+            raise self._input_required(missing)
 
         return results
 
-    def _lacking(self, requests: dict[str, Any]) -> InputRequired:
+    def _input_required(self, requests: dict[str, Any]) -> InputRequired:
         self._require_capabilities(requests)
         return InputRequired(requests, self._used)
 
@@ -99,35 +90,35 @@ class Questions:
         return parse_client_result(method, "2025-11-25", answer)
 
     def _require_capabilities(self, requests: Mapping[str, Any]) -> None:
-        lacking: dict[str, dict[str, Any]] = {}
+        missing: dict[str, dict[str, Any]] = {}
 
         for request in requests.values():
-            name, feature = _needs(request)
+            name, feature = _required_capability(request)
             declared = self._capabilities.get(name)
 
             if name == "elicitation":
-                if not is_version_at_least(self._message.version, "2025-06-18"):
+                if self._message.version < "2025-06-18":
                     declared = None
                 elif declared == {}:  # From before there were modes.
                     declared = {"form": {}}
 
             if not isinstance(declared, dict) or (feature and feature not in declared):
-                features = lacking.setdefault(name, {})
+                features = missing.setdefault(name, {})
 
                 if feature and (feature != "form" or declared):
                     features[feature] = {}
 
-        if lacking:
+        if missing:
             raise RPCError(
                 MISSING_REQUIRED_CLIENT_CAPABILITY,
-                f"This needs a client that declares {' and '.join(lacking)}.",
+                f"This needs a client that declares {' and '.join(missing)}.",
                 "tool_error",
                 status=400 if self._message.modern else 200,
-                data={"requiredCapabilities": lacking},
+                data={"requiredCapabilities": missing},
             )
 
 
-def _needs(request: Mapping[str, Any]) -> tuple[str, str | None]:
+def _required_capability(request: Mapping[str, Any]) -> tuple[str, str | None]:
     """The capability that a request needs, and the feature within it, if any."""
     name, params = _CAPABILITIES[request["method"]], request.get("params", {})
 

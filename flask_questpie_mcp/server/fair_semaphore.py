@@ -1,73 +1,48 @@
-"""A queue for subscribers, since one change can wake a thousand of them."""
+"""A queue for subscribers, because one change can wake a thousand of them."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from functools import partial
 from time import monotonic
 
-from ..cancellation import Signal, watch
-from ..concurrency import Event, native_lock
+from ..concurrency import Event, Permits, Release, Signal, watch
 from ..errors import failure
 
 
-@dataclass(eq=False)
-class _Place:
-    wakeup: Event = field(default_factory=Event)
-    admitted: bool = False
-
-
 class FairSemaphore:
-    """Lets a few through at a time, in the order that they came."""
+    """Permits that can be waited for, and are handed out in order of arrival."""
 
-    def __init__(self, count: int) -> None:
-        self._free = count
-        self._queue: deque[_Place] = deque()
-        self._lock = native_lock()
+    def __init__(self, limit: int) -> None:
+        self._acquire = partial(Permits().acquire, "", limit)
+        self._waiting: deque[Event] = deque()
 
-    def enter(self, stop: Signal, seconds: float) -> Callable[[], None]:
-        """Wait for a turn, and give the function that ends it."""
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return self._leave
-
-            self._queue.append(place := _Place())
-
-        forget, until = watch(stop, place.wakeup.set), monotonic() + seconds
+    def acquire(self, stop: Signal, seconds: float) -> Release:
+        """Wait for a permit. Raise ``ToolError`` after ``seconds``, or at ``stop``."""
+        wakeup, until = Event(), monotonic() + seconds
+        forget = watch(stop, wakeup.set)
+        self._waiting.append(wakeup)
 
         try:
-            while not place.admitted:
+            while not (release := self._waiting[0] is wakeup and self._acquire()):
                 stop.check()
 
                 if (left := until - monotonic()) <= 0:
                     raise failure("busy")
 
-                place.wakeup.wait(left)
-        except BaseException:
-            self._give_up(place)
-            raise
+                wakeup.wait(left)
         finally:
             forget()
+            self._waiting.remove(wakeup)
+            self._wake_next()
 
-        return self._leave
+        return partial(self._release, release)
 
-    def _give_up(self, place: _Place) -> None:
-        with self._lock:
-            if not place.admitted:
-                self._queue.remove(place)
-                return
+    def _release(self, release: Release) -> None:
+        release()
+        self._wake_next()
 
-        self._leave()
-
-    def _leave(self) -> None:
-        with self._lock:
-            if not self._queue:
-                self._free += 1
-                return
-
-            place = self._queue.popleft()
-            place.admitted = True
-
-        place.wakeup.set()
+    def _wake_next(self) -> None:
+        with suppress(IndexError):
+            self._waiting[0].set()

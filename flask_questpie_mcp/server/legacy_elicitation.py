@@ -6,67 +6,82 @@ That request may reach any worker, so the answer comes back through the store.
 from __future__ import annotations
 
 import secrets
-from collections.abc import Generator, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from time import monotonic
 from typing import Any
 
 import msgspec
 
-from ..cancellation import Signal, watch
-from ..concurrency import Event
+from ..concurrency import Event, watch
 from ..errors import ToolError, failure
 from ..protocol.messages import encode
-from .sessions import QUESTION_SECONDS, Session, Sessions
-from .supervisor import QUIET_SECONDS
+from .call import Call
+from .sessions import QUESTION_SECONDS
+from .streams import KEEP_ALIVE_SECONDS, hold_open
 
 
-def put_to_client(
-    requests: Mapping[str, Any], session: Session, sessions: Sessions, stop: Signal
+@contextmanager
+def cancellable_by_client(call: Call) -> Iterator[None]:
+    """Cancel the call if its client does, or ends the session, between two runs too."""
+    session, id = call.client.session, call.request_id
+    assert session is not None and id is not None
+    stop_listening = call.runtime.sessions.on_cancel(session, id, call.cancel)
+
+    try:
+        yield
+    finally:
+        stop_listening()
+
+
+def ask_legacy_client(
+    call: Call, requests: Mapping[str, Any]
 ) -> Generator[bytes | None, None, dict[str, Any]]:
-    """Send the requests, and give their answers by the same keys."""
+    """Yield the requests, and return their answers under the same keys."""
+    session, sessions, stop = call.client.session, call.runtime.sessions, call.waiting
+    assert session is not None
     ids = {key: secrets.token_urlsafe(12) for key in requests}
-    heard: dict[str, bytes] = {}
-    #: Questions whose answer may have been announced while this process couldn't hear.
+    received: dict[str, bytes] = {}
+    #: Questions whose answer may have been published while the store was unreachable.
     unsure: set[str] = set()
     wakeup = Event()
 
-    def hear(id: str, answer: bytes | None) -> None:
+    def listener(id: str, answer: bytes | None) -> None:
         if answer is None:
             unsure.add(id)
         else:
-            heard.setdefault(id, answer)
+            received.setdefault(id, answer)
 
         wakeup.set()
 
-    with ExitStack() as stack:
+    with hold_open(call), ExitStack() as stack:
         stack.callback(watch(stop, wakeup.set))
 
         for id in ids.values():
-            stack.enter_context(sessions.question(session, id, partial(hear, id)))
+            stack.enter_context(sessions.question(session, id, partial(listener, id)))
 
         for key, id in ids.items():
             yield encode({"jsonrpc": "2.0", "id": id, **requests[key]})
 
-        gives_up = monotonic() + QUESTION_SECONDS
+        expires = monotonic() + QUESTION_SECONDS
 
-        while len(heard) < len(ids) and not stop.cancelled:
-            if (left := gives_up - monotonic()) <= 0:
+        while len(received) < len(ids) and not stop.cancelled:
+            if (left := expires - monotonic()) <= 0:
                 raise ToolError("The question was not answered in time.", "timeout")
 
             yield None
-            wakeup.wait(min(left, QUIET_SECONDS))
+            wakeup.wait(min(left, KEEP_ALIVE_SECONDS))
 
             for id in unsure.copy():
                 with suppress(ToolError):
                     if answer := sessions.stored_answer(session, id):
-                        heard.setdefault(id, answer)
+                        received.setdefault(id, answer)
 
-    if stop.cancelled and len(heard) < len(ids):
+    if stop.cancelled and len(received) < len(ids):
         raise failure("cancelled")
 
-    answers = {key: msgspec.json.decode(heard[id]) for key, id in ids.items()}
+    answers = {key: msgspec.json.decode(received[id]) for key, id in ids.items()}
 
     if None in answers.values():
         raise ToolError("The client could not answer the question.")

@@ -1,157 +1,129 @@
-"""The steps of every call, of every kind, on every transport.
+"""The steps that every operation takes, of every kind and on every transport.
 
-By the time a call is here it holds a process permit and has a deadline, its caller is
-known, and the app's request hooks have let it through.
+A call that gets here has a process permit and a deadline, its caller is known, and the
+app's hooks have let it through.
 """
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Callable
 from math import ceil
-from typing import Any
-
-from werkzeug.exceptions import HTTPException
+from typing import Any, TypeVar
 
 from ..auth.rules import holds
-from ..data.db.sessions import Database
+from ..context import Context
 from ..data.db.transaction import Transaction
-from ..errors import STATUS_CODES, ToolError, failure, logger
+from ..errors import ToolError
 from ..features.budgets import check_input
-from ..features.operation import Arguments, Operation
-from ..schema.arguments import decode_text
-from ..settings import Settings
-from ..store.base import Store
+from ..features.operation import Arguments, Operation, Result
+from ..schema.values import decode_text
 from .call import Call
+from .failures import Denied
+from .listings import open_operation
+from .param_headers import check_param_headers
+from .request_state import read_answers
+
+T = TypeVar("T")
 
 
-class Denied(ToolError):
-    """The caller may not use an operation. ``scopes`` is set if they alone are why."""
+def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
+    """Take a call from the access check to the commit. Return the encoded result."""
+    settings = call.state.settings
+    call.operation = operation.name
+    check_access(call, operation)
+    acquire_caller_permit(call)
+    arguments = _read_arguments(call, operation, given)
 
-    def __init__(self, scopes: tuple[str, ...] = ()) -> None:
-        super().__init__("Access denied.", "access_denied")
-        self.scopes = scopes
-
-
-class Pipeline:
-    def __init__(
-        self, settings: Settings, database: Database, store: Store, per_principal: int
-    ) -> None:
-        self._settings = settings
-        self._database = database
-        self._store = store
-        self._per_principal = per_principal
-
-    def run(self, operation: Operation, arguments: Any, call: Call) -> bytes:
-        """Take a call from the access check to the commit. Gives the encoded result."""
-        settings, ctx, clearance = self._settings, call.context, call.clearance
-        call.operation = operation.name
-        self.admit(operation, call)
-        self.take_permit(call)
-        arguments = self._read(operation, arguments)
-        call.vet(arguments)
-
-        with Transaction(self._database, call.signal, operation.read_only) as work:
-            loaded = operation.load(arguments, ctx)
-            call.signal.check()
-
-            if clearance is None:
-                value = operation.handler(loaded, ctx)
-            else:
-                value = clearance.hand_off(partial(operation.handler, loaded, ctx))
-
-            encoded = call.encode(operation.render(value, settings))
-            operation.measure(encoded, settings)
-            work.commit()
-
-        call.succeeded = True
-        return encoded
-
-    def admit(self, operation: Operation, call: Call) -> None:
-        """Apply the rules and the scopes, and have a workload's decision audited."""
+    with Transaction(call.state.database, call.signal, operation.read_only) as work:
+        loaded = operation.load(arguments, call.context)
         call.signal.check()
-        access, ctx = operation.access, call.context
+        value = call.client.invoke(call, operation.handler, loaded)
+        encoded = call.encode(operation.render(value, settings))
+        operation.measure(encoded, settings)
+        work.commit()
 
-        if not access.rules_allow(ctx):
-            reason, denial = "rule", Denied()
-        elif not holds(access.scopes, ctx):
-            reason, denial = "scopes", Denied(access.scopes.needed)
-        elif call.clearance is None or call.clearance.allow():
-            return
-        else:
-            raise Denied()
+    call.succeeded = True
+    return encoded
 
-        if call.clearance is not None:
-            call.clearance.deny(reason)
 
-        raise denial
+def run_function(call: Call, function: Callable[[Context], T], given: Any = None) -> T:
+    """Return ``function(ctx)``, run as a read-only operation that anyone may use."""
+    values: list[T] = []
 
-    def take_permit(self, call: Call) -> None:
-        """Count the call against its caller's limits, once, until its work ends."""
-        if call.has_permit:
-            return
+    def handler(ctx: Context) -> Result:
+        values.append(function(ctx))
+        return {}
 
-        if self._settings.rate_limit:
-            wait = self._store.throttle(call.bucket)
+    run_operation(call, open_operation(call.method, handler, lambda *_: None), given)
+    return values[0]
 
-            if wait is not None:
-                raise ToolError(
-                    f"Too many calls. Retry in {max(1, ceil(wait))} seconds.", "busy"
-                )
 
-        release = self._store.acquire(call.bucket, self._per_principal)
+def check_access(call: Call, operation: Operation) -> None:
+    """Raise ``Denied`` unless the rules, the scopes and the client all allow."""
+    call.signal.check()
+    access, denied_by = operation.access, None
 
-        if release is None:
+    if not access.rules_allow(call.context):
+        denied_by = "rule"
+    elif not holds(access.scopes, call.context):
+        denied_by = "scopes"
+
+    if not call.client.authorize(call, denied_by) or denied_by:
+        raise Denied(access.scopes.needed if denied_by == "scopes" else ())
+
+
+def acquire_caller_permit(call: Call) -> None:
+    """Count the call against its caller's limits, once, until its work ends."""
+    if call.has_permit:
+        return
+
+    store, limit = call.state.store, call.runtime.concurrency.per_principal
+
+    if call.state.settings.rate_limit:
+        wait = store.throttle(call.bucket)
+
+        if wait is not None:
             raise ToolError(
-                f"You have {self._per_principal} calls running, the most allowed at"
-                " once. Try again when one has ended.",
-                "busy",
+                f"Too many calls. Retry in {max(1, ceil(wait))} seconds.", "busy"
             )
 
-        call.has_permit = True
-        call.cleanups.append(release)
+    release = store.acquire(call.bucket, limit)
 
-    def _read(self, operation: Operation, given: Any) -> Arguments:
-        # Some languages write an empty object as an empty list.
-        if given in (None, "", []):
-            given = {}
+    if release is None:
+        raise ToolError(
+            f"You have {limit} calls running, the most allowed at once. Try again when"
+            " one has ended.",
+            "busy",
+        )
 
-        check_input(given, self._settings)
-
-        if not isinstance(given, dict):
-            given = decode_text(given)
-            check_input(given, self._settings)
-
-            if not isinstance(given, dict):
-                raise ToolError("arguments: Must be an object.", "invalid_input")
-
-        arguments = operation.normalize(given)
-
-        if arguments is not given:
-            check_input(arguments, self._settings)
-
-        return arguments
+    call.has_permit = True
+    call.cleanups.append(release)
 
 
-def is_not_found(error: Exception) -> bool:
-    """Whether a handler said, in either way, that there is no such thing."""
-    if isinstance(error, HTTPException):
-        return error.code == 404
+def _read_arguments(call: Call, operation: Operation, given: Any) -> Arguments:
+    """Measure and coerce the arguments, then check what else the request carries."""
+    settings, message = call.state.settings, call.message
+    # Some languages write an empty object as an empty list.
+    decoded = {} if given in (None, "", []) else given
+    check_input(decoded, settings)
 
-    return isinstance(error, ToolError) and error.code == "not_found"
+    if not isinstance(decoded, dict):
+        decoded = decode_text(decoded)
+        check_input(decoded, settings)
 
+        if not isinstance(decoded, dict):
+            raise ToolError("arguments: Must be an object.", "invalid_input")
 
-def public_error(error: BaseException, call: Call) -> ToolError:
-    """What the caller is told of an exception. The rest goes to the log."""
-    if isinstance(error, ToolError) and error.code != "internal":
-        return error
+    arguments = operation.normalize(decoded)
 
-    if isinstance(error, HTTPException) and error.code in STATUS_CODES:
-        return failure(STATUS_CODES[error.code])
+    if arguments is not decoded:
+        check_input(arguments, settings)
 
-    logger.error(
-        "%s failed (correlation id %s).",
-        call.operation,
-        call.correlation_id,
-        exc_info=error,
-    )
-    return failure("internal")
+    if message.modern:
+        if call.tool and call.tool.mirrored_headers and call.client.header:
+            check_param_headers(call.tool, given, arguments, call.client.header)
+
+        if "inputResponses" in message.params or "requestState" in message.params:
+            call.answers = read_answers(call)
+
+    return arguments

@@ -1,67 +1,35 @@
-"""``resources/list``, ``resources/templates/list`` and ``resources/read``."""
+"""``resources/read``."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..catalog import Catalog
-from ..context import Context
-from ..features.operation import Operation
 from ..features.resources import Resource
-from ..settings import Settings
-from .listing import Guarded, open_operation
-from .pipeline import Denied, Pipeline, is_not_found
-from .refusals import step_up, unknown_resource
-from .replies import Reply
-from .turn import Turn
+from ..protocol.replies import Reply
+from .call import Call
+from .failures import Denied, is_not_found, scope_challenge, unknown_resource
+from .pipeline import run_operation
 
 
-class ResourceMethods:
-    def __init__(
-        self, catalog: Catalog, pipeline: Pipeline, settings: Settings
-    ) -> None:
-        self._resources = catalog.resources
-        self._pipeline = pipeline
-        self._settings = settings
-        self._fixed = self._listing("resources/list", "resources", False)
-        self._templates = self._listing(
-            "resources/templates/list", "resourceTemplates", True
-        )
+def read_resource(call: Call) -> Reply:
+    uri, settings = call.message.text("uri"), call.state.settings
+    challenge = None
 
-    def list(self, turn: Turn) -> Reply:
-        return turn.reply(self._pipeline.run(self._fixed, None, turn))
+    # A hidden resource is skipped, as if it were not there.
+    for resource in matching_resources(call, uri):
+        try:
+            return call.reply(run_operation(call, resource.operation, {"uri": uri}))
+        except Denied as denied:
+            challenge = challenge or scope_challenge(denied, call.context, settings)
+        except Exception as error:
+            if not is_not_found(error):
+                raise
 
-    def list_templates(self, turn: Turn) -> Reply:
-        return turn.reply(self._pipeline.run(self._templates, None, turn))
+            break
 
-    def read(self, turn: Turn) -> Reply:
-        uri = turn.message.text("uri")
-        challenge = None
+    raise challenge or unknown_resource(uri, call.message)
 
-        # One that is hidden gives way to the next, as if it were not there.
-        for resource in self._matching(uri):
-            try:
-                result = self._pipeline.run(resource.operation, {"uri": uri}, turn)
-            except Denied as e:
-                challenge = challenge or step_up(e.scopes, turn, self._settings)
-            except Exception as e:
-                if not is_not_found(e):
-                    raise
 
-                break
-            else:
-                return turn.reply(result)
-
-        raise challenge or unknown_resource(uri, turn)
-
-    def may_read(self, uri: str, ctx: Context) -> bool:
-        return any(r.operation.access.allows(ctx) for r in self._matching(uri))
-
-    def _matching(self, uri: str) -> Iterator[Resource]:
-        return (each for each in self._resources if each.match(uri) is not None)
-
-    def _listing(self, method: str, key: str, templates: bool) -> Operation:
-        guarded = Guarded(r for r in self._resources if r.is_template == templates)
-        return open_operation(
-            method, lambda _, ctx: {key: [r.definition for r in guarded.visible(ctx)]}
-        )
+def matching_resources(call: Call, uri: str) -> Iterator[Resource]:
+    resources = call.runtime.catalog.resources
+    return (each for each in resources if each.match(uri) is not None)

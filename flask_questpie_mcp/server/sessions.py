@@ -1,4 +1,4 @@
-"""Sessions, which legacy clients need wherever two of their requests must meet.
+"""Sessions, which legacy clients need when one of their requests depends on another.
 
 The id is signed, bound to the caller, and holds what ``initialize`` said, so any worker
 accepts it and starting one stores nothing. The log level and the subscriptions are
@@ -13,10 +13,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from mcp_types import INVALID_REQUEST
-
 from ..errors import ToolError
-from ..protocol.messages import RequestId, RPCError, encode
+from ..protocol.messages import RequestId, encode
+from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
 from ..store.base import Listener, Store
 from .signing import Signer
 
@@ -93,10 +92,10 @@ class Sessions:
         self._store.publish(session.key, uri.encode())
 
     @contextmanager
-    def question(self, session: Session, id: str, hear: Listener) -> Iterator[None]:
+    def question(self, session: Session, id: str, listener: Listener) -> Iterator[None]:
         """Keep a question open. After a gap, look for its ``stored_answer``."""
         key = session.topic("answer", id)
-        stop = self._store.subscribe(key, hear)
+        stop = self._store.subscribe(key, listener)
 
         try:
             self._store.write(key, {"open": "1"}, QUESTION_SECONDS)
@@ -119,21 +118,21 @@ class Sessions:
     def stored_answer(self, session: Session, id: str) -> bytes:
         return self._store.read(session.topic("answer", id)).get("answer", "").encode()
 
-    def on_withdrawal(
+    def on_cancel(
         self, session: Session, id: RequestId, cancel: Callable[[], None]
     ) -> Callable[[], None]:
         """Call ``cancel`` if the client cancels a request, or ends the session.
 
-        Gives the function that stops listening for that.
+        Return the function that stops listening for that.
         """
 
-        def hear(message: bytes | None) -> None:
+        def listener(message: bytes | None) -> None:
             if message == b"":
                 cancel()
 
         with ExitStack() as stack:
             for topic in (session.topic("cancel", id), session.key):
-                stack.callback(self._store.subscribe(topic, hear))
+                stack.callback(self._store.subscribe(topic, listener))
 
             return stack.pop_all().close
 

@@ -35,7 +35,7 @@ class Signer:
         return self._serializer(purpose, bound_to).dumps(value)
 
     def read(self, token: object, purpose: str, bound_to: Any, seconds: int) -> Any:
-        """What was signed; or ``None`` if it is forged, another's, or too old."""
+        """Return the signed value, or ``None`` if it is forged, foreign or expired."""
         if not (self._keys and isinstance(token, str)):
             return None
 

@@ -1,28 +1,30 @@
-"""What the extension keeps for one app."""
+"""The extension's state for one app."""
 
 from __future__ import annotations
 
 import secrets
 import threading
-from contextvars import copy_context
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from flask import Flask
 
 from ..auth.callers import Callers
 from ..catalog import Catalog, Declarations
-from ..concurrency import PerProcess
+from ..concurrency import Permits, PerProcess
 from ..context import Context
 from ..data.db.sessions import Database
 from ..errors import ConfigurationError, logger
+from ..features.operation import Operation
 from ..features.tool_flags import ToolFlags
 from ..settings import SET_IT_SOONER, Settings
 from ..store import open_store
+from ..subrequest import call_in_context
 from .fair_semaphore import FairSemaphore
-from .limiter import Concurrency, Permits
-from .methods import Server
-from .pipeline import Pipeline
+from .limits import Concurrency
+from .listings import build_listings
 from .sessions import Sessions
 from .signing import Signer
 
@@ -32,36 +34,36 @@ if TYPE_CHECKING:
 #: The key of the state in ``app.extensions``.
 EXTENSION_KEY = "questpie_mcp"
 
-_RESERVE = 4
-_RECHECKS = 2
+#: What a server can offer, and a kind of client can use.
+FEATURES = frozenset({"tools", "prompts", "resources", "completions", "subscriptions"})
+
+_MAX_RECHECKS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
-    """All that is resolved on first use."""
+    """Everything that is resolved on the app's first use."""
 
     catalog: Catalog
+    #: The members of ``FEATURES`` that the catalog has something for.
+    features: frozenset[str]
+    #: The operation behind each list method.
+    listings: Mapping[str, Operation]
     concurrency: Concurrency
     callers: Callers
-    pipeline: Pipeline
-    server: Server
     sessions: Sessions
     #: Signs for HTTP, where the state may come back to another process.
     signer: Signer
     #: Signs for a client that only ever talks to this process.
     local_signer: Signer
-    #: One for each running call.
+    #: Counts this process's running calls and open streams.
     permits: Permits
-    #: For cancellations and answers, which must get through when calls don't.
-    reserve: Permits
-    #: For asking whether a subscriber may still hear of a change.
+    #: Limits how many subscribers have their rules checked again at once.
     rechecks: PerProcess[FairSemaphore]
-    #: One for each request that is held open with nothing running.
-    streams: Permits
 
 
 class State:
-    #: Set once this process serves stdio, where every request meets every other.
+    #: Set once this process serves stdio, where no other worker needs to see a change.
     serves_stdio = False
 
     def __init__(self, app: Flask, declared: Declarations, db_session: Any) -> None:
@@ -71,23 +73,22 @@ class State:
         self.database = Database(app, db_session)
         self.store = open_store(self.settings)
         self.flags = ToolFlags(self.store, declared.initial_flags)
-        #: The app as it was before the supervisor wrapped it.
+        #: ``app.wsgi_app`` as it was before the extension wrapped it.
         self.wsgi_app = app.wsgi_app
         self._runtime: Runtime | None = None
-        # Looked up late, since gevent may patch 'threading' after this.
+        # Looked up late, because gevent may patch 'threading' after this.
         self._resolving = PerProcess(lambda: threading.RLock())
 
     @property
     def in_use(self) -> bool:
         return self._runtime is not None
 
-    @property
+    @cached_property
     def runtime(self) -> Runtime:
-        if self._runtime is None:
-            with self._resolving.get():
-                if self._runtime is None:
-                    self._runtime = copy_context().run(self._resolve)
-                    self.declared.in_use = True
+        with self._resolving.get():
+            if self._runtime is None:
+                self._runtime = call_in_context(self.app.app_context(), self._resolve)
+                self.declared.in_use = True
 
         return self._runtime
 
@@ -101,23 +102,17 @@ class State:
         return self.runtime.catalog.registry.globals(ctx)
 
     def _resolve(self) -> Runtime:
-        app, settings, store = self.app, self.settings, self.store
-
-        # Engines are found through an app context. This one is dropped with the copied
-        # variables, not popped, so that the app sees no teardown without a request.
-        app.app_context().push()
+        app, settings = self.app, self.settings
         catalog = Catalog.resolve(
             app, self.declared, settings, self.database, self.flags
         )
         concurrency = Concurrency.resolve(settings, self.database.pool_capacity())
-        pipeline = Pipeline(settings, self.database, store, concurrency.per_principal)
         keys = _secret_keys(app)
         local_signer = Signer(keys or [secrets.token_bytes()], settings)
-        alone = settings.storage_uri == "memory://"
-        signer = local_signer if alone else Signer(keys, settings)
-        sessions = Sessions(store, signer)
+        one_process = settings.storage_uri == "memory://"
+        signer = local_signer if one_process else Signer(keys, settings)
 
-        # Only JSON from an allowed origin gets this far, which no forged form can be.
+        # Only JSON from an allowed origin reaches the view, and a form can't send that.
         if csrf := app.extensions.get("csrf"):
             csrf.exempt(app.blueprints["mcp"])
 
@@ -129,18 +124,28 @@ class State:
 
         return Runtime(
             catalog=catalog,
+            features=_features(catalog),
+            listings=build_listings(catalog, self.flags),
             concurrency=concurrency,
             callers=Callers(app, settings, self.declared.loaders),
-            pipeline=pipeline,
-            server=Server(catalog, pipeline, store, self.flags, sessions, settings),
-            sessions=sessions,
+            sessions=Sessions(self.store, signer),
             signer=signer,
             local_signer=local_signer,
-            permits=Permits(concurrency.process),
-            reserve=Permits(_RESERVE),
-            rechecks=PerProcess(lambda: FairSemaphore(_RECHECKS)),
-            streams=Permits(settings.max_streams),
+            permits=Permits(),
+            rechecks=PerProcess(lambda: FairSemaphore(_MAX_RECHECKS)),
         )
+
+
+def _features(catalog: Catalog) -> frozenset[str]:
+    completable: list[Any] = [*catalog.prompts.values(), *catalog.resources]
+    offered = {
+        "tools": catalog.tools,
+        "prompts": catalog.prompts or catalog.providers,
+        "resources": catalog.resources,
+        "completions": any(each.completes for each in completable),
+        "subscriptions": True,
+    }
+    return frozenset(name for name in FEATURES if offered[name])
 
 
 def state_of(app: Flask) -> State:

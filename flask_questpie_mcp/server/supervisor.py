@@ -1,149 +1,230 @@
-"""Runs work beside the caller, so that the caller can answer at the deadline.
+"""Runs a call in a worker, so that the server's thread can reply at the deadline.
 
-Work is never killed. It keeps its permits until it ends, which is what bounds the
-number of workers, and returns them before the caller hears that it has.
+A worker is never killed. It keeps its permits until it ends, which bounds the number
+of workers, and releases them before the supervisor hears that it has ended.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+import sys
+from collections.abc import Generator, Iterator
 from contextvars import copy_context
+from functools import partial
 from time import monotonic
-from typing import Generic, TypeVar
+from typing import TypeVar
 
-from ..cancellation import watch
-from ..concurrency import Event
+from ..concurrency import Event, Release, Signal, watch
 from ..data.db.transaction import detach
-from ..errors import failure, logger
-from ..workers import give_way, spawn
-from .call import Call
+from ..errors import ToolError, failure, logger
+from ..protocol.notifications import Subscription
+from ..protocol.replies import InputRequired, Reply
+from ..workers import Job, spawn, switch_to
+from . import tracing
+from .call import Call, Outcome
+from .diagnostics import report
+from .legacy_elicitation import ask_legacy_client, cancellable_by_client
+from .streams import KEEP_ALIVE_SECONDS, stream_changes
+from .subscription_methods import keep_readable
 
 T = TypeVar("T")
 
-#: How long a reply may be silent before the client gets a sign of life.
-QUIET_SECONDS = 5.0
-#: How often the waiter looks whether its client is still there.
-_GLANCE_SECONDS = 0.25
+#: Yields messages for the client, and ``None`` when a keep-alive is due.
+Events = Generator[bytes | None, None, T]
+
+_MAX_ROUNDS = 32
+_POLL_SECONDS = 0.25
+
+#: Permits for answers and cancellations, which must get through when calls don't.
+_RESERVED_PERMITS = 4
 
 
-def supervise(
-    job: Callable[[], T], call: Call, *, inline: bool = False
-) -> Generator[bytes | None, None, T]:
-    """Run ``job``, yielding its notifications, and ``None`` for each quiet spell.
+def supervise(call: Call) -> Events[Reply]:
+    """Serve a call: yield what the client gets ahead of the reply, and return that.
 
-    Gives what the job gives and raises what it raises, unless the call's signal fires
-    first: that raises ``ToolError``.
+    A transport must read this to its end, even if the client has gone.
     """
-    work = _Work(job, call)
+    started = monotonic()
+
+    # An app that has not imported OpenTelemetry has no tracer.
+    if call.message.is_request and "opentelemetry.trace" in sys.modules:
+        call.span = tracing.start_span(call)
 
     try:
-        if inline:
-            work.run()
-        else:
-            work.start()
+        outcome = yield from _run_in_worker(call, _acquire_permit(call))
 
-        if not work.done or call.outbox:
-            yield from _wait(work, call)
+        if isinstance(outcome, InputRequired):
+            outcome = yield from _ask_and_rerun(call, outcome)
+
+        if isinstance(outcome, Subscription):
+            outcome = yield from stream_changes(call, outcome, _recheck)
+    except Exception as error:
+        call.crash = None if isinstance(error, ToolError) else error
+        outcome = call.fail(error)
+
+    if call.message.is_request and call.state.declared.sinks:
+        report(call, outcome, monotonic() - started)
+
+    if call.span is not None:
+        tracing.end_span(call, outcome)
+
+    return outcome
+
+
+def drain(events: Events[T]) -> T:
+    """Return the last value of ``events``, for a client that can't be sent the rest."""
+    while True:
+        try:
+            next(events)
+        except StopIteration as end:
+            value: T = end.value
+            return value
+
+
+def _acquire_permit(call: Call) -> Release:
+    permits, release = call.runtime.permits, None
+
+    if call.message.method in (None, "notifications/cancelled"):
+        release = permits.acquire("reserved", _RESERVED_PERMITS)
+
+    release = release or permits.acquire("calls", call.runtime.concurrency.process)
+
+    if release is None:
+        raise failure("busy")
+
+    return release
+
+
+def _run_in_worker(call: Call, release: Release) -> Events[Outcome]:
+    """Return or raise what the worker does, unless the call's signal fires first."""
+    call.cleanups.append(release)
+    job: Job = partial(copy_context().run, _work, call)
+
+    try:
+        if call.state.settings.inline:
+            job()
+        elif not switch_to(job):
+            call.finish()
+            raise failure("busy")
+
+        if not call.done or call.outbox:
+            yield from _wait(call)
     finally:
-        # The waiter may have been killed, and nobody would learn of a commit.
-        if not work.done:
+        # If the supervisor was killed, nobody would learn of a commit.
+        if not call.done:
             call.signal.cancel()
 
-    return work.result()
+    if isinstance(call.error, Exception | KeyboardInterrupt):
+        raise call.error
+
+    # 'sys.exit()' in a hook, for example, ends the worker but not the supervisor.
+    if call.error is not None or call.outcome is None:
+        raise RuntimeError("The request was interrupted.") from call.error
+
+    return call.outcome
 
 
-def _wait(work: _Work[T], call: Call) -> Iterator[bytes | None]:
-    signal, wakeup = call.signal, call.wakeup
-    quiet_until = monotonic() + QUIET_SECONDS
-    watch(signal, wakeup.set)
+def _work(call: Call) -> None:
+    try:
+        detach()
 
-    while True:
-        if not work.done:
-            wakeup.wait(min(signal.remaining or 0, _GLANCE_SECONDS))
+        if call.span is None:
+            call.outcome = call.client.run(call)
+        else:
+            with tracing.use_span(call.span):
+                call.outcome = call.client.run(call)
+    except BaseException as error:
+        call.error = error
 
-        # Read before the outbox, so that no notification is left behind.
-        done = work.done
-        messages = call.outbox.drain() if call.outbox else ()
-
-        if not done:
-            if call.is_abandoned():
-                signal.cancel()
-
-            signal.check()
-
-        if messages or (not done and monotonic() >= quiet_until):
-            work.mind_deadline()
-            yield from messages or (None,)
-            quiet_until = monotonic() + QUIET_SECONDS
-
-        if done:
-            return
+        if call.signal.cancelled:  # The supervisor may have replied already.
+            logger.exception(
+                "A request failed after its call was stopped (correlation id %s).",
+                call.correlation_id,
+            )
+    finally:
+        call.finish()
 
 
-class _Work(Generic[T]):
-    done = False
-    _value: T
-    _error: BaseException | None = None
-    _minder: Event | None = None
+def _wait(call: Call) -> Iterator[bytes | None]:
+    """Yield notifications and keep-alives until the worker ends or the signal fires."""
+    signal, keep_alive_at = call.signal, monotonic() + KEEP_ALIVE_SECONDS
+    watch(signal, call.wakeup.set)
+    timer = None
 
-    def __init__(self, job: Callable[[], T], call: Call) -> None:
-        self._job = job
-        self._call = call
-        self._variables = copy_context()
+    try:
+        while True:
+            if not call.done:
+                call.wakeup.wait(min(signal.remaining or 0, _POLL_SECONDS))
 
-    def start(self) -> None:
-        try:
-            give_way(self.run)
-        except RuntimeError:
-            logger.exception("The system has no thread to give.")
-            self._error = failure("busy")
-            self._finish()
+            # Read before the outbox, so that no notification is left behind.
+            done = call.done
+            messages = call.outbox.drain() if call.outbox else ()
 
-    def run(self) -> None:
-        try:
-            self._variables.run(detach)
-            self._value = self._variables.run(self._job)
-        except BaseException as e:
-            self._error = e
+            if not done:
+                # Only a modern client cancels by closing its connection.
+                if call.message.modern and call.client.is_disconnected():
+                    signal.cancel()
 
-            if self._call.signal.cancelled:  # There may be nobody left to raise it to.
-                logger.exception(
-                    "A request failed after its call was stopped (correlation id %s).",
-                    self._call.correlation_id,
-                )
-        finally:
-            self._finish()
+                signal.check()
 
-    def result(self) -> T:
-        if isinstance(self._error, Exception | KeyboardInterrupt):
-            raise self._error
+            if messages or (not done and monotonic() >= keep_alive_at):
+                if timer is None and not done:
+                    spawn(partial(_enforce_deadline, call, signal, timer := Event()))
 
-        # 'sys.exit()' in a hook, say, is the worker's end and not the waiter's.
-        if self._error is not None:
-            raise RuntimeError("The request was broken off.") from self._error
+                yield from messages or (None,)
+                keep_alive_at = monotonic() + KEEP_ALIVE_SECONDS
 
-        return self._value
+            if done:
+                return
+    finally:
+        if timer is not None:
+            timer.set()
 
-    def mind_deadline(self) -> None:
-        """Fire the signal on time even if the caller is stuck writing to its client."""
-        if self._minder is None and not self.done:
-            self._minder = Event()
-            spawn(self._mind)
 
-    def _mind(self) -> None:
-        assert self._minder is not None
-        signal = self._call.signal
+def _enforce_deadline(call: Call, signal: Signal, stop: Event) -> None:
+    """Fire the signal on time even if the supervisor is stuck writing to its client."""
+    watch(signal, stop.set)
 
-        while not self.done and (remaining := signal.remaining):
-            self._minder.wait(remaining)
+    while signal is call.signal and not call.done:
+        if not (remaining := signal.remaining):
+            return signal.cancel()
 
-        if not self.done:
-            signal.cancel()
+        stop.wait(remaining)
 
-    def _finish(self) -> None:
-        self._call.end()
-        self.done = True
-        self._call.wakeup.set()
 
-        if self._minder is not None:
-            self._minder.set()
+def _ask_and_rerun(call: Call, needed: InputRequired) -> Events[Reply | Subscription]:
+    """Put a handler's questions to a legacy client, and run it again with the answers.
+
+    Nothing runs while the client is awaited, so no permit or connection is held.
+    """
+    with cancellable_by_client(call):
+        for _ in range(_MAX_ROUNDS):
+            answers = yield from ask_legacy_client(call, needed.requests)
+            call.restart(needed.answers | answers)
+            outcome = yield from _run_in_worker(call, _acquire_permit(call))
+
+            if not isinstance(outcome, InputRequired):
+                return outcome
+
+            needed = outcome
+
+    raise ToolError(f"The call still lacks answers after {_MAX_ROUNDS} rounds.")
+
+
+def _recheck(call: Call, changes: Subscription) -> Subscription:
+    """Run a subscriber's request again, and return the changes that it may hear of."""
+    seconds = call.state.settings.timeout_ms / 1000
+    release = call.runtime.rechecks.get().acquire(call.waiting, seconds)
+    handler = partial(keep_readable, changes)
+    check = Call(call.client, call.message, handler, call.correlation_id)
+    forget = watch(call.waiting, check.signal.cancel)
+
+    try:
+        outcome = drain(_run_in_worker(check, release))
+    finally:
+        forget()
+
+    if isinstance(outcome, Subscription):
+        return outcome
+
+    code = outcome.code if isinstance(outcome, Reply) else None
+    raise ToolError("The subscription was refused.", code or "access_denied")

@@ -1,4 +1,4 @@
-"""The app's ordinary views, as callers of the same collections and rules."""
+"""Lets the app's ordinary views use the same collections and rules."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from flask import Response, jsonify, request
 
-from ..cancellation import Signal
+from ..concurrency import Signal
 from ..context import CONTEXT_KEY, Context, Transport
 from ..errors import DEFAULT_TEXTS, ConfigurationError, ToolError, new_correlation_id
 from .state import State
@@ -26,19 +26,19 @@ _STATUSES = {
 
 
 def view_context(state: State) -> Context:
-    """The running call's context; or else one for whoever the app's login finds."""
+    """Return the running call's context, or else one for the logged-in user."""
     ctx: Context | None = request.environ.get(CONTEXT_KEY)
-    return ctx or Context(state.runtime.callers.from_request(), _Browser(), state)
+    return ctx or Context(state.runtime.callers.from_request(), _ViewPeer(), state)
 
 
 def error_response(error: ToolError) -> tuple[Response, int]:
-    """What a ``ToolError`` becomes in a view that doesn't catch it."""
+    """The error handler for a ``ToolError`` that a view doesn't catch."""
     text = DEFAULT_TEXTS["internal"] if error.code == "internal" else error.message
     return jsonify(code=error.code, message=text), _STATUSES.get(error.code, 400)
 
 
-class _Browser:
-    """A peer that speaks no MCP: it hears no reports, and can't be asked."""
+class _ViewPeer:
+    """Stands in for a call. It drops progress and logs, and can't ask questions."""
 
     transport: Transport = "http"
     request_id = None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from math import inf
 from time import monotonic
 
-from ..concurrency import PerProcess, native_lock
+from ..concurrency import Permits, PerProcess, native_lock
 from ..settings import Settings
 from .base import Listener
 from .listeners import Listeners
@@ -17,7 +17,7 @@ _FEW_RECORDS = 64
 
 class MemoryStore:
     def __init__(self, settings: Settings) -> None:
-        self._permits = PerProcess(_Permits)
+        self._permits = Permits()
         self._listeners = PerProcess(Listeners)
         self._rate_limit = None
 
@@ -33,7 +33,7 @@ class MemoryStore:
             self._rate_limit = RateLimit(settings.rate_limit)
 
     def acquire(self, bucket: str, limit: int) -> Callable[[], None] | None:
-        return self._permits.get().take(bucket, limit)
+        return self._permits.acquire(bucket, limit)
 
     def throttle(self, bucket: str) -> float | None:
         return self._rate_limit.hit(bucket) if self._rate_limit else None
@@ -69,37 +69,3 @@ class MemoryStore:
 
     def subscribe(self, topic: str, listener: Listener) -> Callable[[], None]:
         return self._listeners.get().add(topic, listener)
-
-
-class _Permits:
-    """How many permits each bucket has out. A bucket with none has no entry."""
-
-    __slots__ = ("_lock", "_taken")
-
-    def __init__(self) -> None:
-        self._lock = native_lock()
-        self._taken: dict[str, int] = {}
-
-    def take(self, bucket: str, limit: int) -> Callable[[], None] | None:
-        lock, taken = self._lock, self._taken
-
-        with lock:
-            count = taken.get(bucket, 0)
-
-            if count >= limit:
-                return None
-
-            taken[bucket] = count + 1
-
-        held = True
-
-        def release() -> None:
-            nonlocal held
-
-            with lock:
-                if held and (others := taken.pop(bucket) - 1):
-                    taken[bucket] = others
-
-                held = False
-
-        return release

@@ -1,1 +1,1 @@
-"""The ways in. Each establishes who calls, then hands over to the protocol."""
+"""The ways in. Each turns its input into a ``Message`` and a ``Client``."""

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 @contextmanager
 def claim_stdout() -> Iterator[BinaryIO]:
-    """Give the real output, and send all else that is written to it to stderr."""
+    """Yield the real output, and send all else that is written to it to stderr."""
     stdout = sys.stdout
     stdout.flush()
 
@@ -35,7 +35,7 @@ def claim_stdout() -> Iterator[BinaryIO]:
 
 @contextmanager
 def claim_stdin() -> Iterator[BinaryIO]:
-    """Give the real input, and leave none for a child process to swallow."""
+    """Yield the real input, and leave none for a child process to swallow."""
     if sys.stdin is not sys.__stdin__:
         yield sys.stdin.buffer
         return

@@ -1,189 +1,148 @@
-"""Streamable HTTP: the WSGI middleware that supervises the MCP path, and no other."""
+"""Streamable HTTP: WSGI middleware that serves the MCP path and passes the rest on."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from http import HTTPStatus
 
-from mcp_types import INTERNAL_ERROR, INVALID_REQUEST
 from werkzeug.exceptions import NotFound
 from werkzeug.wsgi import get_content_length
 
-from ..auth.callers import Callers, Unauthenticated
+from ..auth.callers import Unauthenticated
 from ..concurrency import in_greenlet
-from ..context import Identity
+from ..context import Identity, Principal
 from ..errors import ToolError
-from ..protocol.messages import RPCError, too_large
-from ..server.dispatch import Exchange, drain
-from ..server.flask_request import Action, Environ, Identify, visit
-from ..server.intake import receive, refuse_at_once
-from ..server.methods import Next
-from ..server.replies import Reply
-from ..server.state import State
-from ..server.turn import Client, Turn
+from ..protocol.messages import Message, parse_message, too_large
+from ..protocol.replies import Reply, error_reply
+from ..protocol.revisions import HTTP_VERSIONS
+from ..protocol.rpc_errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError
+from ..server.call import Call, Client, Handler, Outcome
+from ..server.flask_request import run_flask_request
+from ..server.methods import dispatch
+from ..server.session_methods import end_session, open_session_stream
+from ..server.state import FEATURES, State
+from ..server.supervisor import drain, supervise
 from ..settings import MAX_MESSAGE_BYTES
-from .authority import AUTHORITY_KEY, Authority
-from .origins import cors_headers, preflight_headers
-from .responses import (
-    EventStream,
-    StartResponse,
-    send,
-    send_stream,
-    then_discard,
-    with_cors,
-)
-from .sockets import has_hung_up
+from ..subrequest import Environ, StartResponse
+from .event_stream import EventStream
+from .origins import check_origin
+from .sockets import discard_body_after, is_disconnected
 
+#: The environ key under which the test client puts a ``TestCaller``.
+TEST_CALLER_KEY = "questpie_mcp.test_caller"
+
+_HANDLERS: dict[str, Handler] = {"GET": open_session_stream, "DELETE": end_session}
 _ALLOW = [("Allow", "GET, POST, DELETE, OPTIONS")]
+_WITHOUT_STORE = FEATURES - {"subscriptions"}
 
 
-class Supervisor:
+@dataclass(frozen=True)
+class TestCaller:
+    """No header becomes one of these, so nothing from the network can pass as one."""
+
+    principal: Principal | None
+
+
+class MCPMiddleware:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._settings = state.settings
         path = state.settings.url_path.rstrip("/")
         self._paths = (path, f"{path}/")
 
     def __call__(
-        self, environ: Environ, start_response: Callable[..., Any]
+        self, environ: Environ, start_response: StartResponse
     ) -> Iterable[bytes]:
+        state = self._state
+
         if environ.get("PATH_INFO", "") not in self._paths:
-            return self._state.wsgi_app(environ, start_response)
+            return state.wsgi_app(environ, start_response)
 
-        if not (self._settings.http or _stated_authority(environ)):
+        settings, method = state.settings, environ["REQUEST_METHOD"]
+
+        if not (settings.http or isinstance(environ.get(TEST_CALLER_KEY), TestCaller)):
             return NotFound()(environ, start_response)
-
-        method = environ["REQUEST_METHOD"]
 
         try:
             if "HTTP_ORIGIN" in environ:
-                start_response = self._for_origin(environ, start_response)
+                start_response = check_origin(environ, start_response, settings)
 
             if method == "OPTIONS":
-                return send(Reply(status=204, headers=_ALLOW), start_response)
+                return _send(Reply(status=204, headers=_ALLOW), start_response)
 
-            body = _read_body(environ) if method not in ("GET", "DELETE") else None
+            body = None if method in _HANDLERS else _read_body(environ)
         except RPCError as error:
-            chunks = send(refuse_at_once(error, self._settings), start_response)
+            chunks = _send(error_reply(error, Message(), settings), start_response)
 
             if method == "HEAD":
                 return []
 
-            return then_discard(chunks, environ) if error.status == 413 else chunks
-
-        return self._serve(environ, body, start_response)
-
-    def _for_origin(self, environ: Environ, start: StartResponse) -> StartResponse:
-        """How to start the response to a web page. Raises if it may not call."""
-        origin, host = environ["HTTP_ORIGIN"].strip(), environ.get("HTTP_HOST", "")
-        cors = cors_headers(origin, host.strip(), self._settings)
-
-        if cors is None:
-            raise RPCError(
-                INVALID_REQUEST,
-                "This origin may not call the server (MCP_ALLOWED_ORIGINS).",
-                "access_denied",
-                status=403,
+            return (
+                discard_body_after(chunks, environ) if error.status == 413 else chunks
             )
 
-        if cors and environ["REQUEST_METHOD"] == "OPTIONS":
-            asked = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
-            cors += preflight_headers(asked)
+        client = HTTPClient(state, environ)
+        message = parse_message(body, settings.max_value_nodes, client.header)
+        handler = dispatch if message.error else _HANDLERS.get(method, dispatch)
+        return _respond(Call(client, message, handler), environ, start_response)
 
-        return with_cors(start, cors) if cors else start
 
-    def _serve(
-        self, environ: Environ, body: bytes | None, start_response: StartResponse
-    ) -> Iterable[bytes]:
-        state, runtime = self._state, self._state.runtime
-        client = Client(
-            "http",
-            runtime.signer,
-            streams="text/event-stream" in environ.get("HTTP_ACCEPT", "").lower(),
-            meets=self._settings.storage_uri is not None,
-            waits=bool(environ.get("wsgi.multithread")) or in_greenlet(),
-            headers=partial(_header, environ),
-            has_gone=partial(has_hung_up, environ),
-        )
-        message, error = receive(body, self._settings, client.headers)
-        action: Action
+class HTTPClient(Client):
+    """The sender of one HTTP request."""
 
-        if error is not None:  # Whoever is not let in hears that first.
-            action = partial(_reject, error)
-        elif body is not None:
-            action = runtime.server.answer
-        elif environ["REQUEST_METHOD"] == "GET":
-            action = runtime.server.open_session_stream
-        else:
-            action = runtime.server.end_session
+    transport = "http"
+    versions = HTTP_VERSIONS
+    _principal: Principal | None = None
 
-        identify = self._identifier(environ, runtime.callers)
-        enter = partial(visit, state, environ, body or b"", identify)
-        exchange = Exchange(state, message, client, enter, action)
-        events = exchange.events()
+    def __init__(self, state: State, environ: Environ) -> None:
+        self.state = state
+        self.signer = state.runtime.signer
+        self.header = partial(_get_header, environ)
+        self.can_stream = "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
+        self.can_wait = bool(environ.get("wsgi.multithread")) or in_greenlet()
+        self.shares_store = state.settings.storage_uri is not None
+        self.features = FEATURES if self.shares_store else _WITHOUT_STORE
+        self._environ = environ
 
-        try:
-            first = next(events)
-        except StopIteration as end:
-            reply = end.value
-        else:
-            if client.streams:
-                stream = EventStream(exchange, events, first, environ)
-                return send_stream(stream, start_response)
-
-            reply = drain(events)
-
-        if exchange.crash is not None:
-            raise exchange.crash
-
-        return send(reply, start_response)
-
-    def _identifier(self, environ: Environ, callers: Callers) -> Identify | None:
-        """How the caller is known before the app's hooks run, if it is."""
-        if AUTHORITY_KEY in environ:
-            authority = _stated_authority(environ)
-
-            if authority is not None and authority.principal is not None:
-                return partial(authority.identify, self._state)
+        if isinstance(caller := environ.get(TEST_CALLER_KEY), TestCaller):
+            self._principal = caller.principal
 
         scheme, *token = environ.get("HTTP_AUTHORIZATION", "").split(None, 1) or [""]
+        self._token = "".join(token).strip()
+        self.has_credentials = self._principal is not None or (
+            scheme.lower() == "bearer" and state.runtime.callers.checks_tokens
+        )
 
-        if scheme.lower() == "bearer" and callers.checks_tokens:
-            return partial(_from_token, callers, "".join(token).strip())
+    def run(self, call: Call) -> Outcome:
+        return run_flask_request(call, self._environ)
 
-        return None
+    def authenticate(self, call: Call) -> Identity:
+        if self._principal is not None:
+            return call.runtime.callers.from_principal(self._principal)
 
+        try:
+            return call.runtime.callers.from_token(self._token)
+        except ToolError as error:
+            if error.code != "busy":
+                raise Unauthenticated(bad_token=True) from error
 
-def _from_token(callers: Callers, token: str, turn: Turn) -> Identity:
-    try:
-        return callers.from_token(token)
-    except ToolError as error:
-        if error.code != "busy":
-            raise Unauthenticated(bad_token=True) from error
+            # The token may be good, so the client must not throw it away.
+            raise RPCError(
+                INTERNAL_ERROR,
+                error.message,
+                "busy",
+                status=503,
+                headers=[("Retry-After", "5")],
+            ) from error
 
-        # The token may be good, so the client must not throw it away.
-        raise RPCError(
-            INTERNAL_ERROR,
-            error.message,
-            "busy",
-            status=503,
-            headers=[("Retry-After", "5")],
-        ) from error
-
-
-def _stated_authority(environ: Environ) -> Authority | None:
-    authority = environ.get(AUTHORITY_KEY)
-    return authority if isinstance(authority, Authority) else None
+    def is_disconnected(self) -> bool:
+        return is_disconnected(self._environ)
 
 
-def _header(environ: Environ, name: str) -> str | None:
+def _get_header(environ: Environ, name: str) -> str | None:
     value: str | None = environ.get("HTTP_" + name.upper().replace("-", "_"))
     return value and value.strip(" \t")
-
-
-def _reject(error: RPCError, turn: Turn) -> Next:
-    return turn.fail(error)
 
 
 def _read_body(environ: Environ) -> bytes:
@@ -192,7 +151,7 @@ def _read_body(environ: Environ) -> bytes:
             INVALID_REQUEST, "Send MCP messages with POST.", status=405, headers=_ALLOW
         )
 
-    # This is also what keeps another site's form from spending a visitor's cookie.
+    # This is also what keeps another site's form from using a visitor's cookie.
     media_type = environ.get("CONTENT_TYPE", "").partition(";")[0]
 
     if media_type.strip().lower() != "application/json":
@@ -216,3 +175,39 @@ def _read_body(environ: Environ) -> bytes:
         raise too_large()
 
     return body
+
+
+def _respond(
+    call: Call, environ: Environ, start_response: StartResponse
+) -> Iterable[bytes]:
+    """Send the reply as JSON, or as an event stream if something comes before it."""
+    events = supervise(call)
+
+    try:
+        first = next(events)
+    except StopIteration as end:
+        reply = end.value
+    else:
+        if call.client.can_stream:
+            return EventStream(call, events, first, environ, start_response)
+
+        reply = drain(events)
+
+    if call.crash is not None:
+        raise call.crash
+
+    return _send(reply, start_response)
+
+
+def _send(reply: Reply, start_response: StartResponse) -> list[bytes]:
+    if reply.http_response is not None:
+        status, headers, body = reply.http_response
+    else:
+        status, body = f"{reply.status} {HTTPStatus(reply.status).phrase}", reply.body
+        headers = [*reply.headers, ("Content-Type", "application/json")]
+
+        if reply.status != 204:
+            headers.append(("Content-Length", str(len(body))))
+
+    start_response(status, headers)
+    return [body]

@@ -5,16 +5,46 @@ from __future__ import annotations
 import re
 from urllib.parse import urlsplit
 
-from ..server.methods import SESSION_HEADER
+from ..protocol.revisions import SESSION_HEADER
+from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
 from ..settings import LOOPBACK_HOSTS, Settings, origin_of
+from ..subrequest import Environ, Headers, StartResponse
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 
 
-def cors_headers(
-    origin: str, host: str, settings: Settings
-) -> list[tuple[str, str]] | None:
-    """The headers that an origin's reply needs, or ``None`` if it may not call.
+def check_origin(
+    environ: Environ, start_response: StartResponse, settings: Settings
+) -> StartResponse:
+    """Raise if a web page may not call. Return ``start_response``, with CORS added."""
+    origin, host = environ["HTTP_ORIGIN"].strip(), environ.get("HTTP_HOST", "").strip()
+    cors = _cors_headers(origin, host, settings)
+
+    if cors is None:
+        raise RPCError(
+            INVALID_REQUEST,
+            "This origin may not call the server (MCP_ALLOWED_ORIGINS).",
+            "access_denied",
+            status=403,
+        )
+
+    if not cors:
+        return start_response
+
+    if environ["REQUEST_METHOD"] == "OPTIONS":
+        requested = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
+        cors += _preflight_headers(requested)
+
+    def start_with_cors(status: str, headers: Headers) -> object:
+        # A browser refuses repeated CORS headers, and the app may have set its own.
+        others = [h for h in headers if not h[0].lower().startswith("access-control-")]
+        return start_response(status, others + cors)
+
+    return start_with_cors
+
+
+def _cors_headers(origin: str, host: str, settings: Settings) -> Headers | None:
+    """Return the CORS headers for an origin, or ``None`` if it may not call.
 
     An origin that matches ``Host`` proves nothing: under DNS rebinding, both are the
     attacker's. Credentials are never allowed, so other origins must bring a token.
@@ -36,7 +66,7 @@ def cors_headers(
     return [] if is_own or hostnames <= LOOPBACK_HOSTS else None
 
 
-def preflight_headers(requested: str) -> list[tuple[str, str]]:
+def _preflight_headers(requested: str) -> Headers:
     # Tools name headers of their own, so no fixed list would do.
     return [
         ("Access-Control-Allow-Methods", "GET, POST, DELETE"),

@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import BinaryIO
 
-import gevent
-
 from ..concurrency import Event, is_patched
 from ..errors import ToolError, failure
-from ..protocol.messages import Message
-from ..server.dispatch import Events, Exchange
-from ..server.intake import receive, refuse_at_once
-from ..server.replies import Reply
+from ..protocol.messages import Message, parse_message
+from ..protocol.replies import Reply, error_reply
+from ..server.call import Call, Client
+from ..server.methods import dispatch
+from ..server.session_methods import open_session_stream
+from ..server.supervisor import Events, supervise
 from ..settings import MAX_MESSAGE_BYTES
 from ..workers import spawn
-from .inprocess import Connection
 
-# What follows these on the input counts on their having taken effect.
+# These must take effect before the next line is read.
 _IN_ORDER = (
     None,
     "initialize",
@@ -32,43 +31,49 @@ _BOM_AND_SPACE = b"\xef\xbb\xbf \t\r\n"
 
 
 class StdioServer:
-    def __init__(self, connection: Connection, output: BinaryIO) -> None:
-        self._connection = connection
-        self._state = state = connection.state
+    def __init__(self, client: Client, output: BinaryIO) -> None:
+        self._client = client
+        self._state = state = client.state
         self._output = output
         self._writing = threading.Lock()
-        self._running: set[Exchange] = set()
+        self._running: set[Call] = set()
         self._ended = Event()
-        self._session_stream: Exchange | None = None
+        self._session_stream: Call | None = None
         # Replies wait for a client that doesn't read, and so hold no permit.
-        self._most = 2 * state.runtime.concurrency.process + state.settings.max_streams
+        self._max_calls = (
+            2 * state.runtime.concurrency.process + state.settings.max_streams
+        )
         state.serves_stdio = True
 
     def serve(self, source: BinaryIO) -> None:
-        """Answer every line, and return once the input has ended and all is said."""
+        """Answer every line, and return when the input and all calls have ended."""
         for line in _lines(source):
             self._receive(line)
 
-        for exchange in list(self._running):
-            exchange.stop_waiting()
+        for call in list(self._running):
+            call.waiting.cancel()
 
         while self._running:
             self._ended.wait(60)
 
     def _receive(self, line: bytes) -> None:
         settings = self._state.settings
-        error: ToolError | None
-        message, error = receive(line, settings)
+        message = parse_message(line, settings.max_value_nodes)
+        error: ToolError | None = message.error
 
-        if error is None and message.is_request and len(self._running) >= self._most:
+        if (
+            error is None
+            and message.is_request
+            and len(self._running) >= self._max_calls
+        ):
             error = failure("busy")
 
         if error is not None:
-            self._write(refuse_at_once(error, settings, message).body)
+            self._write(error_reply(error, message, settings).body)
             return
 
         if message.id is not None:
-            self._start(self._connection.exchange(message, line))
+            self._start(Call(self._client, message, dispatch))
         elif message.method == "notifications/cancelled":
             self._cancel(message.params.get("requestId"))
 
@@ -79,50 +84,48 @@ class StdioServer:
             self._open_session_stream(renew=message.method == "initialize")
 
     def _cancel(self, id: object) -> None:
-        for exchange in list(self._running):
-            if id is not None and exchange.message.request_id == id:
-                exchange.cancel()
+        for call in list(self._running):
+            if id is not None and call.message.request_id == id:
+                call.cancel()
 
     def _open_session_stream(self, *, renew: bool) -> None:
-        """A legacy client hears of changes without asking for a stream."""
+        """A legacy client is notified of changes without asking for a stream."""
         if self._session_stream in self._running:
             if not renew:
                 return
 
             self._session_stream.cancel()
 
-        action = self._state.runtime.server.open_session_stream
-        message = Message(None, None, {}, {})
-        self._session_stream = self._connection.exchange(message, b"", action)
+        self._session_stream = Call(self._client, Message(), open_session_stream)
         self._start(self._session_stream)
 
-    def _start(self, exchange: Exchange) -> None:
-        events = exchange.events()
-        self._running.add(exchange)
+    def _start(self, call: Call) -> None:
+        events = supervise(call)
+        self._running.add(call)
 
-        if exchange.message.method not in _IN_ORDER or self._step(exchange, events):
-            spawn(partial(self._pump, exchange, events))
+        if call.message.method not in _IN_ORDER or self._step(call, events):
+            spawn(partial(self._pump, call, events))
 
-    def _pump(self, exchange: Exchange, events: Events[Reply]) -> None:
-        while self._step(exchange, events):
+    def _pump(self, call: Call, events: Events[Reply]) -> None:
+        while self._step(call, events):
             pass
 
-    def _step(self, exchange: Exchange, events: Events[Reply]) -> bool:
-        """Pass on one event. Gives whether there are more."""
+    def _step(self, call: Call, events: Events[Reply]) -> bool:
+        """Pass on one event. Return whether there are more."""
         more = False
 
         try:
             try:
                 event, more = next(events), True
             except StopIteration as end:
-                event = end.value.body if exchange.message.is_request else None
+                event = end.value.body if call.message.is_request else None
 
             # A client that cancels has stopped listening for that request.
-            if event and not exchange.cancelled:
+            if event and not call.cancelled:
                 self._write(event)
         finally:
             if not more:
-                self._running.discard(exchange)
+                self._running.discard(call)
                 self._ended.set()
 
         return more
@@ -133,16 +136,18 @@ class StdioServer:
                 self._output.write(message + b"\n")
                 self._output.flush()
         except OSError:  # The client has gone.
-            for exchange in list(self._running):
-                exchange.cancel()
+            for call in list(self._running):
+                call.cancel()
 
 
 def _lines(source: BinaryIO) -> Iterator[bytes]:
-    """Each line that isn't blank. Of one that is too long, just enough to show that."""
+    """Yield each line that isn't blank. One that is too long is cut past the limit."""
     limit = MAX_MESSAGE_BYTES + len(b"\r\n")
     read = partial(source.readline, limit)
 
     if is_patched():  # A blocking read would stop every greenlet.
+        import gevent
+
         read = partial(gevent.get_hub().threadpool.apply, read)
 
     while line := read():

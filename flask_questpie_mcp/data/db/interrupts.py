@@ -15,8 +15,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine
 from sqlalchemy.pool import StaticPool
 
-from ...cancellation import Signal, watch
-from ...concurrency import Event, is_patched
+from ...concurrency import Event, Signal, is_patched, watch
 from ...errors import logger
 from ...workers import spawn
 

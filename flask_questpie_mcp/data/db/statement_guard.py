@@ -14,7 +14,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, RollbackToSavepointClause, event
 from sqlalchemy.pool import Pool
 
-from ...cancellation import Signal
+from ...concurrency import Signal
 from .interrupts import Watch, end_watch, end_watch_at_checkin, get_watch
 
 _current: ContextVar[StatementGuard | None] = ContextVar("guard", default=None)

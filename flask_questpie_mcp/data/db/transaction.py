@@ -18,8 +18,8 @@ from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 
-from ...cancellation import Deadline
 from ...compat import conditional_engine_events
+from ...concurrency import Deadline
 from ...errors import ConfigurationError, logger
 from . import statement_guard
 from .error_codes import public_failure

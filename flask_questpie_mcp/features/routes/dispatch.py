@@ -3,33 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
-from flask import (
-    Flask,
-    Response,
-    got_request_exception,
-    request,
-    request_finished,
-    request_started,
-)
+from flask import Flask, Request, Response, after_this_request, request
 from werkzeug.exceptions import MethodNotAllowed
 from werkzeug.routing import RequestRedirect, Rule
-from werkzeug.test import run_wsgi_app
-from werkzeug.wsgi import ClosingIterator
 
 from ...auth.callers import enter_inner_request
-from ...cancellation import Deadline
+from ...concurrency import Deadline
 from ...context import Context
 from ...data.db.sessions import Database
 from ...errors import ToolError, failure
+from ...subrequest import Environ, SkipHooks, Subrequest
 from .csrf import vouch_for_request
 from .hints import warn_of_login
 from .logins import is_login, on_refusal
 
-_VISIT_KEY = "questpie_mcp.route"
+_ROUTE_KEY = "questpie_mcp.route"
 
 #: Well over any output budget, since indentation and HTML don't count against that.
 _MAX_REPLY_BYTES = 16 << 20
@@ -37,18 +28,8 @@ _MAX_REPLY_BYTES = 16 << 20
 Hook = Callable[[Context], object]
 
 
-class Misrouted(BaseException):
-    """The path leads somewhere else. No error handler of the app's may catch this."""
-
-
-@dataclass
-class _Visit:
-    rule: Rule
-    ctx: Context
-    hooks: Sequence[Hook]
-    #: What the view raised, if no error handler took it.
-    error: Exception | None = None
-    needs_login: bool = False
+class Misrouted(SkipHooks):
+    """The path leads to another view than the tool's."""
 
 
 class Dispatcher:
@@ -56,89 +37,90 @@ class Dispatcher:
         self.app = app
         self._database = database
         self._hooks = hooks
-        # Signals, because the app has served by now and can be given no more hooks.
-        request_started.connect(_enter, app)
-        request_finished.connect(_note_reply, app)
-        got_request_exception.connect(_note_error, app)
-        on_refusal(app, _note_refusal)
+        on_refusal(app, _record_refusal)
 
-    def send(
-        self, name: str, environ: dict[str, Any], rule: Rule, ctx: Context
-    ) -> Response:
-        """The view's whole reply. Raises what the view raised and nothing handled."""
-        visit = environ[_VISIT_KEY] = _Visit(rule, ctx, self._hooks)
-        error: BaseException | None = None
+    def send(self, name: str, environ: Environ, rule: Rule, ctx: Context) -> Response:
+        """Return the view's response. Raise what it raised and no handler took."""
+        route = environ[_ROUTE_KEY] = _RouteCall(self.app, rule, ctx, self._hooks)
+        sent = Subrequest(route.before_hooks, route.check_body)
+        # The class's method, because middleware has already seen this environ.
+        wsgi_app = type(self.app).wsgi_app.__get__(self.app)
 
         with self._database.set_aside():
-            # Flask would otherwise share the outer request's 'g', and its session.
-            app_context = self.app.app_context()
-            app_context.push()
-
-            try:
-                response = self._run(environ, ctx)
-            except BaseException as e:
-                error = e
-                raise
-            finally:
-                app_context.pop(error or visit.error)
+            sent.send(self.app, wsgi_app, environ)
 
         ctx.signal.check()
 
-        if visit.error is not None:
-            raise visit.error
+        if sent.error is not None:
+            raise sent.error
 
-        if visit.needs_login or response.status_code == 401:
+        response = Response(bytes(sent.body), sent.status, sent.headers)
+        response.headers.remove("Set-Cookie")
+        needs_login = route.needs_login(response)
+
+        if needs_login or response.status_code == 401:
             warn_of_login(name, ctx)
 
-        if visit.needs_login:
+        if needs_login:
             raise failure("access_denied")
 
         return response
 
-    def _run(self, environ: dict[str, Any], ctx: Context) -> Response:
-        # The class's method, since middleware has done its work on this environ.
-        wsgi_app = type(self.app).wsgi_app.__get__(self.app)
-        chunks, status, headers = run_wsgi_app(wsgi_app, environ)
-        body = bytearray()
 
-        with closing(ClosingIterator(chunks)):
-            for chunk in chunks:
-                ctx.signal.check()
-                body += chunk
+@dataclass
+class _RouteCall:
+    app: Flask
+    rule: Rule
+    ctx: Context
+    hooks: Sequence[Hook]
+    #: Whether Flask-Login refused the request.
+    refused: bool = False
+    _request: Request = field(init=False)
 
-                if len(body) > _MAX_REPLY_BYTES:
-                    raise ToolError(
-                        "The route's reply is far over MCP_MAX_OUTPUT_BYTES. Ask for"
-                        " less.",
-                        "output_too_large",
-                    )
+    def before_hooks(self, request: Request) -> None:
+        self._request = request
+        error = request.routing_exception
 
-        headers.remove("Set-Cookie")
-        return Response(bytes(body), status, headers)
-
-
-def _visit() -> _Visit | None:
-    visit: _Visit | None = request.environ.get(_VISIT_KEY)
-    return visit
-
-
-def _enter(app: Flask, **extra: Any) -> None:
-    if (visit := _visit()) is None:
-        return
-
-    # With no rule no view runs, and the app answers as its converters decided.
-    if request.url_rule is None:
-        if isinstance(request.routing_exception, RequestRedirect | MethodNotAllowed):
+        # With no rule no view runs, and the app answers as its converters decided.
+        if request.url_rule is None:
+            if isinstance(error, RequestRedirect | MethodNotAllowed):
+                raise Misrouted
+        elif not _same_route(request.url_rule, self.rule):
             raise Misrouted
-    elif not _same_route(request.url_rule, visit.rule):
-        raise Misrouted
 
-    ctx = enter_inner_request(visit.ctx)
+        after_this_request(self._after_view)
+        ctx = enter_inner_request(self.ctx)
 
-    for hook in visit.hooks:
-        hook(ctx)
+        for hook in self.hooks:
+            hook(ctx)
 
-    vouch_for_request()
+        vouch_for_request()
+
+    def _after_view(self, response: Response) -> Response:
+        # The view may have stored data in a way that the commit guard doesn't see.
+        if not (
+            self._request.method in ("GET", "HEAD")
+            or response.status_code >= 400
+            or self.needs_login(response)
+        ):
+            cast(Deadline, self.ctx.signal).allow_commit()
+
+        return response
+
+    def needs_login(self, response: Response) -> bool:
+        return self.refused or (
+            300 <= response.status_code < 400
+            and is_login(self.app, self._request, response.location or "")
+        )
+
+    def check_body(self, body: bytearray) -> None:
+        self.ctx.signal.check()
+
+        if len(body) > _MAX_REPLY_BYTES:
+            raise ToolError(
+                "The route's reply is far over MCP_MAX_OUTPUT_BYTES. Ask for less.",
+                "output_too_large",
+            )
 
 
 def _same_route(a: Rule, b: Rule) -> bool:
@@ -146,23 +128,6 @@ def _same_route(a: Rule, b: Rule) -> bool:
     return a == b and a.endpoint == b.endpoint and a.defaults == b.defaults
 
 
-def _note_error(app: Flask, exception: Exception, **extra: Any) -> None:
-    if (visit := _visit()) is not None:
-        visit.error = exception
-
-
-def _note_reply(app: Flask, response: Response, **extra: Any) -> None:
-    if (visit := _visit()) is None or response.status_code >= 400:
-        return
-
-    if response.status_code >= 300:
-        visit.needs_login |= is_login(app, response.location or "")
-
-    # The view may have stored things by a way that the commit guard doesn't see.
-    if request.method not in ("GET", "HEAD") and not visit.needs_login:
-        cast(Deadline, visit.ctx.signal).allow_commit()
-
-
-def _note_refusal(app: Flask, **extra: Any) -> None:
-    if (visit := _visit()) is not None:
-        visit.needs_login = True
+def _record_refusal(app: Flask, **extra: Any) -> None:
+    if route := request.environ.get(_ROUTE_KEY):
+        route.refused = True

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from urllib.parse import unquote, urljoin, urlsplit
 
-from flask import Flask, request
+from flask import Flask, Request
 from werkzeug.exceptions import HTTPException
 
 from ...auth.login import manager_of
@@ -23,8 +23,8 @@ def on_refusal(app: Flask, receiver: Callable[..., object]) -> None:
         user_needs_refresh.connect(receiver, app)
 
 
-def is_login(app: Flask, location: str) -> bool:
-    """Whether a redirect from the current request leads to a login view."""
+def is_login(app: Flask, request: Request, location: str) -> bool:
+    """Whether a redirect from ``request`` leads to a login view."""
     target = urlsplit(urljoin(request.url, location))
     path = unquote(target.path).removeprefix(request.root_path)
     manager = manager_of(app)

@@ -11,9 +11,7 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import gevent
-
-from ...cancellation import Signal
+from ...concurrency import Signal
 from ...context import Principal
 from ...errors import ConfigurationError, logger
 from ...server.call import Call
@@ -23,7 +21,7 @@ Phase = Literal["discovery", "call"]
 
 @dataclass(frozen=True)
 class Grant:
-    """What an authorizer gives to allow one tool, once. Both fields are opaque."""
+    """What an authorizer returns to allow one tool, once. Both fields are opaque."""
 
     context: Any = field(repr=False)
     attribution: Any = field(default=None, repr=False)
@@ -73,8 +71,8 @@ class Workload:
     """A remote job, and the consumer's functions that decide for it.
 
     :param envelope: Whatever identifies the job. Only ``authorize`` sees it.
-    :param authorize: Gives a :class:`Grant` to allow a tool.
-    :param bind: Gives the :class:`Principal` that a grant runs as.
+    :param authorize: Returns a :class:`Grant` to allow a tool.
+    :param bind: Returns the :class:`Principal` that a grant runs as.
     :param audit: Gets every decision. If it raises, the tool is denied.
     :param handoff: Runs the tools that name a handoff, by calling ``invoke()``.
     :param concurrency_key: Workloads with equal keys share one limit.
@@ -92,8 +90,8 @@ class Workload:
             raise ConfigurationError("A Workload's 'concurrency_key' must be a string.")
 
 
-class Clearance:
-    """One workload's attempt at one tool, in one phase. Nothing outlives it."""
+class Authorization:
+    """Authorizes and audits one workload's use of one tool, in one phase."""
 
     def __init__(
         self, workload: Workload, tool: ToolFacts, phase: Phase, call: Call
@@ -105,12 +103,12 @@ class Clearance:
         self._grant: Grant | None = None
         self._decided = False
 
-    def establish(self) -> Principal | None:
+    def authenticate(self) -> Principal | None:
         """Authorize and bind. ``None`` is a denial, which has been audited."""
         workload, tool, signal = self._workload, self._tool, self._call.signal
         request = AuthorizationRequest(workload.envelope, self._phase, signal, tool)
         signal.check()
-        grant = self._consult("authorize", workload.authorize, request)
+        grant = self._call_hook("authorize", workload.authorize, request)
         signal.check()
 
         if not isinstance(grant, Grant):
@@ -118,7 +116,7 @@ class Clearance:
             return None
 
         self._grant = grant
-        principal = self._consult("bind", workload.bind, grant, tool)
+        principal = self._call_hook("bind", workload.bind, grant, tool)
         signal.check()
 
         if not isinstance(principal, Principal):
@@ -128,7 +126,7 @@ class Clearance:
         return principal
 
     def allow(self) -> bool:
-        """Audit that the rules and scopes allow. Gives whether that stands."""
+        """Audit that the rules and scopes allow. Return whether that stands."""
         if self._tool.handoff and not callable(self._workload.handoff):
             self.deny("handoff")
             return False
@@ -165,7 +163,7 @@ class Clearance:
             invocation.close()
 
         invocation.confirm()
-        return _finished(value)
+        return _require_synchronous(value)
 
     def _audit(
         self, decision: Literal["allowed", "denied"], reason: str | None
@@ -177,11 +175,11 @@ class Clearance:
 
         attribution = self._grant.attribution if self._grant else None
         event = AuditEvent(self._phase, self._tool.name, decision, reason, attribution)
-        return self._consult("audit", self._workload.audit, event) is not _FAILED
+        return self._call_hook("audit", self._workload.audit, event) is not _FAILED
 
-    def _consult(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
+    def _call_hook(self, name: str, function: Callable[..., Any], *args: Any) -> Any:
         try:
-            return _finished(function(*args))
+            return _require_synchronous(function(*args))
         except KeyboardInterrupt:
             raise
         except BaseException:  # 'gevent.Timeout' and 'SystemExit' deny too.
@@ -197,8 +195,8 @@ class Clearance:
 _FAILED = object()
 
 
-def _finished(value: Any) -> Any:
-    """Refuse what an ``async def`` or a generator gives: its body never ran."""
+def _require_synchronous(value: Any) -> Any:
+    """Refuse what an ``async def`` or a generator returns: its body never ran."""
     if inspect.iscoroutine(value) or inspect.isgenerator(value):
         value.close()
         raise TypeError("A workload's functions must be plain and synchronous.")
@@ -210,9 +208,12 @@ class _Invocation:
     """The right to run a handler once, while its handoff is running."""
 
     def __init__(self, handler: Callable[[], Any], signal: Signal) -> None:
+        from gevent import getcurrent
+
         self._unused = [handler]
         self._signal = signal
-        self._home = gevent.getcurrent()
+        self._current = getcurrent
+        self._owner = getcurrent()
         self._variables = copy_context()
         self._error: BaseException | None = None
 
@@ -226,9 +227,9 @@ class _Invocation:
 
         try:
             self._signal.check()
-            # Elsewhere, the handler still needs its request and its commit guard.
-            at_home = gevent.getcurrent() is self._home
-            value = handler() if at_home else self._variables.run(handler)
+            # In another thread, the handler still needs its request and commit guard.
+            is_owner = self._current() is self._owner
+            value = handler() if is_owner else self._variables.run(handler)
         except BaseException as e:
             self._error = e
             raise

@@ -1,30 +1,33 @@
-"""A workload's messages, each cleared tool by tool on its way into the app."""
+"""A workload as a client: each tool is authorized separately, before the hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
-from flask import Response, after_this_request
+from flask import Request, Response, after_this_request
 
-from ...context import Context, Identity
+from ...context import Context, Identity, Principal
 from ...errors import ToolError, logger
+from ...features.tool_flags import Flags
 from ...features.tools import Tool
-from ...protocol.messages import Message
-from ...server.dispatch import Exchange
-from ...server.flask_request import Action, visit
-from ...server.methods import Next
-from ...server.refusals import unknown
-from ...server.replies import Reply
+from ...protocol.replies import Reply
+from ...server.call import Call, Outcome
+from ...server.failures import unknown
+from ...server.listings import check_catalog_size, tool_list
+from ...server.pipeline import acquire_caller_permit, check_access
 from ...server.state import State
-from ...server.tool_methods import check_catalog_size, listing
-from ...server.turn import Turn
-from ..inprocess import local_client, local_environ
-from .authorization import Clearance, Phase, ToolFacts, Workload
+from ...subrequest import SkipHooks
+from ..inprocess import InProcessClient
+from .authorization import Authorization, Phase, ToolFacts, Workload
 
 
-class WorkloadConnection:
-    """Each tool is a visit of its own, since each may run as another principal."""
+class WorkloadClient(InProcessClient):
+    """Each tool gets a request of its own, since each may run as another principal."""
+
+    transport = "workload"
+    features = frozenset({"tools"})
 
     def __init__(
         self,
@@ -33,107 +36,137 @@ class WorkloadConnection:
         kinds: Collection[str],
         bucket: str,
         *,
-        streams: bool = False,
+        can_stream: bool = False,
     ) -> None:
-        self.state = state
+        super().__init__(state, can_stream=can_stream)
         self._workload = workload
         self._bucket = bucket
-        self._client = local_client(state, "workload", streams=streams)
-        self._environ = local_environ(state)
         self._tools = {
             name: tool
             for name, tool in state.runtime.catalog.tools.items()
             if tool.operation.workload and tool.kind in kinds
         }
+        #: For each call that is in a request, the authorization of its tool.
+        self._authorizations: dict[Call, Authorization] = {}
 
-    def exchange(
-        self, message: Message, body: bytes, action: Action | None = None
-    ) -> Exchange:
-        enter = partial(self._enter, body)
-        return Exchange(self.state, message, self._client, enter, action)
+    def run(self, call: Call) -> Outcome:
+        call.context = Context(call.runtime.callers.nobody(), call, self.state)
+        call.bucket = self._bucket
+        call.signal.check()
 
-    def _enter(self, body: bytes, turn: Turn, action: Action) -> Next:
-        turn.context = Context(self.state.runtime.callers.nobody(), turn, self.state)
-        turn.bucket = self._bucket
-        turn.signal.check()
+        if call.message.is_request and call.method == "tools/list":
+            return self._list_tools(call)
 
-        if turn.message.is_request and turn.message.method == "tools/list":
-            return self._discover(body, turn)
+        if call.message.is_request and call.method == "tools/call":
+            return self._call_tool(call)
 
-        if turn.message.is_request and turn.message.method == "tools/call":
-            return self._call(body, turn, action)
+        return call.handler(call)
 
-        return action(turn)
+    def authenticate(self, call: Call) -> Identity:
+        authorization = self._authorizations[call]
 
-    def _call(self, body: bytes, turn: Turn, action: Action) -> Next:
-        name = turn.message.text("name")
+        @after_this_request
+        def audit_refusal(response: Response) -> Response:
+            authorization.deny("request")  # While the sink still has its app context.
+            return response
+
+        try:
+            return _identify(call, authorization)
+        except Exception as error:
+            call.auth_error = error
+            raise SkipHooks from None
+
+    def bucket(self, principal: Principal | None, request: Request) -> str:
+        return self._bucket
+
+    def owner(self, ctx: Context) -> str:
+        return f"workload:{ctx.principal.id if ctx.principal else ''}"
+
+    def authorize(self, call: Call, denied_by: str | None) -> bool:
+        if denied_by is None:
+            return self._authorizations[call].allow()
+
+        self._authorizations[call].deny(denied_by)
+        return False
+
+    def invoke(self, call: Call, handler: Callable[..., Any], arguments: Any) -> Any:
+        run_handler = partial(handler, arguments, call.context)
+        return self._authorizations[call].hand_off(run_handler)
+
+    def _call_tool(self, call: Call) -> Outcome:
+        name = call.message.text("name")
 
         if not self.state.flags.read().offers(name) or name not in self._tools:
             raise unknown("tool")
 
-        next = self._visit(self._tools[name], "call", body, turn, action)
+        outcome = self._request(call, self._tools[name], "call")
 
-        # Whoever refused it before it ran, it reads as a tool that doesn't exist.
-        if _code(next) == "access_denied" and not turn.has_permit:
+        # Whatever refused it before it ran, it must look like an unknown tool.
+        if _error_code(outcome) == "access_denied" and not call.has_permit:
             raise unknown("tool")
 
-        return next
+        return outcome
 
-    def _discover(self, body: bytes, turn: Turn) -> Next:
-        pipeline, flags = self.state.runtime.pipeline, self.state.flags.read()
-        pipeline.take_permit(turn)
-        definitions = []
-
-        def show(tool: Tool, turn: Turn) -> Reply:
-            pipeline.admit(tool.operation, turn)
-            definitions.append(flags.listing(tool, turn.context))
-            return Reply()
+    def _list_tools(self, call: Call) -> Outcome:
+        acquire_caller_permit(call)
+        flags = self.state.flags.read()
+        definitions: list[bytes] = []
 
         for tool in flags.select(self._tools.values()):
-            next = self._visit(tool, "discovery", body, turn, partial(show, tool))
-            turn.signal.check()
+            call.handler = partial(_add_definition, definitions, tool, flags)
+            outcome = self._request(call, tool, "discovery")
+            call.signal.check()
 
-            if _code(next) not in (None, "access_denied"):
-                return next
+            if _error_code(outcome) not in (None, "access_denied"):
+                return outcome
 
-        encoded = turn.encode(listing(definitions))
+        encoded = call.encode(tool_list(definitions))
         check_catalog_size(encoded, self.state.settings)
-        return turn.reply(encoded)
+        return call.reply(encoded)
 
-    def _visit(
-        self, tool: Tool, phase: Phase, body: bytes, turn: Turn, action: Action
-    ) -> Next:
-        clearance = turn.clearance = Clearance(
-            self._workload, _facts(tool), phase, turn
-        )
-        identify = partial(self._identify, clearance)
+    def _request(self, call: Call, tool: Tool, phase: Phase) -> Outcome:
+        authorization = Authorization(self._workload, _facts(tool), phase, call)
+        self._authorizations[call] = authorization
 
         try:
-            return visit(self.state, self._environ, body, identify, turn, action)
+            return super().run(call)
+        except (SkipHooks, Exception) as error:
+            if call.auth_error is None:
+                raise
+
+            if not isinstance(error, SkipHooks):
+                logger.exception("A teardown function failed, with no hook run first.")
+
+            return call.fail(call.auth_error)
         finally:
-            clearance.deny("request")
+            del self._authorizations[call]
+            authorization.deny("request")
 
-    def _identify(self, clearance: Clearance, turn: Turn) -> Identity:
-        @after_this_request
-        def audit_refusal(response: Response) -> Response:
-            clearance.deny("request")  # While the sink still has its app context.
-            return response
 
-        principal = clearance.establish()
+def _identify(call: Call, authorization: Authorization) -> Identity:
+    principal = authorization.authenticate()
 
-        if principal is None:
-            raise unknown("tool")
+    if principal is None:
+        raise unknown("tool")
 
-        try:
-            return self.state.runtime.callers.from_principal(principal)
-        except Exception as error:
-            if not isinstance(error, ToolError):
-                logger.exception(
-                    "The user loader failed (correlation id %s).", turn.correlation_id
-                )
+    try:
+        return call.runtime.callers.from_principal(principal)
+    except Exception as error:
+        if not isinstance(error, ToolError):
+            logger.exception(
+                "The user loader failed (correlation id %s).", call.correlation_id
+            )
 
-            clearance.deny("user")
-            raise unknown("tool") from None
+        authorization.deny("user")
+        raise unknown("tool") from None
+
+
+def _add_definition(
+    definitions: list[bytes], tool: Tool, flags: Flags, call: Call
+) -> Reply:
+    check_access(call, tool.operation)
+    definitions.append(flags.listing(tool, call.context))
+    return Reply()
 
 
 def _facts(tool: Tool) -> ToolFacts:
@@ -150,5 +183,5 @@ def _facts(tool: Tool) -> ToolFacts:
     )
 
 
-def _code(next: Next) -> str | None:
-    return next.code if isinstance(next, Reply) else None
+def _error_code(outcome: Outcome) -> str | None:
+    return outcome.code if isinstance(outcome, Reply) else None

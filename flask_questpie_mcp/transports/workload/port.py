@@ -10,26 +10,26 @@ from typing import Any
 import mcp_types
 import msgspec
 
-from ...cancellation import Signal, watch
+from ...concurrency import Signal, watch
 from ...errors import ERROR_KEY, ConfigurationError, ToolError
-from ...protocol.messages import RequestId, RPCError
-from ...server.intake import receive, refuse_at_once
-from ...server.replies import Reply
+from ...protocol.messages import Message, RequestId, modern_request, parse_message
+from ...protocol.replies import Reply, error_reply
+from ...protocol.rpc_errors import INVALID_REQUEST, RPCError
+from ...server.call import Call
+from ...server.methods import dispatch
 from ...server.state import State
+from ...server.supervisor import drain, supervise
 from ..descriptors import claim_stdin, claim_stdout
-from ..inprocess import modern_request
 from ..stdio import StdioServer
 from .authorization import Workload
-from .client import WorkloadConnection
+from .client import WorkloadClient
 
 
 class WorkloadPort:
     """A workload's custom tools, as plain method calls."""
 
     def __init__(self, state: State, workload: Workload) -> None:
-        self._connection = WorkloadConnection(
-            state, workload, ("custom",), _bucket(workload)
-        )
+        self._client = WorkloadClient(state, workload, ("custom",), _bucket(workload))
 
     def list_custom_tools(
         self, signal: Signal | None = None
@@ -74,7 +74,7 @@ class WorkloadPort:
         request = modern_request(
             secrets.token_hex(8) if id is None else id, method, params
         )
-        return _handle(self._connection, request, signal) or {}
+        return _handle(self._client, request, signal) or {}
 
 
 class WorkloadServer:
@@ -82,14 +82,14 @@ class WorkloadServer:
 
     def __init__(self, state: State, workload: Workload) -> None:
         kinds = ("custom", "collection", "global", "route")
-        self._connect = partial(
-            WorkloadConnection, state, workload, kinds, _bucket(workload)
+        self._new_client = partial(
+            WorkloadClient, state, workload, kinds, _bucket(workload)
         )
-        self._connection = self._connect()
+        self._client = self._new_client()
         self._running: dict[Signal, object] = {}
 
     def handle(self, message: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Answer one JSON-RPC message. A notification gives ``None``."""
+        """Answer one JSON-RPC message. A notification returns ``None``."""
         own = Signal()
 
         match message:
@@ -101,48 +101,48 @@ class WorkloadServer:
                         signal.cancel()
 
         try:
-            return _handle(self._connection, message, own)
+            return _handle(self._client, message, own)
         finally:
             self._running.pop(own, None)
 
     def serve_stdio(self) -> None:
         """Speak MCP on standard input and output, until the input ends."""
         with claim_stdout() as output, claim_stdin() as source:
-            StdioServer(self._connect(streams=True), output).serve(source)
+            StdioServer(self._new_client(can_stream=True), output).serve(source)
 
 
 def _handle(
-    connection: WorkloadConnection, given: object, signal: Signal | None
+    client: WorkloadClient, given: object, signal: Signal | None
 ) -> dict[str, Any] | None:
-    reply = _reply(connection, given, signal or Signal())
+    reply = _reply(client, given, signal or Signal())
     return msgspec.json.decode(reply.body) if reply.body else None
 
 
-def _reply(connection: WorkloadConnection, given: object, signal: Signal) -> Reply:
-    settings = connection.state.settings
+def _reply(client: WorkloadClient, given: object, signal: Signal) -> Reply:
+    settings = client.state.settings
 
     try:
         body = msgspec.json.encode(given, enc_hook=_as_dict)
     except (TypeError, ValueError, OverflowError, RecursionError):
         text = "The message holds something that is not JSON."
-        return refuse_at_once(RPCError(mcp_types.INVALID_REQUEST, text), settings)
+        return error_reply(RPCError(INVALID_REQUEST, text), Message(), settings)
 
-    message, error = receive(body, settings)
+    message = parse_message(body, settings.max_value_nodes)
 
-    if error is not None:
-        return refuse_at_once(error, settings, message)
+    if message.error is not None:
+        return error_reply(message.error, message, settings)
 
     if not message.is_request:
         return Reply()
 
-    if signal.cancelled:  # A deadline that has passed tells nobody by itself.
+    if signal.cancelled:  # A deadline that has passed calls no watcher by itself.
         signal.cancel()
 
-    exchange = connection.exchange(message, body)
-    forget = watch(signal, exchange.cancel)
+    call = Call(client, message, dispatch)
+    forget = watch(signal, call.cancel)
 
     try:
-        return exchange.finish()
+        return drain(supervise(call))
     finally:
         forget()
 

@@ -1,33 +1,10 @@
-"""How many things may run at once. There is no queue: the answer is yes or no."""
+"""How many calls may run at once, given the config and the database pool."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-from ..concurrency import PerProcess
 from ..settings import BUDGETS, Settings
-
-
-class Permits:
-    """A fixed number of permits for each process.
-
-    Taking one never waits and is a single atomic step, so the same permits serve
-    threads and greenlets.
-    """
-
-    def __init__(self, count: int) -> None:
-        self._free = PerProcess(lambda: [None] * count)
-
-    def take(self) -> Callable[[], None] | None:
-        """The function that returns the permit, or ``None`` if none is free."""
-        free = self._free.get()
-
-        try:
-            return partial(free.append, free.pop())
-        except IndexError:
-            return None
 
 
 @dataclass(frozen=True)
