@@ -102,6 +102,9 @@ def secret_fields(state: State) -> Iterator[Finding]:
             has_rule = "read" in entity.declared.field_access.get(name, ())
             reachable = field.read_rule or field.write_rule
 
+            if field.kind.write_only:
+                continue
+
             if reachable and looks_secret(name) and not has_rule:
                 yield Finding(
                     "warning",
@@ -109,6 +112,21 @@ def secret_fields(state: State) -> Iterator[Finding]:
                     f"{entity.name!r} releases the field {name!r}, which looks secret.",
                     "Remove it from 'fields', or add a read rule:"
                     f" field_access={{{name!r}: {{'read': rule}}}}.",
+                )
+
+
+def unknown_types(state: State) -> Iterator[Finding]:
+    for entity, released in _released(state):
+        for name, field in released.exposure.fields.items():
+            if field.kind.assumed:
+                yield Finding(
+                    "warning",
+                    "type",
+                    f"The field {name!r} of {entity.name!r} has the type"
+                    f" {type(field.expression.type).__name__}, which converts values"
+                    f" to something unknown. It is treated as {field.kind.name}.",
+                    "Annotate the attribute with Mapped[...], or give the type a"
+                    " 'python_type' or an 'mcp_field'.",
                 )
 
 
@@ -170,6 +188,7 @@ STATIC_CHECKS: Sequence[Check] = (
     denied_operations,
     unwritable_required_columns,
     secret_fields,
+    unknown_types,
     unfiltered_without_caller,
     portability,
     descriptions,

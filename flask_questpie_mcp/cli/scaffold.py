@@ -166,7 +166,11 @@ def _fields(names: Sequence[str]) -> Iterator[str]:
 
 def _is_secret(attribute: str, columns: Sequence[Any]) -> bool:
     names = [column.name for column in columns if isinstance(column, sa.Column)]
-    return any(map(looks_secret, [attribute, *names]))
+    # The class of a PasswordType or an EncryptedType says so, whatever the name.
+    types = [type(column.type).__name__ for column in columns]
+    return any(map(looks_secret, [attribute, *names, *types])) or any(
+        "Encrypted" in name for name in types
+    )
 
 
 def _is_usable(model: type[Any]) -> bool:

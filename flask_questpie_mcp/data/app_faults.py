@@ -6,27 +6,69 @@ database's own error would pass for a rejection of the caller's input.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
+from sqlalchemy.orm import Session
 
-from .db.error_codes import is_missing_value
+from ..errors import ToolError
+from .db.error_codes import is_missing_value, is_stored_data_error
 from .entities import Entity
-from .fields import Field, needs_value
+from .fields import needs_value
 
 
 class DataFault(RuntimeError):
-    pass
+    """Its message is for the log. The caller gets ``internal``."""
 
 
-def unreadable(entity: Entity, fields: Sequence[Field]) -> DataFault:
-    names = " or ".join(repr(field.name) for field in fields)
+def unreadable(entity: Entity, names: Iterable[str]) -> DataFault:
     return DataFault(
-        f"A stored value of {names} in {entity.declared} can't be read. Correct the"
-        " row, or if the type is your own, describe it with 'mcp_field'."
+        f"A stored value of {' or '.join(map(repr, names))} in {entity.declared} can't"
+        " be read. Correct the row or, for a type of your own, give it an 'mcp_field'."
     )
+
+
+def fetch_rows(
+    session: Session,
+    entity: Entity,
+    statement: sa.Select[Any],
+    columns: Callable[[], Mapping[str, Any]],
+    parameters: Mapping[str, Any] | None = None,
+) -> Sequence[sa.Row[Any]]:
+    """Run a SELECT. If a stored value breaks it, name the value's field.
+
+    :param columns: Returns what the statement selects, by name. Called only on failure.
+    """
+    try:
+        return session.execute(statement, parameters).all()
+    except Exception as e:
+        if is_stored_data_error(e):
+            # The transaction may be aborted, so there is no narrowing it down.
+            raise unreadable(entity, columns()) from e
+
+        if isinstance(e, ToolError) or getattr(e, "statement", None) is not None:
+            raise
+
+        def fails(column: Any) -> bool:
+            alone = statement.with_only_columns(column, maintain_column_froms=True)
+
+            try:
+                session.execute(alone, parameters).all()
+            except Exception:
+                return True
+
+            return False
+
+        # Neither the drivers nor SQLAlchemy say which column they couldn't convert.
+        if not isinstance(e, PoolTimeout) and not fails(sa.literal_column("1")):
+            if names := [name for name, column in columns().items() if fails(column)]:
+                raise unreadable(entity, names) from e
+
+        raise
 
 
 @contextmanager

@@ -91,7 +91,7 @@ def described_kind(sql_type: Any, dialect: sa.Dialect) -> Kind | None:
         schema,
         parser,
         python_only=(NotJSON,),
-        fit=_storable,
+        fit=value_checks.storable_if_text,
         show=lambda value: to_json(parser.serialize("value", {"value": value})),
         operators=(*EQUALITY, *NULL_TESTS) if is_scalar else NULL_TESTS,
         sortable=False,
@@ -166,7 +166,9 @@ def kind_for_class(held: Any) -> Kind | None:
             return BY_CLASS[base]
 
     if issubclass(held, _TEXT_CLASSES):
-        return replace(TEXT, python_only=_TEXT_CLASSES, fit=_storable, show=str)
+        return replace(
+            TEXT, python_only=_TEXT_CLASSES, fit=value_checks.storable_if_text, show=str
+        )
 
     if hasattr(held, "__html__"):  # A lazy translation, for example.
         return replace(TEXT, show=to_json)
@@ -383,7 +385,3 @@ def _collect(held: type, value: Any) -> Any:
         return _build(held, value)
     except TypeError:
         raise ValidationError("Must not contain lists or objects.") from None
-
-
-def _storable(value: Any) -> Any:
-    return value_checks.storable_text(value) if isinstance(value, str) else value

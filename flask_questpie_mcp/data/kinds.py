@@ -142,6 +142,7 @@ JSON = Kind(
 PASSWORD = replace(
     TEXT,
     python_only=(NotJSON,),
+    fit=value_checks.storable_if_text,
     operators=NULL_TESTS,
     sortable=False,
     converted=True,

@@ -35,6 +35,10 @@ def storable_text(value: str) -> str:
     return value
 
 
+def storable_if_text(value: Any) -> Any:
+    return storable_text(value) if isinstance(value, str) else value
+
+
 def storable_json(value: Any) -> Any:
     if isinstance(value, dict):
         return {storable_json(k): storable_json(v) for k, v in value.items()}

@@ -1,7 +1,8 @@
 """Slips in a declaration that would otherwise show only in a call."""
 
 import pytest
-from flask import abort
+import sqlalchemy as sa
+from flask import abort, g
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 from flask_questpie_mcp import authenticated
@@ -131,3 +132,24 @@ def test_hook_in_the_way_of_the_rules():
     app.before_request(lambda: abort(403))
     (message,) = messages(app, "rule", "--user", "ann")
     assert message.startswith("No rule could be run. A request hook")
+
+
+def test_type_that_holds_something_unknown():
+    """A type is reported if it says nothing, and trying it shows nothing."""
+
+    class Sealed(sa.TypeDecorator):
+        impl, cache_ok = sa.Text, True
+
+        def process_result_value(self, value, dialect):
+            return g.vault.open(value)
+
+    class Letter(Base):
+        __tablename__ = "letters"
+        id: Mapped[int] = mapped_column(primary_key=True)
+        unknown = mapped_column(Sealed)
+        annotated: Mapped[str] = mapped_column(Sealed)
+
+    app, mcp = make_app(MCP_COLLECTIONS={"letters": ["list"]})
+    mcp.collection("letters", Letter, fields=["unknown", "annotated"], access=True)
+    [message] = messages(app, "type")
+    assert "'unknown'" in message and "Sealed" in message

@@ -73,9 +73,15 @@ def public_failure(error: BaseException) -> ToolError | None:
     return None if found is None else ToolError(found[1], found[0])
 
 
-def is_data_error(error: BaseException) -> bool:
-    """Whether the database found a value out of range or of the wrong type."""
-    return _classify(error) is _BAD_VALUE
+def is_stored_data_error(error: BaseException) -> bool:
+    """Whether a SELECT failed on a value that is stored, or is computed from one."""
+    # PostgreSQL points to a value that came with the statement.
+    diag = getattr(getattr(error, "orig", None), "diag", None)
+
+    if diag is not None and (diag.statement_position or "$" in (diag.context or "")):
+        return False
+
+    return isinstance(error, exc.DBAPIError) and _classify(error) is _BAD_VALUE
 
 
 def is_missing_value(error: BaseException) -> bool:
