@@ -2,9 +2,6 @@
 
 A type can describe itself with ``mcp_field``. Otherwise its Python class is taken from
 ``python_type``, the attribute's annotation, or what the type does to sample values.
-
-A caller's input never reaches ``process_result_value``, which may unpickle or evaluate
-what it assumes came from the database.
 """
 
 from __future__ import annotations
@@ -15,12 +12,9 @@ import datetime as dt
 import enum
 import ipaddress
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import suppress
 from dataclasses import replace
-from decimal import Decimal
 from functools import partial
 from typing import Any
-from uuid import UUID
 
 import msgspec
 import sqlalchemy as sa
@@ -30,6 +24,13 @@ from ..errors import ConfigurationError
 from ..schema.export import export_field
 from ..schema.values import to_json
 from . import value_checks
+from .decorator_trials import (
+    observed_classes,
+    overrides,
+    processors,
+    stores_shown_text,
+    unusable_operators,
+)
 from .kinds import (
     ARRAY_TESTS,
     BY_CLASS,
@@ -46,22 +47,6 @@ from .kinds import (
     python_enum,
 )
 
-_NUMBERS = (1, 2, 9, 10, 11, 20, 99, 100)
-_START = dt.datetime(2001, 1, 1, tzinfo=dt.timezone.utc)
-#: Ascending values for each kind, to see what a decorator makes of them.
-_SAMPLES: dict[str, Sequence[Any]] = {
-    "text": [f"sample{n:03}" for n in _NUMBERS],
-    "base64": [b"sample%03d" % n for n in _NUMBERS],
-    "boolean": [False, True],
-    "integer": _NUMBERS,
-    "number": [float(n) for n in _NUMBERS],
-    "decimal": [Decimal(n) for n in _NUMBERS],
-    "datetime": [_START + dt.timedelta(37 * n) for n in _NUMBERS],
-    "date": [_START.date() + dt.timedelta(37 * n) for n in _NUMBERS],
-    "time": [dt.time(n // 5, n % 5) for n in _NUMBERS],
-    "seconds": [dt.timedelta(seconds=n) for n in _NUMBERS],
-    "uuid": [UUID(int=n << 120) for n in _NUMBERS],
-}
 _TEXT_CLASSES = (
     *(ipaddress.IPv4Address, ipaddress.IPv6Address),
     *(ipaddress.IPv4Network, ipaddress.IPv6Network),
@@ -136,10 +121,10 @@ def decorator_kind(
         if "crypt" in str(bound).lower():
             kind = kind.without((*EQUALITY, *RANGES))
     elif loads and stored.name in ("text", "base64"):
-        kind = kind.without(_unusable_operators(decorator, kind, dialect))
+        kind = kind.without(unusable_operators(decorator, kind, dialect))
 
     if binds and not (in_sql or stored.converted or kind.opaque):
-        if _stores_shown_text(decorator, kind, dialect):
+        if stores_shown_text(decorator, kind, dialect):
             kind = replace(kind, operators=(*dict.fromkeys(kind.operators + PATTERNS),))
 
     kind = replace(kind, show=kind.show or to_json, assumed=loads and found is None)
@@ -196,12 +181,6 @@ def stated_class(sql_type: Any) -> Any:
         return None
 
 
-def overrides(sql_type: Any, method: str) -> bool:
-    return isinstance(sql_type, sa.TypeDecorator) and getattr(
-        type(sql_type), method
-    ) is not getattr(sa.TypeDecorator, method)
-
-
 def _candidates(
     decorator: Any, stored: Kind, hint: Any, dialect: sa.Dialect
 ) -> Iterator[Any]:
@@ -222,41 +201,8 @@ def _candidates(
             if each in kind.python_only and each not in BY_CLASS:
                 yield each
 
-    yield from _observed(decorator, stored, dialect)
+    yield from observed_classes(decorator, stored, dialect)
     yield from stated
-
-
-def _observed(decorator: Any, stored: Kind, dialect: sa.Dialect) -> Iterator[Any]:
-    """Yield what the decorator turns out to hold, when tried on sample values."""
-    bind, load = _processors(decorator, dialect)
-
-    def survives(sample: Any) -> bool:
-        try:
-            packed = bind(copy.deepcopy(sample))
-            loaded = load(packed)
-        except Exception:
-            return False
-
-        # A value that is merely passed through proves nothing.
-        converted = type(packed) is not type(sample)
-        return converted and type(loaded) is type(sample) and bool(loaded == sample)
-
-    if stored.name in ("text", "base64"):
-        if survives({"a": [1]}):
-            yield JSON
-
-        if survives(["a", "b"]) or survives([1, 2]):
-            yield list
-
-    own = [{}] if stored.name == JSON.name else _SAMPLES.get(stored.name, ())[:1]
-
-    for sample in own:
-        for prepare in (bind, copy.copy):
-            with suppress(Exception):
-                if (value := load(prepare(copy.copy(sample)))) is not None:
-                    yield stored if type(value) is type(sample) else type(value)
-
-    yield from (type(each[-1]) for each in _SAMPLES.values() if survives(each[-1]))
 
 
 def _holding(found: Any, stored: Kind, loads: bool) -> Kind:
@@ -264,7 +210,7 @@ def _holding(found: Any, stored: Kind, loads: bool) -> Kind:
     kind = found if isinstance(found, Kind) else kind_for_class(found)
 
     if kind is None:
-        return replace(stored, python_only=(NotJSON,), opaque=found)
+        return replace(stored, python_only=(NotJSON,), opaque=found, sql_type=None)
 
     if kind is TEXT and stored.name == "uuid":
         return UUID_TEXT
@@ -280,55 +226,12 @@ def _holding(found: Any, stored: Kind, loads: bool) -> Kind:
     return stored if is_plain and kind.name == stored.name else kind
 
 
-def _unusable_operators(decorator: Any, kind: Kind, dialect: sa.Dialect) -> set[str]:
-    """Return the operators that would be misled by the stored text, as by a cipher."""
-    bind, load = _processors(decorator, dialect)
-
-    if (samples := _SAMPLES.get(kind.name)) is None:
-        return set()
-
-    try:
-        packed = [bind(sample) for sample in samples]
-        unusable = set() if sorted(packed) == packed else {*RANGES}
-
-        if bind(samples[0]) != packed[0]:
-            return {*EQUALITY, *RANGES, *PATTERNS}
-
-        return (
-            unusable if str(packed[0]).lower() == samples[0] else unusable | {*PATTERNS}
-        )
-    except Exception:
-        # It validates its input, or needs a key that only a request has.
-        with suppress(Exception):
-            if kind.name == "uuid" or str(load(samples[0])).lower() == samples[0]:
-                return set()
-
-        return {*RANGES, *PATTERNS}
-
-
-def _stores_shown_text(decorator: Any, kind: Kind, dialect: sa.Dialect) -> bool:
-    """Whether patterns can match, as with a UUID that is stored as its usual text."""
-    bind, _ = _processors(decorator, dialect)
-
-    is_text = isinstance(decorator.impl_instance, sa.String)
-
-    try:
-        if kind.name == JSON.name:
-            return is_text and bind(["sample"]) == "sample"
-
-        some: Any = kind.python_only[0] if kind.name == "enum" else _SAMPLES[kind.name]
-        shown = to_json(sample := next(iter(some)))
-        return is_text and isinstance(shown, str) and str(bind(sample)) == shown
-    except Exception:
-        return False
-
-
 def _with_bind_checks(kind: Kind, sql_type: Any, dialect: sa.Dialect) -> Kind:
     """Try the type's conversion early, while an error can still name the argument."""
     if not overrides(sql_type, "process_bind_param"):
         return kind
 
-    bind, _ = _processors(sql_type, dialect)
+    bind, _ = processors(sql_type, dialect)
 
     def fit(value: Any) -> Any:
         value = value if kind.fit is None else kind.fit(value)
@@ -349,19 +252,6 @@ def _with_bind_checks(kind: Kind, sql_type: Any, dialect: sa.Dialect) -> Kind:
             raise ValidationError("This field is encrypted, and can't be compared.")
 
     return replace(kind, fit=fit, check_operand=check_operand)
-
-
-def _processors(
-    decorator: Any, dialect: sa.Dialect
-) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
-    def processor(name: str) -> Callable[[Any], Any]:
-        if not overrides(decorator, name):
-            return lambda value: value
-
-        method = getattr(decorator, name)
-        return lambda value: method(value, dialect)
-
-    return processor("process_bind_param"), processor("process_result_value")
 
 
 def _structured(held: type, build: Callable[[Any], Any]) -> Kind:

@@ -140,6 +140,7 @@ def _shown_as_stored(sql_type: Any, stored: Kind, dialect: sa.Dialect) -> Kind:
         fit=load,
         check=check and (lambda value: check(dump(value))),
         show=lambda value: None if (plain := dump(value)) is None else show(plain),
+        sql_type=None,
         converted=True,
     )
 
