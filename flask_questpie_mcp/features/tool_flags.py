@@ -40,7 +40,9 @@ class Flags:
 
     def listings(self, tools: Iterable[Tool], ctx: Context) -> list[bytes]:
         return [
-            self.listing(tool, ctx) if self.fields or tool.tailor else tool.encoded
+            self.listing(tool, ctx)
+            if self.fields or tool.definition_for
+            else tool.encoded
             for tool in self.select(tools)
         ]
 
@@ -48,10 +50,12 @@ class Flags:
         """Return the tool as this caller sees it, encoded."""
         overrides = self._overrides(tool.name)
 
-        if tool.tailor is None and not overrides:
+        if tool.definition_for is None and not overrides:
             return tool.encoded
 
-        definition = tool.tailor(ctx) if tool.tailor else tool.definition
+        definition = (
+            tool.definition_for(ctx) if tool.definition_for else tool.definition
+        )
         return msgspec.json.encode({**definition, **overrides}, enc_hook=encode_text)
 
     def _overrides(self, name: str) -> dict[str, Any]:

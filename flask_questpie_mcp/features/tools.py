@@ -28,7 +28,7 @@ class Tool:
     #: The tool as ``tools/list`` shows it to a caller from whom nothing is hidden.
     definition: Mapping[str, Any]
     #: Returns the definition for one caller, if callers may see different fields.
-    tailor: Callable[[Context], Mapping[str, Any]] | None = None
+    definition_for: Callable[[Context], Mapping[str, Any]] | None = None
     kind: Literal["custom", "collection", "global", "route"] = "custom"
     #: The collection, global or route that the tool comes from.
     entity: str | None = None

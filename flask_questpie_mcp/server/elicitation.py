@@ -19,7 +19,7 @@ from ..protocol.messages import Message
 from ..protocol.replies import InputRequired
 from ..protocol.rpc_errors import MISSING_REQUIRED_CLIENT_CAPABILITY, RPCError
 from ..schema.arguments import Input
-from ..schema.forms import form_schema
+from ..schema.forms import form_schema, legacy_answer, legacy_form
 
 _CAPABILITIES = {
     "elicitation/create": "elicitation",
@@ -54,11 +54,11 @@ class Questions:
             return Answer(result.action)
 
         try:
-            return Answer("accept", form.load(form.normalize(result.content or {})))
+            return Answer("accept", form.load(result.content or {}))
         except ToolError:
             del self._answers[key], self._used[key]
 
-        raise self._input_required({key: to_wire(request[key])})
+        raise self._input_required({key: self._to_wire(request[key])})
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
         results, missing = {}, {}
@@ -71,10 +71,10 @@ class Questions:
                 )
 
             try:
-                results[key] = self._parse(request.method, self._answers[key])
+                results[key] = self._parse(request, self._answers[key])
                 self._used[key] = self._answers[key]
             except (KeyError, ValueError):
-                missing[key] = to_wire(request)
+                missing[key] = self._to_wire(request)
 
         if missing:
             raise self._input_required(missing)
@@ -85,9 +85,29 @@ class Questions:
         self._require_capabilities(requests)
         return InputRequired(requests, self._used)
 
-    def _parse(self, method: str, answer: Any) -> Any:
+    def _to_wire(self, request: Any) -> dict[str, Any]:
+        wire = to_wire(request)
+
+        if schema := self._form_to_convert(request):
+            wire["params"]["requestedSchema"] = legacy_form(schema)
+
+        return wire
+
+    def _parse(self, request: Any, answer: Any) -> Any:
         # Answers have one shape in every revision; only the last legacy one lists them.
-        return parse_client_result(method, "2025-11-25", answer)
+        result: Any = parse_client_result(request.method, "2025-11-25", answer)
+
+        if (schema := self._form_to_convert(request)) and result.action == "accept":
+            result.content = legacy_answer(schema, result.content or {})
+
+        return result
+
+    def _form_to_convert(self, request: Any) -> dict[str, Any] | None:
+        """Return the request's form, if the client has only the older controls."""
+        if self._message.version >= "2025-11-25":
+            return None
+
+        return getattr(request.params, "requested_schema", None)
 
     def _require_capabilities(self, requests: Mapping[str, Any]) -> None:
         missing: dict[str, dict[str, Any]] = {}

@@ -105,7 +105,7 @@ def open_operation(
 def _group_tools(tools: Iterable[Tool]) -> Iterator[_ToolGroup]:
     for _, consecutive in groupby(tools, lambda tool: tool.operation.access):
         group = list(consecutive)
-        varies = any(tool.tailor for tool in group)
+        varies = any(tool.definition_for for tool in group)
         encoded = None if varies else b",".join(tool.encoded for tool in group)
         yield _ToolGroup(group[0].operation, group, encoded)
 

@@ -4,15 +4,15 @@ import pytest
 from marshmallow import fields, validate
 
 from flask_questpie_mcp import ConfigurationError, JSONSchema
-from flask_questpie_mcp.schema.forms import legacy_answer, legacy_form
+from tests.support import wire as raw
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 
 from .samples import Author, Color
 
 
-def asking(schema):
-    app, mcp = make_app()
+def asking(schema, **config):
+    app, mcp = make_app(**config)
 
     @mcp.tool(access=True, scopes=False)
     def ask(args, ctx):
@@ -142,13 +142,39 @@ def test_not_flat(schema, caplog):
     assert "'x', which a form can't show" in caplog.text
 
 
+def ask_on_2025_06_18(schema, content):
+    """Answer on a session of that revision. Return the form and the handler's data."""
+    wire = asking(schema, MCP_STORAGE_URI="memory://")
+    wire.version = version = "2025-06-18"
+    hello = {"protocolVersion": version, "capabilities": {"elicitation": {}}}
+    wire.result("initialize", hello)
+    sent = raw.message("tools/call", {"name": "ask"}, version=version)
+    headers = raw.headers_for(sent, version)
+    headers["Mcp-Session-Id"] = wire.response.headers["Mcp-Session-Id"]
+
+    with wire.http.post("/mcp", json=sent, headers=headers, multithread=True) as reply:
+        events = (
+            raw.validate(each, "tools/call", version)
+            for chunk in reply.response
+            for each in raw.messages_in(reply.content_type, chunk.decode())
+        )
+        question = next(events)
+        result = {"action": "accept", "content": content}
+        response = {"jsonrpc": "2.0", "id": question["id"], "result": result}
+        wire.http.post("/mcp", json=response, headers=headers).close()
+        data = next(events)["result"]["structuredContent"]
+
+    return question["params"]["requestedSchema"], data
+
+
 def test_legacy_controls():
-    """Revision 2025-06-18 has no multi-select, and gives titles in 'enumNames'."""
+    """Revision 2025-06-18 has no multi-select, and has titles in 'enumNames'."""
     choice = fields.String(validate=validate.OneOf(*SIZES), required=True)
     several = fields.List(choice, required=True, metadata={"title": "Sizes"})
-    form = form_of({"x": several, "x_s": choice})
+    schema = {"x": several, "x_s": choice}
+    form, data = ask_on_2025_06_18(schema, {"x_s_": False, "x_l": True, "x_s": "s"})
     unticked = {"type": "boolean", "default": False}
-    assert legacy_form(form) == {
+    assert form == {
         "type": "object",
         "properties": {
             "x_s_": unticked | {"title": "Sizes: Small"},
@@ -157,14 +183,17 @@ def test_legacy_controls():
         },
         "required": ["x_s"],
     }
-    sent = {"x_s_": False, "x_l": True, "x_s": "s"}
-    assert legacy_answer(form, sent) == {"x": ["l"], "x_s": "s"}
-    assert legacy_answer(form, {"x_s": "s"}) == {"x": [], "x_s": "s"}
+    assert data == {"x": ["l"], "x_s": "s"}
+    assert ask_on_2025_06_18(schema, {"x_s": "s"})[1] == {"x": [], "x_s": "s"}
 
 
-def test_legacy_defaults():
+@pytest.mark.parametrize(
+    ("content", "chosen"),
+    [({}, ["r"]), ({"x_GREEN": True}, ["r", "g"]), ({"x_RED": False}, [])],
+)
+def test_legacy_defaults(content, chosen):
     """A box that the answer leaves out keeps its default."""
-    form = form_of({"x": fields.List(fields.Enum(Color), load_default=[Color.RED])})
-    assert legacy_form(form)["properties"]["x_RED"]["default"] is True
-    assert legacy_answer(form, {}) == {}
-    assert legacy_answer(form, {"x_GREEN": True}) == {"x": ["RED", "GREEN"]}
+    schema = {"x": fields.List(fields.Enum(Color), load_default=[Color.RED])}
+    form, data = ask_on_2025_06_18(schema, content)
+    assert form["properties"]["x_RED"]["default"] is True
+    assert data == {"x": chosen}

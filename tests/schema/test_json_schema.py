@@ -165,7 +165,7 @@ def test_result_of_no_type():
 
 
 def test_jsonschema_is_optional_weight():
-    """An app with only marshmallow schemas never loads jsonschema."""
+    """An app with only marshmallow schemas loads neither jsonschema nor pydantic."""
     program = """
 import sys
 from marshmallow import fields
@@ -184,7 +184,7 @@ sent = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
 headers = {"Accept": "application/json", "MCP-Protocol-Version": "2025-11-25"}
 reply = app.test_client().post("/mcp", json=sent, headers=headers)
 assert reply.json["result"]["structuredContent"]["id"] == 1
-assert "jsonschema" not in sys.modules
+assert not {"jsonschema", "pydantic", "mcp_types"} & sys.modules.keys()
 """
     root = __file__.rpartition("tests")[0]
     subprocess.run([sys.executable, "-c", program], cwd=root, check=True, timeout=60)

@@ -64,7 +64,7 @@ def _tool(
             workload=released.entry.workload.get(verb),
         ),
         definition=definition,
-        tailor=partial(_definition_for, releases, everything, verb)
+        definition_for=partial(_definition_for, releases, everything, verb)
         if _varies(everything, verb)
         else None,
         kind="global" if entity.declared.kind == "globals" else "collection",

@@ -142,7 +142,7 @@ class _Route:
             output.json_schema if output else None,
         )
 
-        def tailor(ctx: Context) -> Mapping[str, Any]:
+        def definition_for(ctx: Context) -> Mapping[str, Any]:
             schema = self._layout.json_schema(self._fixed_in_listing(ctx))
             return definition | {"inputSchema": schema}
 
@@ -163,7 +163,7 @@ class _Route:
                 workload=entry.workload.get("execute", workload_policy(name, options)),
             ),
             definition=definition,
-            tailor=None if declared.path_values is None else tailor,
+            definition_for=None if declared.path_values is None else definition_for,
             kind="route",
             entity=name,
         )
