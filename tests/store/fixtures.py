@@ -1,3 +1,5 @@
+"""Fixtures for any test that needs a store, or several workers that share one."""
+
 import secrets
 from contextlib import ExitStack
 from dataclasses import dataclass

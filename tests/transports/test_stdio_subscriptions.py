@@ -9,11 +9,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.store.app import create_app
+from tests.store.waiting import PATIENCE
 from tests.support.servers import ROOT
 from tests.support.wire import LEGACY, MODERN, Wire, message, validate
-
-from .app import create_app
-from .waiting import PATIENCE
 
 SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
 

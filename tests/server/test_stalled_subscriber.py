@@ -4,8 +4,8 @@ import subprocess
 
 import pytest
 
-from .remote import Remote, serve_app
-from .waiting import eventually
+from tests.store.remote import Remote, serve_app
+from tests.store.waiting import eventually
 
 URIS = [f"note://{n}{'x' * 2000}" for n in range(30)]
 

@@ -4,10 +4,9 @@ from contextlib import suppress
 
 import pytest
 
+from tests.store.waiting import eventually
 from tests.support.apps import make_app
 from tests.support.wire import LEGACY, Wire
-
-from .waiting import eventually
 
 
 @pytest.fixture
