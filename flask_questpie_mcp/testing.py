@@ -13,7 +13,7 @@ from mcp_types.methods import parse_server_result
 
 from .context import Principal
 from .errors import ERROR_KEY
-from .features.tools import to_wire
+from .features.tools import enc_hook
 from .protocol.messages import modern_request
 from .protocol.revisions import VERSION_KEY
 from .server.state import State
@@ -78,7 +78,7 @@ class TestClient:
         response = self._http.post(
             self._state.settings.url_path,
             base_url=base_url(self._state),
-            data=msgspec.json.encode(sent, enc_hook=to_wire),
+            data=msgspec.json.encode(sent, enc_hook=enc_hook),
             content_type="application/json",
             headers=self._headers(method, sent["params"], version),
             environ_overrides={TEST_CALLER_KEY: self._caller},

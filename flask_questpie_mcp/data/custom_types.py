@@ -21,7 +21,7 @@ import sqlalchemy as sa
 from marshmallow import ValidationError, fields
 
 from ..errors import ConfigurationError
-from ..schema.export import export_field
+from ..schema.marshmallow.export import export_field
 from ..schema.values import to_json
 from . import value_checks
 from .decorator_trials import (

@@ -13,7 +13,7 @@ from sqlalchemy.orm import Mapper
 
 from ..compat import hook_names
 from ..errors import ConfigurationError, ToolError
-from ..schema.export import as_schema, export_field
+from ..schema.marshmallow.export import as_schema, export_field
 from ..schema.values import to_json
 from .declarations import Declaration
 from .fields import Field, model_field

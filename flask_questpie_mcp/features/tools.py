@@ -172,11 +172,12 @@ def to_wire(model: Any) -> dict[str, Any]:
 
 def to_builtins(definition: Mapping[str, Any]) -> dict[str, Any]:
     """Copy a definition, converting ``str`` subclasses and ``mcp_types`` models."""
-    plain: dict[str, Any] = msgspec.to_builtins(definition, enc_hook=_encode)
+    plain: dict[str, Any] = msgspec.to_builtins(definition, enc_hook=enc_hook)
     return plain
 
 
-def _encode(value: object) -> object:
+def enc_hook(value: object) -> object:
+    """Let msgspec encode ``str`` subclasses and ``mcp_types`` models."""
     return encode_text(value) if isinstance(value, str) else to_wire(value)
 
 

@@ -141,3 +141,11 @@ def test_while_running(s):
 
     wire.result("tools/call", {"name": "fail", "_meta": {"progressToken": 1}})
     assert wire.notifications[0]["params"]["message"] == "Half."
+
+
+def test_test_client(s):
+    app, mcp = make_app()
+    schema = {"x": fields.String()}
+    mcp.tool("echo", access=True, scopes=False, input_schema=schema)(lambda a, c: a)
+    result = mcp.test_client(app).call_tool(s("echo"), {s("x"): s("a")})
+    assert result.structured_content == {"x": "a"}
