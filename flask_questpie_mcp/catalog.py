@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from flask import Flask
 
 from .auth.callers import Loaders
+from .auth.rule_source import check_rule_source
 from .auth.rules import Access, umbrella
 from .context import Context
 from .data.db.sessions import Database
@@ -104,7 +105,7 @@ class Catalog:
             "globals": tuple(declared.globals),
             "routes": tuple(route_names),
         }
-        return cls(
+        catalog = cls(
             tools=MappingProxyType(tools),
             resources=tuple(sorted(resources.values(), key=lambda r: r.is_template)),
             prompts=MappingProxyType(dict(declared.prompts)),
@@ -114,6 +115,12 @@ class Catalog:
             declared=MappingProxyType(names),
             warnings=tuple(_unknown_names(settings, names)),
         )
+
+        for name, access in catalog._accesses():
+            check_rule_source(access.rule, f"The rule of {name}")
+            check_rule_source(access.release_rule, f"The release rule of {name}")
+
+        return catalog
 
     def scopes(self) -> dict[str, list[str]]:
         """Every scope that opens something here, wider ones too, with what it opens."""

@@ -10,12 +10,12 @@ import marshmallow
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapper
 
+from ..auth.rule_source import check_rule_source
 from ..errors import ConfigurationError
 from .declarations import Declaration
 from .declared_fields import declared_fields
 from .fields import Field, model_field
 from .schema_fields import schema_of
-from .truthiness import refuse_truth_tests
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +74,16 @@ class Entity:
 def resolve(declared: Declaration) -> Entity:
     mapper: Mapper[Any] = sa.inspect(declared.model)
     schema = schema_of(declared)
+    models = [each.class_ for each in mapper.registry.mappers]
 
     for action, rule in declared.access.items():
-        refuse_truth_tests(rule, f"The {action} rule of {declared}")
+        check_rule_source(rule, f"The {action} rule of {declared}", models)
+
+    for name, rules in declared.field_access.items():
+        for side, rule in rules.items():
+            check_rule_source(
+                rule, f"The {side} rule for {name!r} of {declared}", models
+            )
 
     fields = declared_fields(declared, mapper, schema)
 

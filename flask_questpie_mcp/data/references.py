@@ -12,6 +12,7 @@ from ..auth.rules import passes
 from ..errors import ToolError
 from .entities import Entity, Reference
 from .fields import Field
+from .query_filters import query_filter
 from .records import equal_to
 from .row_rules import verdict
 from .visibility import View, invalid
@@ -90,6 +91,7 @@ def _readable(
         sa.select(target.key[0].expression)
         .select_from(target.model)
         .where(*equal_to(fields, values, dialect), *([] if rows is True else [rows]))
+        .where(*query_filter(target, view.session))
         .limit(1)
     )
     return view.session.execute(statement).first() is not None

@@ -1,4 +1,4 @@
-"""Globals: tables of one row, which may not be there yet."""
+"""Read and update globals: tables with one row, which may not exist yet."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from ..errors import ToolError
 from .db.locks import atomic, locked, sole_creator
 from .fields import Field
 from .payloads import read_assigned, read_data
+from .query_filters import query_filter
 from .reads import first_record
 from .records import Record, not_found, read_columns
 from .relations import read_with
 from .visibility import View
+from .write_guard import only_named_rows
 from .writes import change, insert, lock_row, read_version, stale
 
 #: The version of a global that has no row yet.
@@ -43,7 +45,7 @@ def update_global(view: View, data: Any, expected_version: Any = None) -> Record
     version = NO_VERSION if expects_none else read_version(view, expected_version)
     values = read_data(view, data)
 
-    with atomic(view), ExitStack() as held:
+    with atomic(view), only_named_rows(view), ExitStack() as held:
         if not _exists(view, _any_row(view)):
             held.enter_context(sole_creator(view))
 
@@ -61,7 +63,8 @@ def update_global(view: View, data: Any, expected_version: Any = None) -> Record
 
 
 def _any_row(view: View) -> sa.Select[Any]:
-    return sa.select(view.entity.key[0].expression).limit(1)
+    conditions = query_filter(view.entity, view.session)
+    return sa.select(view.entity.key[0].expression).where(*conditions).limit(1)
 
 
 def _exists(view: View, statement: sa.Select[Any]) -> bool:
@@ -69,7 +72,7 @@ def _exists(view: View, statement: sa.Select[Any]) -> bool:
 
 
 def _first_key(view: View) -> dict[str, Any]:
-    """A fixed key, so that under no isolation level can two racers both add a row."""
+    """Return a fixed key, so that two concurrent calls can't both add a row."""
     field, *others = view.entity.key
     column = field.column
 
@@ -80,7 +83,7 @@ def _first_key(view: View) -> dict[str, Any]:
 
 
 def _default(view: View, field: Field) -> Any:
-    """What the field would hold in a row that was given no values."""
+    """Return the value that the field would have in a new, empty row."""
     if field is view.entity.version:
         return NO_VERSION
 
@@ -106,12 +109,12 @@ def _default_value(view: View, field: Field, column: sa.Column[Any]) -> Any:
         try:
             value = value(None)
         except AttributeError:
-            return None  # It wants the other values of an INSERT, and there is none.
+            return None  # It needs the context of an INSERT.
 
     if column.default is not None or not isinstance(value, str):
         return value
 
-    # A server's default is text, whatever the column's type.
+    # A server default is text, whatever the column's type.
     try:
         return field.kind.read(value, field.name)
     except ToolError:

@@ -1,7 +1,7 @@
 """``create``, ``update`` and ``delete``, through the ORM.
 
-Each locks its row while it asks the rule, so that the answer still holds at the flush,
-and asks again after the flush, so that no write takes a row out of its rule.
+Each locks its row while it checks the rule, so that the result is still valid at the
+flush. It checks again after the flush, so that no write moves a row outside its rule.
 """
 
 from __future__ import annotations
@@ -23,7 +23,9 @@ from .instances import Values, as_operands, build, columns_of, keep_nulls, put
 from .payloads import read_assigned, read_data
 from .records import Record, Shape, equal_to, key_record, not_found, read_id
 from .references import check_references, flush_checking
+from .sql_conditions import defines_names
 from .visibility import View
+from .write_guard import only_named_rows
 
 
 def create_record(view: View, data: Any) -> Record:
@@ -42,7 +44,7 @@ def update_record(
     version = read_version(view, expected_version)
     values = read_data(view, data)
 
-    with atomic(view):
+    with atomic(view), only_named_rows(view):
         if (row := lock_row(view, key, "update", version)) is None:
             raise not_found(view.entity)
 
@@ -54,7 +56,7 @@ def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
     version = read_version(view, expected_version)
 
-    with atomic(view):
+    with atomic(view), only_named_rows(view):
         if (row := lock_row(view, key, "delete", version)) is None:
             raise not_found(view.entity)
 
@@ -65,7 +67,7 @@ def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
         try:
             view.session.flush()
         except IntegrityError as error:
-            # Whichever constraint says so: the ORM first tries to null their keys.
+            # This may be a NOT NULL error: the ORM first clears the children's keys.
             raise ToolError(
                 "Other records still refer to this one. Delete or move them first.",
                 "conflict",
@@ -87,10 +89,13 @@ def read_version(view: View, given: Any) -> Any:
 
 
 def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) -> Any:
-    """The row to act on, or ``None`` if there is none that the caller can read."""
+    """Lock and return the row, or ``None`` if it is missing or hidden."""
     entity = view.entity
+    rows = view.rows(action)
+    check_separately = not isinstance(rows, bool) and defines_names(rows)
+    rule = sa.true() if check_separately else _rule_as_column(view, action)
     statement = (
-        sa.select(entity.model, _holds(view, action))
+        sa.select(entity.model, rule)
         .where(*key, *view.conditions("read"))
         .order_by(*(field.expression for field in entity.key))
         .limit(1)
@@ -103,6 +108,10 @@ def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) ->
         return None
 
     row, allowed = found
+
+    if check_separately:
+        own_key = equal_to(entity.key, sa.inspect(row).identity, view.dialect)
+        allowed = _rule_admits(view, own_key, action)
 
     if not allowed:
         raise ToolError(f"You may not {action} this record.", "access_denied")
@@ -141,7 +150,7 @@ def change(view: View, row: Any, values: Values) -> Record:
         put(view, row, values)
         written = {k for k, v in columns_of(view, row).items() if v != before[k]}
 
-    # To let an unchanged key pass would tell a caller who can't read it what it is.
+    # Check hidden foreign keys even if unchanged, or a caller could guess their value.
     seen = {field.attribute for field in view.readable.values()}
     return _store(view, row, values, written | (values.keys() - seen), "update")
 
@@ -167,20 +176,17 @@ def _store(
     identity = _key_of(view, row)
     key = equal_to(entity.key, identity, view.dialect)
 
-    if view.rows(action) is not True:
-        check = sa.select(_holds(view, action)).select_from(entity.model).where(*key)
-
-        if not session.scalar(locked(view, check)):
-            raise ToolError(
-                f"You may not {action} a record with these values.", "access_denied"
-            )
+    if view.rows(action) is not True and not _rule_admits(view, key, action):
+        raise ToolError(
+            f"You may not {action} a record with these values.", "access_denied"
+        )
 
     _after_commit(view, row, action)
     return key_record(entity, identity) | _read_back(view, key)
 
 
 def _read_back(view: View, key: Sequence[Condition]) -> Record:
-    """What the caller could get of the row by reading it, which may be nothing."""
+    """Return the fields of the row that the caller can read, which may be none."""
     exposure = view.reach(view.entity, "get", view.ctx)
 
     if exposure is None or view.rows("read") is False:
@@ -196,7 +202,17 @@ def _key_of(view: View, row: Any) -> list[Any]:
     return as_operands(view, view.entity.key, sa.inspect(row).identity)
 
 
-def _holds(view: View, action: str) -> sa.ColumnElement[int]:
+def _rule_admits(view: View, key: Sequence[Condition], action: str) -> bool:
+    """Whether the rule admits the row with this key, or all of them if it is shared."""
+    check = (
+        sa.select(_rule_as_column(view, action))
+        .select_from(view.entity.model)
+        .where(*key)
+    )
+    return set(view.session.scalars(locked(view, check))) == {1}
+
+
+def _rule_as_column(view: View, action: str) -> sa.ColumnElement[int]:
     return sa.case((sa.and_(sa.true(), *view.conditions(action)), 1), else_=0)
 
 
