@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
+from ..concurrency import is_patched
+from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
 from ..data.entities import Entity
 from ..data.fields import model_field
 from ..errors import ConfigurationError
@@ -14,6 +16,7 @@ from ..release import OPERATIONS
 from ..schema.profile import portability_problems
 from ..server.state import State
 from ..settings import SET_IT_SOONER
+from ..subrequest import call_in_context
 from ._check_rows import unfiltered_without_caller
 from ._output import Finding
 from ._secret_names import looks_secret
@@ -165,6 +168,20 @@ def pool(state: State) -> Iterator[Finding]:
         yield Finding("warning", "pool", message, fix)
 
 
+def driver(state: State) -> Iterator[Finding]:
+    engines = call_in_context(state.app.app_context(), state.database.engines)
+
+    if not blocks_gevent(engines):
+        return
+
+    if is_patched():
+        yield Finding("warning", "driver", BLOCKING_DRIVER, BLOCKING_DRIVER_FIX)
+    else:
+        # This command can't see which worker class the server will use.
+        message = f"psycopg2 is fine on sync and threaded workers. {BLOCKING_DRIVER}"
+        yield Finding("ok", "driver", message, BLOCKING_DRIVER_FIX)
+
+
 def secret_key(state: State) -> Iterator[Finding]:
     if not state.app.secret_key:
         yield Finding(
@@ -193,5 +210,6 @@ STATIC_CHECKS: Sequence[Check] = (
     portability,
     descriptions,
     pool,
+    driver,
     secret_key,
 )

@@ -81,7 +81,7 @@ class Database:
 
     def dialect_for(self, model: type[Any]) -> Dialect | None:
         """Return the dialect of a model's database, if known outside a request."""
-        dialects = {engine.dialect.name: engine.dialect for engine in self._engines()}
+        dialects = {engine.dialect.name: engine.dialect for engine in self.engines()}
 
         if len(dialects) == 1:
             return dialects.popitem()[1]
@@ -99,7 +99,7 @@ class Database:
 
     def pool_capacity(self) -> int | None:
         """Return the connection limit of the smallest pool, if any pool has one."""
-        return min(filter(None, map(_capacity, self._engines())), default=None)
+        return min(filter(None, map(_capacity, self.engines())), default=None)
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -160,7 +160,8 @@ class Database:
         session = None if db is None else vars(db).get("session")
         return session if isinstance(session, scoped_session) else None
 
-    def _engines(self) -> list[Engine]:
+    def engines(self) -> list[Engine]:
+        """Return the session's engines. Needs an app context."""
         maker = self._maker if self._scoped is None else self._scoped.session_factory
         options = getattr(maker, "kw", {})
         binds = [options.get("bind"), *(options.get("binds") or {}).values()]
