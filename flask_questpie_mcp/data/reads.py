@@ -14,13 +14,22 @@ import sqlalchemy as sa
 
 from .cursors import Cursor, fingerprint, read_cursor, write_cursor
 from .db.comparisons import Condition
+from .db.value_sizes import (
+    MAX_CURSOR_BYTES,
+    MAX_VALUE_BYTES,
+    capped_for_cursor,
+    may_be_large,
+    total_size,
+)
 from .fields import Field
 from .filters import read_where
 from .kinds import INTEGER
 from .ordering import Sort, Term, any_of, ranges_after, read_sort, terms_of
+from .read_budget import ReadBudget
 from .records import (
     Record,
     Shape,
+    cached_plan,
     equal_to,
     not_found,
     read_columns,
@@ -33,18 +42,20 @@ from .visibility import View, invalid
 DEFAULT_PAGE_SIZE = 20
 MAX_OFFSET = 10_000
 
-#: Callers choose the columns and the sort, so there is no end to the possible plans.
-_MAX_PLANS = 64
 _LIMIT = sa.bindparam("questpie_mcp_limit", type_=sa.Integer())
 
 
 @dataclass(frozen=True)
 class _Plan:
-    """A statement that waits for its conditions, and how to read its rows."""
+    """A statement without its conditions, and how to read its rows."""
 
     shape: Shape
     terms: tuple[Term, ...]
     statement: sa.Select[Any]
+    #: Where in a row its sort values are, their size if they are capped, and its key.
+    position: Sequence[int]
+    position_size: int | None
+    owner_key: Sequence[int]
 
 
 def list_records(
@@ -74,21 +85,22 @@ def list_records(
 
         start = read_cursor(cursor, plan.terms, listing, keyed)
 
-    rows = _fetch(view, plan, conditions, start, size + 1)
+    budget = ReadBudget(view)
+    rows = _fetch_within(budget, view, plan, conditions, start, size, look_ahead=True)
     following = None
 
     if len(rows) > size:
         del rows[size:]
 
-        if keyed:
-            position = [rows[-1][i] for i in plan.shape.extra[: len(plan.terms)]]
+        if keyed and (position := _position(plan, rows[-1])) is not None:
             following = write_cursor(Cursor(position), plan.terms, listing)
 
         following = following or write_cursor(
             Cursor(start.position, start.skip + size), plan.terms, listing
         )
 
-    return {"docs": _records(view, plan, followed, rows), "nextCursor": following}
+    records = _records(budget, view, plan, followed, rows)
+    return {"docs": records, "nextCursor": following}
 
 
 def count_records(view: View, where: Any = None) -> Record:
@@ -122,36 +134,96 @@ def first_record(
     fields: tuple[Field, ...],
     followed: Followed,
 ) -> Record | None:
-    """The first readable record that meets the conditions."""
+    """Return the first readable record that meets the conditions."""
     plan = _plan(view, fields, (), bool(followed))
-    rows = _fetch(view, plan, [*conditions, *view.conditions("read")], Cursor(), 1)
-    return next(iter(_records(view, plan, followed, rows)), None)
+    conditions, budget = [*conditions, *view.conditions("read")], ReadBudget(view)
+    rows = _fetch_within(budget, view, plan, conditions, Cursor(), 1)
+    return next(iter(_records(budget, view, plan, followed, rows)), None)
 
 
 def _plan(view: View, fields: tuple[Field, ...], sort: Sort, related: bool) -> _Plan:
-    plans, choice = view.exposure.plans, (view.dialect.name, fields, sort, related)
-    plan: _Plan | None = plans.get(choice)
+    key = view.dialect.name, fields, sort, related
+    return cached_plan(view, key, lambda: _build_plan(view, fields, sort, related))
 
-    if plan is None:
-        terms = terms_of(view.entity, sort, view.dialect)
-        extra = [term.selected for term in terms]
-        shape = Shape(
-            view.entity, fields, extra + (owner_keys(view) if related else [])
-        )
-        ordered = shape.statement.order_by(*(term.clause for term in terms))
 
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
+def _build_plan(
+    view: View, fields: tuple[Field, ...], sort: Sort, related: bool
+) -> _Plan:
+    dialect, terms = view.dialect, terms_of(view.entity, sort, view.dialect)
+    position, large = [], []
 
-        plan = plans[choice] = _Plan(shape, terms, ordered.limit(_LIMIT))
+    # A sort value that is not in the result doesn't count against the budget.
+    for term in terms:
+        is_shown = any(term.selected is field.expression for field in fields)
 
-    return plan
+        if is_shown or not may_be_large(term.field.expression, dialect):
+            position.append(term.selected)
+        else:
+            position.append(capped_for_cursor(term.selected))
+            large.append(term.selected)
+
+    key = owner_keys(view) if related else []
+    size = [total_size(large)] if large else []
+    shape = Shape(view.entity, fields, [*position, *key, *size], dialect)
+    return _Plan(
+        shape,
+        terms,
+        shape.statement.order_by(*(term.clause for term in terms)).limit(_LIMIT),
+        position=shape.extra[: len(terms)],
+        position_size=shape.extra[-1] if large else None,
+        owner_key=shape.extra[len(terms) : len(terms) + len(key)],
+    )
+
+
+def _position(plan: _Plan, row: sa.Row[Any]) -> list[Any] | None:
+    if plan.position_size is not None and row[plan.position_size] > MAX_CURSOR_BYTES:
+        return None
+
+    return [row[index] for index in plan.position]
+
+
+def _fetch_within(
+    budget: ReadBudget,
+    view: View,
+    plan: _Plan,
+    conditions: list[Condition],
+    start: Cursor,
+    count: int,
+    look_ahead: bool = False,
+) -> list[sa.Row[Any]]:
+    """Fetch up to ``count`` complete rows.
+
+    :param look_ahead: Fetch one more row, which only shows that there is a next page.
+    """
+    limit = count + look_ahead
+
+    if not plan.shape.capped:
+        return _fetch(view, plan, conditions, start, limit, 0)
+
+    cap = budget.remaining // (limit * len(plan.shape.capped))
+
+    while True:
+        rows = _fetch(view, plan, conditions, start, limit, cap)
+        sizes = [row[-1] for row in rows[:count]]
+        budget.require(total := sum(sizes))
+
+        if total <= cap or max(sizes) <= cap:
+            budget.spend(total)
+            return rows
+
+        cap = max(sizes)
 
 
 def _fetch(
-    view: View, plan: _Plan, conditions: list[Condition], start: Cursor, most: int
+    view: View,
+    plan: _Plan,
+    conditions: list[Condition],
+    start: Cursor,
+    limit: int,
+    cap: int,
 ) -> list[sa.Row[Any]]:
-    statements = [plan.statement.where(*conditions)]
+    # An unchanged statement keeps its cache key, which takes time to compute.
+    statements = [plan.statement.where(*conditions) if conditions else plan.statement]
 
     if start.position is not None:
         ranges = ranges_after(plan.terms, start.position, view.dialect)
@@ -164,22 +236,27 @@ def _fetch(
         if start.skip:
             statement = statement.offset(start.skip)
 
-        rows += view.session.execute(statement, {_LIMIT.key: most - len(rows)}).all()
+        values = {_LIMIT.key: limit - len(rows), MAX_VALUE_BYTES.key: cap}
+        rows += view.session.execute(statement, values).all()
 
-        if len(rows) == most:
+        if len(rows) == limit:
             break
 
     return rows
 
 
 def _records(
-    view: View, plan: _Plan, followed: Followed, rows: Sequence[sa.Row[Any]]
+    budget: ReadBudget,
+    view: View,
+    plan: _Plan,
+    followed: Followed,
+    rows: Sequence[sa.Row[Any]],
 ) -> list[Record]:
     records = plan.shape.records(rows)
 
     if followed:
-        places = plan.shape.extra[len(plan.terms) :]
-        attach(view, followed, records, [tuple(row[i] for i in places) for row in rows])
+        keys = [tuple(row[index] for index in plan.owner_key) for row in rows]
+        attach(budget, view, followed, records, keys)
 
     return records
 

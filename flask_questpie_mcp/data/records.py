@@ -1,10 +1,10 @@
-"""From selected rows to records, which are plain JSON."""
+"""Selects fields, and converts the rows to records, which are plain JSON."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
@@ -12,28 +12,41 @@ from ..errors import ToolError
 from ..schema.arguments import decode_text
 from ..schema.values import MAX_SAFE_INTEGER
 from .db.comparisons import Condition, compare
+from .db.value_sizes import capped, may_be_large, total_size
 from .entities import Entity
 from .fields import Field
 from .kinds import show_integer
 from .visibility import View, invalid
 
 Record = dict[str, Any]
+T = TypeVar("T")
+
+#: Callers choose the columns and the sort, so the possible plans are unbounded.
+_MAX_PLANS = 64
 
 
 class Shape:
     """A choice of fields, with all that is needed to select and convert them.
 
     :param extra: Expressions to select as well, which stay out of the records.
+    :param capped_on: If given, select NULL for any value over ``MAX_VALUE_BYTES``, and
+        the size of each row as the last column, in this dialect's SQL.
     """
 
     def __init__(
-        self, entity: Entity, fields: Sequence[Field], extra: Iterable[Any] = ()
+        self,
+        entity: Entity,
+        fields: Sequence[Field],
+        extra: Iterable[Any] = (),
+        capped_on: sa.Dialect | None = None,
     ) -> None:
         self._names = [field.name for field in fields]
         self._conversions = [(f.name, f.show) for f in fields if f.show is not None]
         self.columns = [field.expression for field in fields]
         #: Where in a row each of the extra expressions is.
         self.extra = [self._place(expression) for expression in extra]
+        #: Where in a row the capped values are. If there are none, there is no size.
+        self.capped = [] if capped_on is None else self._cap(len(fields), capped_on)
         # Labels keep apart one column that is selected under two types.
         self.columns = [
             column.label(f"c{index}")
@@ -57,6 +70,18 @@ class Shape:
 
         return records
 
+    def _cap(self, count: int, dialect: sa.Dialect) -> list[int]:
+        columns = self.columns
+        large = [i for i in range(count) if may_be_large(columns[i], dialect)]
+
+        if large:
+            columns.append(total_size(columns[i] for i in large))
+
+        for index in large:
+            columns[index] = capped(columns[index])
+
+        return large
+
     def _place(self, expression: Any) -> int:
         for index, column in enumerate(self.columns):
             if column is expression:
@@ -66,8 +91,22 @@ class Shape:
         return len(self.columns) - 1
 
 
+def cached_plan(view: View, key: Hashable, build: Callable[[], T]) -> T:
+    """Return the exposure's prebuilt SQL for ``key``, building it on first use."""
+    plans = view.exposure.plans
+    plan: T | None = plans.get(key)
+
+    if plan is None:
+        if len(plans) >= _MAX_PLANS:
+            plans.clear()
+
+        plan = plans[key] = build()
+
+    return plan
+
+
 def _are_safe(integers: Iterable[Any]) -> bool:
-    """Whether a column is JSON already. Any other kind of value spoils the sum."""
+    """Whether all are integers that JSON can hold. Any other value breaks the sum."""
     try:
         total = sum(map(abs, integers))
     except TypeError:
@@ -102,7 +141,7 @@ def read_columns(view: View, given: Any) -> tuple[Field, ...]:
 
 
 def read_id(entity: Entity, given: Any) -> list[Any]:
-    """The values of the key that ``id`` names."""
+    """Return the key values that ``id`` stands for."""
     if given is None:
         raise invalid("id", "Missing data for required field.")
 
@@ -134,5 +173,5 @@ def equal_to(
 
 
 def not_found(entity: Entity) -> ToolError:
-    """The one answer for a row that does not exist, and for one that is hidden."""
+    """Return the error for a missing row. A hidden row gets the same one."""
     return ToolError(f"No such record in {entity.name}.", "not_found")

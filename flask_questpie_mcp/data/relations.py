@@ -1,20 +1,38 @@
-"""Related rows for a page of records, in one query for each relation."""
+"""Loads the related rows that ``with`` asks for, in one query for each relation."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from ..errors import ToolError
+from .db.value_sizes import MAX_VALUE_BYTES
 from .entities import Relation
+from .fields import Field
 from .ordering import Sort, stored, terms_of
-from .records import Record, Shape, read_names
+from .read_budget import ReadBudget
+from .records import Record, Shape, cached_plan, read_names
 from .visibility import View, unknown
 
 Followed = list[tuple[Relation, View]]
+Key = tuple[Any, ...]
+
+#: Ranking sorts all related rows, and SQLite's sorter holds many of them at once. So
+#: larger values join in only once they are known to be needed.
+_FIRST_CAP = 64 << 10
+_SHARE = sa.bindparam("questpie_mcp_share", type_=sa.BigInteger())
+
+
+@dataclass(frozen=True)
+class _Plan:
+    shape: Shape
+    owner_key: Sequence[Any]
+    #: Selects the shape's columns, and each row's place among its owner's rows.
+    ranked: sa.Select[Any]
 
 
 def read_with(view: View, given: Any) -> Followed:
@@ -30,91 +48,142 @@ def read_with(view: View, given: Any) -> Followed:
 
 
 def owner_keys(view: View) -> list[Any]:
-    """What to select of each record, for :func:`attach` to find its related rows."""
+    """Return the columns by which :func:`attach` finds a record's related rows."""
     return [stored(field.expression, view.dialect) for field in view.entity.key]
 
 
 def attach(
+    budget: ReadBudget,
     view: View,
     followed: Followed,
     records: Sequence[Record],
-    keys: Sequence[tuple[Any, ...]],
+    keys: Sequence[Key],
 ) -> None:
+    """Add each followed relation's rows to the records, whose keys are ``keys``."""
     for relation, target in followed:
-        most = view.exposure.page_size if relation.many else 1
-        groups = _fetch(view, relation, target, keys, most + 1) if keys else {}
+        limit = view.exposure.page_size if relation.many else 1
+        groups: dict[Key, list[Record]] = {}
+        truncated = False
+
+        if keys:
+            groups, truncated = _load(budget, view, relation, target, keys, limit)
 
         for record, key in zip(records, keys, strict=True):
-            related = groups.get(key, [])[:most]
+            related = groups.get(key, [])[:]
             record[relation.name] = (
                 related if relation.many else next(iter(related), None)
             )
 
-        if relation.many and any(len(group) > most for group in groups.values()):
+        if relation.many and truncated:
             view.notes.append(
-                f"{relation.name!r} was cut to the first {most} for a record. List"
+                f"{relation.name!r} was cut to the first {limit} for a record. List"
                 f" {target.entity.name} with a filter to get the rest."
             )
 
 
-def _fetch(
+def _load(
+    budget: ReadBudget,
     view: View,
     relation: Relation,
     target: View,
-    keys: Sequence[tuple[Any, ...]],
-    most: int,
-) -> dict[tuple[Any, ...], list[Record]]:
-    """The related records by their owner's key, at most ``most`` for each."""
-    # The owner is the one to be aliased, since the target's rule names its own model.
+    keys: Sequence[Key],
+    limit: int,
+) -> tuple[dict[Key, list[Record]], bool]:
+    """Return up to ``limit`` records for each key, and whether any key has more."""
+    fields = tuple(target.readable.values())
+    plan = cached_plan(
+        view,
+        (view.dialect.name, relation, fields),
+        lambda: _build_plan(view, relation, target, fields),
+    )
+    statement = _statement(plan, view, target, keys, limit)
+    # How many rows each owner has is not known yet. So its nth row may take 1/n of a
+    # share: that adds up to a few shares, and admits any evenly sized result that fits.
+    share = budget.remaining // (4 * len(keys))
+    cap = min(share, _FIRST_CAP)
+
+    while True:
+        values = {MAX_VALUE_BYTES.key: cap, _SHARE.key: share}
+        found: Sequence[Any] = view.session.execute(statement, values).all()
+
+        if len(found) > view.exposure.max_values + len(keys):
+            raise ToolError(
+                f"{relation.name!r} has over {view.exposure.max_values} rows for this"
+                " page (MCP_MAX_VALUE_NODES). Ask for fewer records.",
+                "output_too_large",
+            )
+
+        # A row ends with its size, if it has capped values, and then its place.
+        rows = [row for row in found if row[-1] <= limit]
+        sizes = [row[-2] for row in rows] if plan.shape.capped else []
+        budget.require(total := sum(sizes))
+        needed = max((size * row[-1] for size, row in zip(sizes, rows)), default=0)  # noqa: B905
+
+        if needed <= share and max(sizes, default=0) <= cap:
+            break
+
+        share, cap = max(share, needed), max(cap, *sizes)
+
+    budget.spend(total)
+    groups: dict[Key, list[Record]] = {}
+
+    for row, record in zip(rows, plan.shape.records(rows), strict=True):
+        groups.setdefault(tuple(row[i] for i in plan.shape.extra), []).append(record)
+
+    return groups, len(rows) < len(found)
+
+
+def _build_plan(
+    view: View, relation: Relation, target: View, fields: tuple[Field, ...]
+) -> _Plan:
+    # The owner is aliased, not the target, since the target's rule names its own model.
     owner = aliased(view.entity.model, flat=True)
-    owned_by = [
+    owner_key = [
         stored(getattr(owner, field.attribute), view.dialect)
         for field in view.entity.key
     ]
-    shape = Shape(target.entity, tuple(target.readable.values()), owned_by)
+    shape = Shape(target.entity, fields, owner_key, view.dialect)
     terms = terms_of(target.entity, _sort(relation, target), view.dialect)
     rank = sa.func.row_number().over(
-        partition_by=owned_by, order_by=[term.clause for term in terms]
+        partition_by=owner_key, order_by=[term.clause for term in terms]
     )
-
-    if len(owned_by) == 1:
-        wanted = owned_by[0].in_([key[0] for key in keys])
-    else:
-        wanted = sa.tuple_(*owned_by).in_(keys)
-
     ranked = (
         sa.select(*shape.columns, rank.label("place"))
         .select_from(owner)
         .join(getattr(owner, relation.name))
-        .where(wanted, *target.conditions("read"))
-        .subquery()
     )
-    budget = view.exposure.max_values + len(keys)
-    statement = (
-        sa.select(ranked)
-        .where(ranked.c.place <= most)
-        .order_by(ranked.c.place)
-        .limit(budget + 1)
+    return _Plan(shape, owner_key, ranked)
+
+
+def _statement(
+    plan: _Plan, view: View, target: View, keys: Sequence[Key], limit: int
+) -> sa.Select[Any]:
+    """Select each key's first ``limit`` rows, and one more to show that it has more."""
+    if len(plan.owner_key) == 1:
+        wanted = plan.owner_key[0].in_([key[0] for key in keys])
+    else:
+        wanted = sa.tuple_(*plan.owner_key).in_(keys)
+
+    ranked = plan.ranked.where(wanted, *target.conditions("read")).subquery()
+    columns: list[Any] = list(ranked.c)
+    place = ranked.c.place
+
+    if plan.shape.capped:
+        fits = (place <= limit) & (columns[-2] * place <= _SHARE)
+
+        for index in plan.shape.capped:
+            columns[index] = sa.case((fits, columns[index]))
+
+    return (
+        sa.select(*columns)
+        .where(place <= limit + 1)
+        .order_by(place)
+        .limit(view.exposure.max_values + len(keys) + 1)
     )
-    rows = view.session.execute(statement).all()
-
-    if len(rows) > budget:
-        raise ToolError(
-            f"{relation.name!r} has over {view.exposure.max_values} rows for this page"
-            " (MCP_MAX_VALUE_NODES). Ask for fewer records.",
-            "output_too_large",
-        )
-
-    groups: dict[tuple[Any, ...], list[Record]] = {}
-
-    for row, record in zip(rows, shape.records(rows), strict=True):
-        groups.setdefault(tuple(row[i] for i in shape.extra), []).append(record)
-
-    return groups
 
 
 def _sort(relation: Relation, target: View) -> Sort:
-    """The relationship's own order, unless that would show how hidden values rank."""
+    """Return the relationship's order, unless it would reveal hidden values."""
     sortable = {f.attribute: f for f in target.readable.values() if f.sortable}
 
     if any(attribute not in sortable for attribute, _ in relation.order):

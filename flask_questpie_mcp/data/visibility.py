@@ -37,6 +37,9 @@ class Exposure:
     page_size: int
     #: The most values that a result may have, which bounds the related rows fetched.
     max_values: int
+    #: The most bytes that one operation may read in a call. The default is for
+    #: handlers, which may read more than they return.
+    max_read_bytes: int = 16 << 20
     #: Statements that depend on no caller and no argument value.
     plans: dict[Any, Any] = field(default_factory=dict, repr=False)
 

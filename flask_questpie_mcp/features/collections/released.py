@@ -9,6 +9,7 @@ from functools import partial
 from ...auth.rules import Access
 from ...context import Context, notes_of
 from ...data.entities import Entity
+from ...data.read_budget import max_read_bytes
 from ...data.registry import Registry
 from ...data.row_rules import verdict
 from ...data.visibility import Exposure, View
@@ -132,7 +133,12 @@ def release(entity: Entity, entry: Entry, settings: Settings) -> Released:
     return Released(
         entry,
         Exposure(
-            entity, fields, relations, settings.max_page_size, settings.max_value_nodes
+            entity,
+            fields,
+            relations,
+            settings.max_page_size,
+            settings.max_value_nodes,
+            max_read_bytes(settings.max_output_bytes),
         ),
         {verb: _access(entity, entry, verb) for verb in entry.operations},
     )

@@ -1,0 +1,41 @@
+"""Limits the bytes that one operation reads from the database.
+
+A query selects each row's size, and NULL in place of any value over a cap. The cap is
+low enough for the whole result to be small, so an ordinary page takes one query. If a
+value was withheld and the sizes fit the budget, the query runs again with a higher cap.
+"""
+
+from __future__ import annotations
+
+from ..schema.values import too_large
+from .visibility import View
+
+_UNLIMITED = 1 << 62
+
+
+def max_read_bytes(max_output_bytes: int) -> int:
+    """Return a tool's budget.
+
+    Stored data can be larger than its output: JSON escapes take up to three times the
+    space, and a type or a schema may shorten a value.
+    """
+    return 4 * max(max_output_bytes, 1 << 20)
+
+
+class ReadBudget:
+    def __init__(self, view: View) -> None:
+        # The app's own views have no deadline, and may read as much as they like.
+        in_call = view.ctx.signal.remaining is not None
+        self._limit = view.exposure.max_read_bytes if in_call else _UNLIMITED
+        self.remaining = self._limit
+
+    def require(self, size: int) -> None:
+        """Raise ``output_too_large`` unless ``size`` more bytes may be read."""
+        if size > self.remaining:
+            raise too_large(
+                f"would read over {self._limit} bytes from the database, which is too"
+                " much for one call (MCP_MAX_OUTPUT_BYTES)"
+            )
+
+    def spend(self, size: int) -> None:
+        self.remaining -= size
