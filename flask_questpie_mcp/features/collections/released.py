@@ -15,18 +15,8 @@ from ...data.row_rules import verdict
 from ...data.visibility import Exposure, View
 from ...errors import ConfigurationError, suggest
 from ...policy import Rule, Scopes, WorkloadPolicy
-from ...release import Entry
+from ...release import COLLECTION_OPERATIONS, Entry
 from ...settings import Settings
-
-#: The rule and the scope that each operation answers to.
-ACTIONS = {
-    "list": ("read", "read"),
-    "count": ("read", "read"),
-    "get": ("read", "read"),
-    "create": ("create", "write"),
-    "update": ("update", "write"),
-    "delete": ("delete", "delete"),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +53,7 @@ class Releases:
         asked, notes = (view.entity, "read"), notes_of(ctx)
 
         if (
-            ACTIONS[verb][0] == "read"
+            COLLECTION_OPERATIONS[verb].read_only
             and asked in notes
             and ctx.transport != "workload"
         ):
@@ -161,7 +151,8 @@ class _SomeRows:
 
 
 def _access(entity: Entity, entry: Entry, verb: str) -> Access:
-    action, scope = ACTIONS[verb]
+    operation = COLLECTION_OPERATIONS[verb]
+    action, scope = operation.rule, operation.scope
     declared = entity.declared.access[action]
     rule: Rule = declared if isinstance(declared, bool) else _SomeRows(entity, action)
     default = Scopes.default(f"{entity.declared.kind}:{entity.name}:{scope}")
