@@ -1,14 +1,24 @@
-"""Nothing that a caller can't read has any effect on what it is told."""
+"""Data that a caller can't read has no effect on any reply."""
 
 import random
 
+import pytest
 import sqlalchemy as sa
 
 from tests.support.wire import text_of
 
 from .blog import Base, Post, Tag, User, is_ann, open_blog, post_tags, serve_blog
+from .generated_rules import (
+    MODELS,
+    TO_MANY,
+    TO_ONE,
+    WORDS,
+    load_world,
+    random_condition,
+    random_filter,
+)
+from .site import ids
 
-WORDS = ["alpha", "beta", "gamma", "delta"]
 FIELDS = {
     "posts": ["id", "title", "body", "status", "views", "author_id", "parent_id"],
     "users": ["id", "name", "email", "password", "emial"],
@@ -97,9 +107,9 @@ def random_call(rng):
 
 
 def transcript(site):
-    """All that Bob is told, by the same calls each time."""
+    """Return every reply that Bob gets, to the same calls each time."""
     rng, wire = random.Random(3), site.wire("2")
-    told = [wire.tools()]
+    replies = [wire.tools()]
     calls = [random_call(rng) for _ in range(120)]
 
     # Writes that must fail, which could tell a hidden row from a missing one.
@@ -111,12 +121,12 @@ def transcript(site):
     while calls:
         tool, arguments = calls.pop()
         result = wire.call(tool, arguments)
-        told.append((tool, arguments, bool(result.get("isError")), text_of(result)))
+        replies.append((tool, arguments, bool(result.get("isError")), text_of(result)))
 
         if cursor := result.get("structuredContent", {}).get("nextCursor"):
             calls.append((tool, arguments | {"cursor": cursor, "offset": None}))
 
-    return told
+    return replies
 
 
 def test_worlds_look_alike(site):
@@ -134,6 +144,132 @@ def test_worlds_look_alike(site):
     assert transcripts[0] == transcripts[1]
     assert truths[0] != truths[1]
     assert sum(not failed for _, _, failed, _ in transcripts[0][1:]) > 100
+
+
+class GeneratedRules:
+    """Serves the blog under rules that ``draw`` replaces, beside their oracle."""
+
+    def __init__(self, site, generate, seed):
+        self.site, self.generate, self.rng = site, generate, random.Random(seed)
+        self.results, self.meanings = {}, {}
+        declared = {
+            name: {"access": {"read": self._rule(name)}} for name in ("users", "tags")
+        }
+        write = dict.fromkeys(["update", "delete"], self._rule("write"))
+        declared["posts"] = {"access": {"read": self._rule("posts"), **write}}
+        serve_blog(site, **declared)
+        self.wire, self.world = site.wire("2"), load_world(site)
+
+    def _rule(self, key):
+        return lambda ctx: self.results[key]
+
+    def draw(self):
+        for key in (*MODELS, "write"):
+            name = "posts" if key == "write" else key
+            self.results[key], self.meanings[key] = self.generate(self.rng, name)
+
+    def admitted(self, key):
+        rows = self.world["posts" if key == "write" else key]
+        return [id for id, row in rows.items() if self.meanings[key](row) is True]
+
+
+def check_reads(rules):
+    """Each collection lists the rows that the oracle admits, as does each relation."""
+    for name in MODELS:
+        admitted = rules.admitted(name)
+        relations = TO_ONE[name] | TO_MANY[name]
+        relation, far = rules.rng.choice(list(relations.items()))
+        page = rules.wire.value(f"{name}_list", {"limit": 100, "with": [relation]})
+        assert ids(page) == admitted, rules.results[name]
+        readable = set(rules.admitted(far))
+
+        for record in page["docs"]:
+            shown = record[relation]
+            stored = getattr(rules.world[name][record["id"]], relation)
+
+            if relation in TO_ONE[name]:
+                shown, stored = filter(None, [shown]), filter(None, [stored])
+
+            expected = {row.id for row in stored} & readable
+            assert {row["id"] for row in shown} == expected, rules.results[far]
+
+    assert rules.wire.value("posts_count") == {"count": len(rules.admitted("posts"))}
+
+
+def check_one_row(rules):
+    """A row is missing, refused or written as the oracle says. Returns which."""
+    readable = rules.admitted("posts")
+    writable = [id for id in rules.admitted("write") if id in readable]
+    pools = [list(rules.world["posts"]), readable, writable]
+    id = rules.rng.choice(rules.rng.choice([pool for pool in pools if pool]))
+    update = {"id": id, "data": {"title": "x"}}  # No generated rule tests the title.
+
+    if id not in readable:
+        code, calls = "not_found", {"get": {"id": id}}
+    elif id not in writable:
+        code, calls = "access_denied", {}
+    else:
+        assert rules.wire.value("posts_update", update)["id"] == id
+        hidden = min(set(range(1, 99)) - set(readable))
+        reference = {"id": id, "data": {"parent_id": hidden}}
+
+        if hidden != rules.world["posts"][id].parent_id:
+            assert rules.wire.error("posts_update", reference)[0] == "invalid_input"
+
+        return "written"
+
+    for verb, arguments in (calls | {"update": update, "delete": {"id": id}}).items():
+        assert rules.wire.error(f"posts_{verb}", arguments)[0] == code, rules.results
+
+    return code
+
+
+def check_hidden_changes(rules):
+    """Changing hidden posts changes no reply. Returns how many were changed.
+
+    A rule may itself depend on a hidden row, so the oracle must allow each change.
+    """
+    calls = [random_call(rules.rng) for _ in range(3)]
+    before = [text_of(rules.wire.call(*call)) for call in calls]
+    admitted = [rules.admitted(name) for name in MODELS]
+    changes = []
+
+    for id in sorted(rules.world["posts"].keys() - rules.admitted("posts")):
+        row = vars(rules.world["posts"][id])
+        old = dict(row)
+        new = {"views": rules.rng.randrange(4), "title": rules.rng.choice(WORDS)}
+        new["body"] = rules.rng.choice([*WORDS, None])
+        row.update(new)
+
+        if admitted == [rules.admitted(name) for name in MODELS]:
+            changes.append({"id": id, **new})
+        else:
+            row.update(old)
+
+    if changes:
+        with rules.site.sessions.begin() as session:
+            session.execute(sa.update(Post), changes)
+
+    assert [text_of(rules.wire.call(*call)) for call in calls] == before, rules.results
+    return len(changes)
+
+
+@pytest.mark.parametrize("generate", [random_filter, random_condition])
+def test_generated_rules(site, generate):
+    """A rule admits the rows that plain Python says, and no other row shows through."""
+    site.create(Base)
+    make_world(site, 1)
+    rules = GeneratedRules(site, generate, seed=12)
+    outcomes, changed = set(), 0
+
+    for _ in range(15):
+        rules.draw()
+        check_reads(rules)
+        outcomes.add(check_one_row(rules))
+        changed += check_hidden_changes(rules)
+
+    assert outcomes == {"not_found", "access_denied", "written"}
+    assert changed > 20
 
 
 def test_hidden_field_is_unknown(lite):
