@@ -53,6 +53,14 @@ class Hop:
     def many(self) -> bool:
         return bool(self.relationship.uselist)
 
+    @property
+    def is_supported(self) -> bool:
+        """SQLAlchemy adapts a polymorphic subquery wrongly inside another subquery."""
+        return not any(
+            mapper.with_polymorphic and isinstance(mapper.selectable, sa.Subquery)
+            for mapper in (self.near, self.far)
+        )
+
     def target(self, source: Alias | None) -> Alias | None:
         """Return the related rows' alias. ``None`` stands for the model itself."""
         if source is None and self._is_direct:

@@ -142,7 +142,11 @@ class _RuleParser(FilterParser):
         name = mapper.synonyms[name].name if name in mapper.synonyms else name
 
         if name in mapper.relationships:
-            return Hop(mapper, mapper.relationships[name])
+            if not (hop := Hop(mapper, mapper.relationships[name])).is_supported:
+                message = f"{name!r} joins a polymorphic subquery. Use a SQL condition."
+                raise invalid(_ROOT, message)
+
+            return hop
 
         try:
             return model_field(self.entity.declared, mapper, name)

@@ -363,6 +363,29 @@ def test_uncommon_relationships(site):
     Probe(site, Map).check(({"shelf.room": 2}, [3]), ({"alike": {"none": {}}}, [3]))
 
 
+def test_polymorphic_subquery(lite, caplog):
+    """A relationship that can't be followed soundly denies."""
+
+    class Own(DeclarativeBase):
+        pass
+
+    table = sa.Table(
+        "people",
+        Own.metadata,
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("boss_id", sa.ForeignKey("people.id")),
+    )
+
+    class Person(Own):
+        __table__ = table
+        __mapper_args__ = {"with_polymorphic": ("*", table.select().subquery())}
+        boss = relationship("Person", remote_side=table.c.id)
+
+    lite.create(Own, Person(id=1))
+    Probe(lite, Person).check(({"id": 1}, [1]), ({"boss.id": 1}, None))
+    assert "'boss' joins a polymorphic subquery" in caplog.text
+
+
 class Color(enum.Enum):
     RED = "red"
 
