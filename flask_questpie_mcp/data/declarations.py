@@ -1,6 +1,6 @@
-"""What ``mcp.collection`` and ``mcp.global_`` were told, checked as far as it can be.
+"""Validate the arguments of ``mcp.collection`` and ``mcp.global_``.
 
-The model is not looked into here. Its relationships may name classes that are not
+The model is not inspected here. Its relationships may name classes that are not
 imported yet, so that waits for the catalog.
 """
 

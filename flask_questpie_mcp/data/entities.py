@@ -67,7 +67,7 @@ class Entity:
         return self.declared.model
 
     def field_for(self, attribute: str) -> Field:
-        """The field for any column attribute, declared or not."""
+        """Return the field for any column attribute, declared or not."""
         return _field_for(self.declared, self.mapper, self.fields, attribute)
 
 
@@ -111,7 +111,7 @@ def resolve(declared: Declaration) -> Entity:
 
 
 def attributes_of(mapper: Mapper[Any], columns: Iterable[Any]) -> list[str]:
-    """The attributes that map these columns, leaving out those that none does."""
+    """Return the attributes that map these columns. Unmapped columns are skipped."""
     mapped = [(c, prop.key) for prop in mapper.column_attrs for c in prop.columns]
     return [
         key

@@ -1,7 +1,7 @@
 """``ctx.collections`` and ``ctx.globals``.
 
-The declared rules and fields hold here. The release and scopes don't, since whatever
-calls these has its own.
+The declared rules and fields hold here. The release and scopes don't, since the calling
+tool or view has its own.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ Names = Sequence[str] | None
 
 
 class Handles(Generic[T]):
-    """Gives a handle by attribute or by name."""
+    """Look up a collection or a global by attribute or by name."""
 
     __slots__ = ("_names", "_open")
 
@@ -50,7 +50,7 @@ class Handles(Generic[T]):
 
 
 class Collection:
-    """One collection, for one caller. A refusal raises ``ToolError``."""
+    """One collection, for one caller. A failed operation raises ``ToolError``."""
 
     def __init__(self, view: Callable[[], View]) -> None:
         self._view = view
@@ -66,12 +66,12 @@ class Collection:
         offset: int | None = None,
         cursor: str | None = None,
     ) -> Record:
-        """A page, as ``{"docs": [...], "nextCursor": ...}``."""
+        """Return a page, as ``{"docs": [...], "nextCursor": ...}``."""
         view = self._view()
         return list_records(view, where, sort, columns, with_, limit, offset, cursor)
 
     def count(self, where: Data | None = None) -> Record:
-        """How many records match, as ``{"count": n}``."""
+        """Return the number of matching records, as ``{"count": n}``."""
         return count_records(self._view(), where)
 
     def get(self, id: Any, *, columns: Names = None, with_: Names = None) -> Record:
@@ -89,15 +89,15 @@ class Collection:
 
 
 class Global:
-    """One global, for one caller. A refusal raises ``ToolError``."""
+    """One global, for one caller. A failed operation raises ``ToolError``."""
 
     def __init__(self, view: Callable[[], View]) -> None:
         self._view = view
 
     def get(self, *, columns: Names = None, with_: Names = None) -> Record:
-        """The record, or its defaults if there is none yet."""
+        """Return the record, or its defaults if there is none yet."""
         return get_global(self._view(), columns, with_)
 
     def update(self, data: Data, *, expected_version: Any = None) -> Record:
-        """Change the given fields, adding the row if need be. ``None`` sets NULL."""
+        """Change the given fields, adding the row if needed. ``None`` sets NULL."""
         return update_global(self._view(), data, expected_version)

@@ -12,10 +12,10 @@ def invalid(path: str, message: str) -> ToolError:
 
 
 def unknown(noun: str, name: object, known: Collection[str], path: str) -> ToolError:
-    """The error for a name that is not among the ones that the caller may know."""
-    offer = suggest(name, known)
+    """Return the error for an unknown name. It suggests only names in ``known``."""
+    hint = suggest(name, known)
 
-    if not offer and 0 < len(known) <= 40:
-        offer = f" Use one of: {', '.join(known)}."
+    if not hint and 0 < len(known) <= 40:
+        hint = f" Use one of: {', '.join(known)}."
 
-    return invalid(path, f"Unknown {noun} {str(name)[:64]!r}.{offer}")
+    return invalid(path, f"Unknown {noun} {str(name)[:64]!r}.{hint}")

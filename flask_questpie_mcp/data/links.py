@@ -1,4 +1,4 @@
-"""Finding how collections refer to each other: by relationship, and by foreign key."""
+"""Find the relationships and foreign keys between collections, for the catalog."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ def _relation(
 
 
 def _order(relationship: RelationshipProperty[Any]) -> tuple[tuple[str, bool], ...]:
-    """The relationship's ``order_by``, if that is plain columns of its target."""
+    """Return the relationship's ``order_by``, if it is plain columns of its target."""
     order = []
 
     for clause in relationship.order_by or ():
@@ -116,7 +116,7 @@ def _references(
 
 
 def _foreign_keys(mapper: Mapper[Any]) -> Iterator[list[tuple[Any, Any]]]:
-    """Those that the tables have, and those that only a relationship knows of."""
+    """Yield the tables' foreign keys, and those that only a relationship defines."""
     for ancestor in mapper.iterate_to_root():
         if isinstance(table := ancestor.local_table, sa.Table):
             for constraint in table.foreign_key_constraints:

@@ -1,4 +1,4 @@
-"""The order of a listing, and the rows that come after a given one.
+"""Sort orders, and the conditions for keyset pagination.
 
 A position is made of values exactly as the database compares them, which may not be
 as results show them: a type can round, convert, or read several spellings as one.
@@ -17,13 +17,14 @@ from .column_types import kind_of
 from .db.comparisons import MYSQL, Condition
 from .entities import Entity
 from .fields import Field
+from .input_errors import invalid
 from .kinds import SQLITE_VALUE, Kind, base_type
-from .visibility import View, invalid
+from .visibility import View
 
 MAX_SORT_FIELDS = 8
 
-# Models also write an order as SQL and other APIs do.
-_SPELT_OUT = re.compile(r"(\w+)[ :](asc|desc)", re.IGNORECASE)
+# Models also write "title desc" or "title:desc".
+_NAMED_DIRECTION = re.compile(r"(\w+)[ :](asc|desc)", re.IGNORECASE)
 
 #: Fields, and whether each descends.
 Sort = tuple[tuple[Field, bool], ...]
@@ -54,8 +55,8 @@ def read_sort(view: View, names: Sequence[str]) -> Sort:
     directions: dict[Field, bool] = {}
 
     for name in names:
-        if spelt := _SPELT_OUT.fullmatch(name):
-            name = ("-" if spelt[2].lower() == "desc" else "") + spelt[1]
+        if named := _NAMED_DIRECTION.fullmatch(name):
+            name = ("-" if named[2].lower() == "desc" else "") + named[1]
 
         field = view.field(name[1:] if name[:1] in ("-", "+") else name, "sort")
 
@@ -68,7 +69,7 @@ def read_sort(view: View, names: Sequence[str]) -> Sort:
 
 
 def terms_of(entity: Entity, sort: Sort, dialect: sa.Dialect) -> tuple[Term, ...]:
-    """A total order. The key goes the way of the last field, so one index serves."""
+    """Return a total order. The key sorts like the last field, so one index serves."""
     directions = dict(sort)
 
     for field in entity.key:
@@ -80,9 +81,9 @@ def terms_of(entity: Entity, sort: Sort, dialect: sa.Dialect) -> tuple[Term, ...
 def ranges_after(
     terms: Sequence[Term], position: Sequence[Any], dialect: sa.Dialect
 ) -> list[Condition]:
-    """The rows after a position, as conditions to query one after the other.
+    """Return the rows after a position, as conditions to query in order.
 
-    Each is a single stretch of an index on the first term. SQLite and PostgreSQL would
+    Each is a single range of an index on the first term. SQLite and PostgreSQL would
     answer their union by reading from the start.
     """
     ranges = _ranges(terms, position)
@@ -130,7 +131,7 @@ def any_of(conditions: Iterable[Condition]) -> Condition:
 
 
 def stored(expression: Any, dialect: sa.Dialect) -> Any:
-    """An expression whose values come and go without SQLAlchemy's conversions."""
+    """Return the expression without SQLAlchemy's bind and result conversions."""
     own = expression.type
     plain = isinstance(own, sa.Integer | sa.String) and not isinstance(own, sa.Enum)
 
@@ -138,13 +139,13 @@ def stored(expression: Any, dialect: sa.Dialect) -> Any:
         return expression
 
     if dialect.name == "sqlite":
-        return sa.type_coerce(expression, _Untouched())
+        return sa.type_coerce(expression, _Unconverted())
 
     base = base_type(own, dialect)
     return expression if base is own else sa.type_coerce(expression, base)
 
 
-class _Untouched(sa.types.UserDefinedType[Any]):
+class _Unconverted(sa.types.UserDefinedType[Any]):
     cache_ok = True
 
 

@@ -12,10 +12,11 @@ from ..auth.rules import passes
 from ..errors import ToolError
 from .entities import Entity, Reference
 from .fields import Field
+from .input_errors import invalid
 from .query_filters import query_filter
 from .records import equal_to
 from .row_rules import verdict
-from .visibility import View, invalid
+from .visibility import View
 
 
 def check_references(

@@ -6,13 +6,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...data.fields import Field
+from ...data.input_errors import invalid, unknown
 from ...data.json_columns import JSONText
 from ...data.kinds import JSON
 from ...data.payloads import clearable, settable
 from ...data.reads import count_records, get_record, list_records
 from ...data.records import Record, read_names
 from ...data.singletons import get_global, update_global
-from ...data.visibility import View, invalid, unknown
+from ...data.visibility import View
 from ...data.writes import create_record, delete_record, update_record
 from ...release import COLLECTION_OPERATIONS
 from ...schema.arguments import decode_text, normalize_field
@@ -25,7 +26,7 @@ _NEVER_TEXT = (*_CONTAINERS, "limit", "offset", "cursor")
 
 
 def normalize(given: Arguments) -> Arguments:
-    """Decode the objects and lists that came as text, and drop what stands for none."""
+    """Decode objects and lists that were sent as text, and drop null arguments."""
     arguments = {}
 
     for name, value in given.items():
@@ -116,7 +117,7 @@ def run_delete(view: View, arguments: Arguments, settings: Settings) -> Record:
 def _data(
     view: View, arguments: Arguments, settings: Settings
 ) -> tuple[dict[str, Any], list[str]]:
-    """The values to write, and the fields whose null stands for no value."""
+    """Return the values to write, and the fields that were sent as null."""
     given = arguments.get("data", {})
 
     if not isinstance(given, Mapping):

@@ -23,7 +23,7 @@ from ...schema.values import encode_text
 from ..tools import docstring
 from .released import Released
 
-# What hosts are known to cut or strip beyond.
+# Some hosts truncate longer descriptions, and strip larger schemas.
 _MAX_DESCRIPTION = 2_000
 _MAX_SCHEMA_BYTES = 4_900
 

@@ -1,4 +1,4 @@
-"""What the schema resources say of a collection or a global."""
+"""Describe a collection or a global for the schema resources."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .released import Releases
 def describe_entity(
     releases: Releases, kind: str, name: str, ctx: Context
 ) -> dict[str, Any]:
-    """The fields, types, operators and relations as this caller has them."""
+    """Return the fields, types, operators and relations that this caller sees."""
     entity = releases.registry.entities[kind][name]
     released = releases.entities[entity]
     view = releases.view(released, "get", ctx)
