@@ -10,7 +10,7 @@ from ..settings import Settings
 from .declarations import Declaration
 from .entities import Entity, resolve
 from .handles import Collection, Global, Handles
-from .links import link
+from .relation_discovery import link
 from .visibility import Exposure, View
 
 
