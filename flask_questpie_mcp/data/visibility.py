@@ -1,7 +1,7 @@
-"""An entity as one caller has it: which rows, which fields, which relations.
+"""The rows, fields and relations of a collection or global that one caller can use.
 
-Nothing else in this package asks a rule. Whatever reads or writes takes a view, and
-knows only the fields in it, so a hidden field is as unknown as one that never existed.
+Reads and writes take a :class:`View` and know only its fields, so a hidden field is
+indistinguishable from one that doesn't exist.
 """
 
 from __future__ import annotations
@@ -21,12 +21,13 @@ from .entities import Entity, Relation, hides
 from .fields import Field
 from .input_errors import invalid as invalid
 from .input_errors import unknown as unknown
+from .query_filters import query_filter
 from .row_rules import Verdict, verdict
 
 
 @dataclass(frozen=True, eq=False)
 class Exposure:
-    """What one way in offers of an entity, before any rule is asked.
+    """The fields and relations that an entry point offers, before rules apply.
 
     Tools offer what is released, and ``ctx.collections`` all that is declared.
     """
@@ -35,9 +36,9 @@ class Exposure:
     fields: Mapping[str, Field]
     relations: Mapping[str, Relation]
     page_size: int
-    #: The most values that a result may have, which bounds the related rows fetched.
+    #: The maximum number of values in a result, which limits related rows.
     max_values: int
-    #: The most bytes that one operation may read in a call. The default is for
+    #: The maximum bytes that one operation may read in a call. The default is for
     #: handlers, which may read more than they return.
     max_read_bytes: int = 16 << 20
     #: Statements that depend on no caller and no argument value.
@@ -52,20 +53,20 @@ class Exposure:
         return {name: f for name, f in self.fields.items() if f.read_rule}
 
 
-#: Gives the exposure through which the caller reads an entity, if there is one: to
-#: fetch a record that it can name, or to list records.
+#: Returns the exposure through which the caller may get or list an entity's records,
+#: or ``None`` if it may not.
 Reach = Callable[[Entity, Literal["get", "list"], Context], Exposure | None]
 
 
 class View:
-    """Lives for one operation, so that no decision outlasts it."""
+    """One caller's access to an entity. Rule results are kept for one operation."""
 
     def __init__(self, exposure: Exposure, ctx: Context, reach: Reach) -> None:
         self.exposure = exposure
         self.entity = exposure.entity
         self.ctx = ctx
         self.reach = reach
-        #: Remarks on the result, for the model.
+        #: Notes to add to the tool's result.
         self.notes: list[str] = []
         self._verdicts: dict[str, Verdict] = {}
         self._connected: tuple[Session, sa.Dialect] | None = None
@@ -86,14 +87,14 @@ class View:
         return self._connect()[1]
 
     def rows(self, action: str) -> Verdict:
-        """The rows on which the caller may take an action."""
+        """Return the rows on which the caller may take an action."""
         if action not in self._verdicts:
             self._verdicts[action] = verdict(self.entity, action, self.ctx)
 
         return self._verdicts[action]
 
     def assume(self, action: str, rows: Verdict) -> None:
-        """Take the answer that a rule has just given, rather than ask it again."""
+        """Reuse the result that a rule has just returned, instead of running it."""
         self._verdicts[action] = rows
 
     def require(self, action: str) -> None:
@@ -103,27 +104,28 @@ class View:
             )
 
     def conditions(self, action: str) -> list[sa.ColumnElement[bool]]:
-        """The verdict, as arguments for ``where``."""
+        """Return the rule as arguments for ``where``, with the app's read filter."""
         rows = self.rows(action)
 
-        if isinstance(rows, bool):
-            return [] if rows else [sa.false()]
+        if rows is False:
+            return [sa.false()]
 
-        return [rows]
+        conditions = query_filter(self.entity, self.session) if action == "read" else []
+        return conditions if rows is True else [*conditions, rows]
 
     def writable(self) -> dict[str, Field]:
         fields = self.exposure.fields.items()
         return {name: f for name, f in fields if passes(f.write_rule, self.ctx)}
 
     def relations(self) -> dict[str, tuple[Relation, View]]:
-        """The relations that the caller may follow, with its view of each target."""
+        """Return the relations that the caller may follow, and each target's view."""
         followed = {name: self.follow(name) for name in self.exposure.relations}
         return {name: found for name, found in followed.items() if found is not None}
 
     def follow(self, name: str) -> tuple[Relation, View] | None:
         relation = self.exposure.relations.get(name)
 
-        # A related row gives away the values that it was joined by, on both sides.
+        # A related row reveals the values that it was joined by, on both sides.
         if relation is None or hides(self.entity, self.readable, relation.local):
             return None
 
@@ -141,7 +143,7 @@ class View:
         return None if target.rows("read") is False else (relation, target)
 
     def field(self, name: object, path: str) -> Field:
-        """The readable field of this name."""
+        """Return the readable field with this name."""
         if not isinstance(name, str) or name not in self.readable:
             raise unknown("field", name, self.readable, path)
 
