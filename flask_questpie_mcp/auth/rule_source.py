@@ -148,13 +148,16 @@ class _Reader:
                         raise self._error(text, file, statement.lineno, _AND_FIX)
 
     def _read_bytecode(self, code: CodeType, names: Names) -> None:
-        """Without source, find ``Model.column is ...`` and the functions it calls."""
+        """Without source, find ``is`` or ``in`` after a column, and follow calls."""
+        file, line = code.co_filename, code.co_firstlineno
         value, column = None, None
 
         for op in dis.get_instructions(code):
             if column and (op.opname == "IS_OP" or op.opname.endswith("_NONE")):
-                file, line = code.co_filename, code.co_firstlineno
                 raise self._error(f"{column} is ...", file, line, _IS_FIX)
+
+            if column and op.opname == "CONTAINS_OP":
+                raise self._error(f"{column} in ...", file, line, _IN_FIX)
 
             if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                 column = op.argval if _has_column(value, op.argval) else None

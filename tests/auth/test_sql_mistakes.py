@@ -207,6 +207,7 @@ NO_TRACE = [
     lambda ctx: ctx.user.readable_by_user(),
     local_import,
     eval("lambda ctx: Note.editor is not None"),
+    eval("lambda ctx: Note.owner not in {1, 2}"),
     eval("lambda ctx: True if Note.editor is not None else False"),
 ]
 SOUND = [
