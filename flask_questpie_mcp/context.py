@@ -67,6 +67,13 @@ class Principal:
             _states_scopes=scopes is not None,
         )
 
+    # A mapping proxy can't be pickled or copied.
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"claims": dict(self.claims)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, claims=MappingProxyType(state["claims"]))
+
 
 def _read_scopes(scopes: object) -> frozenset[str]:
     if isinstance(scopes, str):

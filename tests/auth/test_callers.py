@@ -1,5 +1,7 @@
 """Who calls: by cookie, by token, or as the app's own loader finds."""
 
+import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import FrozenInstanceError
 from threading import Barrier
@@ -272,3 +274,20 @@ def test_bad_principal(id, scopes):
     """An id is a string, and only ``False`` itself turns scopes off."""
     with pytest.raises(ConfigurationError, match="A Principal's"):
         Principal(id, scopes=scopes)
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.copy, copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))]
+)
+def test_principal_can_be_copied(clone):
+    """A copy is equal and read-only, and a token loader may return it from a cache."""
+    ann = Principal("ann", scopes=False, client_id="desk", claims={"roles": ["a"]})
+    assert clone(ann) == ann and hash(clone(ann)) == hash(ann)
+    assert clone(Principal("bob", scopes="a b")) == Principal("bob", scopes="a b")
+
+    with pytest.raises(TypeError):
+        clone(ann).claims["roles"] = []
+
+    app, mcp = make_site()
+    mcp.token_loader(lambda token: clone(ann))
+    assert Wire(app, "token").value("who") == everywhere("ann")
