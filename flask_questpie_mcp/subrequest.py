@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from flask import Flask, Request, got_request_exception, has_app_context
+from werkzeug.exceptions import HTTPException
 
 from .compat import current_request
 
@@ -40,6 +41,8 @@ class Subrequest:
     before_hooks: Callable[[Request], object]
     #: Called with the body so far, after each chunk. It raises to stop reading.
     check_body: Callable[[bytearray], object] | None = None
+    #: Called after the app's ``before_request`` hooks, unless one of them raised.
+    after_hooks: Callable[[], object] | None = None
     status: str = "500 Internal Server Error"
     headers: Headers = field(default_factory=list)
     body: bytearray = field(default_factory=bytearray)
@@ -106,15 +109,25 @@ def init_subrequests(app: Flask) -> None:
     def preprocess_subrequest(*args: Any) -> Any:
         request = current_request()
 
-        if subrequest := request.environ.get(_KEY):
-            subrequest.before_hooks(request)
+        if not (subrequest := request.environ.get(_KEY)):
+            return preprocess_request(*args)
 
-        return preprocess_request(*args)
+        subrequest.before_hooks(request)
+        response = preprocess_request(*args)
+
+        if subrequest.after_hooks is not None:
+            subrequest.after_hooks()
+
+        return response
 
     app.preprocess_request = preprocess_subrequest  # type: ignore[method-assign]
     got_request_exception.connect(_record_error, app)
 
 
 def _record_error(app: Flask, exception: BaseException, **extra: Any) -> None:
+    # Flask-RESTX and Flask-RESTful also send this signal for an abort that they handle.
+    if isinstance(exception, HTTPException) and (exception.code or 0) < 500:
+        return
+
     if subrequest := current_request().environ.get(_KEY):
         subrequest.error = exception

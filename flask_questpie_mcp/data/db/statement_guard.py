@@ -30,6 +30,8 @@ class StatementGuard:
 
     _active = False
     _refuses = True
+    #: Whether any statement other than a ``SELECT`` has run.
+    wrote = False
 
     def __init__(self, signal: Signal) -> None:
         self._signal = signal
@@ -57,6 +59,8 @@ class StatementGuard:
         self._refuses = False
 
     def _start(self, connection: Connection, sql: str, parameters: Any) -> None:
+        self.wrote = self.wrote or sql[:6].upper() != "SELECT"
+
         if (watch := get_watch(connection)) is None:
             watch = Watch(connection, self._signal)
             self._watches = [*(w for w in self._watches if not w.ended), watch]

@@ -40,6 +40,7 @@ class Transaction:
     _active = False
     _committing = False
     _committed = False
+    _reports_commits = True
 
     def __init__(self, database: Sessions, deadline: Deadline, read_only: bool) -> None:
         self._database = database
@@ -67,6 +68,12 @@ class Transaction:
             session.commit()
 
         self._committed = True
+
+    def _allow_commit(self) -> bool:
+        if self._reports_commits:
+            return self._deadline.allow_commit()
+
+        return not self._deadline.cancelled
 
     def __exit__(
         self,
@@ -107,6 +114,23 @@ def unguarded() -> Iterator[None]:
             yield
     finally:
         _current.reset(token)
+
+
+def report_commits(report: bool) -> None:
+    """Choose whether commits from now on set the call's ``may_have_committed``."""
+    if (transaction := _active_transaction()) is not None:
+        transaction._reports_commits = report
+        transaction._statements.wrote = False
+
+
+def has_written() -> bool:
+    """Whether SQL may have written since :func:`report_commits`, or a flush would."""
+    if (transaction := _active_transaction()) is None:
+        return False
+
+    session = transaction._database.existing_session()
+    pending = session is not None and (session.new or session.dirty or session.deleted)
+    return transaction._statements.wrote or bool(pending)
 
 
 def require_writable() -> None:
@@ -178,7 +202,7 @@ def _before_commit(connection: Connection) -> None:
             " statement that may fail, or roll back after it."
         )
 
-    if not transaction._deadline.allow_commit():
+    if not transaction._allow_commit():
         _discard(connection)
         transaction._deadline.check()
 
@@ -190,7 +214,7 @@ def _before_twophase(
     if (transaction := _active_transaction()) is None or is_prepared:
         return
 
-    if not transaction._deadline.allow_commit():
+    if not transaction._allow_commit():
         connection.invalidate()
         transaction._deadline.check()
 

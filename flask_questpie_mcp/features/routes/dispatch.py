@@ -14,6 +14,7 @@ from ...auth.callers import enter_inner_request
 from ...concurrency import Deadline
 from ...context import Context
 from ...data.db.sessions import Database
+from ...data.db.transaction import has_written, report_commits
 from ...errors import ToolError, failure
 from ...subrequest import Environ, SkipHooks, Subrequest
 from .csrf import vouch_for_request
@@ -42,7 +43,7 @@ class Dispatcher:
     def send(self, name: str, environ: Environ, rule: Rule, ctx: Context) -> Response:
         """Return the view's response. Raise what it raised and no handler took."""
         route = environ[_ROUTE_KEY] = _RouteCall(self.app, rule, ctx, self._hooks)
-        sent = Subrequest(route.before_hooks, route.check_body)
+        sent = Subrequest(route.before_hooks, route.check_body, route.before_view)
         # The class's method, because middleware has already seen this environ.
         wsgi_app = type(self.app).wsgi_app.__get__(self.app)
 
@@ -88,13 +89,18 @@ class _RouteCall:
         elif not _same_route(request.url_rule, self.rule):
             raise Misrouted
 
-        after_this_request(self._after_view)
+        # What a hook commits, such as a "last seen" time, is not the tool's work.
+        report_commits(False)
         ctx = enter_inner_request(self.ctx)
 
         for hook in self.hooks:
             hook(ctx)
 
         vouch_for_request()
+
+    def before_view(self) -> None:
+        report_commits(True)
+        after_this_request(self._after_view)
 
     def _after_view(self, response: Response) -> Response:
         # The view may have stored data in a way that the commit guard doesn't see.
@@ -105,6 +111,8 @@ class _RouteCall:
         ):
             cast(Deadline, self.ctx.signal).allow_commit()
 
+        # Registered now, so that it follows any function that the view registered.
+        after_this_request(_ignore_hook_commits)
         return response
 
     def needs_login(self, response: Response) -> bool:
@@ -121,6 +129,14 @@ class _RouteCall:
                 "The route's reply is far over MCP_MAX_OUTPUT_BYTES. Ask for less.",
                 "output_too_large",
             )
+
+
+def _ignore_hook_commits(response: Response) -> Response:
+    # A hook may commit what the view wrote, and a streamed body has yet to run.
+    if not (has_written() or (response.is_streamed and response.status_code < 400)):
+        report_commits(False)
+
+    return response
 
 
 def _same_route(a: Rule, b: Rule) -> bool:

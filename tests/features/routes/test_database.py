@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
+from flask import abort, request
 
 from tests.data.db.site import DEADLINE_MS, PATIENCE, STYLES, Note, Site, once_free
 from tests.data.db.slow import SLOW, slow_site
@@ -154,3 +155,34 @@ def test_every_permit_at_once_leaves_the_pool_healthy(database_url):
 
     assert [call.result() for call in calls] == [{}] * 10
     assert site.engine.pool.checkedout() == 0
+
+
+@pytest.mark.parametrize("hook", ["before_request", "after_request"])
+@pytest.mark.parametrize("write", [None, "add", "flush", "commit"])
+def test_a_hooks_commit_is_not_the_views(sqlite_url, hook, write):
+    """A failure says 'mayHaveCommitted' only if the view's own write was stored."""
+    site = Site(sqlite_url, "scoped_session", MCP_ROUTES=["view"])
+
+    @getattr(site.app, hook)
+    def last_seen(response=None):
+        if request.endpoint == "view":
+            site.factory.add(Note(text="seen"))
+            site.factory.commit()
+
+        return response
+
+    @expose(site)
+    def work(ctx):
+        ctx.db_session.execute(sa.select(Note)).all()
+
+        if write:
+            ctx.db_session.add(Note(text="view"))
+
+        if write in ("flush", "commit"):
+            getattr(ctx.db_session, write)()
+
+        abort(404)
+
+    details = site.wire.call("view")["_meta"]["questpie/error"]
+    assert details["code"] == "not_found" and "seen" in site.stored()
+    assert details.get("mayHaveCommitted", False) == ("view" in site.stored())

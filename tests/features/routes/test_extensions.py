@@ -6,6 +6,8 @@ import sys
 from contextlib import ExitStack
 from functools import cache
 
+import flask_restful
+import flask_restx
 import flask_smorest
 import pytest
 from marshmallow import Schema, fields
@@ -154,3 +156,22 @@ def test_unauthorized_handler():
     app = apps.login_app()
     app.login_manager.unauthorized_handler(lambda: {"please": "log in"})
     assert Wire(app).error("whoami")[0] == "access_denied"
+
+
+@pytest.mark.parametrize("testing", [True, False])
+@pytest.mark.parametrize("library", [flask_restx, flask_restful])
+def test_rest_framework_errors(make_site, library, testing):
+    """An abort keeps its code and message. A crash or a 5xx is still ``internal``."""
+    site = make_site(TESTING=testing)
+
+    class Pet(library.Resource):
+        def post(self, status):
+            return library.abort(status, message="why") if status else {}["why"]
+
+    library.Api(site.app).add_resource(Pet, "/pets/<int:status>", endpoint="pet")
+    site.mcp.expose_endpoint("pet", "view", access=True)
+    assert site.error(status=409) == ("conflict", "why")
+    assert site.error(status=406) == ("tool_error", "why")
+
+    for code, text in (site.error(status=0), site.error(status=503)):
+        assert code == "internal" and "why" not in text
