@@ -10,6 +10,7 @@ from ..protocol.replies import Reply
 from .call import Call
 
 if TYPE_CHECKING:
+    from opentelemetry.context import Context
     from opentelemetry.trace import Span, Tracer
 
 _TARGETS = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
@@ -25,23 +26,41 @@ def start_span(call: Call) -> Span | None:
     if isinstance(provider, trace.ProxyTracerProvider | trace.NoOpTracerProvider):
         return None
 
+    version = call.message.version
+    return _tracer().start_span(
+        call.method,
+        context=_remote_parent(call),
+        kind=trace.SpanKind.SERVER,
+        attributes={"mcp.method.name": call.method, "mcp.protocol.version": version},
+    )
+
+
+def _remote_parent(call: Call) -> Context | None:
+    """Return the caller's trace, or ``None`` to continue the current one.
+
+    It is only the span's parent and is never attached, so the caller's baggage doesn't
+    spread to other spans.
+    """
+    from opentelemetry import propagate, trace
     from opentelemetry.trace.propagation import tracecontext
 
-    # Baggage is left out: it is the caller's text, and would spread to other spans.
-    meta, version = call.message.meta, call.message.version
+    def has_span(context: Context | None) -> bool:
+        return trace.get_current_span(context).get_span_context().is_valid
+
+    meta, header = call.message.meta, call.client.header
     carrier = {
         key: meta[key]
         for key in ("traceparent", "tracestate")
         if isinstance(meta.get(key), str)
     }
     parent = tracecontext.TraceContextTextMapPropagator().extract(carrier)
-    continues = trace.get_current_span(parent).get_span_context().is_valid
-    return _tracer().start_span(
-        call.method,
-        context=parent if continues else None,
-        kind=trace.SpanKind.SERVER,
-        attributes={"mcp.method.name": call.method, "mcp.protocol.version": version},
-    )
+
+    # FlaskInstrumentor reads the headers in a hook, which runs inside this span.
+    if header is not None and not has_span(parent) and not has_span(None):
+        names = propagate.get_global_textmap().fields
+        parent = propagate.extract({n: value for n in names if (value := header(n))})
+
+    return parent if has_span(parent) else None
 
 
 def use_span(span: Span) -> AbstractContextManager[Span]:

@@ -96,3 +96,16 @@ def test_failures_hold_only_codes(wire, spans):
         ("unknown", "-32601", "not_found"),
     ]
     assert MARKER not in "".join(span.to_json() for span in spans())
+
+
+def test_continues_the_headers_trace(wire, spans):
+    """The HTTP header is the parent, unless ``_meta`` or a current span gives one."""
+    wire.headers["traceparent"] = f"00-{TRACE}-{PARENT}-01"
+    wire.result("tools/list")
+    wire.result("tools/list", {"_meta": {"traceparent": f"00-{'1' * 32}-{PARENT}-01"}})
+
+    with trace.get_tracer("app").start_as_current_span("middleware") as outer:
+        wire.result("tools/list")
+
+    expected = [int(TRACE, 16), int("1" * 32, 16), outer.context.trace_id]
+    assert [span.context.trace_id for span in spans()[:3]] == expected
