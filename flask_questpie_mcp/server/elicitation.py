@@ -6,6 +6,7 @@ the top with all the answers so far.
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,9 @@ _CAPABILITIES = {
     "sampling/createMessage": "sampling",
     "roots/list": "roots",
 }
+
+#: The revision that added URL questions, multi-selects and sampling with tools.
+_MODES_SINCE = "2025-11-25"
 
 
 class Questions:
@@ -90,6 +94,8 @@ class Questions:
 
         if schema := self._form_to_convert(request):
             wire["params"]["requestedSchema"] = legacy_form(schema)
+        elif wire.get("params", {}).get("mode") == "url" and not self._message.modern:
+            wire["params"].setdefault("elicitationId", secrets.token_urlsafe(12))
 
         return wire
 
@@ -104,7 +110,7 @@ class Questions:
 
     def _form_to_convert(self, request: Any) -> dict[str, Any] | None:
         """Return the request's form, if the client has only the older controls."""
-        if self._message.version >= "2025-11-25":
+        if self._message.version >= _MODES_SINCE:
             return None
 
         return getattr(request.params, "requested_schema", None)
@@ -121,6 +127,9 @@ class Questions:
                     declared = None
                 elif declared == {}:  # From before there were modes.
                     declared = {"form": {}}
+
+            if isinstance(declared, dict) and self._message.version < _MODES_SINCE:
+                declared = {"form": {}}
 
             if not isinstance(declared, dict) or (feature and feature not in declared):
                 features = missing.setdefault(name, {})

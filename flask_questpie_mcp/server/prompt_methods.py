@@ -49,7 +49,7 @@ def complete(call: Call) -> Reply:
             | {"type": "ref/resource" as kind, "uri": str(target)},
             "argument": {"name": str(name), "value": str(value)},
         }:
-            argument = {"name": name, "value": value}
+            argument = {"name": name, "value": value, "arguments": _filled_in(call)}
         case _:
             raise RPCError(
                 INVALID_PARAMS,
@@ -74,3 +74,14 @@ def complete(call: Call) -> Reply:
 
     # A provider's prompts exist, but have no completions.
     return call.reply({"completion": {"values": [], "total": 0, "hasMore": False}})
+
+
+def _filled_in(call: Call) -> dict[str, str]:
+    """Return the arguments that the user has already given."""
+    context = call.message.params.get("context") or {}
+    given = context.get("arguments") or {} if isinstance(context, dict) else None
+
+    if not (isinstance(given, dict) and all(type(v) is str for v in given.values())):
+        raise RPCError(INVALID_PARAMS, "'context.arguments' must map names to strings.")
+
+    return given

@@ -252,3 +252,28 @@ def test_malformed_completion(completing, params):
     """A request that names nothing to complete has invalid parameters."""
     reply = Wire(completing, "ann").send("completion/complete", params)
     assert reply["error"]["code"] == -32602
+
+
+@pytest.mark.parametrize(
+    ("completer", "expected"),
+    [
+        (lambda prefix, ctx, given: given.values(), ["fr"]),
+        (lambda prefix, ctx, arguments=None: arguments.values(), ["fr"]),
+        (lambda prefix, ctx, cities=("Oslo",): cities, ["Oslo"]),
+    ],
+)
+def test_completer_gets_the_other_arguments(completer, expected):
+    """A third parameter gets the declared arguments that are already filled in."""
+    app, mcp = make_app()
+    uri, complete = "n://{country}/{city}", {"city": completer}
+    mcp.resource(uri, access=True, scopes=False, name="n", complete=complete)(
+        lambda args, ctx: ""
+    )
+    wire, params = Wire(app), asking(uri, "city")
+    params["context"] = {"arguments": {"country": "fr", "other": "x"}}
+    result = wire.result("completion/complete", params)
+    assert result["completion"]["values"] == expected
+
+    for context in ([1], {"arguments": [1]}, {"arguments": {"country": {}}}):
+        reply = wire.send("completion/complete", params | {"context": context})
+        assert reply["error"]["code"] == -32602

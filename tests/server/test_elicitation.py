@@ -1,6 +1,7 @@
 """Questions to a modern client, which answers by calling again."""
 
 import time
+from contextlib import closing
 
 import pytest
 from marshmallow import fields, validate
@@ -16,7 +17,7 @@ from sqlalchemy.orm import sessionmaker
 
 from flask_questpie_mcp import public_error_code
 from tests.support.apps import make_app
-from tests.support.wire import LEGACY, Wire
+from tests.support.wire import LEGACY, Wire, headers_for, message, messages_in
 
 OPEN = {"access": True, "scopes": False}
 FORMS = {"elicitation": {"form": {}}}
@@ -245,3 +246,39 @@ def test_rolls_back(tmp_path):
     result = call(wire, {"first": accept(age=7)})["result"]
     assert result["structuredContent"] == {"value": 1}
     engine.dispose()
+
+
+def converse(version, handler, answer):
+    """Answer a legacy call's question. Return its parameters, and the last message."""
+    wire = worker(handler=handler, MCP_STORAGE_URI="memory://")
+    wire.version = version
+    capabilities = {"elicitation": {"form": {}, "url": {}}}
+    wire.send("initialize", {"protocolVersion": version, "capabilities": capabilities})
+    sent = message("tools/call", {"name": "interview"}, version=version)
+    headers = headers_for(sent, version) | wire.headers
+    headers["Mcp-Session-Id"] = wire.response.headers["Mcp-Session-Id"]
+    options = {"headers": headers, "multithread": True}
+    asked = None
+
+    with closing(wire.http.post("/mcp", json=sent, **options)) as response:
+        for chunk in response.response:
+            for last in messages_in(response.content_type, chunk.decode()):
+                if "method" in last:
+                    asked = last["params"]
+                    reply = {"jsonrpc": "2.0", "id": last["id"]}
+                    reply["result"] = answer(asked)
+                    wire.http.post("/mcp", json=reply, **options).close()
+
+    return asked, last
+
+
+def test_url_question_on_older_revisions():
+    """2025-11-25 needs an ``elicitationId``, and 2025-06-18 has no URL questions."""
+
+    def pay(args, ctx):
+        return ctx.request_input({"pay": VISIT})["pay"].action
+
+    asked, last = converse(LEGACY, pay, lambda asked: {"action": "accept"})
+    assert asked["elicitationId"] and last["result"]["content"][0]["text"] == "accept"
+    asked, last = converse("2025-06-18", pay, None)
+    assert (asked, last["error"]["code"]) == (None, -32021)
