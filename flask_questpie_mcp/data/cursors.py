@@ -43,7 +43,13 @@ class Cursor:
 def fingerprint(name: str, terms: Sequence[Term], where: Any) -> int:
     """Tells one listing from another, to catch a cursor sent with other arguments."""
     order = [(term.field.name, term.descending) for term in terms]
-    return zlib.crc32(_encode([name, order, to_json(where) if where else None]))
+
+    try:
+        filters = to_json(where) if where else None
+    except TypeError:
+        filters = None  # From Python code, with an object of a column's own type.
+
+    return zlib.crc32(_encode([name, order, filters]))
 
 
 def write_cursor(cursor: Cursor, terms: Sequence[Term], listing: int) -> str | None:

@@ -11,7 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
 
+from .app_faults import unreadable
+from .db.error_codes import is_stored_data_error
 from .cursors import Cursor, fingerprint, read_cursor, write_cursor
 from .db.comparisons import Condition
 from .db.value_sizes import (
@@ -110,7 +113,15 @@ def count_records(view: View, where: Any = None) -> Record:
         .select_from(view.entity.model)
         .where(*view.conditions("read"), *read_where(view, where))
     )
-    return {"count": view.session.scalar(statement)}
+
+    try:
+        return {"count": view.session.scalar(statement)}
+    except DBAPIError as e:
+        if not is_stored_data_error(e):
+            raise
+
+        computed = [name for name, f in view.entity.fields.items() if f.column is None]
+        raise unreadable(view.entity, computed or view.entity.fields) from e
 
 
 def get_record(
@@ -237,7 +248,7 @@ def _fetch(
             statement = statement.offset(start.skip)
 
         values = {_LIMIT.key: limit - len(rows), MAX_VALUE_BYTES.key: cap}
-        rows += view.session.execute(statement, values).all()
+        rows += plan.shape.fetch(view.session, statement, values)
 
         if len(rows) == limit:
             break

@@ -7,10 +7,12 @@ from operator import itemgetter
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
 from ..errors import ToolError
 from ..schema.arguments import decode_text
 from ..schema.values import MAX_SAFE_INTEGER
+from .app_faults import fetch_rows, unreadable
 from .db.comparisons import Condition, compare
 from .db.value_sizes import capped, may_be_large, total_size
 from .entities import Entity
@@ -40,6 +42,7 @@ class Shape:
         extra: Iterable[Any] = (),
         capped_on: sa.Dialect | None = None,
     ) -> None:
+        self._entity = entity
         self._names = [field.name for field in fields]
         self._conversions = [(f.name, f.show) for f in fields if f.show is not None]
         self.columns = [field.expression for field in fields]
@@ -56,6 +59,19 @@ class Shape:
             entity.model
         )
 
+    def fetch(
+        self,
+        session: Session,
+        statement: sa.Select[Any],
+        parameters: Mapping[str, Any] | None = None,
+    ) -> Sequence[sa.Row[Any]]:
+        """Run a statement whose first columns are this shape's fields."""
+
+        def columns() -> dict[str, Any]:
+            return dict(zip(self._names, statement.selected_columns, strict=False))
+
+        return fetch_rows(session, self._entity, statement, columns, parameters)
+
     def records(self, rows: Iterable[Sequence[Any]]) -> list[Record]:
         names = self._names
         records = [dict(zip(names, row)) for row in rows]  # noqa: B905
@@ -64,9 +80,14 @@ class Shape:
             if show is show_integer and _are_safe(map(itemgetter(name), records)):
                 continue
 
-            for record in records:
-                if (value := record[name]) is not None:
-                    record[name] = show(value)
+            try:
+                for record in records:
+                    if (value := record[name]) is not None:
+                        record[name] = show(value)
+            except ToolError:
+                raise
+            except Exception as e:
+                raise unreadable(self._entity, [name]) from e
 
         return records
 

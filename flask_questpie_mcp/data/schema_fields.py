@@ -189,6 +189,10 @@ def _show(given: Any, field: Field) -> Callable[[Any], Any] | None:
     if not _has_stock_dump(given):
         return dump
 
+    # A generated field would show such an object's 'repr', or fail on it.
+    if kind.opaque is not None and kind.opaque.__str__ is object.__str__:
+        return field.show
+
     # marshmallow leaves the offset off a naive datetime, which hosts reject.
     if (
         isinstance(given, fields.DateTime)

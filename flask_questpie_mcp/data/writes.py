@@ -15,7 +15,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import lazyload
 
 from ..errors import ToolError
-from .app_faults import blaming_columns
+from .app_faults import blaming_columns, fetch_rows
 from .db.commit_callbacks import after_commit
 from .db.comparisons import Condition
 from .db.locks import atomic, locked
@@ -102,15 +102,20 @@ def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) ->
         .options(lazyload("*"))
         .execution_options(populate_existing=True)
     )
-    found = view.session.execute(locked(view, statement)).first()
+    found = fetch_rows(
+        view.session,
+        entity,
+        locked(view, statement),
+        lambda: {each.key: each.class_attribute for each in entity.mapper.column_attrs},
+    )
 
-    if found is None:
+    if not found:
         return None
 
-    row, allowed = found
+    row, allowed = found[0]
 
     if check_separately:
-        own_key = equal_to(entity.key, sa.inspect(row).identity, view.dialect)
+        own_key = equal_to(entity.key, _key_of(view, row), view.dialect)
         allowed = _rule_admits(view, own_key, action)
 
     if not allowed:
@@ -194,7 +199,7 @@ def _read_back(view: View, key: Sequence[Condition]) -> Record:
 
     shape = Shape(view.entity, tuple(view.readable.values()))
     statement = shape.statement.where(*key, *view.conditions("read"))
-    records = shape.records(view.session.execute(locked(view, statement)))
+    records = shape.records(shape.fetch(view.session, locked(view, statement)))
     return records[0] if records else {}
 
 

@@ -4,10 +4,20 @@ import base64
 import json
 import os
 
+import arrow
 import pytest
 import sqlalchemy as sa
 import sqlalchemy_utils as utils
+from flask import Flask
+from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase
+
+from flask_questpie_mcp import (
+    ConfigurationError,
+    Principal,
+    QuestpieMCP,
+    public_error_code,
+)
 
 from .column_table import decorated, encrypted
 from .site import Site, ids, walk
@@ -181,3 +191,60 @@ def test_timestamp_in_a_session_zone(database_url):
     changed = wire.value("rows_update", {"id": first, "data": {"seen": second}})
     assert changed == {"id": first, "seen": second}
     assert wire.value("rows_delete", {"id": first})["id"] == first
+
+
+@pytest.mark.parametrize("schema", [False, True])
+def test_python_objects(lite, schema):
+    """``ctx.collections`` takes the objects that the model's attributes hold."""
+    choices = utils.ChoiceType([("a", "Admin")])
+    columns = {"role": choices, "land": utils.CountryType, "at": utils.ArrowType}
+    serve(lite, schema, blob=sa.LargeBinary, **columns)
+    data = {
+        "role": utils.Choice("a", "Admin"),
+        "land": utils.Country("FI"),
+        "at": arrow.get("2026-03-01T10:00:00+02:00"),
+        "blob": b"\xff",
+    }
+
+    with lite.context() as ctx:
+        record = ctx.collections.rows.create(data)
+        assert ctx.collections.rows.list(data)["docs"] == [record]
+
+    at = "2026-03-01T08:00:00+00:00"
+    assert record == {"id": 1, "role": "a", "land": "FI", "at": at, "blob": "/w=="}
+
+
+def test_objects_that_an_auto_schema_would_garble(lite):
+    class Money:
+        def __init__(self, text):
+            self.text = text
+
+    with pytest.raises(ConfigurationError, match="holds Money objects.*'mcp_field'"):
+        serve(lite, True, price=decorated(sa.Text, lambda v: v.text, Money))
+        lite.mcp.scopes(lite.app)
+
+
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_variant_follows_the_bind(database_url, dispose_engines):
+    """With several databases, each model gets the variant for its own."""
+    app = Flask(__name__)
+    app.config.update(
+        SQLALCHEMY_DATABASE_URI="sqlite://",
+        SQLALCHEMY_BINDS={"other": database_url},
+        MCP_COLLECTIONS={"here": ["create"], "there": ["create"]},
+    )
+    db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+    number = sa.Integer().with_variant(sa.BigInteger, "postgresql")
+
+    for name, bind in {"here": None, "there": "other"}.items():
+        key = sa.Column(sa.Integer, primary_key=True)
+        body = {"__bind_key__": bind, "id": key, "n": sa.Column(number)}
+        model = type(name, (db.Model,), body)
+        mcp.collection(name, model, fields=["n"], writable=["n"], access=True)
+
+    with app.app_context():
+        db.create_all()
+
+    client, data = mcp.test_client(app, Principal("1")), {"data": {"n": 2**40}}
+    assert not client.call_tool("there_create", data).is_error
+    assert public_error_code(client.call_tool("here_create", data)) == "invalid_input"
