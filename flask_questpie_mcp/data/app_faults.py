@@ -35,10 +35,10 @@ def unreadable(entity: Entity, names: Iterable[str]) -> DataFault:
 def fetch_rows(
     session: Session,
     entity: Entity,
-    statement: sa.Select[Any],
+    statement: Any,
     columns: Callable[[], Mapping[str, Any]],
     parameters: Mapping[str, Any] | None = None,
-) -> Sequence[sa.Row[Any]]:
+) -> Sequence[Any]:
     """Run a SELECT. If a stored value breaks it, name the value's field.
 
     :param columns: Returns what the statement selects, by name. Called only on failure.

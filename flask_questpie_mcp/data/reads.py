@@ -14,9 +14,9 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from .app_faults import unreadable
-from .db.error_codes import is_stored_data_error
 from .cursors import Cursor, fingerprint, read_cursor, write_cursor
 from .db.comparisons import Condition
+from .db.error_codes import is_stored_data_error
 from .db.value_sizes import (
     MAX_CURSOR_BYTES,
     MAX_VALUE_BYTES,

@@ -104,7 +104,7 @@ def _load(
 
     while True:
         values = {MAX_VALUE_BYTES.key: cap, _SHARE.key: share}
-        found: Sequence[Any] = view.session.execute(statement, values).all()
+        found: Sequence[Any] = plan.shape.fetch(view.session, statement, values)
 
         if len(found) > view.exposure.max_values + len(keys):
             raise ToolError(

@@ -190,7 +190,7 @@ def _show(given: Any, field: Field) -> Callable[[Any], Any] | None:
         return dump
 
     # A generated field would show such an object's 'repr', or fail on it.
-    if kind.opaque is not None and kind.opaque.__str__ is object.__str__:
+    if kind.opaque and not any("__str__" in vars(c) for c in kind.opaque.__mro__[:-1]):
         return field.show
 
     # marshmallow leaves the offset off a naive datetime, which hosts reject.

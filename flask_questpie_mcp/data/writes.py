@@ -94,7 +94,7 @@ def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) ->
     rows = view.rows(action)
     check_separately = not isinstance(rows, bool) and defines_names(rows)
     rule = sa.true() if check_separately else _rule_as_column(view, action)
-    statement = (
+    statement: Any = (
         sa.select(entity.model, rule)
         .where(*key, *view.conditions("read"))
         .order_by(*(field.expression for field in entity.key))
