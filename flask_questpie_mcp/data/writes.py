@@ -19,10 +19,10 @@ from .app_faults import blaming_columns, fetch_rows
 from .db.commit_callbacks import after_commit
 from .db.comparisons import Condition
 from .db.locks import atomic, locked
+from .foreign_key_checks import check_references, flush_checking
 from .instances import Values, as_operands, build, columns_of, keep_nulls, put
 from .payloads import read_assigned, read_data
 from .records import Record, Shape, equal_to, key_record, not_found, read_id
-from .references import check_references, flush_checking
 from .sql_conditions import defines_names
 from .visibility import View
 from .write_guard import only_named_rows
