@@ -14,7 +14,7 @@ from werkzeug.datastructures import ImmutableMultiDict
 from ...compat import mark_csrf_valid
 
 
-def vouch_for_request() -> None:
+def pass_csrf_check() -> None:
     if "flask_wtf" not in sys.modules:
         return
 

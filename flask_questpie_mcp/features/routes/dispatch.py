@@ -17,9 +17,9 @@ from ...data.db.sessions import Database
 from ...data.db.transaction import has_written, report_commits
 from ...errors import ToolError, failure
 from ...subrequest import Environ, SkipHooks, Subrequest
-from .csrf import vouch_for_request
-from .hints import warn_of_login
-from .logins import is_login, on_refusal
+from .csrf import pass_csrf_check
+from .login_redirects import is_login, on_refusal
+from .rejection_warnings import warn_of_login
 
 _ROUTE_KEY = "questpie_mcp.route"
 
@@ -96,7 +96,7 @@ class _RouteCall:
         for hook in self.hooks:
             hook(ctx)
 
-        vouch_for_request()
+        pass_csrf_check()
 
     def before_view(self) -> None:
         report_commits(True)

@@ -27,10 +27,10 @@ from ..tools import (
 from .arguments import Layout, Parts
 from .declarations import RouteDeclaration
 from .dispatch import Dispatcher, Hook, Misrouted
-from .hints import warn_of_bare_400
+from .environ import FORM, JSON, inner_environ, url_encoded
 from .paths import addresses, bad_path, choose
-from .replies import read_reply, render_reply
-from .requests import FORM, JSON, inner_environ, url_encoded
+from .rejection_warnings import warn_of_bare_400
+from .responses import read_reply, render_reply
 from .smorest import declared_schemas
 from .url_rules import View, find_view
 
@@ -42,7 +42,7 @@ def route_tools(
     database: Database,
     before_route: Sequence[Hook],
 ) -> tuple[list[Tool], list[str]]:
-    """The tools of the released routes, and the names of all the app's routes."""
+    """Return the released routes' tools, and the names of all the app's routes."""
     entries = settings.release.entries["routes"]
     found: dict[str, tuple[RouteDeclaration, View]] = {}
     elsewhere: list[RouteDeclaration] = []
@@ -169,14 +169,14 @@ class _Route:
         )
 
     def _fixed(self, ctx: Context) -> Mapping[str, Any]:
-        """The path variables that the app fills for this caller."""
+        """Return the path variables that the app fills for this caller."""
         if self._declared.path_values is None:
             return {}
 
         fixed = self._declared.path_values(ctx)
 
         for key in fixed:
-            # A slip here would leave the real variable for the caller to choose.
+            # A typo here would leave the real variable for the caller to choose.
             if key not in self._variables:
                 raise ConfigurationError(
                     f"'path_values' of {self._name!r} gave {key!r}, which is not in"
@@ -189,7 +189,7 @@ class _Route:
         try:
             return self._fixed(ctx)
         except Exception:
-            # One route must not take the caller's other tools with it.
+            # One failing route must not break the whole listing.
             logger.exception(
                 "'path_values' of %r raised (correlation id %s).",
                 self._name,

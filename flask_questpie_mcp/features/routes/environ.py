@@ -1,4 +1,4 @@
-"""The WSGI environ of a route's request: the caller's, aimed at the view."""
+"""Builds the WSGI environ of a route tool's request from the MCP request's."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from urllib.parse import quote, urlencode
 
 from flask import Flask, request
 
-#: What describes the MCP request itself, or the state of its handling. A caller's
-#: preferences go too, since the reply is not for its eyes: it must be whole and plain.
+#: Keys about the MCP request itself or its handling. Caching, range and compression
+#: headers are dropped too, because the response must be complete and uncompressed.
 _NOT_FORWARDED = (
     "questpie_mcp.",
     "flask.",
@@ -79,7 +79,7 @@ def inner_environ(
 
 
 def url_encoded(values: Mapping[str, Any]) -> str:
-    """A query string or a form. A list repeats its key, and all but text is JSON."""
+    """Encode a query string or a form. Lists repeat their key; non-text is JSON."""
     pairs = [
         (key, item if isinstance(item, str) else json.dumps(item))
         for key, value in values.items()

@@ -1,4 +1,4 @@
-"""Tells when a view's answer means "log in first", however it is put."""
+"""Detects a response that asks the user to log in."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from werkzeug.exceptions import HTTPException
 
 from ...auth.login import manager_of
 
-#: How a login view's endpoint or path ends, where no extension says which it is.
+#: Common endings of a login view's endpoint or path, for apps without Flask-Login.
 _USUAL_NAMES = frozenset({"login", "log_in", "log-in", "signin", "sign_in", "sign-in"})
 
 
 def on_refusal(app: Flask, receiver: Callable[..., object]) -> None:
-    """Have ``receiver`` called whenever Flask-Login turns a request away."""
+    """Call ``receiver`` whenever Flask-Login rejects a request."""
     if manager_of(app) is not None:
         from flask_login import user_needs_refresh, user_unauthorized
 
