@@ -39,7 +39,7 @@ from .records import (
     read_id,
     read_names,
 )
-from .relations import Followed, attach, owner_keys, read_with
+from .related_records import Followed, attach, owner_keys, read_with
 from .visibility import View, invalid
 
 DEFAULT_PAGE_SIZE = 20

@@ -14,7 +14,7 @@ from .payloads import read_assigned, read_data
 from .query_filters import query_filter
 from .reads import first_record
 from .records import Record, not_found, read_columns
-from .relations import read_with
+from .related_records import read_with
 from .visibility import View
 from .write_guard import only_named_rows
 from .writes import change, insert, lock_row, read_version, stale
