@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from .app_faults import unreadable
+from .caller_filters import read_where
 from .cursors import Cursor, fingerprint, read_cursor, write_cursor
 from .db.comparisons import Condition
 from .db.error_codes import is_stored_data_error
@@ -25,7 +26,6 @@ from .db.value_sizes import (
     total_size,
 )
 from .fields import Field
-from .filters import read_where
 from .kinds import INTEGER
 from .ordering import Sort, Term, any_of, ranges_after, read_sort, terms_of
 from .read_budget import ReadBudget
