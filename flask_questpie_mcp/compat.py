@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
+from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -227,3 +228,36 @@ def type_variant(sql_type: Any, dialect: Dialect) -> Any:
 def hook_names(schema: Schema, *kinds: str) -> list[str]:
     """Return the names of a marshmallow schema's hook methods of these kinds."""
     return [name for kind in kinds for name, *_ in schema._hooks.get(kind, ())]
+
+
+class GunicornWorker:
+    """A gunicorn worker, whose state WSGI doesn't expose."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+
+    @property
+    def retiring(self) -> bool:
+        """Whether it is waiting for its open requests to end, in order to exit."""
+        return not self._worker.alive
+
+    @property
+    def capacity(self) -> int:
+        """How many requests it handles at once."""
+        config = self._worker.cfg
+        threaded = hasattr(self._worker, "tpool")
+        return int(config.threads if threaded else config.worker_connections)
+
+
+def gunicorn_worker() -> GunicornWorker | None:
+    """Return the worker that is calling the WSGI app, from the caller's stack."""
+    if (base := sys.modules.get("gunicorn.workers.base")) is None:
+        return None
+
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_code.co_name.startswith("handle") and isinstance(
+            worker := frame.f_locals.get("self"), base.Worker
+        ):
+            return GunicornWorker(worker)
+
+    return None

@@ -15,7 +15,7 @@ from math import inf
 from time import monotonic
 from typing import Any, Generic, TypeVar
 
-from .errors import failure
+from .errors import ToolError, failure
 
 T = TypeVar("T")
 
@@ -226,7 +226,7 @@ class Signal:
         """Raise ``ToolError`` (``timeout`` or ``cancelled``) if work should stop."""
         if self._reason is not None or monotonic() >= self._expires:
             self.cancel()
-            raise failure(self._reason or "cancelled")
+            raise self._error()
 
     def wait(self, seconds: float | None = None) -> bool:
         """Sleep, but wake as soon as the work should stop. Return ``cancelled``."""
@@ -241,6 +241,9 @@ class Signal:
             forget()
 
         return self.cancelled
+
+    def _error(self) -> ToolError:
+        return failure(self._reason or "cancelled")
 
 
 def watch(signal: Signal, watcher: Callable[[], object]) -> Callable[[], None]:
@@ -269,10 +272,12 @@ class Deadline(Signal):
     Once ``cancel()`` has returned, ``may_have_committed`` never changes.
     """
 
-    __slots__ = ("may_have_committed",)
+    __slots__ = ("_seconds", "_setting", "may_have_committed")
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, setting: str = "MCP_TIMEOUT_MS") -> None:
         super().__init__()
+        self._seconds = seconds
+        self._setting = setting
         self._expires = monotonic() + seconds
         self.may_have_committed = False
 
@@ -284,3 +289,13 @@ class Deadline(Signal):
 
             self.may_have_committed = True
             return True
+
+    def _error(self) -> ToolError:
+        if self._reason != "timeout":
+            return super()._error()
+
+        return ToolError(
+            f"The call ran out of time: the limit is {self._seconds:g} s"
+            f" ({self._setting}). Ask for less, or split the work into smaller calls.",
+            "timeout",
+        )

@@ -27,6 +27,7 @@ BUDGETS = {
     "max_resources": (512, 2_048),
     "max_page_size": (100, 100_000),
     "max_streams": (100, 100_000),
+    "max_streams_per_principal": (4, 100_000),
 }
 
 #: The most that one message may take, on any transport.
@@ -73,7 +74,9 @@ class Settings:
     max_tools: int
     max_resources: int
     max_page_size: int
-    max_streams: int
+    #: ``None`` unless set, because the defaults depend on the server's threads.
+    max_streams: int | None
+    max_streams_per_principal: int | None
     release: Release
     warnings: tuple[str, ...]
 
@@ -162,7 +165,8 @@ def _budgets(config: Mapping[str, Any]) -> dict[str, Any]:
         if config.get(key) is not None:
             budgets[name] = check_budget(config[key], name, key)
         else:
-            budgets[name] = None if "concurrency" in name else default
+            derived = name.startswith(("max_concurrency", "max_streams"))
+            budgets[name] = None if derived else default
 
     return budgets
 

@@ -11,6 +11,8 @@ import pytest
 import sqlalchemy as sa
 from flask import Flask, session
 from flask_wtf import FlaskForm
+from gunicorn.config import Config
+from gunicorn.workers.gthread import ThreadWorker
 from marshmallow import Schema
 from sqlalchemy.orm import (
     DeclarativeBase,
@@ -267,3 +269,20 @@ def test_hook_names():
 def test_current_request():
     with flask.Flask(__name__).test_request_context("/here") as context:
         assert compat.current_request() is context.request
+
+
+def test_gunicorn_worker():
+    """The worker is found only from inside one of its requests."""
+    config = Config()
+    config.set("threads", 6)
+    worker = ThreadWorker(0, 0, [], None, 30, config, None)
+    worker.tmp.close()
+
+    def handle_request(self):
+        return compat.gunicorn_worker()
+
+    found = handle_request(worker)
+    assert (found.capacity, found.retiring) == (6, False)
+    worker.alive = False
+    assert found.retiring
+    assert compat.gunicorn_worker() is None

@@ -11,6 +11,7 @@ import click
 from ..errors import LOGGER_NAME, ConfigurationError
 from ..protocol.messages import encode
 from ..protocol.revisions import MODERN_VERSIONS, adapt_result
+from ..server.limits import StreamLimits
 from ..server.listings import tool_list
 from ..server.state import State
 from ..settings import BUDGETS
@@ -104,6 +105,9 @@ def _limits(state: State) -> dict[str, Any]:
     limits = {name: getattr(state.settings, name) for name in (*BUDGETS, "rate_limit")}
     limits["max_concurrency"] = concurrency.process
     limits["max_concurrency_per_principal"] = concurrency.per_principal
+    streams = StreamLimits.resolve(state.settings)
+    limits["max_streams"] = streams.process
+    limits["max_streams_per_principal"] = streams.per_principal
     named = {f"MCP_{name.upper()}": value for name, value in limits.items()}
     return named | {"database_pool": concurrency.pool}
 

@@ -106,8 +106,8 @@ def _parse(data: bytes, max_value_nodes: int) -> Message:
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise RPCError(
             PARSE_ERROR,
-            "The message is not JSON in UTF-8, or its nesting or a number in it is"
-            " beyond what can be read.",
+            "The message is not JSON in UTF-8, has half of a surrogate pair such as"
+            " \\ud83d, or has nesting or a number beyond what can be read.",
             status=400,
         ) from None
 

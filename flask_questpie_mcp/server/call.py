@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from flask import Request
 
-from ..concurrency import Deadline, Event, Signal
+from ..concurrency import Deadline, Event, Release, Signal
 from ..context import Answer, Context, Identity, Principal, Transport
 from ..errors import ConfigurationError, logger, new_correlation_id
 from ..features.operation import Result
@@ -25,6 +25,7 @@ from ..protocol.revisions import (
 )
 from ..schema.values import to_json
 from .failures import public_error
+from .limits import StreamLimits
 from .outbox import Outbox
 from .sessions import Session
 from .signing import Signer
@@ -90,6 +91,15 @@ class Client:
     def is_disconnected(self) -> bool:
         return False
 
+    def is_retiring(self) -> bool:
+        """Whether the process that serves it is waiting to exit."""
+        return False
+
+    def stream_limits(self) -> StreamLimits:
+        """A client that has the process to itself needn't leave streams for others."""
+        process = StreamLimits.resolve(self.state.settings).process
+        return StreamLimits(process, process)
+
 
 class Call:
     """One message being served: its deadline, its permits and its outcome.
@@ -109,7 +119,8 @@ class Call:
     span: Any = None
     #: Whether the client withdrew the request, and so expects no reply.
     cancelled = False
-    subscribed = False
+    #: Set by a transport that needs the permits kept until it has written the reply.
+    responding = False
     #: An exception that the app let through. The reply says only ``internal``.
     crash: Exception | None = None
 
@@ -138,6 +149,8 @@ class Call:
         self.waiting = Signal()
         #: Run in reverse when the work ends, however late. None of them may raise.
         self.cleanups: list[Callable[[], object]] = []
+        #: Released once both the work and the response have ended.
+        self.permits: list[Release] = []
         self._start({})
 
     def restart(self, answers: Mapping[str, Any]) -> None:
@@ -151,13 +164,18 @@ class Call:
 
     def _start(self, answers: Mapping[str, Any]) -> None:
         timeout_ms = self.tool and self.tool.operation.timeout_ms
-        self.signal = Deadline((timeout_ms or self.state.settings.timeout_ms) / 1000)
+        self.signal = (
+            Deadline(timeout_ms / 1000, "this tool's timeout_ms")
+            if timeout_ms
+            else Deadline(self.state.settings.timeout_ms / 1000)
+        )
         self.answers = answers
         #: Names the call in logs and diagnostics: never text that the caller chose.
         self.operation = self.method
         #: The authentication error to report after the hooks have run.
         self.auth_error: Exception | None = None
-        self.has_permit = self.succeeded = self.done = False
+        self.counted = self.has_permit = self.succeeded = False
+        self._work_ended = self.done = False
         #: What the worker returned or raised.
         self.outcome: Outcome | None = None
         self.error: BaseException | None = None
@@ -177,8 +195,27 @@ class Call:
 
         # The context refers to the call, and a cycle would wait for the collector.
         vars(self).pop("context", None)
+        self._work_ended = True
+
+        if not self.responding:
+            self.release_permits()
+
         self.done = True
         self.wakeup.set()
+
+    def end_response(self) -> None:
+        """Record that the reply is written, or never will be."""
+        self.responding = False
+
+        if self._work_ended:
+            self.release_permits()
+
+    def release_permits(self) -> None:
+        # The worker and the transport may both get here. Releasing twice is harmless.
+        permits, self.permits = self.permits, []
+
+        for release in reversed(permits):
+            release()
 
     def encode(self, result: Result) -> bytes:
         """Encode a result as the client's revision needs it."""

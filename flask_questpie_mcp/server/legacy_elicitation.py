@@ -55,7 +55,9 @@ def ask_legacy_client(
 
         wakeup.set()
 
-    with hold_open(call), ExitStack() as stack:
+    _check_not_retiring(call)
+
+    with hold_open(call, "questions"), ExitStack() as stack:
         stack.callback(watch(stop, wakeup.set))
 
         for id in ids.values():
@@ -68,7 +70,11 @@ def ask_legacy_client(
 
         while len(received) < len(ids) and not stop.cancelled:
             if (left := expires - monotonic()) <= 0:
-                raise ToolError("The question was not answered in time.", "timeout")
+                raise ToolError(
+                    f"The question was not answered within {QUESTION_SECONDS} seconds."
+                    " Call again when the user is ready to answer.",
+                    "timeout",
+                )
 
             yield None
             wakeup.wait(min(left, KEEP_ALIVE_SECONDS))
@@ -79,6 +85,7 @@ def ask_legacy_client(
                         received.setdefault(id, answer)
 
     if stop.cancelled and len(received) < len(ids):
+        _check_not_retiring(call)
         raise failure("cancelled")
 
     answers = {key: msgspec.json.decode(received[id]) for key, id in ids.items()}
@@ -87,3 +94,11 @@ def ask_legacy_client(
         raise ToolError("The client could not answer the question.")
 
     return answers
+
+
+def _check_not_retiring(call: Call) -> None:
+    if call.client.is_retiring():
+        raise ToolError(
+            "The server is restarting, and can't wait for an answer. Call again.",
+            "busy",
+        )

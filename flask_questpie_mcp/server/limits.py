@@ -1,4 +1,4 @@
-"""How many calls may run at once, given the config and the database pool."""
+"""How many calls and streams may be open at once, given the config and the server."""
 
 from __future__ import annotations
 
@@ -39,3 +39,23 @@ class Concurrency:
             f" {self.pool} connections, so agents can leave none for the app's other"
             " requests. Lower the limit, or grow the pool."
         ]
+
+
+@dataclass(frozen=True)
+class StreamLimits:
+    """Both count in one process, because its threads are what they protect."""
+
+    process: int
+    per_principal: int
+
+    @classmethod
+    def resolve(cls, settings: Settings, capacity: int | None = None) -> StreamLimits:
+        """:param capacity: How many requests the server handles at once, if known."""
+        default = _half(capacity, BUDGETS["max_streams"][0])
+        process = settings.max_streams or default
+        share = _half(process, BUDGETS["max_streams_per_principal"][0])
+        return cls(process, settings.max_streams_per_principal or share)
+
+
+def _half(total: int | None, ceiling: int) -> int:
+    return ceiling if total is None else max(1, min(ceiling, total // 2))

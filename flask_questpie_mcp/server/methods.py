@@ -13,7 +13,7 @@ from ..protocol.rpc_errors import METHOD_NOT_FOUND, RPCError
 from . import prompt_methods, resource_methods, session_methods, subscription_methods
 from .call import Call, Handler, Outcome
 from .failures import Denied, scope_challenge, unknown
-from .pipeline import run_operation
+from .pipeline import check_rate_limit, run_operation
 from .request_state import input_required_reply
 
 
@@ -34,15 +34,20 @@ def dispatch(call: Call) -> Outcome:
     if not message.is_request:
         return session_methods.forward(call)
 
+    method = _find_method(call)
+
+    if method.rate_limited and call.state.rates:
+        check_rate_limit(call)
+
     try:
-        return _find_method(call)(call)
+        return method.handler(call)
     except InputRequired as needed:
         call.signal.check()
         check_output_bytes(encode(needed.requests), call.state.settings)
         return input_required_reply(call, needed) if message.modern else needed
 
 
-def _find_method(call: Call) -> Handler:
+def _find_method(call: Call) -> _Method:
     client, modern = call.client, call.message.modern
     method = (_MODERN_METHODS if modern else _LEGACY_METHODS).get(call.method)
 
@@ -50,7 +55,7 @@ def _find_method(call: Call) -> Handler:
         feature = method.feature
 
         if not feature or feature in call.runtime.features & client.features:
-            return method.handler
+            return method
 
     # To a legacy client, 404 would mean that its session has ended.
     status = 404 if modern else 200
@@ -80,6 +85,8 @@ class _Method:
     #: The method is not found unless both the server and the client have this.
     feature: str | None = None
     needs_session: bool = False
+    #: False for the few that run none of the app's rules and store nothing.
+    rate_limited: bool = True
 
 
 _SHARED_METHODS = {
@@ -93,12 +100,12 @@ _SHARED_METHODS = {
     "completion/complete": _Method(prompt_methods.complete, "completions"),
 }
 _MODERN_METHODS = _SHARED_METHODS | {
-    "server/discover": _Method(session_methods.discover),
+    "server/discover": _Method(session_methods.discover, rate_limited=False),
     "subscriptions/listen": _Method(subscription_methods.listen, "subscriptions"),
 }
 _LEGACY_METHODS = _SHARED_METHODS | {
-    "initialize": _Method(session_methods.initialize),
-    "ping": _Method(session_methods.ping),
+    "initialize": _Method(session_methods.initialize, rate_limited=False),
+    "ping": _Method(session_methods.ping, rate_limited=False),
     "logging/setLevel": _Method(session_methods.set_log_level),
     "resources/subscribe": _Method(subscription_methods.subscribe, "resources", True),
     "resources/unsubscribe": _Method(

@@ -72,32 +72,39 @@ def check_access(call: Call, operation: Operation) -> None:
         raise Denied(access.scopes.needed if denied_by == "scopes" else ())
 
 
+def check_rate_limit(call: Call) -> None:
+    """Count the call, once. Do so before looking up a name, so that none is free."""
+    if call.counted or not call.state.rates:
+        return
+
+    call.counted = True
+    wait = call.state.store.throttle(call.bucket, call.state.rates)
+
+    if wait is not None:
+        raise ToolError(
+            f"Too many calls: the limit is {call.state.settings.rate_limit}"
+            f" (MCP_RATE_LIMIT). Retry in {max(1, ceil(wait))} seconds.",
+            "busy",
+        )
+
+
 def acquire_caller_permit(call: Call) -> None:
-    """Count the call against its caller's limits, once, until its work ends."""
+    """Take one of the caller's permits, once."""
     if call.has_permit:
         return
 
-    store, limit = call.state.store, call.runtime.concurrency.per_principal
-
-    if call.state.settings.rate_limit:
-        wait = store.throttle(call.bucket)
-
-        if wait is not None:
-            raise ToolError(
-                f"Too many calls. Retry in {max(1, ceil(wait))} seconds.", "busy"
-            )
-
-    release = store.acquire(call.bucket, limit)
+    limit = call.runtime.concurrency.per_principal
+    release = call.state.store.acquire(call.bucket, limit)
 
     if release is None:
         raise ToolError(
-            f"You have {limit} calls running, the most allowed at once. Try again when"
-            " one has ended.",
+            f"You have {limit} calls running or unread, the most allowed at once"
+            " (MCP_MAX_CONCURRENCY_PER_PRINCIPAL). Try again when one has ended.",
             "busy",
         )
 
     call.has_permit = True
-    call.cleanups.append(release)
+    call.permits.append(release)
 
 
 def _read_arguments(call: Call, operation: Operation, given: Any) -> Arguments:

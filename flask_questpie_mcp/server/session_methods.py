@@ -12,6 +12,7 @@ from ..protocol.replies import Reply
 from ..protocol.revisions import HANDLER_METHODS, SESSION_HEADER, negotiate
 from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
 from .call import Call
+from .pipeline import check_rate_limit
 from .sessions import Session
 from .subscription_methods import session_subscription
 
@@ -79,7 +80,7 @@ def set_log_level(call: Call) -> Reply:
     level = check_log_level(call.message.params.get("level"))
 
     if call.client.session is not None:
-        call.runtime.sessions.set_log_level(call.client.session, level)
+        call.runtime.sessions.set_log_level(call.client.session, level, call.bucket)
 
     return call.reply({})
 
@@ -142,7 +143,20 @@ def open_session_stream(call: Call) -> Subscription:
 
 def end_session(call: Call) -> Reply:
     """Handle ``DELETE``."""
-    call.runtime.sessions.end(_require_session(call))
+    session = _require_session(call)
+    check_rate_limit(call)
+
+    # 405 is how the specification lets a server decline to end a session.
+    if not call.runtime.sessions.end(session, call.bucket):
+        raise RPCError(
+            INVALID_REQUEST,
+            "You have ended too many sessions this week. This one's data is deleted,"
+            " and its id will expire by itself.",
+            "busy",
+            status=405,
+            headers=[("Allow", "GET, POST")],
+        )
+
     return Reply(status=204)
 
 

@@ -2,7 +2,7 @@
 
 The id is signed, bound to the caller, and holds what ``initialize`` said, so any worker
 accepts it and starting one stores nothing. The log level and the subscriptions are
-records in the store, which expire.
+records in the store, which expire, and each caller has a limited number of them.
 """
 
 from __future__ import annotations
@@ -10,13 +10,15 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from time import time
 from typing import Any
 
 from ..errors import ToolError
 from ..protocol.messages import RequestId, encode
 from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
 from ..store.base import Listener, Store
+from ..store.rates import Rate
 from .signing import Signer
 
 #: How long a client has to answer a question.
@@ -26,6 +28,11 @@ _PURPOSE = "session.v1"
 _SECONDS = 7 * 24 * 3600
 _MAX_CAPABILITY_BYTES = 1024
 _ENDED = "ended"
+
+#: How many of a caller's sessions have a log level or subscriptions stored.
+_MAX_STORED = 32
+#: An ended session is remembered until its id expires, which must be bounded too.
+_END_RATE = Rate(100, _SECONDS)
 
 
 @dataclass(frozen=True)
@@ -78,18 +85,22 @@ class Sessions:
     def log_level(self, session: Session) -> str | None:
         return self._read(session).get("level")
 
-    def set_log_level(self, session: Session, level: str) -> None:
+    def set_log_level(self, session: Session, level: str, bucket: str) -> None:
         self._store.write(session.key, {"level": level}, _SECONDS)
+        self._track(session, bucket)
 
     def subscriptions(self, session: Session) -> set[str]:
         self._read(session)
         # A record of their own, since every request reads the session's.
         return set(self._store.read(f"{session.key}:uris"))
 
-    def set_subscribed(self, session: Session, uri: str, subscribed: bool) -> None:
+    def set_subscribed(
+        self, session: Session, uri: str, subscribed: bool, bucket: str
+    ) -> None:
         field = {uri: "1" if subscribed else None}
         self._store.write(f"{session.key}:uris", field, _SECONDS)
         self._store.publish(session.key, uri.encode())
+        self._track(session, bucket)
 
     @contextmanager
     def question(self, session: Session, id: str, listener: Listener) -> Iterator[None]:
@@ -136,11 +147,38 @@ class Sessions:
 
             return stack.pop_all().close
 
-    def end(self, session: Session) -> None:
-        uris = dict.fromkeys(self.subscriptions(session))
-        self._store.write(session.key, {_ENDED: "1"}, _SECONDS)
-        self._store.write(f"{session.key}:uris", uris)
+    def end(self, session: Session, bucket: str) -> bool:
+        """Delete a session's records, and cancel the calls that await its answers.
+
+        Return whether its id is refused from now on, which takes a record too.
+        """
+        ended = self._store.throttle(f"ended-sessions:{bucket}", [_END_RATE]) is None
+        self._store.write(_index(bucket), {session.id: None})
+        fields = {"level": None, _ENDED: "1"} if ended else {"level": None}
+        self._store.write(session.key, fields, _SECONDS)
+        uris = f"{session.key}:uris"
+        self._store.write(uris, dict.fromkeys(self._store.read(uris)))
         self._store.publish(session.key, b"")
+        return ended
+
+    def _track(self, session: Session, bucket: str) -> None:
+        """List a session as having records, and evict those written longest ago.
+
+        A session is listed after its records are written, and unlisted before they are
+        deleted, so no race leaves a record unlisted.
+        """
+        self._store.write(_index(bucket), {session.id: repr(time())}, _SECONDS)
+        written = self._store.read(_index(bucket))
+
+        for id in sorted(written, key=lambda id: float(written[id]))[:-_MAX_STORED]:
+            evicted = replace(session, id=id)
+
+            # A subscriber must find out, so that it can subscribe again.
+            if self._store.read(f"{evicted.key}:uris"):
+                self.end(evicted, bucket)
+            else:
+                self._store.write(_index(bucket), {id: None})
+                self._store.write(evicted.key, {"level": None})
 
     def _read(self, session: Session) -> Mapping[str, str]:
         fields = self._store.read(session.key)
@@ -149,6 +187,11 @@ class Sessions:
             raise _unknown()
 
         return fields
+
+
+def _index(bucket: str) -> str:
+    """Name the record that has when each of a caller's sessions was last written."""
+    return f"sessions:{bucket}"
 
 
 def _unknown() -> RPCError:

@@ -21,6 +21,7 @@ from ..features.operation import Operation
 from ..features.tool_flags import ToolFlags
 from ..settings import SET_IT_SOONER, Settings
 from ..store import open_store
+from ..store.rates import parse_rates
 from ..subrequest import call_in_context
 from .fair_semaphore import FairSemaphore
 from .limits import Concurrency
@@ -72,6 +73,7 @@ class State:
         self.settings = Settings.from_config(app.config, app.name)
         self.database = Database(app, db_session)
         self.store = open_store(self.settings)
+        self.rates = parse_rates(self.settings.rate_limit)
         self.flags = ToolFlags(self.store, declared.initial_flags)
         #: ``app.wsgi_app`` as it was before the extension wrapped it.
         self.wsgi_app = app.wsgi_app

@@ -30,23 +30,41 @@ Recheck = Callable[[Call, Subscription], Subscription]
 
 
 @contextmanager
-def hold_open(call: Call) -> Iterator[None]:
-    """Count a request as an open stream. Raise if it can't be one."""
+def hold_open(call: Call, kind: str) -> Iterator[None]:
+    """Exchange a call's permits for an open stream's. Raise if it can't be one.
+
+    A principal has a share for each ``kind``, so that a user whose clients have all
+    subscribed can still be asked a question.
+    """
     if not call.client.can_stream:
         raise _no_stream("the client must accept 'text/event-stream'")
 
     if not call.client.can_wait:
         raise _no_stream("this server handles one request at a time")
 
-    release = call.runtime.permits.acquire("streams", call.state.settings.max_streams)
+    call.release_permits()
+    permits, limits = call.runtime.permits, call.client.stream_limits()
 
-    if release is None:
-        raise ToolError("Too many streams are open (MCP_MAX_STREAMS).", "busy")
+    with ExitStack() as stack:
+        if not (own := permits.acquire(f"{kind}:{call.bucket}", limits.per_principal)):
+            raise ToolError(
+                f"You have {limits.per_principal} streams open for {kind}, the most"
+                " allowed (MCP_MAX_STREAMS_PER_PRINCIPAL). Try again when one has"
+                " ended.",
+                "busy",
+            )
 
-    try:
+        stack.callback(own)
+
+        if not (shared := permits.acquire("streams", limits.process)):
+            raise ToolError(
+                f"The server has {limits.process} streams open, the most allowed"
+                " (MCP_MAX_STREAMS). Try again later.",
+                "busy",
+            )
+
+        stack.callback(shared)
         yield
-    finally:
-        release()
 
 
 def _no_stream(why: str) -> RPCError:
@@ -61,8 +79,7 @@ def stream_changes(
     session = call.client.session if subscription.id is None else None
     changes = PendingChanges(subscription)
 
-    with hold_open(call), ExitStack() as stack:
-        call.subscribed = True
+    with hold_open(call, "subscriptions"), ExitStack() as stack:
         stack.callback(watch(stop, changes.wakeup.set))
 
         for topic in subscription.lists:

@@ -48,7 +48,7 @@ def subscribe(call: Call) -> Reply:
         raise unknown_resource(uri, call.message)
 
     _check_count(call, len(call.runtime.sessions.subscriptions(session) | {uri}))
-    call.runtime.sessions.set_subscribed(session, uri, True)
+    call.runtime.sessions.set_subscribed(session, uri, True, call.bucket)
     return call.reply({})
 
 
@@ -57,7 +57,7 @@ def unsubscribe(call: Call) -> Reply:
     assert session is not None
 
     if uri in call.runtime.sessions.subscriptions(session):
-        call.runtime.sessions.set_subscribed(session, uri, False)
+        call.runtime.sessions.set_subscribed(session, uri, False, call.bucket)
 
     return call.reply({})
 

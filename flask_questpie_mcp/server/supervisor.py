@@ -86,17 +86,22 @@ def _acquire_permit(call: Call) -> Release:
     if call.message.method in (None, "notifications/cancelled"):
         release = permits.acquire("reserved", _RESERVED_PERMITS)
 
-    release = release or permits.acquire("calls", call.runtime.concurrency.process)
+    limit = call.runtime.concurrency.process
+    release = release or permits.acquire("calls", limit)
 
     if release is None:
-        raise failure("busy")
+        raise ToolError(
+            f"The server is busy: it runs at most {limit} calls at once"
+            " (MCP_MAX_CONCURRENCY). Try again in a few seconds.",
+            "busy",
+        )
 
     return release
 
 
 def _run_in_worker(call: Call, release: Release) -> Events[Outcome]:
     """Return or raise what the worker does, unless the call's signal fires first."""
-    call.cleanups.append(release)
+    call.permits.append(release)
     job: Job = partial(copy_context().run, _work, call)
 
     try:

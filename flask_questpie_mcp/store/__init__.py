@@ -13,7 +13,7 @@ def open_store(settings: Settings) -> Store:
     uri = (settings.storage_uri or "memory://").strip()
 
     if uri == "memory://":
-        return MemoryStore(settings)
+        return MemoryStore()
 
     # The URI may hold a password, so no message quotes it.
     if not uri.startswith(("redis://", "rediss://", "unix://")):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
+
+from .rates import Rate
 
 #: Called with each message of a topic, or ``None`` if messages may have been lost. It
 #: runs in the delivering thread, so it must not block.
@@ -18,8 +20,11 @@ class Store(Protocol):
         permits are in use.
         """
 
-    def throttle(self, bucket: str) -> float | None:
-        """Count a call against the rate limit. If over it, give the seconds to wait."""
+    def throttle(self, bucket: str, rates: Sequence[Rate]) -> float | None:
+        """Count a call against each rate in turn, stopping at one that it exceeds.
+
+        Return the seconds until that rate's window ends, or ``None`` if it passes all.
+        """
 
     def read(self, key: str) -> Mapping[str, str]:
         """Return the fields of a record. A missing or expired record has none."""

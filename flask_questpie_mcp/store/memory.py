@@ -2,70 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from time import monotonic
 
 from ..concurrency import Permits, PerProcess, native_lock
-from ..settings import Settings
 from .base import Listener
 from .listeners import Listeners
+from .rates import Rate
 
-_NO_RECORD: tuple[Mapping[str, str], float] = ({}, inf)
-_FEW_RECORDS = 64
+_Record = tuple[Mapping[str, str], float]
+
+_NO_RECORD: _Record = ({}, inf)
+_MIN_SWEEP_SIZE = 64
 
 
 class MemoryStore:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self) -> None:
         self._permits = Permits()
         self._listeners = PerProcess(Listeners)
-        self._rate_limit = None
 
-        # Records alone pass through a fork: a tool disabled at start-up stays so. Each
+        # Only records survive a fork, so a tool disabled at start-up stays so. Each
         # is its fields and its expiry, replaced whole so that reading takes no lock.
-        self._records: dict[str, tuple[Mapping[str, str], float]] = {}
+        self._records: dict[str, _Record] = {}
         self._writing = PerProcess(native_lock)
-        self._sweep_at = _FEW_RECORDS
-
-        if settings.rate_limit:
-            from .rates import RateLimit
-
-            self._rate_limit = RateLimit(settings.rate_limit)
+        self._sweep_at = _MIN_SWEEP_SIZE
 
     def acquire(self, bucket: str, limit: int) -> Callable[[], None] | None:
         return self._permits.acquire(bucket, limit)
 
-    def throttle(self, bucket: str) -> float | None:
-        return self._rate_limit.hit(bucket) if self._rate_limit else None
+    def throttle(self, bucket: str, rates: Sequence[Rate]) -> float | None:
+        with self._writing.get():
+            now = monotonic()
+
+            for rate in rates:
+                fields, expires = self._get(key := rate.key(bucket))
+                count = int(fields.get("count", 0))
+
+                if count >= rate.amount:
+                    return expires - now
+
+                expires = min(expires, now + rate.seconds)
+                self._set(key, {"count": str(count + 1)}, expires)
+
+        return None
 
     def read(self, key: str) -> Mapping[str, str]:
-        fields, expires = self._records.get(key, _NO_RECORD)
-        return fields if expires == inf or monotonic() < expires else {}
+        return self._get(key)[0] if key in self._records else {}
 
     def write(
         self, key: str, fields: Mapping[str, str | None], ttl: float | None = None
     ) -> None:
         with self._writing.get():
-            now = monotonic()
-            old, expires = self._records.get(key, _NO_RECORD)
-
-            if expires <= now:
-                old, expires = _NO_RECORD
-
+            old, expires = self._get(key)
             new = {k: v for k, v in {**old, **fields}.items() if v is not None}
-
-            if new:
-                self._records[key] = (new, expires if ttl is None else now + ttl)
-            else:
-                self._records.pop(key, None)
-
-            # Sweeping whenever the count has doubled costs a constant for each write.
-            if len(self._records) >= self._sweep_at:
-                self._records = {k: v for k, v in self._records.items() if now < v[1]}
-                self._sweep_at = max(_FEW_RECORDS, 2 * len(self._records))
+            self._set(key, new, expires if ttl is None else monotonic() + ttl)
 
     def publish(self, topic: str, message: bytes) -> None:
         self._listeners.get().deliver(topic, message)
 
     def subscribe(self, topic: str, listener: Listener) -> Callable[[], None]:
         return self._listeners.get().add(topic, listener)
+
+    def _get(self, key: str) -> _Record:
+        record = self._records.get(key, _NO_RECORD)
+        return record if monotonic() < record[1] else _NO_RECORD
+
+    def _set(self, key: str, fields: Mapping[str, str], expires: float) -> None:
+        if fields:
+            self._records[key] = (fields, expires)
+        else:
+            self._records.pop(key, None)
+
+        # Sweeping whenever the count has doubled costs a constant for each write.
+        if len(self._records) >= self._sweep_at:
+            now = monotonic()
+            self._records = {k: v for k, v in self._records.items() if now < v[1]}
+            self._sweep_at = max(_MIN_SWEEP_SIZE, 2 * len(self._records))

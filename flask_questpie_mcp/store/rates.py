@@ -1,40 +1,33 @@
-"""``MCP_RATE_LIMIT``, counted in fixed windows that start at a bucket's first call."""
+"""Rate limits, counted in fixed windows that open at a bucket's first call."""
 
 from __future__ import annotations
 
-from time import time
+from dataclasses import dataclass
 
-from limits import RateLimitItem, parse_many
-from limits.storage import MemoryStorage
-from limits.strategies import FixedWindowRateLimiter
-
-from ..concurrency import PerProcess
 from ..errors import ConfigurationError
 
 
-class RateLimit:
-    """The count of one process."""
+@dataclass(frozen=True)
+class Rate:
+    amount: int
+    seconds: int
 
-    def __init__(self, text: str) -> None:
-        self._rates = parse_rates(text)
-        self._limiter = PerProcess(lambda: FixedWindowRateLimiter(MemoryStorage()))
-
-    def hit(self, bucket: str) -> float | None:
-        """Count a call. If it is over a limit, give the seconds to wait."""
-        limiter = self._limiter.get()
-
-        for rate in self._rates:
-            if not limiter.hit(rate, bucket):
-                return limiter.get_window_stats(rate, bucket).reset_time - time()
-
-        return None
+    def key(self, bucket: str) -> str:
+        """Return the name of a bucket's counter."""
+        return f"rate:{self.amount}/{self.seconds * 1000}:{bucket}"
 
 
-def parse_rates(text: str) -> list[RateLimitItem]:
+def parse_rates(text: str | None) -> list[Rate]:
+    """Parse ``MCP_RATE_LIMIT``."""
+    if not text:
+        return []
+
+    from limits import parse_many
+
     try:
-        rates = parse_many(text)
+        rates = {Rate(item.amount, item.get_expiry()) for item in parse_many(text)}
     except ValueError:
-        rates = []
+        rates = set()
 
     if not rates or not all(rate.amount for rate in rates):
         raise ConfigurationError(
@@ -43,4 +36,4 @@ def parse_rates(text: str) -> list[RateLimitItem]:
         )
 
     # Shortest first, so that a refused burst doesn't use up the day's calls.
-    return sorted(set(rates), key=lambda rate: rate.get_expiry())
+    return sorted(rates, key=lambda rate: (rate.seconds, rate.amount))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from hashlib import sha256
 from math import ceil
 
@@ -13,6 +13,7 @@ from ..settings import Settings
 from .base import Listener
 from .channel import Channel
 from .leases import Leases
+from .rates import Rate
 from .redis_client import RedisClient
 
 # Each key is a window; the arguments are each window's calls and milliseconds.
@@ -47,23 +48,13 @@ class RedisStore:
         self._channel = PerProcess(
             lambda: Channel(client, f"{prefix}:{client.database}")
         )
-        self._windows: list[tuple[int, int]] = []
-
-        if settings.rate_limit:
-            from .rates import parse_rates
-
-            rates = parse_rates(settings.rate_limit)
-            self._windows = [(rate.amount, rate.get_expiry() * 1000) for rate in rates]
 
     def acquire(self, bucket: str, limit: int) -> Callable[[], None] | None:
         return self._leases.get().acquire(f"{self._prefix}:permits:{bucket}", limit)
 
-    def throttle(self, bucket: str) -> float | None:
-        if not self._windows:
-            return None
-
-        keys = [f"{self._prefix}:rate:{n}/{ms}:{bucket}" for n, ms in self._windows]
-        sizes = [number for window in self._windows for number in window]
+    def throttle(self, bucket: str, rates: Sequence[Rate]) -> float | None:
+        keys = [f"{self._prefix}:{rate.key(bucket)}" for rate in rates]
+        sizes = [n for rate in rates for n in (rate.amount, rate.seconds * 1000)]
         left = self._client.execute("EVAL", _THROTTLE, len(keys), *keys, *sizes)
         return None if left is None else float(left / 1000)
 

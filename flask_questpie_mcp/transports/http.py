@@ -11,6 +11,7 @@ from werkzeug.exceptions import NotFound
 from werkzeug.wsgi import get_content_length
 
 from ..auth.callers import Unauthenticated
+from ..compat import gunicorn_worker
 from ..concurrency import in_greenlet
 from ..context import Identity, Principal
 from ..errors import ToolError
@@ -20,14 +21,15 @@ from ..protocol.revisions import HTTP_VERSIONS
 from ..protocol.rpc_errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError
 from ..server.call import Call, Client, Handler, Outcome
 from ..server.flask_request import run_flask_request
+from ..server.limits import StreamLimits
 from ..server.methods import dispatch
 from ..server.session_methods import end_session, open_session_stream
 from ..server.state import FEATURES, State
 from ..server.supervisor import drain, supervise
 from ..settings import MAX_MESSAGE_BYTES
 from ..subrequest import Environ, StartResponse
-from .event_stream import EventStream
 from .origins import check_origin
+from .response_body import SMALL_REPLY_BYTES, STREAM_HEADERS, event_stream, large_reply
 from .sockets import discard_body_after, is_disconnected
 
 #: The environ key under which the test client puts a ``TestCaller``.
@@ -139,6 +141,15 @@ class HTTPClient(Client):
     def is_disconnected(self) -> bool:
         return is_disconnected(self._environ)
 
+    def is_retiring(self) -> bool:
+        worker = gunicorn_worker()
+        return worker is not None and worker.retiring
+
+    def stream_limits(self) -> StreamLimits:
+        worker = gunicorn_worker()
+        capacity = worker.capacity if worker else None
+        return StreamLimits.resolve(self.state.settings, capacity)
+
 
 def _get_header(environ: Environ, name: str) -> str | None:
     value: str | None = environ.get("HTTP_" + name.upper().replace("-", "_"))
@@ -181,22 +192,34 @@ def _respond(
     call: Call, environ: Environ, start_response: StartResponse
 ) -> Iterable[bytes]:
     """Send the reply as JSON, or as an event stream if something comes before it."""
-    events = supervise(call)
+    events, body = supervise(call), None
+    call.responding = True
 
     try:
-        first = next(events)
-    except StopIteration as end:
-        reply = end.value
-    else:
-        if call.client.can_stream:
-            return EventStream(call, events, first, environ, start_response)
+        try:
+            first = next(events)
+        except StopIteration as end:
+            reply = end.value
+        else:
+            if call.client.can_stream:
+                body = event_stream(call, first, events, environ)
+                start_response("200 OK", list(STREAM_HEADERS))
+                return body
 
-        reply = drain(events)
+            reply = drain(events)
 
-    if call.crash is not None:
-        raise call.crash
+        if call.crash is not None:
+            raise call.crash
 
-    return _send(reply, start_response)
+        chunks = _send(reply, start_response)
+
+        if len(chunks[0]) > SMALL_REPLY_BYTES:
+            body = large_reply(call, chunks[0], environ)
+
+        return body or chunks
+    finally:
+        if body is None:
+            call.end_response()
 
 
 def _send(reply: Reply, start_response: StartResponse) -> list[bytes]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import select
+import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from socket import socket
+from socket import SHUT_RD, SHUT_RDWR, SO_LINGER, SOL_SOCKET, dup, socket
 
 from werkzeug.exceptions import HTTPException
 from werkzeug.wsgi import get_input_stream
@@ -28,13 +29,42 @@ def socket_of(environ: Environ) -> socket | None:
 
 def is_disconnected(environ: Environ) -> bool:
     """Whether the client is known to have gone. Otherwise a write finds out later."""
-    if _CLOSED is None or (connection := socket_of(environ)) is None:
-        return False
+    connection = socket_of(environ)
+    return connection is not None and bool(disconnected([connection]))
+
+
+def disconnected(connections: Iterable[socket]) -> set[socket]:
+    """Return the connections that their clients are known to have closed."""
+    if _CLOSED is None:
+        return set()
 
     # gevent's own poll knows only reading and writing. This one never waits.
     poll = unpatched("select", "poll")()
-    poll.register(connection, _CLOSED)
-    return bool(poll.poll(0))
+    by_number = {each.fileno(): each for each in connections if each.fileno() >= 0}
+
+    for number in by_number:
+        poll.register(number, _CLOSED)
+
+    return {by_number[number] for number, _ in poll.poll(0)}
+
+
+def abort(connection: socket) -> None:
+    """Fail the write that is blocked on a connection, and discard what is unsent."""
+    with suppress(OSError), _duplicate(connection) as duplicate:
+        duplicate.shutdown(SHUT_RDWR)
+        duplicate.setsockopt(SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
+
+
+def stop_reading(connection: socket) -> None:
+    """Make the server see the end of the client's input, and close the connection."""
+    with suppress(OSError), _duplicate(connection) as duplicate:
+        duplicate.shutdown(SHUT_RD)
+
+
+def _duplicate(connection: socket) -> socket:
+    # 'shutdown' on the server's own object would also reset its TLS or gevent state.
+    duplicate: socket = unpatched("socket", "socket")(fileno=dup(connection.fileno()))
+    return duplicate
 
 
 def discard_body_after(chunks: Iterable[bytes], environ: Environ) -> Iterator[bytes]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import BinaryIO
 
 from ..concurrency import Event, is_patched
-from ..errors import ToolError, failure
-from ..protocol.messages import Message, parse_message
+from ..errors import ToolError
+from ..protocol.envelope import recover_message
+from ..protocol.messages import Message, parse_message, too_large
 from ..protocol.replies import Reply, error_reply
 from ..server.call import Call, Client
 from ..server.methods import dispatch
@@ -27,6 +28,7 @@ _IN_ORDER = (
     "resources/unsubscribe",
     "subscriptions/listen",
 )
+_MAX_LINE_BYTES = MAX_MESSAGE_BYTES + len(b"\r\n")
 _BOM_AND_SPACE = b"\xef\xbb\xbf \t\r\n"
 
 
@@ -41,14 +43,14 @@ class StdioServer:
         self._session_stream: Call | None = None
         # Replies wait for a client that doesn't read, and so hold no permit.
         self._max_calls = (
-            2 * state.runtime.concurrency.process + state.settings.max_streams
+            2 * state.runtime.concurrency.process + client.stream_limits().process
         )
         state.serves_stdio = True
 
     def serve(self, source: BinaryIO) -> None:
         """Answer every line, and return when the input and all calls have ended."""
-        for line in _lines(source):
-            self._receive(line)
+        for message in _read_messages(source, self._state.settings.max_value_nodes):
+            self._receive(message)
 
         for call in list(self._running):
             call.waiting.cancel()
@@ -56,9 +58,8 @@ class StdioServer:
         while self._running:
             self._ended.wait(60)
 
-    def _receive(self, line: bytes) -> None:
+    def _receive(self, message: Message) -> None:
         settings = self._state.settings
-        message = parse_message(line, settings.max_value_nodes)
         error: ToolError | None = message.error
 
         if (
@@ -66,7 +67,11 @@ class StdioServer:
             and message.is_request
             and len(self._running) >= self._max_calls
         ):
-            error = failure("busy")
+            error = ToolError(
+                f"You have {self._max_calls} requests open, the most allowed. Read"
+                " their replies before you send more.",
+                "busy",
+            )
 
         if error is not None:
             self._write(error_reply(error, message, settings).body)
@@ -96,7 +101,9 @@ class StdioServer:
 
             self._session_stream.cancel()
 
-        self._session_stream = Call(self._client, Message(), open_session_stream)
+        # With no method it is one of '_IN_ORDER', so it misses no change.
+        message = Message(method=None)
+        self._session_stream = Call(self._client, message, open_session_stream)
         self._start(self._session_stream)
 
     def _start(self, call: Call) -> None:
@@ -140,10 +147,9 @@ class StdioServer:
                 call.cancel()
 
 
-def _lines(source: BinaryIO) -> Iterator[bytes]:
-    """Yield each line that isn't blank. One that is too long is cut past the limit."""
-    limit = MAX_MESSAGE_BYTES + len(b"\r\n")
-    read = partial(source.readline, limit)
+def _read_messages(source: BinaryIO, max_value_nodes: int) -> Iterator[Message]:
+    """Yield a message for each line that isn't blank."""
+    read = partial(source.readline, _MAX_LINE_BYTES)
 
     if is_patched():  # A blocking read would stop every greenlet.
         import gevent
@@ -151,10 +157,20 @@ def _lines(source: BinaryIO) -> Iterator[bytes]:
         read = partial(gevent.get_hub().threadpool.apply, read)
 
     while line := read():
-        if len(line) == limit and not line.endswith(b"\n"):
-            while (rest := read()) and not rest.endswith(b"\n"):
-                pass
-
-            yield line
+        if len(line) == _MAX_LINE_BYTES and not line.endswith(b"\n"):
+            yield recover_message(_long_line(line, read), too_large())
         elif line.strip(_BOM_AND_SPACE):
-            yield line.rstrip(b"\r\n")
+            message = parse_message(line.rstrip(b"\r\n"), max_value_nodes)
+
+            # Only the id tells the client which of its requests has failed.
+            if message.error and message.id is None and not message.method:
+                message = recover_message([line], message.error)
+
+            yield message
+
+
+def _long_line(piece: bytes, read: Callable[[], bytes]) -> Iterator[bytes]:
+    yield piece
+
+    while not piece.endswith(b"\n") and (piece := read()):
+        yield piece

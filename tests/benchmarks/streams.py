@@ -26,7 +26,12 @@ KEEP_ALIVE_SECONDS = 5
 
 
 def create_app(uri, streams):
-    app, mcp = make_app(TESTING=False, MCP_STORAGE_URI=uri, MCP_MAX_STREAMS=streams)
+    app, mcp = make_app(
+        TESTING=False,
+        MCP_STORAGE_URI=uri,
+        MCP_MAX_STREAMS=streams,
+        MCP_MAX_STREAMS_PER_PRINCIPAL=streams,
+    )
     rules = {"access": authenticated, "scopes": False}
     mcp.resource(URI, name="front", **rules)(lambda args, ctx: "News.")
     mcp.tool("ping", **rules)(lambda args, ctx: "pong")

@@ -103,7 +103,7 @@ def test_checks_take_turns():
             *_, last = zip(range(2), events_of(response), strict=False)
             heard.append(last[1]["params"]["uri"])
 
-    app, mcp = app_with_a_note("memory://", rule)
+    app, mcp = app_with_a_note("memory://", rule, MCP_MAX_STREAMS_PER_PRINCIPAL=12)
     threads = [threading.Thread(target=hear, args=[listen(app)]) for _ in range(12)]
     checking.set()
     mcp.resource_updated("note://1")

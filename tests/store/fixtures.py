@@ -47,6 +47,7 @@ def cluster(request, tmp_path_factory):
     config = {
         "MCP_MAX_CONCURRENCY": Cluster.process_limit,
         "MCP_MAX_CONCURRENCY_PER_PRINCIPAL": Cluster.principal_limit,
+        "MCP_MAX_STREAMS_PER_PRINCIPAL": 50,
     }
 
     with ExitStack() as stack:

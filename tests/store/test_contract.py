@@ -2,11 +2,13 @@
 
 import queue
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from flask_questpie_mcp.settings import Settings
 from flask_questpie_mcp.store import open_store
+from flask_questpie_mcp.store.rates import parse_rates
 
 from .waiting import PATIENCE, eventually
 
@@ -104,7 +106,8 @@ def test_broken_listener(store, caplog):
 
 def test_rate_windows(storage_uri):
     """A window opens again, and calls that the shorter one refused cost nothing."""
-    store = store_at(storage_uri, MCP_RATE_LIMIT="2/hour; 1/second")
-    assert store.throttle("ann") is None
-    eventually(lambda: store.throttle("ann") is None)
-    assert 3500 < eventually(lambda: (w := store.throttle("ann")) > 1 and w) <= 3600
+    rates = parse_rates("2/hour; 1/second")
+    throttle = partial(store_at(storage_uri).throttle, "ann", rates)
+    assert throttle() is None
+    eventually(lambda: throttle() is None)
+    assert 3500 < eventually(lambda: (w := throttle()) > 1 and w) <= 3600

@@ -72,9 +72,25 @@ def check_test_clients(monkeypatch):
         chunks, status, headers = run(client, environ, buffered)
         kind = headers.get("Content-Type", "")
 
+        pending = bytearray()
+
         def check(chunk):
-            if b'{"jsonrpc":"2.0"' in chunk[:40]:
-                for each in messages_in(kind, chunk.decode()):
+            pending.extend(chunk)
+
+            # A large message comes in two chunks.
+            if kind.startswith("text/event-stream"):
+                is_whole = pending.endswith(b"\n\n")
+            else:
+                is_whole = len(pending) >= headers.get("Content-Length", 0, type=int)
+
+            if not is_whole:
+                return chunk
+
+            text = pending.decode(errors="replace")
+            pending.clear()
+
+            if '{"jsonrpc":"2.0"' in text[:40]:
+                for each in messages_in(kind, text):
                     method = json.loads(body)["method"] if "result" in each else None
                     spec.check(each, method, version)
 

@@ -16,7 +16,7 @@ from ...protocol.replies import Reply
 from ...server.call import Call, Outcome
 from ...server.failures import unknown
 from ...server.listings import check_catalog_size, tool_list
-from ...server.pipeline import acquire_caller_permit, check_access
+from ...server.pipeline import acquire_caller_permit, check_access, check_rate_limit
 from ...server.state import State
 from ...subrequest import SkipHooks
 from ..inprocess import InProcessClient
@@ -94,6 +94,7 @@ class WorkloadClient(InProcessClient):
         return self._authorizations[call].hand_off(run_handler)
 
     def _call_tool(self, call: Call) -> Outcome:
+        check_rate_limit(call)
         name = call.message.text("name")
 
         if not self.state.flags.read().offers(name) or name not in self._tools:
@@ -108,6 +109,7 @@ class WorkloadClient(InProcessClient):
         return outcome
 
     def _list_tools(self, call: Call) -> Outcome:
+        check_rate_limit(call)
         acquire_caller_permit(call)
         flags = self.state.flags.read()
         definitions: list[bytes] = []

@@ -1,0 +1,1 @@
+"""No caller can stall the site."""
