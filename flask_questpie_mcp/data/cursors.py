@@ -1,4 +1,4 @@
-"""Cursors: where a listing goes on from.
+"""Encode and decode pagination cursors.
 
 A cursor holds only values that its caller has the right to read, and says no more than
 a ``where`` could. So it needs no secret, and a forged one gains nothing.
@@ -16,8 +16,8 @@ import msgspec
 
 from ..errors import ToolError
 from ..schema.values import to_json
+from .input_errors import invalid
 from .ordering import Term
-from .visibility import invalid
 
 _VERSION = 1
 _MAX_LENGTH = 1_200
@@ -31,9 +31,9 @@ _decode = msgspec.msgpack.Decoder(tuple[int, int, list[Any] | None, int]).decode
 
 @dataclass(frozen=True, slots=True)
 class Cursor:
-    """The rows after ``position``, less the first ``skip`` of them.
+    """The rows after ``position``, without the first ``skip`` of them.
 
-    Skipping is the fallback for a row whose position can't travel in a cursor.
+    Skipping is the fallback for a row whose position can't be stored in a cursor.
     """
 
     position: Sequence[Any] | None = None
@@ -41,7 +41,7 @@ class Cursor:
 
 
 def fingerprint(name: str, terms: Sequence[Term], where: Any) -> int:
-    """Tells one listing from another, to catch a cursor sent with other arguments."""
+    """Identify a listing, to detect a cursor that is sent with other arguments."""
     order = [(term.field.name, term.descending) for term in terms]
 
     try:
@@ -53,7 +53,7 @@ def fingerprint(name: str, terms: Sequence[Term], where: Any) -> int:
 
 
 def write_cursor(cursor: Cursor, terms: Sequence[Term], listing: int) -> str | None:
-    """The cursor as text, or ``None`` if its position would not come back the same."""
+    """Encode the cursor. Return ``None`` if its position would not round-trip."""
     shown = None
 
     if cursor.position is not None:
@@ -72,21 +72,21 @@ def write_cursor(cursor: Cursor, terms: Sequence[Term], listing: int) -> str | N
 
 def read_cursor(text: Any, terms: Sequence[Term], listing: int, keyed: bool) -> Cursor:
     """:param keyed: Whether the caller may read, and so may give, a position."""
-    refusal = invalid(
+    error = invalid(
         "cursor", "Not a cursor. Send nextCursor as it came, or none to start again."
     )
 
     if not isinstance(text, str) or len(text) > _MAX_LENGTH:
-        raise refusal
+        raise error
 
     try:
         packed = base64.urlsafe_b64decode(text.strip() + "==")
         version, made_for, shown, skip = _decode(packed)
     except (ValueError, RecursionError, msgspec.DecodeError):
-        raise refusal from None
+        raise error from None
 
     if version != _VERSION or not 0 <= skip <= _MAX_SKIP:
-        raise refusal
+        raise error
 
     if made_for != listing:
         raise invalid(
@@ -99,7 +99,7 @@ def read_cursor(text: Any, terms: Sequence[Term], listing: int, keyed: bool) -> 
         return Cursor(None, skip)
 
     if not keyed or (position := _position(terms, shown)) is None:
-        raise refusal
+        raise error
 
     return Cursor(position, skip)
 

@@ -26,6 +26,7 @@ from .db.value_sizes import (
     total_size,
 )
 from .fields import Field
+from .input_errors import invalid
 from .kinds import INTEGER
 from .ordering import Sort, Term, any_of, ranges_after, read_sort, terms_of
 from .read_budget import ReadBudget
@@ -40,7 +41,7 @@ from .records import (
     read_names,
 )
 from .related_records import Followed, attach, owner_keys, read_with
-from .visibility import View, invalid
+from .visibility import View
 
 DEFAULT_PAGE_SIZE = 20
 MAX_OFFSET = 10_000

@@ -17,8 +17,9 @@ from .db.comparisons import Condition, compare
 from .db.value_sizes import capped, may_be_large, total_size
 from .entities import Entity
 from .fields import Field
+from .input_errors import invalid
 from .kinds import show_integer
-from .visibility import View, invalid
+from .visibility import View
 
 Record = dict[str, Any]
 T = TypeVar("T")

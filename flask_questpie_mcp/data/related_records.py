@@ -13,10 +13,11 @@ from ..errors import ToolError
 from .db.value_sizes import MAX_VALUE_BYTES
 from .entities import Relation
 from .fields import Field
+from .input_errors import unknown
 from .ordering import Sort, stored, terms_of
 from .read_budget import ReadBudget
 from .records import Record, Shape, cached_plan, read_names
-from .visibility import View, unknown
+from .visibility import View
 
 Followed = list[tuple[Relation, View]]
 Key = tuple[Any, ...]

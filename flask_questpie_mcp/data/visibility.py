@@ -19,8 +19,7 @@ from ..context import Context
 from ..errors import ToolError
 from .entities import Entity, Relation, hides
 from .fields import Field
-from .input_errors import invalid as invalid
-from .input_errors import unknown as unknown
+from .input_errors import unknown
 from .query_filters import query_filter
 from .row_rules import Verdict, verdict
 
