@@ -9,15 +9,19 @@ from __future__ import annotations
 from io import BytesIO
 
 from flask import Request, Response, abort
+from sqlalchemy.exc import SQLAlchemyError
 from werkzeug.exceptions import HTTPException
 
 from ..auth.callers import Unauthenticated
 from ..compat import current_request
 from ..context import Context, Identity
+from ..data.db.statement_guard import StatementGuard
 from ..errors import ToolError, failure, logger
 from ..protocol.replies import Reply
+from ..protocol.rpc_errors import RPCError
 from ..subrequest import Environ, Subrequest
 from .call import Call, Outcome
+from .failures import Denied
 
 _CALL_KEY = "questpie_mcp.call"
 
@@ -39,7 +43,9 @@ def run_flask_request(call: Call, environ: Environ) -> Outcome:
     request = Subrequest(_authenticate)
 
     try:
-        request.send(state.app, state.wsgi_app, environ)
+        with StatementGuard(call.signal) as guard:
+            guard.allow_late_statements()  # Only for hooks: see the inner guards.
+            request.send(state.app, state.wsgi_app, environ)
     finally:
         if not state.settings.inline:
             state.database.release()
@@ -55,7 +61,8 @@ def _authenticate(request: Request) -> None:
         return
 
     try:
-        identity = call.client.authenticate(call)
+        with StatementGuard(call.signal):
+            identity = call.client.authenticate(call)
     except Exception as error:
         # The hooks still run, anonymously, because the app's 'after_request' functions
         # may rely on its 'before_request' ones.
@@ -84,7 +91,8 @@ def endpoint_view() -> Response:
         raise auth_error
 
     if not call.client.has_credentials:
-        identity = call.runtime.callers.from_request()
+        with StatementGuard(call.signal):
+            identity = call.runtime.callers.from_request()
 
         if identity.principal is None and not call.state.settings.allow_anonymous:
             raise Unauthenticated()
@@ -93,11 +101,15 @@ def endpoint_view() -> Response:
 
     try:
         call.signal.check()
-        return _make_response(call, call.handler(call))
+
+        with StatementGuard(call.signal):
+            outcome = call.handler(call)
+
+        return _make_response(call, outcome)
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Even 'sys.exit()' fails only its own call.
-        return _make_response(call, call.fail(error))
+        return _make_response(call, _fail(call, error))
 
 
 def error_view(error: ToolError) -> Response:
@@ -116,6 +128,17 @@ def _set_caller(call: Call, identity: Identity, request: Request) -> None:
     call.runtime.callers.enter(call.context, request.environ)
 
 
+def _fail(call: Call, error: BaseException) -> Outcome:
+    """Fail the call. An interrupted query, or the rule that it broke, is a timeout."""
+    if isinstance(error, SQLAlchemyError | Denied | RPCError):
+        try:
+            call.signal.check()
+        except ToolError as stopped:
+            error = stopped
+
+    return call.fail(error)
+
+
 def _make_response(call: Call, outcome: Outcome) -> Response:
     call.outcome = outcome
     reply = outcome if isinstance(outcome, Reply) else Reply()
@@ -128,11 +151,11 @@ def _read_response(call: Call, request: Subrequest) -> Outcome:
     outcome, status, headers = call.outcome, int(request.status[:3]), request.headers
 
     if call.auth_error is not None:  # This overrides what a hook or a handler said.
-        return call.fail(call.auth_error)
+        return _fail(call, call.auth_error)
 
     if request.error is not None or status == 500:
         crash = request.error or RuntimeError("The app answered with the status 500.")
-        return call.fail(crash)
+        return _fail(call, crash)
 
     if outcome is None:  # A hook answered in the view's place.
         code = "busy" if status in (429, 503) else "access_denied"

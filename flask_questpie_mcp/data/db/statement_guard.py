@@ -9,13 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection, Engine, RollbackToSavepointClause, event
 from sqlalchemy.pool import Pool
 
-from ...concurrency import Signal
+from ...concurrency import Deadline, Signal
+from ...workers import spawn
 from .interrupts import Watch, end_watch, end_watch_at_checkin, get_watch
+
+_GRACE_SECONDS = 2.0
 
 _current: ContextVar[StatementGuard | None] = ContextVar("guard", default=None)
 _enabled = ContextVar("guard_enabled", default=False)
@@ -29,7 +33,7 @@ class StatementGuard:
     """In this block, ``signal`` interrupts a running statement and refuses new ones."""
 
     _active = False
-    _refuses = True
+    _has_grace = False
     #: Whether any statement other than a ``SELECT`` has run.
     wrote = False
 
@@ -52,14 +56,17 @@ class StatementGuard:
             watch.end()
 
     def allow_late_statements(self) -> None:
-        """From now on, let statements that start after the signal run unwatched.
+        """Give statements that start after the signal a grace period of their own.
 
         The app's hooks must be able to record a call that has timed out.
         """
-        self._refuses = False
+        self._has_grace = True
 
     def _start(self, connection: Connection, sql: str, parameters: Any) -> None:
         self.wrote = self.wrote or sql[:6].upper() != "SELECT"
+
+        if self._has_grace and self._signal.cancelled:
+            self._start_grace_period()
 
         if (watch := get_watch(connection)) is None:
             watch = Watch(connection, self._signal)
@@ -71,8 +78,22 @@ class StatementGuard:
         if self._signal.cancelled:
             watch.end()
 
-            if self._refuses:
-                self._signal.check()
+            if self._has_grace:  # The signal has only just fired.
+                return self._start(connection, sql, parameters)
+
+            self._signal.check()
+
+    def _start_grace_period(self) -> None:
+        for watch in self._watches:
+            watch.end()
+
+        self._has_grace, self._signal = False, Deadline(_GRACE_SECONDS)
+        spawn(partial(_fire_at_deadline, self._signal))
+
+
+def _fire_at_deadline(signal: Signal) -> None:
+    signal.wait()
+    signal.cancel()
 
 
 def detach() -> None:
