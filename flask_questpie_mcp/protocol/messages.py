@@ -30,7 +30,8 @@ _MAX_ID = 10**100
 #: How many values a message may have besides its arguments and its answers.
 _SPARE_VALUES = 5_000
 
-encode = msgspec.json.Encoder().encode
+# The hook encodes subclasses of str, and raises TypeError for anything else.
+encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
 _decode = msgspec.json.Decoder().decode
 
 

@@ -127,6 +127,7 @@ def test_while_running(s):
     @mcp.tool(access=True, scopes="read")
     def fail(args, ctx):
         ctx.progress(1, 2, s("Half."))
+        ctx.log(s("error"), s("Failing."))
         raise ToolError(s("No."), s("conflict"))
 
     @mcp.tool(access=True, scopes=False)
@@ -139,8 +140,10 @@ def test_while_running(s):
     assert Wire(app, "ann", version=LEGACY).error("fail") == ("conflict", "No.")
     assert wire.call("ask")["inputRequests"]["q"]["params"]["message"] == "Well?"
 
-    wire.result("tools/call", {"name": "fail", "_meta": {"progressToken": 1}})
+    meta = {"progressToken": 1, "io.modelcontextprotocol/logLevel": "info"}
+    wire.result("tools/call", {"name": "fail", "_meta": meta})
     assert wire.notifications[0]["params"]["message"] == "Half."
+    assert wire.notifications[1]["params"]["data"] == "Failing."
 
 
 def test_test_client(s):
