@@ -47,9 +47,11 @@ from .kinds import (
     python_enum,
 )
 
-_TEXT_CLASSES = (
-    *(ipaddress.IPv4Address, ipaddress.IPv6Address),
-    *(ipaddress.IPv4Network, ipaddress.IPv6Network),
+# An interface is a subclass of an address, so it comes first.
+_IP_CLASSES: Sequence[tuple[tuple[type, ...], Callable[[Any], Any]]] = (
+    ((ipaddress.IPv4Interface, ipaddress.IPv6Interface), ipaddress.ip_interface),
+    ((ipaddress.IPv4Address, ipaddress.IPv6Address), ipaddress.ip_address),
+    ((ipaddress.IPv4Network, ipaddress.IPv6Network), ipaddress.ip_network),
 )
 
 
@@ -150,10 +152,10 @@ def kind_for_class(held: Any) -> Kind | None:
         if base in BY_CLASS:
             return BY_CLASS[base]
 
-    if issubclass(held, _TEXT_CLASSES):
-        return replace(
-            TEXT, python_only=_TEXT_CLASSES, fit=value_checks.storable_if_text, show=str
-        )
+    for classes, parse in _IP_CLASSES:
+        if issubclass(held, classes):
+            fit = partial(_build, parse)
+            return replace(TEXT, python_only=classes, fit=fit, show=str)
 
     if hasattr(held, "__html__"):  # A lazy translation, for example.
         return replace(TEXT, show=to_json)
@@ -240,6 +242,10 @@ def _with_bind_checks(kind: Kind, sql_type: Any, dialect: sa.Dialect) -> Kind:
             bind(value)
         except ValueError:
             raise ValidationError("Not a valid value.") from None
+        except TypeError:
+            # Only the type itself knows what a container's items may be.
+            if isinstance(value, list | tuple | set | frozenset | dict):
+                raise ValidationError("Has an item of the wrong type.") from None
         except Exception:
             pass  # A fault of the type. The statement will fail with it.
 

@@ -11,6 +11,7 @@ import datetime as dt
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from decimal import Decimal
+from ipaddress import ip_address, ip_network
 from typing import Any
 from uuid import UUID
 
@@ -41,6 +42,7 @@ _SAMPLES: dict[str, Sequence[Any]] = {
     "seconds": [dt.timedelta(seconds=n) for n in _NUMBERS],
     "uuid": [UUID(int=n << 120) for n in _NUMBERS],
 }
+_IP_SAMPLES = (ip_address("192.0.2.1"), ip_network("192.0.2.0/24"))
 
 
 def observed_classes(
@@ -75,7 +77,8 @@ def observed_classes(
                 if (value := load(prepare(copy.copy(sample)))) is not None:
                     yield stored if type(value) is type(sample) else type(value)
 
-    yield from (type(each[-1]) for each in _SAMPLES.values() if survives(each[-1]))
+    others = [*(samples[-1] for samples in _SAMPLES.values()), *_IP_SAMPLES]
+    yield from map(type, filter(survives, others))
 
 
 def unusable_operators(decorator: Any, kind: Kind, dialect: sa.Dialect) -> set[str]:

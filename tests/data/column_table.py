@@ -231,6 +231,7 @@ OWN = [
         decorated(sa.Text, ",".join, lambda v: v.split(",")),
         [["a"], ["a", "b"]],
         found=False,
+        bad=[None],
     ),
     Case(
         decorated(sa.Text, ",".join, lambda v: set(v.split(","))),
@@ -244,7 +245,7 @@ OWN = [
     Case(decorated(sa.String(32), lambda v: v.hex, uuid.UUID), IDS, bad="x"),
     Case(decorated(sa.String(9), str, Decimal), PRICES, bad="x"),
     Case(decorated(sa.String(1), lambda v: "NY"[v], "Y".__eq__), [False, True]),
-    Case(decorated(sa.String(45), str, ipaddress.ip_address), ADDRESSES),
+    Case(decorated(sa.String(45), str, ipaddress.ip_address), ADDRESSES, bad="x"),
     Case(decorated(sa.Integer, lambda v: v.value, Level), [1, 2], bad=3),
     Case(
         decorated(sa.String(4), lambda v: v.name, Level.__getitem__, of=Level), [1, 2]

@@ -101,6 +101,27 @@ def test_expression_that_fails_on_a_row(site, caplog):
     )
 
 
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+def test_operand_that_fails_is_still_the_callers(site):
+    class Base(DeclarativeBase):
+        pass
+
+    class Row(Base):
+        __tablename__ = "things"
+        id = sa.Column(sa.Integer, primary_key=True)
+        scaled = sa.Column(decorated(sa.Integer, lambda v: v * 10, lambda v: v // 10))
+        numbers = sa.Column(sa.ARRAY(sa.Integer))
+
+    site.create(Base, Row(scaled=1, numbers=[1]))
+    site.serve(["rows"]).collection(
+        "rows", Row, fields=["scaled", "numbers"], access=True
+    )
+
+    for where in ({"scaled": 2**40}, {"numbers": {"arrayOverlaps": [2**40]}}):
+        for tool in ("rows_list", "rows_count"):
+            assert site.wire().error(tool, {"where": where})[0] == "invalid_input"
+
+
 def test_required_column_that_nothing_fills(site, caplog):
     error = logged(serve(site), caplog, "events_create", {"data": {"title": "New"}})
     assert "left 'owner' without" in str(error)

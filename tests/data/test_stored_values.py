@@ -190,6 +190,8 @@ def test_timestamp_in_a_session_zone(database_url):
 
     changed = wire.value("rows_update", {"id": first, "data": {"seen": second}})
     assert changed == {"id": first, "seen": second}
+    site.sql("UPDATE readings SET seen = '0000-00-00'")
+    assert wire.value("rows_get", {"id": first})["seen"] is None
     assert wire.value("rows_delete", {"id": first})["id"] == first
 
 

@@ -5,6 +5,8 @@ Every message is fixed, since a driver's may quote SQL, or another row's values.
 
 from __future__ import annotations
 
+from decimal import Decimal
+
 from sqlalchemy import exc
 from sqlalchemy.orm.exc import ObjectDeletedError, StaleDataError
 
@@ -75,13 +77,27 @@ def public_failure(error: BaseException) -> ToolError | None:
 
 def is_stored_data_error(error: BaseException) -> bool:
     """Whether a SELECT failed on a value that is stored, or is computed from one."""
-    # PostgreSQL points to a value that came with the statement.
-    diag = getattr(getattr(error, "orig", None), "diag", None)
-
-    if diag is not None and (diag.statement_position or "$" in (diag.context or "")):
+    if not isinstance(error, exc.DBAPIError) or _classify(error) is not _BAD_VALUE:
         return False
 
-    return isinstance(error, exc.DBAPIError) and _classify(error) is _BAD_VALUE
+    # Only PostgreSQL rejects an operand, and then it or its driver mostly says so.
+    if (diag := getattr(error.orig, "diag", None)) is None:
+        return True
+
+    if not diag.sqlstate or diag.statement_position or "$" in (diag.context or ""):
+        return False
+
+    # The exception is a number that overflows in the cast to its column's type.
+    given = error.params if isinstance(error.params, dict) else {}
+    operands = [v for name, v in given.items() if name.startswith("param_")]
+    return diag.sqlstate != "22003" or not _has_large_number(operands)
+
+
+def _has_large_number(value: object) -> bool:
+    if isinstance(value, list):
+        return any(map(_has_large_number, value))
+
+    return isinstance(value, int | float | Decimal) and not -(2**15) <= value < 2**15
 
 
 def is_missing_value(error: BaseException) -> bool:

@@ -27,7 +27,10 @@ class UTCTimestamp(sa.TypeDecorator[dt.datetime]):
 
     def column_expression(self, column: Any) -> Any:
         # Unlike a local time, this is unambiguous in the hour when clocks go back.
-        micros = sa.func.unix_timestamp(column) * sa.literal_column("1000000")
+        seconds = sa.func.unix_timestamp(column)
+        # Zero is the zero date, not 1970.
+        seconds = sa.func.nullif(seconds, sa.literal_column("0"))
+        micros = seconds * sa.literal_column("1000000")
         epoch: Any = sa.literal_column("TIMESTAMP '1970-01-01 00:00:00'")
         unit: Any = sa.literal_column("MICROSECOND")
         return sa.func.timestampadd(unit, micros, epoch, type_=sa.DateTime)
