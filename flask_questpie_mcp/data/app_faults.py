@@ -15,8 +15,8 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.orm import Session
 
-from ..errors import ToolError
-from .db.error_codes import is_missing_value, is_stored_data_error
+from ..errors import ConfigurationError, ToolError
+from .db.error_codes import is_bad_value, is_missing_value, is_stored_data_error
 from .entities import Entity
 from .fields import needs_value
 
@@ -96,3 +96,30 @@ def blaming_columns(
             " without the value that the database requires. Add it to 'writable' or"
             " 'assign', or give it a default."
         ) from e
+
+
+@contextmanager
+def blaming_assign(entity: Entity, assigned: Mapping[str, Any]) -> Iterator[None]:
+    """Around an insert: a value from ``assign`` that doesn't fit is the app's fault."""
+    try:
+        yield
+    except DBAPIError as e:
+        for key, value in assigned.items():
+            if is_bad_value(e) and value is not None and not _fits(entity, key, value):
+                raise DataFault(
+                    f"'assign' of {entity.declared} returned a value for {key!r} that"
+                    " its column can't store."
+                ) from e
+
+        raise
+
+
+def _fits(entity: Entity, attribute: str, value: Any) -> bool:
+    try:
+        entity.field_for(attribute).kind.read(value, attribute, to_store=True)
+    except ConfigurationError:
+        pass  # A relationship, or a type whose limits are unknown.
+    except ToolError:
+        return False
+
+    return True

@@ -15,7 +15,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import lazyload
 
 from ..errors import ToolError
-from .app_faults import blaming_columns, fetch_rows
+from .app_faults import blaming_assign, blaming_columns, fetch_rows
 from .db.commit_callbacks import after_commit
 from .db.comparisons import Condition
 from .db.locks import atomic, locked
@@ -146,7 +146,8 @@ def insert(
         written = {k for k, v in columns_of(view, row).items() if v is not None}
         view.session.add(row)
 
-    return _store(view, row, values, written - assigned.keys(), action)
+    with blaming_assign(view.entity, assigned):
+        return _store(view, row, values, written - assigned.keys(), action)
 
 
 def change(view: View, row: Any, values: Values) -> Record:

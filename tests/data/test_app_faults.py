@@ -132,3 +132,10 @@ def test_rejected_assignment(lite, caplog):
     wire = serve(lite, assign=lambda ctx: {"owner": "ANN"})
     error = logged(wire, caplog, "events_create", {"data": {"title": "New"}})
     assert repr(error) == "ValueError('ANN')"
+
+
+@pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
+def test_assignment_that_does_not_fit(site, caplog):
+    wire = serve(site, assign=lambda ctx: {"owner": "a" * 10})
+    error = logged(wire, caplog, "events_create", {"data": {"title": "New"}})
+    assert "a value for 'owner'" in str(error)

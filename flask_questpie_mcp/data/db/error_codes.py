@@ -100,6 +100,10 @@ def _has_large_number(value: object) -> bool:
     return isinstance(value, int | float | Decimal) and not -(2**15) <= value < 2**15
 
 
+def is_bad_value(error: BaseException) -> bool:
+    return _classify(error) is _BAD_VALUE
+
+
 def is_missing_value(error: BaseException) -> bool:
     return _classify(error) is _MISSING
 
