@@ -26,9 +26,11 @@ from .tokens import TokenLoader, TokenVerifier, check_principal, configured_veri
 class Unauthenticated(ToolError):
     """The caller is not authenticated. The reason is logged, never sent."""
 
-    def __init__(self, *, bad_token: bool = False) -> None:
+    def __init__(self, *, bad_token: bool = False, scopes: Sequence[str] = ()) -> None:
+        """:param scopes: The scopes that the client should ask for."""
         super().__init__("Authentication is required.", "access_denied")
         self.bad_token = bad_token
+        self.scopes = scopes
 
 
 @dataclass

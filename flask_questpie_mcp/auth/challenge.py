@@ -35,12 +35,12 @@ def metadata(settings: Settings, scopes: Iterable[str]) -> dict[str, Any]:
     return document
 
 
-def sign_in_scopes(settings: Settings, scopes: Iterable[str]) -> list[str]:
+def sign_in_scopes(scopes: Iterable[str]) -> list[str]:
     """Return the scopes that a 401 names: the same ones as the public metadata.
 
     A list too long for a header is left out, and clients then read the metadata.
     """
-    names = _advertised(scopes) if settings.oauth_issuer else []
+    names = _advertised(scopes)
     return names if len(" ".join(names)) <= _MAX_SCOPE_LENGTH else []
 
 

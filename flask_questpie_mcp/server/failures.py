@@ -23,12 +23,17 @@ class Denied(ToolError):
         self.scopes = scopes
 
 
+class Unknown(RPCError):
+    """A tool, a prompt or a resource is missing, or hidden from this caller."""
+
+
 def public_error(
     error: BaseException, settings: Settings, operation: str, correlation_id: str
 ) -> ToolError:
     """Return the error that the caller sees. Log an unexpected exception."""
     if isinstance(error, Unauthenticated):
-        header = challenge(settings, "invalid_token" if error.bad_token else None)
+        reason = "invalid_token" if error.bad_token else None
+        header = challenge(settings, reason, error.scopes)
         return RPCError(
             INVALID_PARAMS, error.message, error.code, status=401, headers=[header]
         )
@@ -55,13 +60,13 @@ def is_not_found(error: Exception) -> bool:
 
 def unknown(kind: str) -> RPCError:
     """The error for a tool or a prompt that is missing or hidden."""
-    return RPCError(
+    return Unknown(
         INVALID_PARAMS, f"The {kind} is unknown, or not open to you.", "access_denied"
     )
 
 
 def unknown_resource(uri: str, message: Message) -> RPCError:
-    return RPCError(
+    return Unknown(
         INVALID_PARAMS if message.modern else LEGACY_RESOURCE_NOT_FOUND,
         "The resource is unknown, or not open to you.",
         "not_found",

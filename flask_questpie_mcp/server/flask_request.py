@@ -13,15 +13,16 @@ from sqlalchemy.exc import SQLAlchemyError
 from werkzeug.exceptions import HTTPException
 
 from ..auth.callers import Unauthenticated
+from ..auth.challenge import sign_in_scopes
 from ..compat import current_request
 from ..context import Context, Identity
 from ..data.db.statement_guard import StatementGuard
 from ..errors import ToolError, failure, logger
-from ..protocol.replies import Reply
-from ..protocol.rpc_errors import RPCError
+from ..protocol.replies import Reply, error_reply
+from ..protocol.rpc_errors import INTERNAL_ERROR, RPCError
 from ..subrequest import Environ, Subrequest
 from .call import Call, Outcome
-from .failures import Denied
+from .failures import Denied, Unknown
 
 _CALL_KEY = "questpie_mcp.call"
 
@@ -72,6 +73,21 @@ def _authenticate(request: Request) -> None:
     _set_caller(call, identity, request)
 
 
+def _authenticate_by_login(call: Call, request: Request) -> None:
+    """Identify a caller who has no credentials. Runs after the app's hooks."""
+    try:
+        with StatementGuard(call.signal):
+            identity = call.runtime.callers.from_request()
+    except Exception as error:
+        call.auth_error = error
+        return
+
+    if identity.principal is None and not call.state.settings.allow_anonymous:
+        call.auth_error = _sign_in(call)
+    else:
+        _set_caller(call, identity, request)
+
+
 def endpoint_view() -> Response:
     request = current_request()
     call: Call | None = request.environ.get(_CALL_KEY)
@@ -83,21 +99,15 @@ def endpoint_view() -> Response:
         )
         abort(404)
 
+    if not call.client.has_credentials:
+        _authenticate_by_login(call, request)
+
     if (auth_error := call.auth_error) is not None:
         # The app's error handlers see a loader's crash too, but can't answer for it.
-        if isinstance(auth_error, ToolError | HTTPException):
+        if not _is_crash(auth_error):
             call.auth_error = None
 
         raise auth_error
-
-    if not call.client.has_credentials:
-        with StatementGuard(call.signal):
-            identity = call.runtime.callers.from_request()
-
-        if identity.principal is None and not call.state.settings.allow_anonymous:
-            raise Unauthenticated()
-
-        _set_caller(call, identity, request)
 
     try:
         call.signal.check()
@@ -122,19 +132,47 @@ def error_view(error: ToolError) -> Response:
     return _make_response(call, call.fail(error))
 
 
+def _sign_in(call: Call) -> Unauthenticated:
+    scopes = call.runtime.catalog.scopes() if call.state.settings.oauth_issuer else ()
+    return Unauthenticated(scopes=sign_in_scopes(scopes))
+
+
+def _is_crash(error: Exception) -> bool:
+    if isinstance(error, HTTPException):
+        return error.code == 500
+
+    return not isinstance(error, ToolError) or error.code == "internal"
+
+
+def _auth_error_reply(call: Call, error: Exception) -> Reply:
+    reply = _fail(call, error)
+
+    if reply.code != "internal" or call.transport != "http":
+        return reply
+
+    # A 200 would tell the client that it is signed in, and a 401 to drop its token.
+    public = RPCError(INTERNAL_ERROR, "", "internal", status=500)
+    return error_reply(public, call.message, call.state.settings, call.correlation_id)
+
+
 def _set_caller(call: Call, identity: Identity, request: Request) -> None:
     call.context = Context(identity, call, call.state)
     call.bucket = call.client.bucket(identity.principal, request)
     call.runtime.callers.enter(call.context, request.environ)
 
 
-def _fail(call: Call, error: BaseException) -> Outcome:
+def _fail(call: Call, error: BaseException) -> Reply:
     """Fail the call. An interrupted query, or the rule that it broke, is a timeout."""
     if isinstance(error, SQLAlchemyError | Denied | RPCError):
         try:
             call.signal.check()
         except ToolError as stopped:
             error = stopped
+
+    # A host offers to sign in only after a 401.
+    if isinstance(error, Unknown) and call.state.settings.oauth_issuer:
+        if call.transport == "http" and call.context.principal is None:
+            error = _sign_in(call)
 
     return call.fail(error)
 
@@ -151,7 +189,7 @@ def _read_response(call: Call, request: Subrequest) -> Outcome:
     outcome, status, headers = call.outcome, int(request.status[:3]), request.headers
 
     if call.auth_error is not None:  # This overrides what a hook or a handler said.
-        return _fail(call, call.auth_error)
+        return _auth_error_reply(call, call.auth_error)
 
     if request.error is not None or status == 500:
         crash = request.error or RuntimeError("The app answered with the status 500.")

@@ -7,7 +7,7 @@ from dataclasses import FrozenInstanceError
 from threading import Barrier
 
 import pytest
-from flask import Flask, g, redirect, request, session
+from flask import Flask, abort, g, redirect, request, session
 from flask_login import LoginManager, current_user, login_user
 
 from flask_questpie_mcp import (
@@ -186,13 +186,18 @@ def test_bad_token_loader(found, fix):
         Wire(app, "ann").tools()
 
 
-def test_broken_token_loader():
-    """In production, a loader that raises lets nobody in and tells them nothing."""
+@pytest.mark.parametrize("loader", ["token_loader", "user_loader", "principal_loader"])
+@pytest.mark.parametrize("crash", [{}.__getitem__, lambda text: abort(500, text)])
+def test_broken_loader(loader, crash, caplog):
+    """In production, a loader that raises is a 500 that reveals nothing."""
     app, mcp = make_site(TESTING=False, MCP_ALLOW_ANONYMOUS=True)
-    mcp.token_loader(lambda token: {}[token])
-    wire = Wire(app, "hunter2")
+    mcp.token_loader(lambda token: Principal("ann", scopes=False))
+    getattr(mcp, loader)(lambda *args: crash("hunter2"))
+    wire = Wire(app, None if loader == "principal_loader" else "hunter2")
     assert wire.error("who")[0] == "internal"
-    assert "hunter2" not in wire.response.text
+    assert wire.response.status_code == 500
+    assert wire.response.json["error"]["code"] == -32603
+    assert "hunter2" not in wire.response.text and "Traceback" in caplog.text
 
 
 def test_broken_loader_keeps_hooks_paired(caplog):

@@ -6,7 +6,7 @@ from mcp.shared.auth import ProtectedResourceMetadata
 from flask_questpie_mcp import ConfigurationError, authenticated, public_error_code
 from tests.support.apps import make_app
 from tests.support.issuer import RESOURCE
-from tests.support.wire import REVISIONS, Wire
+from tests.support.wire import LEGACY, MODERN, REVISIONS, Wire
 
 from .apps import protected_app, respond
 
@@ -16,11 +16,16 @@ METADATA_URL = f"https://app.example{WELL_KNOWN}/mcp"
 
 @pytest.fixture
 def app(issuer):
-    app, mcp = protected_app(issuer)
+    return mail_app(issuer)
+
+
+def mail_app(issuer, **config):
+    app, mcp = protected_app(issuer, **config)
 
     def ok(args, ctx):
         return "ok"
 
+    mcp.tool("public", access=True, scopes=False)(ok)
     mcp.tool("send", access=authenticated, scopes=["mail:read", "mail:send"])(ok)
     mcp.tool("secret", access=lambda ctx: False, scopes="admin")(ok)
     mcp.resource("mail://inbox", access=authenticated, scopes="mail:read")(ok)
@@ -77,13 +82,50 @@ def test_path_prefix(issuer):
 
 @pytest.mark.parametrize("version", REVISIONS)
 def test_no_token(app, version):
-    """A request with no token is 401, with the metadata's URL and no error code."""
+    """A request with no token is 401, with the scopes and the metadata's URL."""
     wire = Wire(app, version=version)
     assert public_error_code(wire.send("tools/list")) == "access_denied"
     assert wire.response.status_code == 401
     challenge = wire.response.www_authenticate
     assert challenge.type == "bearer"
+    assert challenge.parameters == {
+        "scope": "admin mail:read mail:send",
+        "resource_metadata": METADATA_URL,
+    }
+
+
+def test_too_many_scopes_for_a_header(issuer):
+    """Clients then read the scopes from the metadata."""
+    app, mcp = protected_app(issuer)
+    scopes = [f"scope{number}" for number in range(500)]
+    mcp.tool("all", access=True, scopes=scopes)(lambda args, ctx: "ok")
+    challenge = respond(app, None).www_authenticate
     assert challenge.parameters == {"resource_metadata": METADATA_URL}
+
+
+@pytest.mark.parametrize("version", [MODERN, LEGACY])
+@pytest.mark.parametrize(
+    ("method", "key", "hidden"),
+    [
+        ("tools/call", "name", "send"),
+        ("prompts/get", "name", "draft"),
+        ("resources/read", "uri", "mail://inbox"),
+    ],
+)
+def test_anonymous_caller_is_offered_sign_in(issuer, version, method, key, hidden):
+    """Hidden and unknown names get the same 401, and public tools still work."""
+    app = mail_app(issuer, MCP_ALLOW_ANONYMOUS=True)
+    wire, seen = Wire(app, version=version), set()
+    assert not wire.call("public").get("isError")
+
+    for name in (hidden, "absent"):
+        error = wire.send(method, {key: name})["error"]
+        del error["data"]["questpie/error"]["correlationId"]
+        assert wire.response.status_code == 401
+        assert wire.response.www_authenticate["resource_metadata"] == METADATA_URL
+        seen.add((str(error), wire.response.headers["WWW-Authenticate"]))
+
+    assert len(seen) == 1
 
 
 def test_bad_token(issuer, app):
