@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 from flask import Flask, current_app
+from werkzeug.middleware.proxy_fix import ProxyFix
 
 from flask_questpie_mcp import ConfigurationError, JSONSchema, QuestpieMCP
 from tests.support.apps import make_app
@@ -67,6 +68,39 @@ def test_routed_by_host(option):
         app.test_client().post("https://www.example.com/mcp", json={}).status_code
         == 404
     )
+
+
+@pytest.mark.parametrize("proxied", [False, True])
+@pytest.mark.parametrize(
+    ("option", "other"),
+    [
+        ("host_matching", {"host": "www.example.com"}),
+        ("subdomain_matching", {"subdomain": "www"}),
+    ],
+)
+def test_another_host_keeps_its_own_path(option, other, proxied):
+    """The same path on another host is the app's, for every method and origin."""
+    app = Flask("demo", static_folder=None, **{option: True})
+    app.config.update(
+        SERVER_NAME="example.com",
+        MCP_PUBLIC_URL="https://api.example.com/mcp",
+        MCP_ALLOW_ANONYMOUS=True,
+    )
+    app.add_url_rule("/mcp", "page", lambda: "Page", methods=["POST", "PUT"], **other)
+    app.wsgi_app = ProxyFix(app.wsgi_app, x_host=1)
+    QuestpieMCP(app)
+
+    def send(host, method="POST", headers=None, **options):
+        headers = (headers or {}) | ({"X-Forwarded-Host": host} if proxied else {})
+        url = f"https://{'inner.example.com' if proxied else host}/mcp"
+        return app.test_client().open(url, method=method, headers=headers, **options)
+
+    origin = {"Origin": "https://elsewhere.example"}
+    assert send("www.example.com", data={"a": "form"}).text == "Page"
+    assert send("www.example.com", "PUT", origin).text == "Page"
+    listing = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
+    assert send("api.example.com", json=listing).json["result"] == {"tools": []}
+    assert send("api.example.com", headers=origin, json=listing).status_code == 403
 
 
 def test_host_unknown():

@@ -9,7 +9,7 @@ from ..protocol.messages import encode
 from ..protocol.notifications import check_log_level
 from ..protocol.replies import InputRequired, Reply
 from ..protocol.revisions import LOG_LEVEL_KEY
-from ..protocol.rpc_errors import METHOD_NOT_FOUND, RPCError
+from ..protocol.rpc_errors import INVALID_PARAMS, METHOD_NOT_FOUND, RPCError
 from . import prompt_methods, resource_methods, session_methods, subscription_methods
 from .call import Call, Handler, Outcome
 from .failures import Denied, scope_challenge, unknown
@@ -76,6 +76,9 @@ def _call_tool(call: Call) -> Reply:
 
 
 def _list(call: Call) -> Reply:
+    if call.message.params.get("cursor") not in (None, ""):
+        raise RPCError(INVALID_PARAMS, "Unknown cursor. This list has only one page.")
+
     return call.reply(run_operation(call, call.runtime.listings[call.method]))
 
 

@@ -16,6 +16,7 @@ from ..data.db.transaction import Transaction
 from ..errors import ToolError
 from ..features.budgets import check_input
 from ..features.operation import Arguments, Operation, Result
+from ..protocol.rpc_errors import INVALID_PARAMS, RPCError
 from ..schema.values import decode_text
 from .call import Call
 from .failures import Denied
@@ -119,7 +120,7 @@ def _read_arguments(call: Call, operation: Operation, given: Any) -> Arguments:
         check_input(decoded, settings)
 
         if not isinstance(decoded, dict):
-            raise ToolError("arguments: Must be an object.", "invalid_input")
+            raise RPCError(INVALID_PARAMS, "arguments: Must be an object.")
 
     arguments = operation.normalize(decoded)
 

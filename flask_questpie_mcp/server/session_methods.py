@@ -108,7 +108,7 @@ def resume_session(call: Call) -> None:
 
 def _cancel(call: Call, published: bytes | None) -> None:
     if published is not None:
-        call.signal.cancel()
+        call.cancel()
 
 
 def forward(call: Call) -> Reply:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
 
-from werkzeug.exceptions import NotFound
+from flask import Flask
+from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.wsgi import get_content_length
 
 from ..auth.callers import Unauthenticated
@@ -37,6 +39,7 @@ TEST_CALLER_KEY = "questpie_mcp.test_caller"
 
 _HANDLERS: dict[str, Handler] = {"GET": open_session_stream, "DELETE": end_session}
 _ALLOW = [("Allow", "GET, POST, DELETE, OPTIONS")]
+_MAX_PROXIES = 4
 _WITHOUT_STORE = FEATURES - {"subscriptions"}
 
 
@@ -58,7 +61,9 @@ class MCPMiddleware:
     ) -> Iterable[bytes]:
         state = self._state
 
-        if environ.get("PATH_INFO", "") not in self._paths:
+        if environ.get("PATH_INFO", "") not in self._paths or not _is_endpoint_host(
+            state.app, environ
+        ):
             return state.wsgi_app(environ, start_response)
 
         settings, method = state.settings, environ["REQUEST_METHOD"]
@@ -126,6 +131,9 @@ class HTTPClient(Client):
         try:
             return call.runtime.callers.from_token(self._token)
         except ToolError as error:
+            if error.code in ("internal", "timeout", "cancelled"):
+                raise
+
             if error.code != "busy":
                 raise Unauthenticated(bad_token=True) from error
 
@@ -149,6 +157,24 @@ class HTTPClient(Client):
         worker = gunicorn_worker()
         capacity = worker.capacity if worker else None
         return StreamLimits.resolve(self.state.settings, capacity)
+
+
+def _is_endpoint_host(app: Flask, environ: Environ) -> bool:
+    """Whether the request's host has the endpoint, in an app that routes by host."""
+    if not (app.url_map.host_matching or app.subdomain_matching):
+        return True
+
+    # A ProxyFix that was applied before the extension has not yet replaced the host.
+    forwarded = environ.get("HTTP_X_FORWARDED_HOST", "").replace(",", " ").split()
+
+    for override in ({}, *({"HTTP_HOST": host} for host in forwarded[-_MAX_PROXIES:])):
+        with suppress(HTTPException):
+            adapter = app.create_url_adapter(app.request_class(environ | override))
+
+            if adapter and adapter.match(method="POST")[0] == "mcp.endpoint":
+                return True
+
+    return False
 
 
 def _get_header(environ: Environ, name: str) -> str | None:
@@ -210,6 +236,11 @@ def _respond(
 
         if call.crash is not None:
             raise call.crash
+
+        # A cancelled request gets no response, which only an event stream allows.
+        if call.cancelled and call.client.can_stream:
+            start_response("200 OK", list(STREAM_HEADERS))
+            return []
 
         chunks = _send(reply, start_response)
 

@@ -78,7 +78,7 @@ def _write_events(
                 except StopIteration as end:
                     reply = cast(Reply, end.value)
 
-            if reply.body:
+            if reply.body and not call.cancelled:
                 yield from _write_last(call, response, _frame(reply.body))
     finally:
         try:

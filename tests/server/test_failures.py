@@ -216,3 +216,20 @@ def test_logged_after_file_config(tmp_path):
     """
     log = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
     assert "Traceback" in log and "ZeroDivisionError" in log
+
+
+@pytest.mark.parametrize("version", REVISIONS)
+def test_malformed_parameters(version):
+    """Arguments that are not an object, and a made-up cursor, are protocol errors."""
+    wire = Wire(build(lambda ctx: "ok")[0], version=version)
+
+    for arguments in ([1], 1, "text", True):
+        reply = wire.send("tools/call", {"name": "work", "arguments": arguments})
+        assert reply["error"]["code"] == -32602
+
+    for kind in ("tools", "prompts", "resources", "resources/templates"):
+        assert "result" in wire.send(f"{kind}/list", {"cursor": ""})
+
+        for cursor in ("made-up", 0, {}):
+            reply = wire.send(f"{kind}/list", {"cursor": cursor})
+            assert reply["error"]["code"] == -32602

@@ -114,7 +114,7 @@ def test_cancel(cluster, client, id):
     """A cancellation stops the call that it names, and no other."""
     call, other = client.hold(id), client.hold("0")
     assert client.cancel(id) == 202
-    assert call.code() == "cancelled"
+    assert call.rest() == []
     eventually(lambda: stopped(cluster, client))
     cluster.mark(client, "released").touch()
     assert other.text() == "released"
@@ -136,7 +136,7 @@ def test_cancel_with_every_permit_taken(cluster, connect):
     elsewhere.token, elsewhere.session = owner.token, owner.session
     elsewhere.version = LEGACY
     assert elsewhere.cancel(call.id) == 202
-    assert call.code() == "cancelled"
+    assert call.rest() == []
 
     for client, call in calls:
         cluster.mark(client, "released").touch()
@@ -148,7 +148,7 @@ def test_cancel_a_question(client):
     call = client.call("introduce")
     call.next()
     client.cancel(call.id)
-    assert call.code() == "cancelled"
+    assert call.rest() == []
 
 
 def test_subscribe(client):
@@ -192,7 +192,7 @@ def test_end(cluster, client):
     call.next()
     assert client.http("DELETE").status == 204
     assert stream.rest() == []
-    assert call.code() == "cancelled"
+    assert call.rest() == []
     assert {client.request("ping").status for _ in cluster.servers} == {404}
 
 
