@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
-from ..auth.challenge import metadata_paths
+from ..auth.oauth_discovery import metadata_paths
 from ..context import Context
 from ..errors import ConfigurationError, logger
 from ..server.state import State

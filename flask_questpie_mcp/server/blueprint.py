@@ -12,7 +12,7 @@ from flask import (
     jsonify,
 )
 
-from ..auth.challenge import metadata, metadata_paths
+from ..auth.oauth_discovery import metadata, metadata_paths
 from ..errors import ConfigurationError, ToolError
 from .flask_request import endpoint_view, error_view
 from .state import State

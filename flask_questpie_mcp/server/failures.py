@@ -5,7 +5,7 @@ from __future__ import annotations
 from werkzeug.exceptions import HTTPException
 
 from ..auth.callers import Unauthenticated
-from ..auth.challenge import challenge
+from ..auth.oauth_discovery import challenge
 from ..context import Context
 from ..errors import STATUS_CODES, ToolError, failure, logger
 from ..protocol.messages import Message

@@ -13,7 +13,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from werkzeug.exceptions import HTTPException
 
 from ..auth.callers import Unauthenticated
-from ..auth.challenge import sign_in_scopes
+from ..auth.oauth_discovery import sign_in_scopes
 from ..compat import current_request
 from ..context import Context, Identity
 from ..data.db.statement_guard import StatementGuard

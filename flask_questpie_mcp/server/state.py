@@ -13,8 +13,9 @@ from flask import Flask
 
 from ..auth.callers import Callers
 from ..catalog import Catalog, Declarations
-from ..concurrency import Permits, PerProcess
+from ..concurrency import Permits, PerProcess, is_patched
 from ..context import Context
+from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
 from ..data.db.sessions import Database
 from ..errors import ConfigurationError, logger
 from ..features.operation import Operation
@@ -120,6 +121,9 @@ class State:
 
         for warning in (*settings.warnings, *catalog.warnings, *concurrency.warnings):
             logger.warning("%s", warning)
+
+        if is_patched() and blocks_gevent(self.database.engines()):
+            logger.warning("%s %s", BLOCKING_DRIVER, BLOCKING_DRIVER_FIX)
 
         for change in settings.late_changes(app.config, app.name):
             logger.warning("%s %s", change, SET_IT_SOONER)

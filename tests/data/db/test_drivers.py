@@ -12,6 +12,7 @@ from sqlalchemy.orm import sessionmaker
 from tests.cli.running import invoke, only
 from tests.support.apps import make_app
 from tests.support.servers import ROOT
+from tests.support.wire import Wire
 
 
 def create_app():
@@ -25,6 +26,12 @@ def test_warning_on_gevent():
     findings = json.loads(subprocess.check_output(command, cwd=ROOT))["findings"]
     finding = only(findings, "driver")
     assert finding["level"] == "warning" and "psycogreen" in finding["fix"]
+
+
+def test_logged_on_gevent(monkeypatch, caplog):
+    monkeypatch.setattr("flask_questpie_mcp.server.state.is_patched", lambda: True)
+    Wire(create_app()).tools()
+    assert "psycogreen" in caplog.text
 
 
 def test_only_a_note_on_threads():
