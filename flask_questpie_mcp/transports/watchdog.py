@@ -24,7 +24,7 @@ from .sockets import abort, disconnected, socket_of, stop_reading
 _STALL_SECONDS = 10
 _RETIRING_STALL_SECONDS = 1
 
-_CHECK_SECONDS = 0.25
+_CHECK_SECONDS = 0.1
 
 
 @dataclass(slots=True, eq=False)

@@ -1,7 +1,8 @@
 """Reads, writes, errors, timeouts and dropped connections from 50 principals.
 
 Afterwards, the database is compared with what each caller was told, and the server
-must have given back all that it took.
+must have given back all that it took. A second part checks that the site stays
+available while callers hold on to it and workers retire.
 """
 
 import argparse
@@ -20,6 +21,7 @@ import sqlalchemy as sa
 from tests.support.databases import postgresql
 from tests.support.servers import serve
 
+from . import load_site
 from .load_client import Caller
 
 PRINCIPALS = [f"user{number}" for number in range(50)]
@@ -159,10 +161,11 @@ def run(kind, url, seconds, pause):
 
 
 def main():
-    kinds = ["gthread", "gevent"]
+    kinds, parts = ["gthread", "gevent"], ["faults", "site"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
-    parser.add_argument("--seconds", type=float, default=300, help="for each server")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--seconds", type=float, default=300, help="for each run")
     parser.add_argument(
         "--pause", type=float, default=0.4, help="mean seconds between a caller's turns"
     )
@@ -171,8 +174,13 @@ def main():
 
     with postgresql() as server:
         for kind in options.only:
-            with server.database() as url:
-                held &= run(kind, url, options.seconds, options.pause)
+            if "faults" in options.parts:
+                with server.database() as url:
+                    held &= run(kind, url, options.seconds, options.pause)
+
+            if "site" in options.parts:
+                with server.database() as url:
+                    held &= load_site.run(kind, url, options.seconds)
 
     print("All held." if held else "FAILED")
     return 0 if held else 1

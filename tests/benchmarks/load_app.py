@@ -37,6 +37,11 @@ class Note(db.Model):
     text: Mapped[str] = mapped_column(default="")
 
 
+class Document(db.Model):
+    id: Mapped[int] = mapped_column(primary_key=True)
+    text: Mapped[str]
+
+
 class PlannedCrash(Exception):
     pass
 
@@ -61,6 +66,13 @@ mcp.collection(
     assign=lambda ctx: {"owner": ctx.principal.id},
     access=lambda ctx: Note.owner == ctx.principal.id,
 )
+mcp.collection("documents", Document, fields=["id", "text"], access=authenticated)
+
+
+@mcp.tool(**private)
+def download(args, ctx):
+    """Return a megabyte."""
+    return "x" * 1_000_000
 
 
 @mcp.tool(**private, input_schema=plan)
@@ -111,12 +123,16 @@ def gather(args, ctx):
     return {}
 
 
-def create_app():
+def create_app(**config):
     app = Flask(__name__)
     app.config.update(
         SQLALCHEMY_DATABASE_URI=os.environ["BENCHMARK_DATABASE"],
-        MCP_COLLECTIONS={"notes": ["list", "get", "create", "update", "delete"]},
+        MCP_COLLECTIONS={
+            "notes": ["list", "get", "create", "update", "delete"],
+            "documents": ["list"],
+        },
         MCP_ROUTES=["add_note"],
+        **config,
     )
     db.init_app(app)
     mcp.init_app(app)
@@ -139,5 +155,6 @@ def create_app():
 
     with app.app_context():
         db.create_all()
+        db.engine.dispose()  # Preloaded workers must not share its connection.
 
     return app
