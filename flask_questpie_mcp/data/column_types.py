@@ -25,7 +25,6 @@ from .kinds import (
     JSON,
     NULL_TESTS,
     PASSWORD,
-    PATTERNS,
     TEXT,
     UUID_TEXT,
     Kind,
@@ -229,7 +228,7 @@ def _set(members: Sequence[str]) -> Kind:
         parser=fields.Raw(),
         fit=join,
         check=None,
-        operators=("eq", "ne", *PATTERNS, *NULL_TESTS),
+        operators=TEXT.operators,
         sortable=True,
         converted=True,
     )

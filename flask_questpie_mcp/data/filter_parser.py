@@ -208,8 +208,13 @@ class FilterParser(ABC):
         self, steps: Sequence[Step], field: Field, given: Any, path: str
     ) -> Iterator[Node]:
         given = self.decode(given, field)
+        holds_list = field.kind.json_schema.get("type") == "array"
 
-        if isinstance(given, list | tuple) and "in" in field.operators:
+        if (
+            isinstance(given, list | tuple)
+            and "in" in field.operators
+            and not holds_list
+        ):
             raise invalid(path, 'To match any of several values, use {"in": [...]}.')
 
         if not isinstance(given, Mapping):

@@ -9,7 +9,7 @@ from decimal import Decimal
 import jsonschema
 import pytest
 import sqlalchemy as sa
-from sqlalchemy.dialects import postgresql
+from sqlalchemy.dialects import mysql, postgresql
 from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
@@ -310,3 +310,31 @@ def test_arrays(site):
         wire.error("rows_create", {"data": {"words": ["four"]}})[0] == "invalid_input"
     )
     assert "arrayOverlaps" in str(wire.tools()["rows_list"])
+
+
+def test_filters_on_a_set(site):
+    """An operand is a list of members or their text."""
+    if site.kind != "mariadb":
+        pytest.skip("Only MySQL has SET.")
+
+    class Own(DeclarativeBase):
+        pass
+
+    class Shirt(Own):
+        __tablename__ = "shirt"
+        id = mapped_column(sa.Integer, primary_key=True)
+        sizes = mapped_column(mysql.SET("s", "m", "l"))
+
+    site.create(Own, *(Shirt(sizes=set(each)) for each in ("sm", "l", "m")))
+    site.serve(["shirts"]).collection(
+        "shirts", Shirt, fields=["id", "sizes"], access=True
+    )
+
+    for test, expected in [
+        ({"in": ["s,m", "l"]}, [1, 2]),
+        ({"in": [["m", "s"]]}, [1]),
+        ({"notIn": ["l"]}, [1, 3]),
+        (["m", "s"], [1]),
+    ]:
+        page = site.wire().value("shirts_list", {"where": {"sizes": test}})
+        assert ids(page) == expected
