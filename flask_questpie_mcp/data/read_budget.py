@@ -10,8 +10,6 @@ from __future__ import annotations
 from ..schema.values import too_large
 from .visibility import View
 
-_UNLIMITED = 1 << 62
-
 
 def max_read_bytes(max_output_bytes: int) -> int:
     """Return a tool's budget.
@@ -24,10 +22,7 @@ def max_read_bytes(max_output_bytes: int) -> int:
 
 class ReadBudget:
     def __init__(self, view: View) -> None:
-        # The app's own views have no deadline, and may read as much as they like.
-        in_call = view.ctx.signal.remaining is not None
-        self._limit = view.exposure.max_read_bytes if in_call else _UNLIMITED
-        self.remaining = self._limit
+        self._limit = self.remaining = view.exposure.max_read_bytes
 
     def require(self, size: int) -> None:
         """Raise ``output_too_large`` unless ``size`` more bytes may be read."""

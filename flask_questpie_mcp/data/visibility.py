@@ -37,9 +37,8 @@ class Exposure:
     page_size: int
     #: The maximum number of values in a result, which limits related rows.
     max_values: int
-    #: The maximum bytes that one operation may read in a call. The default is for
-    #: handlers, which may read more than they return.
-    max_read_bytes: int = 16 << 20
+    #: The maximum bytes that one operation may read. The app's own code has no limit.
+    max_read_bytes: int = 1 << 62
     #: Statements that depend on no caller and no argument value.
     plans: dict[Any, Any] = field(default_factory=dict, repr=False)
 

@@ -58,7 +58,7 @@ class File(Base):
 
 def serve(site, *files, notes=None):
     site.create(Base, Folder(id=1, notes=notes), *files)
-    mcp = site.serve(dict.fromkeys(["files", "folders"], ["list", "get"]))
+    mcp = site.serve(dict.fromkeys(["files", "folders", "titles"], ["list", "get"]))
     fields = ["id", "folder_id", "name", "text", "blob", "json", "loud"]
     access = {"read": True}
     mcp.collection(
@@ -106,7 +106,6 @@ def test_large_rows_are_not_read(site):
         ("files_list", {"columns": ["id"], "with": ["folder"]}),
         ("folders_list", {"columns": ["id"], "with": ["files"]}),
         ("folders_get", {"id": 1, "columns": ["id"], "with": ["files"]}),
-        ("count_docs", {"name": "files", "limit": 5}),
     ]
 
     for tool, arguments in calls:
@@ -115,8 +114,8 @@ def test_large_rows_are_not_read(site):
         with allocating_under(MB):
             assert wire.error(tool, arguments)[0] == "output_too_large"
 
-    # A handler may read more than a result can hold, and a view has no limit.
-    assert wire.value("count_docs", {"name": "files", "limit": 2}) == {"count": 2}
+    # The app's own code has no limit, in a handler or in a view.
+    assert wire.value("count_docs", {"name": "files", "limit": 5}) == {"count": 5}
 
     with site.context() as ctx:
         assert len(ctx.collections.files.list()["docs"]) == 5
@@ -135,8 +134,10 @@ def test_one_large_value_is_not_read(site):
 def test_a_computed_value_is_measured(site):
     """An expression has the type of a short column, but not its length."""
     wire = serve(site, *(File(text="x" * 6 * MB) for _ in range(3)))
-    error = wire.error("count_docs", {"name": "titles", "limit": 3})
-    assert error[0] == "output_too_large"
+    wire.call("titles_list")
+
+    with allocating_under(2 * MB):
+        assert wire.error("titles_list")[0] == "output_too_large"
 
 
 def test_uneven_rows_that_fit_are_complete(site):
