@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, cast
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Query, Session
+from sqlalchemy.orm import Mapper, Query, Session
 
 from .. import compat
 from .entities import Entity
@@ -22,8 +22,13 @@ _FETCH_METHODS = ("__iter__", "_iter", "all", "first")
 
 
 def query_filter(entity: Entity, session: Session) -> list[sa.ColumnElement[bool]]:
-    """Return the conditions that the app's own queries of the model have."""
-    if (query := _app_query(entity.model, session)) is None:
+    """Return the conditions that the app's own queries of the entity's model have."""
+    return model_filter(entity.mapper, session)
+
+
+def model_filter(mapper: Mapper[Any], session: Session) -> list[sa.ColumnElement[bool]]:
+    """The same for any model, declared or not."""
+    if (query := _app_query(mapper.class_, session)) is None:
         return []
 
     statement: Any = query.statement
@@ -33,10 +38,11 @@ def query_filter(entity: Entity, session: Session) -> list[sa.ColumnElement[bool
         if where is None:
             return []
 
-        if uses_only_own_table(where, entity.mapper):
+        if uses_only_own_table(where, mapper):
             return [sa.sql.elements.Grouping(where)]
 
-    key = [getattr(entity.model, field.attribute) for field in entity.key]
+    names = (mapper.get_property_by_column(column).key for column in mapper.primary_key)
+    key = [getattr(mapper.class_, name) for name in names]
     visible = statement.with_only_columns(*key).order_by(None).correlate(None)
     return [(key[0] if len(key) == 1 else sa.tuple_(*key)).in_(visible)]
 

@@ -50,10 +50,8 @@ def _to_verdict(result: Any, entity: Entity, ctx: Context) -> Verdict:
         return result
 
     if isinstance(result, Mapping):
-        dialect = ctx.db_session.get_bind(entity.mapper).dialect
-
         try:
-            return filter_condition(result, entity, dialect)
+            return filter_condition(result, entity, ctx.db_session)
         except ToolError as error:
             raise UnsafeCondition(f"an invalid filter ({error.message})") from None
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
-from sqlalchemy.orm import Mapper
+from sqlalchemy.orm import Mapper, Session
 
 from ..errors import ConfigurationError
 from .db.comparisons import Condition
@@ -22,17 +22,22 @@ from .filter_sql import And, Constant, Node, Not, compile_filter
 from .hops import Hop
 from .input_errors import invalid, unknown
 from .kinds import ARRAY_TESTS, TEXT
+from .query_filters import model_filter
 from .rule_values import checked_value, opaque_field, wrong_type
 
 _ROOT = "filter"
 
 
 def filter_condition(
-    filter: Mapping[Any, Any], entity: Entity, dialect: sa.Dialect
+    filter: Mapping[Any, Any], entity: Entity, session: Session
 ) -> Condition:
     """Compile a rule's filter. One that is not valid raises ``ToolError``."""
+    dialect = session.get_bind(entity.mapper).dialect
+
     try:
-        clauses = _RuleParser(entity, entity.mapper, dialect).parse(filter, _ROOT)
+        clauses = _RuleParser(entity, entity.mapper, session, dialect).parse(
+            filter, _ROOT
+        )
     except RecursionError:
         raise invalid(_ROOT, "Is nested too deeply.") from None
 
@@ -46,10 +51,11 @@ class _RuleParser(FilterParser):
     """Sees every mapped attribute of ``mapper``, whatever is declared for it."""
 
     def __init__(
-        self, entity: Entity, mapper: Mapper[Any], dialect: sa.Dialect
+        self, entity: Entity, mapper: Mapper[Any], session: Session, dialect: sa.Dialect
     ) -> None:
         self.entity = entity
         self.mapper = mapper
+        self.session = session
         self.dialect = dialect
 
     def has_field(self, name: str) -> bool:
@@ -72,7 +78,8 @@ class _RuleParser(FilterParser):
         if found is None:
             return None
 
-        return Step(found, _RuleParser(self.entity, found.far, self.dialect))
+        parser = _RuleParser(self.entity, found.far, self.session, self.dialect)
+        return Step(found, parser, tuple(model_filter(found.far, self.session)))
 
     def negate(self, node: Node) -> Node:
         return Not(node)

@@ -90,3 +90,28 @@ def test_query_class_filters(dispose_engines):
         db.session.add_all([Page(deleted=True), Page(deleted=False)])
         pages = mcp.context().collections.pages
         assert (ids(pages.list()), code_of(pages.delete, 1)) == ([2], "not_found")
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"team.id": {"gt": 0}},
+        {"team.parent.id": {"gt": 0}},
+        {"shared_with": {"some": {}}},
+        {"NOT": {"shared_with": {"none": {}}}},
+    ],
+)
+def test_a_rule_does_not_see_filtered_rows(docs, rule):
+    """A soft-deleted row grants nothing, though its model is not a collection."""
+
+    class AppQuery(Query):
+        pass
+
+    @sa.event.listens_for(AppQuery, "before_compile", retval=True)
+    def hide(query):
+        is_team = query.column_descriptions[0]["entity"] is Team
+        return query.filter(Team.tenant == 1) if is_team else query
+
+    docs.sessions = sessionmaker(docs.engine, query_cls=AppQuery)
+    serve(docs, lambda ctx: rule)
+    assert_only_doc_2_is_hidden(docs)
