@@ -261,3 +261,19 @@ def gunicorn_worker() -> GunicornWorker | None:
             return GunicornWorker(worker)
 
     return None
+
+
+def form_prefix(form: Any) -> str:
+    """Return what the HTML name of each of a WTForms form's fields starts with."""
+    return str(form._prefix)
+
+
+def list_separator(field: Any) -> str:
+    """Return what stands between a ``FieldList``'s name and an entry's index."""
+    return str(field._separator)
+
+
+def rendered_value(field: Any) -> str:
+    """Return the text that a WTForms field's widget puts in its input."""
+    value = field._value() if hasattr(field, "_value") else field.data
+    return "" if value is None else f"{value!s}"

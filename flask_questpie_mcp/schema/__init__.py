@@ -5,6 +5,7 @@ Each kind of schema has an :class:`Adapter`. ``Input`` and ``Output`` work with 
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 from .adapter import Adapter
@@ -18,7 +19,21 @@ def adapt(spec: Any, where: str) -> Adapter:
     To support another library, add a branch that imports its adapter. Recognise its
     schemas through ``sys.modules``, so that other apps never import it.
     """
+    if isinstance(spec, Adapter):
+        return spec
+
+    if is_form_class(spec):
+        from .wtforms import WTFormsAdapter
+
+        return WTFormsAdapter(spec, where)
+
     if isinstance(spec, JSONSchema):
         return JSONSchemaAdapter(spec, where)
 
     return MarshmallowAdapter(spec, where)
+
+
+def is_form_class(spec: object) -> bool:
+    """Return whether this is a WTForms class, without importing WTForms."""
+    form = getattr(sys.modules.get("wtforms"), "Form", ())
+    return isinstance(spec, type) and issubclass(spec, form)

@@ -55,6 +55,10 @@ class Adapter(ABC):
         """Return the labels of an argument's choices. ``node`` has their ``enum``."""
         return {}
 
+    def clearable(self) -> list[str]:
+        """Return the form fields that keep their value unless they are cleared."""
+        return []
+
     def parses_text(self, key: str) -> bool:
         """Return whether an argument is parsed from a string, as a date is."""
         return False

@@ -14,6 +14,7 @@ from typing import Any
 from uuid import UUID
 
 import msgspec
+from markupsafe import Markup
 
 from ..errors import ToolError
 
@@ -39,6 +40,12 @@ def encode_text(value: object) -> str:
         raise TypeError(f"{type(value).__name__} is not JSON.")
 
     return _text(value)
+
+
+def plain_text(text: object) -> str:
+    """Return a label or a message, which may be lazy or HTML, as a plain string."""
+    text = text if isinstance(text, str) else str(text)
+    return _text(text.striptags() if isinstance(text, Markup) else str.__str__(text))
 
 
 def too_large(excess: str) -> ToolError:

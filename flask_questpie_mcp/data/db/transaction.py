@@ -21,7 +21,7 @@ from sqlalchemy.orm import Session
 from ...compat import conditional_engine_events
 from ...concurrency import Deadline
 from ...errors import ConfigurationError, logger
-from . import statement_guard
+from . import statement_guard, write_watch
 from .error_codes import public_failure
 
 _current: ContextVar[Transaction | None] = ContextVar("transaction", default=None)
@@ -169,6 +169,7 @@ def listen() -> None:
         event.listen(Engine, "commit", _before_commit)
         event.listen(Engine, "prepare_twophase", _before_twophase)
         event.listen(Engine, "commit_twophase", _before_twophase)
+        write_watch.listen()
 
 
 def _active_transaction() -> Transaction | None:
@@ -194,6 +195,9 @@ def _before_commit(connection: Connection) -> None:
     if (transaction := _active_transaction()) is None or connection.invalidated:
         return
 
+    if write_watch.discards_commits():
+        return _discard(connection)
+
     if transaction._committing and _is_aborted(connection):
         _discard(connection)
         raise RuntimeError(
@@ -213,6 +217,10 @@ def _before_twophase(
     # A prepared transaction must be completed, or it outlives its connection.
     if (transaction := _active_transaction()) is None or is_prepared:
         return
+
+    if write_watch.discards_commits():
+        connection.invalidate()
+        raise RuntimeError("A view can't commit while its form is being prefilled.")
 
     if not transaction._allow_commit():
         connection.invalidate()

@@ -49,7 +49,7 @@ class Layout:
         as_json: bool,
     ) -> None:
         self._variables = path
-        self._queries = [_input(each, f"The query of {name!r}") for each in queries]
+        self._queries = [Input(each, f"The query of {name!r}") for each in queries]
         self._outside = [Input(dict(path), f"The path of {name!r}"), *self._queries]
         wrapped = _wrap_non_object(body)
         self._wrapped = wrapped is not None
@@ -60,14 +60,17 @@ class Layout:
 
         if body is not None:
             self.content = "body" if as_json else "form"
-            self._body = _input(wrapped or body, f"The {self.content} of {name!r}")
+            self._body = Input(wrapped or body, f"The {self.content} of {name!r}")
 
-        if self._body and as_json and not self._wrapped:
-            self._clear = _clear_input(self._body, name)
+        if self._body and not self._wrapped:
+            names = _nullable(self._body) if as_json else self._body.adapter.clearable()
+            self._clear = _clear_input(names, name)
 
         taken = [key for each in (*self._outside, self._clear) for key in _names(each)]
         collides = not set(taken).isdisjoint(_names(self._body))
         self._nested = collides and not self._wrapped
+        #: Where the body's fields are among the arguments.
+        self.body_path = ("body",) if self._nested else ()
         self._taken = taken
         self._names = taken + (["body"] if self._nested else list(_names(self._body)))
 
@@ -245,18 +248,6 @@ def _omit(given: Arguments, names: Collection[object]) -> Arguments:
     return {key: value for key, value in given.items() if key not in names}
 
 
-def _input(spec: Any, where: str) -> Input:
-    if isinstance(spec, type) and any(
-        base.__module__ == "wtforms.form" for base in spec.__mro__
-    ):
-        raise ConfigurationError(
-            f"{where} is a WTForms class, which is not read. List its fields as a dict"
-            " of marshmallow fields, such as form={'title': fields.String()}."
-        )
-
-    return Input(spec, where)
-
-
 def _wrap_non_object(body: Any) -> Any:
     """Return a schema with the one argument ``body``, if the body is not an object."""
     if isinstance(body, Schema) and body.many:
@@ -281,14 +272,16 @@ def _under_body(schema: Mapping[str, Any]) -> dict[str, Any]:
     return outer | _pick(dict(schema), _DEFINITIONS)
 
 
-def _clear_input(body: Input, name: str) -> Input | None:
+def _nullable(body: Input) -> list[str]:
     schema = body.json_schema
-    nullable = [
+    return [
         key
         for key, field in schema.get("properties", {}).items()
         if key not in schema.get("required", ()) and _allows_null(field)
     ]
 
+
+def _clear_input(nullable: list[str], name: str) -> Input | None:
     if not nullable:
         return None
 

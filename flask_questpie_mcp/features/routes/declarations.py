@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-from flask import Response
+from typing import Any, Literal
 
 from ...context import Context
 from ...errors import ConfigurationError
 from ...policy import Rule, Scopes, check_keys, check_rule
+from ...schema import adapt, is_form_class
 from ...schema.output import Output
 from ..custom_tools import check_handler
 from ..tools import ToolOptions, check_tool_options
@@ -23,9 +22,11 @@ class RouteOptions(ToolOptions, total=False):
     rule: str | None
     body: Any
     form: Any
+    prefill: bool | None
+    form_prefix: str | None
     query: Any
     path_values: Callable[[Context], Mapping[str, Any]] | None
-    result: Callable[[Response], Any] | None
+    result: Callable[[Any], Any] | Literal["file"] | None
     output_schema: Any
 
 
@@ -41,7 +42,7 @@ class RouteDeclaration:
     method: str | None
     rule: str | None
     path_values: Callable[[Context], Mapping[str, Any]] | None
-    result: Callable[[Response], Any] | None
+    result: Callable[[Any], Any] | Literal["file"] | None
     output: Output | None
     options: RouteOptions
 
@@ -66,8 +67,8 @@ def declare_route(
     method, rule = options.get("method"), options.get("rule")
     path_values, result = options.get("path_values"), options.get("result")
 
-    for key, value in (("method", method), ("rule", rule)):
-        if value is not None and not isinstance(value, str):
+    for key in ("method", "rule", "form_prefix"):
+        if not isinstance(options.get(key), str | None):
             raise ConfigurationError(f"{key!r} of {label!r} must be a string.")
 
     if options.get("body") is not None and options.get("form") is not None:
@@ -75,10 +76,18 @@ def declare_route(
             f"{label!r} has both 'body' and 'form', but a request carries only one."
         )
 
+    _check_form(label, options)
+
     if path_values is not None:
         check_handler(path_values, f"{label}.path_values", "ctx")
 
-    if result is not None:
+    if isinstance(result, str):
+        if result != "file" or options.get("output_schema") is not None:
+            raise ConfigurationError(
+                f"'result' of {label!r} must be a function, or 'file' with no"
+                " 'output_schema'."
+            )
+    elif result is not None:
         check_handler(result, f"{label}.result", "response")
 
     output = None
@@ -100,3 +109,30 @@ def declare_route(
         output=output,
         options=options,
     )
+
+
+def _check_form(label: str, options: RouteOptions) -> None:
+    if is_form_class(options.get("body")) or is_form_class(options.get("query")):
+        raise ConfigurationError(
+            f"Give the WTForms class of {label!r} as 'form='. For GET it is sent as the"
+            " query string."
+        )
+
+    if not isinstance(options.get("prefill"), bool | None):
+        raise ConfigurationError(f"'prefill' of {label!r} must be True or False.")
+
+    if not is_form_class(form := options.get("form")):
+        if options.get("prefill") or options.get("form_prefix"):
+            raise ConfigurationError(
+                f"'prefill' and 'form_prefix' of {label!r} need a WTForms class as"
+                " 'form='."
+            )
+
+        return
+
+    try:
+        adapt(form, f"The form of {label!r}")
+    except ConfigurationError:
+        raise
+    except RuntimeError:
+        pass  # A field needs an app context. The form is read again when there is one.

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
-from flask import Flask, Request, Response, after_this_request, request
+from flask import Flask, Request, Response, after_this_request, message_flashed, request
 from werkzeug.exceptions import MethodNotAllowed
 from werkzeug.routing import RequestRedirect, Rule
 
@@ -15,11 +15,18 @@ from ...concurrency import Deadline
 from ...context import Context
 from ...data.db.sessions import Database
 from ...data.db.transaction import has_written, report_commits
+from ...data.db.write_watch import WriteWatch, watching
 from ...errors import ToolError, failure
-from ...subrequest import Environ, SkipHooks, Subrequest
+from ...schema.values import plain_text
+from ...subrequest import SkipHooks, Subrequest
 from .csrf import pass_csrf_check
+from .environ import FORM_KEY, RouteRequest, inner_environ
 from .login_redirects import is_login, on_refusal
 from .rejection_warnings import warn_of_login
+from .responses import Flash, RouteResponse, refusal
+
+if TYPE_CHECKING:
+    from .form_watch import FormWatch
 
 _ROUTE_KEY = "questpie_mcp.route"
 
@@ -39,23 +46,35 @@ class Dispatcher:
         self._database = database
         self._hooks = hooks
         on_refusal(app, _record_refusal)
+        message_flashed.connect(_record_flash, app)
 
-    def send(self, name: str, environ: Environ, rule: Rule, ctx: Context) -> Response:
+    def send(
+        self, name: str, sent: RouteRequest, ctx: Context, form: FormWatch | None = None
+    ) -> RouteResponse:
         """Return the view's response. Raise what it raised and no handler took."""
-        route = environ[_ROUTE_KEY] = _RouteCall(self.app, rule, ctx, self._hooks)
-        sent = Subrequest(route.before_hooks, route.check_body, route.before_view)
+        route = _RouteCall(self.app, self._database, sent, ctx, self._hooks, form)
+        environ = inner_environ(self.app, sent) | {_ROUTE_KEY: route, FORM_KEY: form}
+        inner = route.subrequest
         # The class's method, because middleware has already seen this environ.
         wsgi_app = type(self.app).wsgi_app.__get__(self.app)
 
-        with self._database.set_aside():
-            sent.send(self.app, wsgi_app, environ)
+        with self._database.set_aside(), watching(route.writes):
+            inner.send(self.app, wsgi_app, environ)
 
         ctx.signal.check()
 
-        if sent.error is not None:
-            raise sent.error
+        if inner.error is not None:
+            raise inner.error
 
-        response = Response(bytes(sent.body), sent.status, sent.headers)
+        response = RouteResponse(bytes(inner.body), inner.status, inner.headers)
+        response.flashes, response.stored = route.flashes, route.writes.stored
+
+        if form is not None:
+            cookies = response.headers.getlist("Set-Cookie")
+            form.cookies = dict(
+                c.partition(";")[0].partition("=")[::2] for c in cookies
+            )
+
         response.headers.remove("Set-Cookie")
         needs_login = route.needs_login(response)
 
@@ -71,12 +90,21 @@ class Dispatcher:
 @dataclass
 class _RouteCall:
     app: Flask
-    rule: Rule
+    database: Database
+    sent: RouteRequest
     ctx: Context
     hooks: Sequence[Hook]
+    form: FormWatch | None
     #: Whether Flask-Login refused the request.
     refused: bool = False
+    flashes: list[Flash] = field(default_factory=list)
     _request: Request = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.subrequest = Subrequest(
+            self.before_hooks, self.check_body, self.before_view
+        )
+        self.writes = WriteWatch(discard=self.form is not None and self.form.is_prefill)
 
     def before_hooks(self, request: Request) -> None:
         self._request = request
@@ -86,7 +114,7 @@ class _RouteCall:
         if request.url_rule is None:
             if isinstance(error, RequestRedirect | MethodNotAllowed):
                 raise Misrouted
-        elif not _same_route(request.url_rule, self.rule):
+        elif not _same_route(request.url_rule, self.sent.rule):
             raise Misrouted
 
         # What a hook commits, such as a "last seen" time, is not the tool's work.
@@ -99,20 +127,42 @@ class _RouteCall:
         pass_csrf_check()
 
     def before_view(self) -> None:
-        report_commits(True)
+        report_commits(not self.writes.discard)
+        self.writes.active = True
         after_this_request(self._after_view)
 
     def _after_view(self, response: Response) -> Response:
+        if self.form is not None:
+            self.form.read()
+
         # The view may have stored data in a way that the commit guard doesn't see.
         if not (
             self._request.method in ("GET", "HEAD")
             or response.status_code >= 400
             or self.needs_login(response)
+            or self._rejected_form()
         ):
             cast(Deadline, self.ctx.signal).allow_commit()
 
         # Registered now, so that it follows any function that the view registered.
-        after_this_request(_ignore_hook_commits)
+        after_this_request(self._ignore_hook_commits)
+        return response
+
+    def _rejected_form(self) -> bool:
+        if self.form is None:
+            return False
+
+        # A flash may only be a warning, and without an engine no write would be seen.
+        return bool(
+            self.form.errors or (refusal(self.flashes) and self.database.engines())
+        )
+
+    def _ignore_hook_commits(self, response: Response) -> Response:
+        # A hook may commit what the view wrote, and a streamed body has yet to run.
+        if not (has_written() or (response.is_streamed and response.status_code < 400)):
+            report_commits(False)
+            self.writes.active = False
+
         return response
 
     def needs_login(self, response: Response) -> bool:
@@ -124,19 +174,22 @@ class _RouteCall:
     def check_body(self, body: bytearray) -> None:
         self.ctx.signal.check()
 
-        if len(body) > _MAX_REPLY_BYTES:
+        limit = self.sent.max_file_bytes
+
+        if limit is not None and self.subrequest.status.startswith("2"):
+            stated = dict(self.subrequest.headers).get("Content-Length", "")
+
+            if max(len(body), int(stated) if stated.isdigit() else 0) > limit:
+                raise ToolError(
+                    f"The file is over the limit of {limit} bytes"
+                    " (MCP_MAX_OUTPUT_BYTES). Ask for less.",
+                    "output_too_large",
+                )
+        elif len(body) > _MAX_REPLY_BYTES:
             raise ToolError(
                 "The route's reply is far over MCP_MAX_OUTPUT_BYTES. Ask for less.",
                 "output_too_large",
             )
-
-
-def _ignore_hook_commits(response: Response) -> Response:
-    # A hook may commit what the view wrote, and a streamed body has yet to run.
-    if not (has_written() or (response.is_streamed and response.status_code < 400)):
-        report_commits(False)
-
-    return response
 
 
 def _same_route(a: Rule, b: Rule) -> bool:
@@ -147,3 +200,8 @@ def _same_route(a: Rule, b: Rule) -> bool:
 def _record_refusal(app: Flask, **extra: Any) -> None:
     if route := request.environ.get(_ROUTE_KEY):
         route.refused = True
+
+
+def _record_flash(app: Flask, message: object, category: object, **extra: Any) -> None:
+    if route := request.environ.get(_ROUTE_KEY):
+        route.flashes.append((plain_text(category), plain_text(message)))

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from flask import Flask, request
+from werkzeug.routing import Rule
 
 #: Keys about the MCP request itself or its handling. Caching, range and compression
 #: headers are dropped too, because the response must be complete and uncompressed.
@@ -35,33 +37,48 @@ _NOT_FORWARDED = (
 
 JSON = "application/json"
 FORM = "application/x-www-form-urlencoded"
+PREFER_JSON = f"{JSON}, */*;q=0.1"
+PREFER_HTML = "text/html, */*;q=0.1"
+
+#: The environ's key for the ``FormWatch`` of a request that has one.
+FORM_KEY = "questpie_mcp.form"
 
 
-def inner_environ(
-    app: Flask,
-    method: str,
-    domain: str,
-    path: str,
-    query: str,
-    content: tuple[str, str] | None,
-) -> dict[str, Any]:
-    """:param content: The type and the text of the body."""
+@dataclass(frozen=True)
+class RouteRequest:
+    #: The rule that the path must match.
+    rule: Rule
+    method: str
+    domain: str
+    path: str
+    query: str
+    #: The type and the bytes of the body.
+    content: tuple[str, bytes] | None = None
+    accept: str = PREFER_JSON
+    #: Values as they were set, which replace the caller's cookies of those names.
+    cookies: Mapping[str, str] = field(default_factory=dict)
+    #: How much of a 2xx response to read, if it is to be the result as it is.
+    max_file_bytes: int | None = None
+
+
+def inner_environ(app: Flask, sent: RouteRequest) -> dict[str, Any]:
+    domain, path, query, content = sent.domain, sent.path, sent.query, sent.content
     environ = {
         key: value
         for key, value in request.environ.items()
         if not key.startswith(_NOT_FORWARDED)
     }
-    body = b"" if content is None else content[1].encode()
+    body = b"" if content is None else content[1]
     uri = quote(request.root_path + path) + (f"?{query}" if query else "")
     environ.update(
         {
-            "REQUEST_METHOD": method,
+            "REQUEST_METHOD": sent.method,
             # WSGI carries the path decoded, as Latin-1.
             "PATH_INFO": path.encode().decode("latin-1"),
             "QUERY_STRING": query,
             "RAW_URI": uri,
             "REQUEST_URI": uri,
-            "HTTP_ACCEPT": f"{JSON}, */*;q=0.1",
+            "HTTP_ACCEPT": sent.accept,
             "CONTENT_LENGTH": str(len(body)),
             "wsgi.input": BytesIO(body),
         }
@@ -69,6 +86,12 @@ def inner_environ(
 
     if content is not None:
         environ["CONTENT_TYPE"] = content[0]
+
+    if sent.cookies:
+        own = (each.strip() for each in environ.get("HTTP_COOKIE", "").split(";"))
+        cookies = dict(each.partition("=")[::2] for each in own if each)
+        pairs = (cookies | dict(sent.cookies)).items()
+        environ["HTTP_COOKIE"] = "; ".join(map("=".join, pairs))
 
     if app.url_map.host_matching:
         environ["HTTP_HOST"] = domain

@@ -33,6 +33,11 @@ def warn_of_bare_400(name: str, ctx: Context, sent: str | None) -> None:
     _warn(name, "answered 400 with no JSON message", ctx, fix)
 
 
+def warn_of_missing_form(name: str, ctx: Context) -> None:
+    fix = "Check that 'form=' and 'form_prefix=' are the view's, or give prefill=False."
+    _warn(name, "answered GET without building its form", ctx, fix)
+
+
 def _warn(name: str, event: str, ctx: Context, fix: str) -> None:
     logger.warning(
         "The view of %r %s (correlation id %s). %s",

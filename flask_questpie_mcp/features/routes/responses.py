@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from flask import Response
 
@@ -15,6 +15,7 @@ from ...schema.values import to_json
 from ...settings import Settings
 from ..operation import Result
 from ..results import render, structured
+from .file_results import render_file
 from .smorest import pagination_note
 
 _CODES = STATUS_CODES | {410: "not_found", 412: "conflict"}
@@ -22,6 +23,24 @@ _MAX_MESSAGE_LENGTH = 1000
 
 #: The keys that common JSON error formats use for the message.
 _MESSAGE_KEYS = ("message", "msg", "error", "description", "detail", "errors")
+_REFUSALS = ("error", "danger", "warning")
+
+#: A flashed message's category and text.
+Flash = tuple[str, str]
+
+
+class RouteResponse(Response):
+    """The response of the view behind a route tool."""
+
+    #: What this request flashed, as ``get_flashed_messages`` gives with categories.
+    flashes: list[Flash]
+    #: Whether the view committed a write through SQLAlchemy.
+    stored: bool
+
+
+@dataclass(frozen=True)
+class _File:
+    response: Response
 
 
 @dataclass(frozen=True)
@@ -32,27 +51,49 @@ class _Data:
     note: str | None
 
 
-def read_reply(
-    response: Response,
-    result: Callable[[Response], Any] | None,
-    on_bare_400: Callable[[], object],
-) -> Any:
-    status = response.status_code
+def refusal(flashes: Iterable[Flash]) -> str:
+    """Return the text of the flashes that say a request was not carried out."""
+    return " ".join(text for kind, text in flashes if kind.lower() in _REFUSALS)
 
-    if 400 <= status < 500:
+
+def raise_for_status(
+    response: Response, on_bare_400: Callable[[], object] = lambda: None
+) -> None:
+    if 400 <= response.status_code < 500:
         raise _client_error(response, on_bare_400)
 
-    if status >= 500:
-        raise RuntimeError(f"The view answered {status}.")
+    if response.status_code >= 500:
+        raise RuntimeError(f"The view answered {response.status_code}.")
 
-    if result is not None:
+
+def read_reply(
+    response: RouteResponse,
+    result: Callable[[Any], Any] | Literal["file"] | None,
+    on_bare_400: Callable[[], object],
+    is_form: bool,
+) -> Any:
+    """:param is_form: Whether the request posted a WTForms form."""
+    raise_for_status(response, on_bare_400)
+    status = response.status_code
+
+    if callable(result):
         return result(response)
 
     if status == 204:
         return None
 
+    if status < 300 and result == "file":
+        return _File(response)
+
     if status < 300 and response.is_json:
         return _Data(_parse(response), pagination_note(response))
+
+    if is_form:
+        return {
+            "redirect": response.location if status >= 300 else None,
+            "messages": [{"category": c, "text": t} for c, t in response.flashes],
+            "stored": response.stored,
+        }
 
     kind = response.mimetype if status < 300 else "a redirect"
     raise RuntimeError(
@@ -62,6 +103,9 @@ def read_reply(
 
 
 def render_reply(value: Any, settings: Settings, output: Output | None) -> Result:
+    if isinstance(value, _File):
+        return render_file(value.response)
+
     if not isinstance(value, _Data):
         return render(value, settings, output)
 

@@ -15,6 +15,7 @@ from ...data.db.sessions import Database
 from ...errors import ConfigurationError, failure, logger, suggest
 from ...policy import Scopes
 from ...release import Entry
+from ...schema import is_form_class
 from ...settings import Settings
 from ..operation import Arguments, Operation
 from ..tools import (
@@ -27,7 +28,7 @@ from ..tools import (
 from .arguments import Layout, Parts
 from .declarations import RouteDeclaration
 from .dispatch import Dispatcher, Hook, Misrouted
-from .environ import FORM, JSON, inner_environ, url_encoded
+from .environ import FORM, JSON, PREFER_JSON, RouteRequest, url_encoded
 from .paths import addresses, bad_path, choose
 from .rejection_warnings import warn_of_bare_400
 from .responses import read_reply, render_reply
@@ -71,7 +72,9 @@ def route_tools(
         return [], list(found)
 
     dispatcher = Dispatcher(app, database, tuple(before_route))
-    tools = [_Route(n, *found[n], dispatcher).tool(entries[n]) for n in released]
+    tools = [
+        _Route(n, *found[n], dispatcher, settings).tool(entries[n]) for n in released
+    ]
     return tools, list(found)
 
 
@@ -90,7 +93,12 @@ def _not_routed(app: Flask, declared: RouteDeclaration) -> ConfigurationError:
 
 class _Route:
     def __init__(
-        self, name: str, declared: RouteDeclaration, view: View, dispatcher: Dispatcher
+        self,
+        name: str,
+        declared: RouteDeclaration,
+        view: View,
+        dispatcher: Dispatcher,
+        settings: Settings,
     ) -> None:
         self._name = name
         self._declared = declared
@@ -98,6 +106,10 @@ class _Route:
         self._dispatcher = dispatcher
         self._addresses = addresses(view.rule)
         self._variables = self._addresses[-1].fields()
+        self._max_file_bytes = (
+            settings.max_output_bytes if declared.result == "file" else None
+        )
+        self._poster = None
         schemas = declared_schemas(view.function, name)
 
         if (query := declared.options.get("query")) is not None:
@@ -105,7 +117,12 @@ class _Route:
 
         if (body := declared.options.get("body")) is not None:
             schemas.update(body=[body], form=[])
-        elif (form := declared.options.get("form")) is not None:
+        elif is_form_class(form := declared.options.get("form")):
+            from .form_posts import FormPoster
+
+            self._poster = FormPoster(name, view, declared.options, dispatcher)
+            schemas.update(body=[], form=[self._poster.adapter])
+        elif form is not None:
             schemas.update(body=[], form=[form])
 
         bodies = [*schemas.get("body", ()), *schemas.get("form", ())]
@@ -207,16 +224,25 @@ class _Route:
 
     def _call(self, loaded: tuple[Parts, Mapping[str, Any]], ctx: Context) -> Any:
         parts, fixed = loaded
-        method, dispatcher = self._view.method, self._dispatcher
+        method, poster = self._view.method, self._poster
         address = choose(self._addresses, method, {**parts.path, **fixed})
         domain, path = address.build(parts.path, fixed)
-        query = url_encoded(parts.query)
-        environ = inner_environ(
-            dispatcher.app, method, domain, path, query, self._content(parts)
+        sent = RouteRequest(
+            address.rule,
+            method,
+            domain,
+            path,
+            url_encoded(parts.query),
+            self._content(parts),
+            accept=PREFER_JSON if self._max_file_bytes is None else "*/*",
+            max_file_bytes=self._max_file_bytes,
         )
 
         try:
-            response = dispatcher.send(self._name, environ, address.rule, ctx)
+            if poster is None:
+                response = self._dispatcher.send(self._name, sent, ctx)
+            else:
+                response = poster.submit(sent, parts.body, self._layout.body_path, ctx)
         except Misrouted:
             if parts.path:
                 raise bad_path(", ".join(parts.path)) from None
@@ -226,13 +252,14 @@ class _Route:
             ) from None
 
         warn = partial(warn_of_bare_400, self._name, ctx, self._layout.content)
-        return read_reply(response, self._declared.result, warn)
+        is_post = poster is not None and method != "GET"
+        return read_reply(response, self._declared.result, warn, is_post)
 
-    def _content(self, parts: Parts) -> tuple[str, str] | None:
-        if self._layout.content is None:
+    def _content(self, parts: Parts) -> tuple[str, bytes] | None:
+        if self._layout.content is None or self._poster is not None:
             return None
 
         if self._layout.content == "body":
-            return JSON, json.dumps(parts.body)
+            return JSON, json.dumps(parts.body).encode()
 
-        return FORM, url_encoded(parts.body)
+        return FORM, url_encoded(parts.body).encode()

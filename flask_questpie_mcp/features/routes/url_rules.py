@@ -69,6 +69,17 @@ def find_view(app: Flask, declared: RouteDeclaration) -> View | None:
     )
 
 
+def rule_for_get(rule: Rule) -> Rule | None:
+    """Return the rule that answers GET at the same URL, which may be this one."""
+    same_url = (
+        other
+        for other in (rule, *rule.map.iter_rules())
+        if (other.rule, other.subdomain, other.host)
+        == (rule.rule, rule.subdomain, rule.host)
+    )
+    return next((each for each in same_url if "GET" in (each.methods or ())), None)
+
+
 def layers(function: Any) -> Iterator[Any]:
     """Yield a function, then each function that it wraps."""
     while function is not None:

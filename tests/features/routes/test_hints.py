@@ -1,9 +1,7 @@
 """What the developer is told of a route that is wired wrongly."""
 
 import pytest
-import wtforms
 from flask import abort, redirect, request
-from flask_wtf import FlaskForm
 from marshmallow import fields
 
 from flask_questpie_mcp import ConfigurationError
@@ -70,17 +68,9 @@ def test_ordinary_refusal_is_not_logged(site, caplog, reply):
     assert caplog.records == []
 
 
-@pytest.mark.parametrize(
-    ("form", "message"),
-    [
-        (FlaskForm, "The form of 'view' is a WTForms class.*dict of marshmallow"),
-        (wtforms.Form, "The form of 'view' is a WTForms class"),
-        (["title"], "The form of 'view' must be a marshmallow schema"),
-    ],
-)
-def test_form_that_is_no_schema(site, form, message):
+def test_form_that_is_no_schema(site):
     """The error names the option that was given, and what to give in its place."""
-    site.route("/", "POST", form=form)(lambda: {})
+    site.route("/", "POST", form=["title"])(lambda: {})
 
-    with pytest.raises(ConfigurationError, match=message):
+    with pytest.raises(ConfigurationError, match="The form of 'view' must be a"):
         site.mcp.test_client(site.app).list_tools()

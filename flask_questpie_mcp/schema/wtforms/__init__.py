@@ -1,0 +1,69 @@
+"""The adapter for WTForms classes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ...errors import ConfigurationError
+from ..adapter import Adapter
+from ..coercion import Problem
+from ..nodes import Direction, Labels, Node
+from ..problems import input_error
+from .controls import is_multiple, read_class
+from .export import describe_group
+from .shown import form_errors
+from .submission import Submission
+
+#: The kinds of field whose JSON type has no empty value.
+_CLEARABLE = {
+    *("integer", "number", "decimal", "choice"),
+    *("date", "month", "time", "datetime"),
+}
+
+
+class WTFormsAdapter(Adapter):
+    """:param prefilled: Whether a field that is left out keeps the value it shows."""
+
+    def __init__(self, form_class: Any, where: str, prefilled: bool = False) -> None:
+        super().__init__(where)
+        self.form_class = form_class
+        self.group = read_class(form_class, where)
+        self._prefilled = prefilled
+
+    def describe(self, direction: Direction) -> Node:
+        if direction == "dump":
+            raise ConfigurationError(
+                f"{self.where} is a WTForms class, which describes only input. Use a"
+                " marshmallow schema."
+            )
+
+        return describe_group(self.group, self._prefilled)
+
+    def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
+        """Check names and types. The validators need the form that the view builds."""
+        return Submission(self.group, arguments, partial=self._prefilled).problems
+
+    def load(self, arguments: dict[str, Any]) -> Any:
+        """Build and validate the form, and return its data."""
+        submission = Submission(self.group, arguments)
+        form = self.form_class(formdata=submission.data, meta={"csrf": False})
+
+        if submission.problems or not form.validate():
+            raise input_error(submission.problems or form_errors(form))
+
+        return {key: form[key].data for key in self.group.arguments if key in form}
+
+    def labels(self, key: str, node: Node) -> Labels:
+        control = self.group.arguments.get(key)
+        return control.choices if control else {}
+
+    def clearable(self) -> list[str]:
+        return [
+            key
+            for key, each in self.group.arguments.items()
+            if self._prefilled
+            and each.kind in _CLEARABLE
+            and each.field.flags.optional
+            and not is_multiple(each.field)
+        ]

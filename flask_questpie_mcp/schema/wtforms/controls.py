@@ -1,0 +1,224 @@
+"""Reads the fields of a WTForms class, without building the form.
+
+A form's ``__init__`` may need arguments or a request, so each field is bound alone.
+"""
+# mypy: disable-error-code="import-untyped"
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+from wtforms import fields
+from wtforms.fields.core import UnboundField
+from wtforms.form import BaseForm
+from wtforms.meta import DefaultMeta
+
+from ...compat import list_separator
+from ...errors import ConfigurationError
+
+#: The first match decides, so subclasses come before their bases.
+_KINDS: tuple[tuple[Any, str], ...] = (
+    (fields.FormField, "form"),
+    (fields.FieldList, "list"),
+    ((fields.SubmitField, getattr(fields, "ButtonField", ())), "button"),
+    (fields.BooleanField, "boolean"),
+    (fields.FileField, "file"),
+    (fields.SelectFieldBase, "choice"),
+    (fields.WeekField, "week"),
+    (fields.MonthField, "month"),
+    (fields.DateField, "date"),
+    (fields.TimeField, "time"),
+    (fields.DateTimeField, "datetime"),
+    (fields.IntegerField, "integer"),
+    (fields.DecimalField, "decimal"),
+    (fields.FloatField, "number"),
+    (fields.PasswordField, "password"),
+    (fields.StringField, "text"),
+)
+_DESTRUCTIVE = re.compile("delete|remove|destroy|discard|cancel|reset", re.I)
+
+
+@dataclass(frozen=True)
+class Control:
+    """One field of a form class."""
+
+    kind: str
+    #: The bound field. It has no data.
+    field: Any
+    #: The labels of the choices that the class states, by value.
+    choices: Mapping[str, str]
+    #: The fields of a ``FormField``.
+    group: Group | None = None
+    #: The field that a ``FieldList`` repeats.
+    entry: Control | None = None
+    separator: str = ""
+
+    @property
+    def required(self) -> bool:
+        if self.group is not None:
+            return any(each.required for each in self.group.arguments.values())
+
+        if self.entry is not None and self.field.min_entries and self.entry.required:
+            return True
+
+        has_default = self.field.default not in (None, "", (), False)
+        return bool(self.field.flags.required) and not has_default
+
+
+@dataclass(frozen=True)
+class Group:
+    """The fields of a form class that a caller can set, by attribute name."""
+
+    arguments: Mapping[str, Control]
+    #: The button that is pressed unless the caller presses another.
+    default_button: Control | None = None
+
+
+def read_class(form_class: Any, where: str, parents: tuple[Any, ...] = ()) -> Group:
+    """:param parents: The forms that this one is nested in."""
+    if form_class in parents:
+        raise ConfigurationError(
+            f"{where} contains its own form, so it has no end. Use a subclass without"
+            " that field."
+        )
+
+    meta = DefaultMeta()
+    locales = getattr(form_class.Meta, "locales", None)
+    meta.locales = locales if isinstance(locales, list | tuple) else ["en"]
+    blank = BaseForm((), meta=meta)
+    controls = {
+        key: control
+        for key, unbound in unbound_fields(form_class)
+        if (control := _read(unbound, key, blank, where, (*parents, form_class)))
+    }
+    pressed = None if parents else _default_button(controls)
+    return Group(
+        {key: each for key, each in controls.items() if key != pressed},
+        None if pressed is None else controls[pressed],
+    )
+
+
+def unbound_fields(form_class: Any) -> list[tuple[str, Any]]:
+    found = [
+        (key, value)
+        for key in dir(form_class)
+        if not key.startswith("_")
+        and isinstance(value := getattr(form_class, key), UnboundField)
+    ]
+    return sorted(found, key=lambda item: item[1].creation_counter)
+
+
+def kind_of(field: Any) -> str | None:
+    kind = next((kind for base, kind in _KINDS if isinstance(field, base)), None)
+
+    if kind in (None, "text") and input_type(field) == "password":
+        return "password"
+
+    return kind or ("text" if hasattr(field, "json_schema") else None)
+
+
+def input_type(field: Any) -> str | None:
+    return (field.render_kw or {}).get("type") or getattr(
+        field.widget, "input_type", None
+    )
+
+
+def has_flag(field: Any, name: str) -> bool:
+    """Whether the field is rendered with an attribute, such as ``disabled``."""
+    stated = (field.render_kw or {}).get(name)
+    return bool(getattr(field.flags, name)) or not (stated is None or stated is False)
+
+
+def is_editable(field: Any) -> bool:
+    return not (
+        isinstance(field, fields.HiddenField)
+        or input_type(field) == "hidden"
+        or has_flag(field, "disabled")
+        or has_flag(field, "readonly")
+    )
+
+
+def is_multiple(field: Any) -> bool:
+    # By name, since WTForms-SQLAlchemy's and others' share no base with WTForms' own.
+    names = (base.__name__ for base in type(field).__mro__)
+    return any("Multiple" in name for name in names) or bool(
+        getattr(field.widget, "multiple", False)
+    )
+
+
+def choices_of(field: Any) -> Iterator[tuple[str, str, bool]]:
+    """Yield each choice as it is rendered: its value, label and whether selected."""
+    for value, label, selected, *_ in field.iter_choices():
+        yield f"{value!s}", f"{label!s}", bool(selected)
+
+
+def _static_choices(field: Any) -> dict[str, str]:
+    if not isinstance(field, fields.SelectField) or not field.choices:
+        return {}
+
+    # 'coerce' may query the database, and only decides what is selected.
+    coerce, field.coerce, field.data = field.coerce, str, None
+    labels = {value: label for value, label, _ in choices_of(field)}
+    field.coerce = coerce
+    return labels
+
+
+def _read(
+    unbound: Any, key: str, blank: BaseForm, where: str, parents: tuple[Any, ...]
+) -> Control | None:
+    unbound = copy(unbound)
+
+    # A function that returns the choices is for the view's request to call.
+    if callable(unbound.kwargs.get("choices")):
+        unbound.kwargs = unbound.kwargs | {"choices": None}
+
+    bound = unbound.bind(form=blank, name=unbound.name or key)
+    kind, inner = kind_of(bound), f"{where}, in {key!r},"
+
+    if not is_editable(bound):
+        return None
+
+    if kind == "list":
+        entry = _read(bound.unbound_field, key, blank, where, parents)
+        separator = list_separator(bound)
+        return entry and Control(kind, bound, {}, entry=entry, separator=separator)
+
+    if kind == "form" and isinstance(bound.form_class, type):
+        group = read_class(bound.form_class, inner, parents)
+        return Control(kind, bound, {}, group=group, separator=bound.separator)
+
+    if kind == "form":
+        raise ConfigurationError(
+            f"{inner} has a FormField of a function, which can't be described. Give"
+            " 'FormField' the form's class."
+        )
+
+    if kind is None:
+        name = type(bound).__name__
+        raise ConfigurationError(
+            f"{where} has the field {key!r}, a {name}, which can't be described. Derive"
+            " it from a standard field such as StringField, or state the text that it"
+            f" reads: {name}.json_schema = {{'type': 'string', 'description': ...}}."
+        )
+
+    return Control(kind, bound, _static_choices(bound))
+
+
+def _default_button(controls: Mapping[str, Control]) -> str | None:
+    buttons = [key for key, each in controls.items() if each.kind == "button"]
+
+    for key in ("submit", "save"):
+        if key in buttons:
+            return key
+
+    # An edit form may declare only "Delete", and leave "Save" to its template.
+    if len(buttons) == 1 and (
+        len(controls) == 1 or not _DESTRUCTIVE.search(buttons[0])
+    ):
+        return buttons[0]
+
+    return None
