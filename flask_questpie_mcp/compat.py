@@ -13,7 +13,16 @@ from typing import Any, TypeVar
 
 from flask import Request, g, request
 from marshmallow import Schema, fields
-from sqlalchemy import BinaryExpression, Connection, Dialect, Engine, Join, Select
+from sqlalchemy import (
+    BinaryExpression,
+    Connection,
+    Dialect,
+    Engine,
+    Join,
+    Select,
+    UnaryExpression,
+)
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import LoaderCriteriaOption, QueryableAttribute, Session
 from sqlalchemy.pool import QueuePool
 from sqlalchemy.sql import visitors
@@ -277,3 +286,30 @@ def rendered_value(field: Any) -> str:
     """Return the text that a WTForms field's widget puts in its input."""
     value = field._value() if hasattr(field, "_value") else field.data
     return "" if value is None else f"{value!s}"
+
+
+def correlated_locally(condition: Any) -> Any:
+    """Return a condition whose subqueries correlate only to the SELECT that holds it.
+
+    ``any()`` and ``has()`` correlate to every enclosing SELECT. So a rule that joins
+    another table inside one would change its meaning under a query of that table.
+    """
+    return _CorrelatedLocally(condition, type_=condition.type)
+
+
+class _CorrelatedLocally(UnaryExpression[bool]):
+    inherit_cache = True
+
+    def self_group(self, against: Any = None) -> Any:
+        return self
+
+
+@compiles(_CorrelatedLocally)
+def _compile_correlated_locally(element: Any, compiler: Any, **options: Any) -> str:
+    entry = compiler.stack[-1]
+    compiler.stack.append({**entry, "correlate_froms": entry["asfrom_froms"]})
+
+    try:
+        return f"({compiler.process(element.element, **options)})"
+    finally:
+        compiler.stack.pop()

@@ -45,14 +45,38 @@ COLLECTION_OPERATIONS = {
         rule="read",
         scope="read",
         summary="List {name}, a page at a time.",
-        arguments=("where", "sort", "columns", "with", "limit", "offset", "cursor"),
+        arguments=(
+            "where",
+            "sort",
+            "columns",
+            "with",
+            "limit",
+            "offset",
+            "cursor",
+            "search",
+        ),
         annotations=_READS,
     ),
     "count": CollectionOperation(
         rule="read",
         scope="read",
         summary="Count {name}.",
-        arguments=("where",),
+        arguments=("where", "search"),
+        annotations=_READS,
+    ),
+    "aggregate": CollectionOperation(
+        rule="read",
+        scope="read",
+        summary="Group and total {name}, for rankings, trends and duplicates.",
+        arguments=(
+            "where",
+            "search",
+            "group_by",
+            "measures",
+            "having",
+            "sort",
+            "limit",
+        ),
         annotations=_READS,
     ),
     "get": CollectionOperation(
@@ -206,6 +230,12 @@ def _read_entry(value: object, kind: str, where: str, warnings: list[str]) -> En
                 f"{where} names the unknown operation {name!r}, which releases"
                 f" nothing.{nearest} It has: {', '.join(known)}."
             )
+
+    if kind == "collections" and rules.get("aggregate") and not rules.get("list"):
+        warnings.append(
+            f"{where} releases 'aggregate' without 'list', which its callers also"
+            " need, since groups can show single rows."
+        )
 
     fields = check_keys(
         entry.get("fields", {}), ("include", "exclude"), f"{where}['fields']"

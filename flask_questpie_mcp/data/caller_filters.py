@@ -6,10 +6,15 @@ its negation holds. That is why ``ne``, ``notIn`` and ``NOT`` keep nulls.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from marshmallow import fields
+from sqlalchemy.exc import OperationalError
 
+from ..errors import ToolError
 from ..schema.arguments import decode_text, load_field
 from .db.comparisons import Condition
 from .fields import Field
@@ -17,39 +22,74 @@ from .filter_parser import FilterParser, Step
 from .filter_sql import Node, NotTrue, compile_filter
 from .input_errors import invalid
 from .kinds import TEXT
+from .paths import check_path_length, follow_path, unknown_name
 from .visibility import View
 
 MAX_LEVELS = 3
 MAX_CLAUSES = 16
 MAX_VALUES = 100
 MAX_PATTERN = 500
+#: Each hop is a nested subquery, and SQLite before 3.46 parses about eight of those.
+MAX_NESTED_HOPS = 5
+MAX_HOPS = 32
 
 _FLAG = fields.Boolean()
+_SQLITE_TOO_DEEP = ("parser stack overflow", "Recursion limit")
 
 
 def read_where(view: View, where: Any) -> list[Condition]:
     """Return the conditions that a row must meet, all of them."""
-    if where is None:
-        return []
-
-    clauses = _WhereParser(view).parse(where, "where")
-    return [compile_filter(clause, view.dialect) for clause in clauses]
+    return [] if where is None else WhereParser(view).conditions(where, "where")
 
 
-class _WhereParser(FilterParser):
-    """Sees the fields that the caller can read, and takes values as JSON."""
+@contextmanager
+def nesting_errors(view: View) -> Iterator[None]:
+    """Around a statement: the rules along a caller's path may nest it too deeply."""
+    try:
+        yield
+    except OperationalError as e:
+        if not view.follows_relations or str(e.orig) not in _SQLITE_TOO_DEEP:
+            raise
 
-    def __init__(self, view: View) -> None:
+        message = "The query is nested too deeply. Follow fewer relations."
+        raise ToolError(message, "invalid_input") from e
+
+
+class WhereParser(FilterParser):
+    """Sees the fields and relations that the caller can read. Takes values as JSON."""
+
+    def __init__(self, view: View, parent: WhereParser | None = None) -> None:
         self.view = view
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._hops: Iterator[int] = parent._hops if parent else itertools.count(1)
+
+    def conditions(self, given: Any, path: str) -> list[Condition]:
+        clauses = [] if given is None else self.parse(given, path)
+        return [compile_filter(clause, self.view.dialect) for clause in clauses]
 
     def has_field(self, name: str) -> bool:
         return name in self.view.readable
 
     def field(self, name: str, path: str) -> Field:
-        return self.view.field(name, path)
+        if name not in self.view.readable:
+            raise unknown_name(self.view, name, self.view.readable, path)
+
+        return self.view.readable[name]
 
     def follow(self, name: str, path: str, depth: int) -> Step | None:
-        return None  # A caller filters on the collection's own fields only.
+        if (followed := follow_path(self.view, name, path)) is None:
+            return None
+
+        relation, target = followed
+        check_path_length(depth + (not relation.many), path)
+
+        if self._depth == MAX_NESTED_HOPS:
+            raise invalid(path, f"Follow at most {MAX_NESTED_HOPS} relations in a row.")
+
+        if next(self._hops) > MAX_HOPS:
+            raise invalid(path, f"Follow relations at most {MAX_HOPS} times in all.")
+
+        return Step(relation.hop, WhereParser(target, self), target.nested_conditions)
 
     def negate(self, node: Node) -> Node:
         return NotTrue(node)

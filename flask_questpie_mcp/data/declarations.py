@@ -38,6 +38,7 @@ class CollectionOptions(TypedDict, total=False):
     assign: Callable[[Context], Mapping[str, Any]] | None
     field_access: Mapping[str, Mapping[str, Rule]] | None
     relations: Mapping[str, str] | None
+    search: Collection[str]
     before_write: Hook | None
     after_commit: Hook | None
     description: str | None
@@ -56,6 +57,7 @@ class Declaration:
     assign: Callable[[Context], Mapping[str, Any]] | None
     field_access: Mapping[str, Mapping[str, Rule]]
     relations: Mapping[str, str]
+    search: tuple[str, ...]
     before_write: Hook | None
     after_commit: Hook | None
     description: str | None
@@ -100,6 +102,9 @@ def declare(
     if description is not None and not isinstance(description, str):
         raise ConfigurationError(f"'description' {of} must be a string.")
 
+    if kind == "globals" and options.get("search"):
+        raise ConfigurationError(f"The global {name!r} has one row, and no 'search'.")
+
     return Declaration(
         kind=kind,
         name=name,
@@ -113,6 +118,7 @@ def declare(
             options.get("field_access") or {}, f"'field_access' {of}"
         ),
         relations=_relations(options.get("relations") or {}, f"'relations' {of}"),
+        search=check_names(options.get("search") or (), f"'search' {of}"),
         before_write=_function(
             options.get("before_write"), f"'before_write' {of}", "row, operation, ctx"
         ),

@@ -24,7 +24,7 @@ def declared_fields(
 
     fields = {field.name: field for field in found}
 
-    for option in ("writable", "field_access"):
+    for option in ("writable", "field_access", "search"):
         for name in getattr(declared, option):
             if name not in fields:
                 raise ConfigurationError(
@@ -33,6 +33,15 @@ def declared_fields(
                 )
 
     return {name: _with_rules(f, declared, mapper) for name, f in fields.items()}
+
+
+def check_search(declared: Declaration, fields: dict[str, Field]) -> None:
+    for name in declared.search:
+        if "contains" not in fields[name].operators:
+            raise ConfigurationError(
+                f"'search' of {declared} names {name!r}, which is not stored as the"
+                " text that it shows. Take it out."
+            )
 
 
 def _with_rules(field: Field, declared: Declaration, mapper: Mapper[Any]) -> Field:

@@ -13,8 +13,9 @@ from sqlalchemy.orm import Mapper
 from ..auth.rule_source import check_rule_source
 from ..errors import ConfigurationError
 from .declarations import Declaration
-from .declared_fields import declared_fields
+from .declared_fields import check_search, declared_fields
 from .fields import Field, model_field
+from .hops import Hop
 from .schema_fields import schema_of
 
 
@@ -25,6 +26,7 @@ class Relation:
     name: str
     target: Entity
     many: bool
+    hop: Hop
     #: The attributes that the join compares, of the owner and of the target.
     local: frozenset[str]
     remote: frozenset[str]
@@ -86,6 +88,7 @@ def resolve(declared: Declaration) -> Entity:
             )
 
     fields = declared_fields(declared, mapper, schema)
+    check_search(declared, fields)
 
     def structural(column: sa.ColumnElement[Any], role: str) -> Field:
         attribute = mapper.get_property_by_column(column).key

@@ -52,6 +52,11 @@ class Field:
     read_rule: Rule = True
     write_rule: Rule = False
 
+    @property
+    def masked(self) -> bool:
+        """Whether its schema may show something other than the stored value."""
+        return self.operators != self.kind.operators
+
     def operand(self, value: Any, path: str) -> Any:
         """Parse a value to compare with. It need not be one that could be stored."""
         if self.parser is not None and not self.parsed_by_kind:

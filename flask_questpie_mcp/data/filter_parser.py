@@ -175,7 +175,8 @@ class FilterParser(ABC):
     def _quantifiers(
         self, steps: Sequence[Step], step: Step, given: Any, path: str, level: int
     ) -> Iterator[Node]:
-        if (absent := self.absent(given)) is not None:
+        # A caller's null is not skipped here, since it may mean "has none".
+        if absent := self.absent(given):
             yield from absent
             return
 

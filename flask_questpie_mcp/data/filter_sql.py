@@ -181,7 +181,7 @@ def _comparison(
         if field.column is None:
             return alias.matches(_comparison(node, wanted, None, dialect))
 
-        field = replace(field, expression=getattr(alias.entity, field.attribute))
+        field = replace(field, expression=alias.value_of(field))
 
     condition = _test(field, node.operator, node.value, dialect)
     return condition if wanted else ~condition

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from ..errors import suggest
+from .aggregates import aggregate_records
 from .reads import count_records, get_record, list_records
 from .records import Record
 from .singletons import get_global, update_global
@@ -65,14 +66,34 @@ class Collection:
         limit: int | None = None,
         offset: int | None = None,
         cursor: str | None = None,
+        search: str | None = None,
     ) -> Record:
         """Return a page, as ``{"docs": [...], "nextCursor": ...}``."""
         view = self._view()
-        return list_records(view, where, sort, columns, with_, limit, offset, cursor)
+        return list_records(
+            view, where, sort, columns, with_, limit, offset, cursor, search
+        )
 
-    def count(self, where: Data | None = None) -> Record:
+    def count(self, where: Data | None = None, *, search: str | None = None) -> Record:
         """Return the number of matching records, as ``{"count": n}``."""
-        return count_records(self._view(), where)
+        return count_records(self._view(), where, search)
+
+    def aggregate(
+        self,
+        where: Data | None = None,
+        *,
+        search: str | None = None,
+        group_by: Names = None,
+        measures: Names = None,
+        having: Data | None = None,
+        sort: Names = None,
+        limit: int | None = None,
+    ) -> Record:
+        """Return measures of groups, as ``{"groups": [...], "more": bool}``."""
+        view = self._view()
+        return aggregate_records(
+            view, where, search, group_by, measures, having, sort, limit
+        )
 
     def get(self, id: Any, *, columns: Names = None, with_: Names = None) -> Record:
         return get_record(self._view(), id, columns, with_)

@@ -16,6 +16,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Mapper, RelationshipProperty, aliased
 
 from .db.comparisons import Condition
+from .fields import Field
 
 _ONE: sa.ColumnElement[Any] = sa.literal_column("1")
 
@@ -29,12 +30,24 @@ class Alias:
 
     def matches(self, *conditions: Condition) -> Condition:
         """Whether the aliased row meets conditions that name the model itself."""
+        return self._same_row(_ONE).where(*conditions).exists()
+
+    def value_of(self, field: Field) -> Any:
+        """Return SQL for a field of the aliased row."""
+        # A hybrid's SQL may name the model itself, and so escape the alias.
+        if field.column is None:
+            return self._same_row(field.expression).scalar_subquery()
+
+        column, type_ = getattr(self.entity, field.attribute), field.kind.sql_type
+        return column if type_ is None else sa.type_coerce(column, type_)
+
+    def _same_row(self, selected: Any) -> sa.Select[Any]:
         mapper = sa.inspect(self.entity).mapper
         model = mapper.class_
         key = [mapper.get_property_by_column(c).key for c in mapper.primary_key]
         same = [getattr(model, name) == getattr(self.entity, name) for name in key]
-        rows = sa.select(_ONE).select_from(model).where(*same, *conditions)
-        return rows.correlate(self.entity).exists()
+        rows = sa.select(selected).select_from(model).where(*same)
+        return rows.correlate(self.entity)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +73,24 @@ class Hop:
             mapper.with_polymorphic and isinstance(mapper.selectable, sa.Subquery)
             for mapper in (self.near, self.far)
         )
+
+    @cached_property
+    def is_unique(self) -> bool:
+        """Whether the schema guarantees that a row has at most one related row."""
+        relationship = self.relationship
+
+        if relationship.secondary is not None:
+            return False
+
+        pairs = relationship.local_remote_pairs or ()
+        remote = {column for _, column in pairs}
+        keys = [set(self.far.primary_key)] + [
+            set(each.columns)
+            for table in self.far.tables
+            for each in getattr(table, "constraints", ())
+            if isinstance(each, sa.PrimaryKeyConstraint | sa.UniqueConstraint)
+        ]
+        return any(key and key <= remote for key in keys)
 
     def target(self, source: Alias | None) -> Alias | None:
         """Return the related rows' alias. ``None`` stands for the model itself."""

@@ -7,7 +7,7 @@ as results show them: a type can round, convert, or read several spellings as on
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ import sqlalchemy as sa
 
 from .column_types import kind_of
 from .db.comparisons import MYSQL, Condition
-from .entities import Entity
+from .entities import Entity, Relation
 from .fields import Field
 from .input_errors import invalid
 from .kinds import SQLITE_VALUE, Kind, base_type
@@ -24,7 +24,7 @@ from .visibility import View
 MAX_SORT_FIELDS = 8
 
 # Models also write "title desc" or "title:desc".
-_NAMED_DIRECTION = re.compile(r"(\w+)[ :](asc|desc)", re.IGNORECASE)
+_NAMED_DIRECTION = re.compile(r"(.+)[ :](asc|desc)", re.IGNORECASE)
 
 #: Fields, and whether each descends.
 Sort = tuple[tuple[Field, bool], ...]
@@ -48,7 +48,10 @@ class Term:
         return self.expression.desc() if self.descending else self.expression
 
 
-def read_sort(view: View, names: Sequence[str]) -> Sort:
+def read_directions(
+    names: Sequence[str], find: Callable[[str, str], Field]
+) -> dict[Field, bool]:
+    """Read ``sort``. ``find`` returns the field for a name, or raises."""
     if len(names) > MAX_SORT_FIELDS:
         raise invalid("sort", f"Give at most {MAX_SORT_FIELDS} fields.")
 
@@ -58,24 +61,38 @@ def read_sort(view: View, names: Sequence[str]) -> Sort:
         if named := _NAMED_DIRECTION.fullmatch(name):
             name = ("-" if named[2].lower() == "desc" else "") + named[1]
 
-        field = view.field(name[1:] if name[:1] in ("-", "+") else name, "sort")
+        field = find(name[1:] if name[:1] in ("-", "+") else name, "sort")
 
         if not field.sortable:
             raise invalid("sort", f"The field {field.name!r} has no order.")
 
         directions.setdefault(field, name[:1] == "-")
 
-    return tuple(directions.items())
+    return directions
 
 
-def terms_of(entity: Entity, sort: Sort, dialect: sa.Dialect) -> tuple[Term, ...]:
-    """Return a total order. The key sorts like the last field, so one index serves."""
+def relation_order(relation: Relation, target: View) -> Sort:
+    """Return the relationship's order, unless it would reveal hidden values."""
+    sortable = {f.attribute: f for f in target.readable.values() if f.sortable}
+
+    if any(attribute not in sortable for attribute, _ in relation.order):
+        return ()
+
+    return tuple((sortable[attribute], down) for attribute, down in relation.order)
+
+
+def total_order(entity: Entity, sort: Sort) -> Sort:
+    """Add the key. It sorts like the last field, so that one index serves."""
     directions = dict(sort)
 
     for field in entity.key:
         directions.setdefault(field, sort[-1][1] if sort else False)
 
-    return tuple(_term(field, down, dialect) for field, down in directions.items())
+    return tuple(directions.items())
+
+
+def terms_of(entity: Entity, sort: Sort, dialect: sa.Dialect) -> tuple[Term, ...]:
+    return tuple(term_of(*each, dialect) for each in total_order(entity, sort))
 
 
 def ranges_after(
@@ -149,7 +166,7 @@ class _Unconverted(sa.types.UserDefinedType[Any]):
     cache_ok = True
 
 
-def _term(field: Field, descending: bool, dialect: sa.Dialect) -> Term:
+def term_of(field: Field, descending: bool, dialect: sa.Dialect) -> Term:
     expression = field.expression
     base = base_type(expression.type)
 

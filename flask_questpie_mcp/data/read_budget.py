@@ -7,7 +7,11 @@ value was withheld and the sizes fit the budget, the query runs again with a hig
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from ..schema.values import too_large
+from .records import Shape
 from .visibility import View
 
 
@@ -34,3 +38,26 @@ class ReadBudget:
 
     def spend(self, size: int) -> None:
         self.remaining -= size
+
+    def fetch(
+        self, shape: Shape, run: Callable[[int], list[Any]], count: int, limit: int
+    ) -> list[Any]:
+        """Return the rows of a query, of which the first ``count`` are complete.
+
+        :param run: Takes the cap, and returns up to ``limit`` rows of the shape.
+        """
+        if not shape.capped:
+            return run(0)
+
+        cap = self.remaining // (limit * len(shape.capped))
+
+        while True:
+            rows = run(cap)
+            sizes = [row[-1] for row in rows[:count]]
+            self.require(total := sum(sizes))
+
+            if total <= cap or max(sizes) <= cap:
+                self.spend(total)
+                return rows
+
+            cap = max(sizes)

@@ -7,14 +7,15 @@ instance is loaded, so that nothing comes from the identity map unchecked.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from .app_faults import unreadable
-from .caller_filters import read_where
+from .caller_filters import nesting_errors, read_where
 from .cursors import Cursor, fingerprint, read_cursor, write_cursor
 from .db.comparisons import Condition
 from .db.error_codes import is_stored_data_error
@@ -28,7 +29,8 @@ from .db.value_sizes import (
 from .fields import Field
 from .input_errors import invalid
 from .kinds import INTEGER
-from .ordering import Sort, Term, any_of, ranges_after, read_sort, terms_of
+from .ordering import Sort, Term, any_of, ranges_after, read_directions, terms_of
+from .paths import Paths
 from .read_budget import ReadBudget
 from .records import (
     Record,
@@ -36,11 +38,11 @@ from .records import (
     cached_plan,
     equal_to,
     not_found,
-    read_columns,
     read_id,
     read_names,
 )
 from .related_records import Followed, attach, owner_keys, read_with
+from .search import read_search
 from .visibility import View
 
 DEFAULT_PAGE_SIZE = 20
@@ -71,17 +73,22 @@ def list_records(
     limit: Any = None,
     offset: Any = None,
     cursor: Any = None,
+    search: Any = None,
 ) -> Record:
     view.require("read")
     conditions = [*view.conditions("read"), *read_where(view, where)]
-    order = read_sort(view, read_names(sort, "sort"))
+    conditions += read_search(view, search)
+    paths = Paths(view)
+    order = tuple(read_directions(read_names(sort, "sort"), paths.field).items())
     followed = read_with(view, with_)
-    plan = _plan(view, read_columns(view, columns), order, bool(followed))
-    size = _read_limit(view, limit)
+    plan = _plan(view, paths.columns(columns), order, bool(followed), paths)
+    size = read_limit(view, limit)
     start = Cursor(skip=_read_offset(offset))
     # A position ends in the key, so it is only for callers who may read that.
     keyed = all(view.readable.get(field.name) is field for field in view.entity.key)
-    listing = fingerprint(view.entity.name, plan.terms, where)
+    listing = fingerprint(
+        view.entity.name, plan.terms, [where or None, search] if search else where
+    )
 
     if cursor is not None and cursor != "":
         if start.skip:
@@ -107,16 +114,21 @@ def list_records(
     return {"docs": records, "nextCursor": following}
 
 
-def count_records(view: View, where: Any = None) -> Record:
+def count_records(view: View, where: Any = None, search: Any = None) -> Record:
     view.require("read")
     statement = (
         sa.select(sa.func.count())
         .select_from(view.entity.model)
-        .where(*view.conditions("read"), *read_where(view, where))
+        .where(
+            *view.conditions("read"),
+            *read_where(view, where),
+            *read_search(view, search),
+        )
     )
 
     try:
-        return {"count": view.session.scalar(statement)}
+        with nesting_errors(view):
+            return {"count": view.session.scalar(statement)}
     except DBAPIError as e:
         if not is_stored_data_error(e):
             raise
@@ -130,8 +142,9 @@ def get_record(
 ) -> Record:
     view.require("read")
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
+    paths = Paths(view)
     record = first_record(
-        view, key, read_columns(view, columns), read_with(view, with_)
+        view, key, paths.columns(columns), read_with(view, with_), paths
     )
 
     if record is None:
@@ -145,15 +158,27 @@ def first_record(
     conditions: Sequence[Condition],
     fields: tuple[Field, ...],
     followed: Followed,
+    paths: Paths | None = None,
 ) -> Record | None:
     """Return the first readable record that meets the conditions."""
-    plan = _plan(view, fields, (), bool(followed))
+    plan = _plan(view, fields, (), bool(followed), paths)
     conditions, budget = [*conditions, *view.conditions("read")], ReadBudget(view)
     rows = _fetch_within(budget, view, plan, conditions, Cursor(), 1)
     return next(iter(_records(budget, view, plan, followed, rows)), None)
 
 
-def _plan(view: View, fields: tuple[Field, ...], sort: Sort, related: bool) -> _Plan:
+def _plan(
+    view: View,
+    fields: tuple[Field, ...],
+    sort: Sort,
+    related: bool,
+    paths: Paths | None,
+) -> _Plan:
+    # A join holds the caller's conditions, so it can't be kept.
+    if paths is not None and paths.joins:
+        plan = _build_plan(view, fields, sort, related)
+        return replace(plan, statement=paths.join_to(plan.statement))
+
     key = view.dialect.name, fields, sort, related
     return cached_plan(view, key, lambda: _build_plan(view, fields, sort, related))
 
@@ -208,22 +233,13 @@ def _fetch_within(
     :param look_ahead: Fetch one more row, which only shows that there is a next page.
     """
     limit = count + look_ahead
+    run = partial(_fetch, view, plan, conditions, start, limit)
 
-    if not plan.shape.capped:
-        return _fetch(view, plan, conditions, start, limit, 0)
+    if not view.follows_relations:
+        return budget.fetch(plan.shape, run, count, limit)
 
-    cap = budget.remaining // (limit * len(plan.shape.capped))
-
-    while True:
-        rows = _fetch(view, plan, conditions, start, limit, cap)
-        sizes = [row[-1] for row in rows[:count]]
-        budget.require(total := sum(sizes))
-
-        if total <= cap or max(sizes) <= cap:
-            budget.spend(total)
-            return rows
-
-        cap = max(sizes)
+    with nesting_errors(view):
+        return budget.fetch(plan.shape, run, count, limit)
 
 
 def _fetch(
@@ -273,7 +289,7 @@ def _records(
     return records
 
 
-def _read_limit(view: View, given: Any) -> int:
+def read_limit(view: View, given: Any) -> int:
     limit: int = DEFAULT_PAGE_SIZE if given is None else INTEGER.read(given, "limit")
 
     if limit < 1:

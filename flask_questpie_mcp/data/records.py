@@ -153,15 +153,6 @@ def read_names(given: Any, path: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, map(str.strip, given))))
 
 
-def read_columns(view: View, given: Any) -> tuple[Field, ...]:
-    names = read_names(given, "columns")
-
-    if not names:
-        return tuple(view.readable.values())
-
-    return tuple(view.field(name, "columns") for name in names)
-
-
 def read_id(entity: Entity, given: Any) -> list[Any]:
     """Return the key values that ``id`` stands for."""
     if given is None:

@@ -14,7 +14,7 @@ from .db.value_sizes import MAX_VALUE_BYTES
 from .entities import Relation
 from .fields import Field
 from .input_errors import unknown
-from .ordering import Sort, stored, terms_of
+from .ordering import relation_order, stored, terms_of
 from .read_budget import ReadBudget
 from .records import Record, Shape, cached_plan, read_names
 from .visibility import View
@@ -64,7 +64,7 @@ def attach(
     for relation, target in followed:
         limit = view.exposure.page_size if relation.many else 1
         groups: dict[Key, list[Record]] = {}
-        truncated = False
+        truncated: set[Key] = set()
 
         if keys:
             groups, truncated = _load(budget, view, relation, target, keys, limit)
@@ -74,6 +74,9 @@ def attach(
             record[relation.name] = (
                 related if relation.many else next(iter(related), None)
             )
+
+            if relation.many and key in truncated:
+                record.setdefault("_truncated", []).append(relation.name)
 
         if relation.many and truncated:
             view.notes.append(
@@ -89,8 +92,8 @@ def _load(
     target: View,
     keys: Sequence[Key],
     limit: int,
-) -> tuple[dict[Key, list[Record]], bool]:
-    """Return up to ``limit`` records for each key, and whether any key has more."""
+) -> tuple[dict[Key, list[Record]], set[Key]]:
+    """Return up to ``limit`` records for each key, and the keys that have more."""
     fields = tuple(target.readable.values())
     plan = cached_plan(
         view,
@@ -128,10 +131,13 @@ def _load(
     budget.spend(total)
     groups: dict[Key, list[Record]] = {}
 
-    for row, record in zip(rows, plan.shape.records(rows), strict=True):
-        groups.setdefault(tuple(row[i] for i in plan.shape.extra), []).append(record)
+    def key_of(row: Any) -> Key:
+        return tuple(row[index] for index in plan.shape.extra)
 
-    return groups, len(rows) < len(found)
+    for row, record in zip(rows, plan.shape.records(rows), strict=True):
+        groups.setdefault(key_of(row), []).append(record)
+
+    return groups, {key_of(row) for row in found if row[-1] > limit}
 
 
 def _build_plan(
@@ -144,7 +150,7 @@ def _build_plan(
         for field in view.entity.key
     ]
     shape = Shape(target.entity, fields, owner_key, view.dialect)
-    terms = terms_of(target.entity, _sort(relation, target), view.dialect)
+    terms = terms_of(target.entity, relation_order(relation, target), view.dialect)
     rank = sa.func.row_number().over(
         partition_by=owner_key, order_by=[term.clause for term in terms]
     )
@@ -181,13 +187,3 @@ def _statement(
         .order_by(place)
         .limit(view.exposure.max_values + len(keys) + 1)
     )
-
-
-def _sort(relation: Relation, target: View) -> Sort:
-    """Return the relationship's order, unless it would reveal hidden values."""
-    sortable = {f.attribute: f for f in target.readable.values() if f.sortable}
-
-    if any(attribute not in sortable for attribute, _ in relation.order):
-        return ()
-
-    return tuple((sortable[attribute], down) for attribute, down in relation.order)

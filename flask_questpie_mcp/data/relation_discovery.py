@@ -13,6 +13,7 @@ from sqlalchemy.sql import operators, visitors
 
 from ..errors import ConfigurationError, suggest
 from .entities import Entity, Reference, Relation, attributes_of
+from .hops import Hop
 
 
 def link(entity: Entity, collections: Mapping[str, Entity]) -> None:
@@ -65,6 +66,7 @@ def _relation(
         name=name,
         target=target,
         many=bool(relationship.uselist),
+        hop=Hop(entity.mapper, relationship),
         local=frozenset(attributes_of(entity.mapper, local)),
         remote=frozenset(attributes_of(target.mapper, remote)),
         order=_order(relationship),

@@ -10,10 +10,11 @@ import sqlalchemy as sa
 from ..errors import ToolError
 from .db.locks import atomic, locked, sole_creator
 from .fields import Field
+from .paths import Paths
 from .payloads import read_assigned, read_data
 from .query_filters import query_filter
 from .reads import first_record
-from .records import Record, not_found, read_columns
+from .records import Record, not_found
 from .related_records import read_with
 from .visibility import View
 from .write_guard import only_named_rows
@@ -25,11 +26,12 @@ NO_VERSION = 0
 
 def get_global(view: View, columns: Any = None, with_: Any = None) -> Record:
     view.require("read")
-    fields, followed = read_columns(view, columns), read_with(view, with_)
+    paths = Paths(view)
+    fields, followed = paths.columns(columns), read_with(view, with_)
     # In this order, a row that is added in between is not mistaken for a hidden one.
     hidden = view.rows("read") is not True and _exists(view, _any_row(view))
 
-    if (record := first_record(view, (), fields, followed)) is not None:
+    if (record := first_record(view, (), fields, followed, paths)) is not None:
         return record
 
     if hidden:

@@ -95,6 +95,23 @@ def defines_names(condition: sa.ColumnElement[Any]) -> bool:
     )
 
 
+def with_own_names(condition: Any, suffix: str) -> Any:
+    """Add a suffix to the names that it defines, so that it can share a statement."""
+    if not defines_names(condition):
+        return condition
+
+    def visit_parameter(parameter: Any) -> None:
+        # One without a value gets it by name, from a listener of the app's.
+        if not parameter.unique and not parameter.required:
+            parameter.key += suffix
+
+    def visit_cte(cte: Any) -> None:
+        cte.name += suffix
+
+    visit = {"bindparam": visit_parameter, "cte": visit_cte}
+    return visitors.cloned_traverse(condition, {}, visit)
+
+
 def _elements(condition: Any) -> list[Any]:
     """Like ``visitors.iterate``, but several times faster on a typical rule."""
     found = [condition]

@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from ..auth.rules import passes
+from ..compat import correlated_locally
 from ..context import Context
 from ..errors import ToolError
 from .entities import Entity, Relation, hides
@@ -22,6 +23,7 @@ from .fields import Field
 from .input_errors import unknown
 from .query_filters import query_filter
 from .row_rules import Verdict, verdict
+from .sql_conditions import with_own_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,9 +53,11 @@ class Exposure:
         return {name: f for name, f in self.fields.items() if f.read_rule}
 
 
+Need = Literal["get", "list"]
+
 #: Returns the exposure through which the caller may get or list an entity's records,
 #: or ``None`` if it may not.
-Reach = Callable[[Entity, Literal["get", "list"], Context], Exposure | None]
+Reach = Callable[[Entity, Need, Context], Exposure | None]
 
 
 class View:
@@ -67,6 +71,8 @@ class View:
         #: Notes to add to the tool's result.
         self.notes: list[str] = []
         self._verdicts: dict[str, Verdict] = {}
+        #: The views of related collections, which all views of one operation share.
+        self._related: dict[tuple[Entity, Need], View | None] = {}
         self._connected: tuple[Session, sa.Dialect] | None = None
         readable = exposure.always_readable
 
@@ -111,34 +117,62 @@ class View:
         conditions = query_filter(self.entity, self.session) if action == "read" else []
         return conditions if rows is True else [*conditions, rows]
 
+    @cached_property
+    def nested_conditions(self) -> tuple[sa.ColumnElement[bool], ...]:
+        """A related view's read conditions, for a statement on another collection."""
+        suffix = f"_hop{list(self._related.values()).index(self)}"
+        return tuple(
+            correlated_locally(with_own_names(condition, suffix))
+            for condition in self.conditions("read")
+        )
+
+    @property
+    def follows_relations(self) -> bool:
+        return bool(self._related)
+
+    def searchable(self) -> list[Field]:
+        names = self.entity.declared.search
+        return [self.readable[name] for name in names if name in self.readable]
+
     def writable(self) -> dict[str, Field]:
         fields = self.exposure.fields.items()
         return {name: f for name, f in fields if passes(f.write_rule, self.ctx)}
 
-    def relations(self) -> dict[str, tuple[Relation, View]]:
+    def relations(self, need: Need = "get") -> dict[str, tuple[Relation, View]]:
         """Return the relations that the caller may follow, and each target's view."""
-        followed = {name: self.follow(name) for name in self.exposure.relations}
+        followed = {name: self.follow(name, need) for name in self.exposure.relations}
         return {name: found for name, found in followed.items() if found is not None}
 
-    def follow(self, name: str) -> tuple[Relation, View] | None:
+    def follow(self, name: str, need: Need = "get") -> tuple[Relation, View] | None:
+        """:param need: What the caller must be able to do with a to-one target."""
         relation = self.exposure.relations.get(name)
 
         # A related row reveals the values that it was joined by, on both sides.
         if relation is None or hides(self.entity, self.readable, relation.local):
             return None
 
-        need: Literal["get", "list"] = "list" if relation.many else "get"
-        exposure = self.reach(relation.target, need, self.ctx)
+        target = self._view_of(relation.target, "list" if relation.many else need)
 
-        if exposure is None:
-            return None
-
-        target = View(exposure, self.ctx, self.reach)
-
-        if hides(relation.target, target.readable, relation.remote):
+        if target is None or hides(relation.target, target.readable, relation.remote):
             return None
 
         return None if target.rows("read") is False else (relation, target)
+
+    def references(self) -> dict[str, str]:
+        """Map each foreign key to ``collection.field``, where the caller sees both."""
+        names = {field.attribute: name for name, field in self.readable.items()}
+        found: dict[str, str] = {}
+
+        for reference in self.entity.references:
+            for entity, keys in reference.targets:
+                for attribute, key in zip(reference.attributes, keys, strict=True):
+                    if attribute in names and names[attribute] not in found:
+                        target = self._view_of(entity, "get")
+
+                        if target and target.readable.get(key.name) is key:
+                            found[names[attribute]] = f"{entity.name}.{key.name}"
+
+        return found
 
     def field(self, name: object, path: str) -> Field:
         """Return the readable field with this name."""
@@ -146,6 +180,18 @@ class View:
             raise unknown("field", name, self.readable, path)
 
         return self.readable[name]
+
+    def _view_of(self, entity: Entity, need: Need) -> View | None:
+        if (entity, need) not in self._related:
+            view = None
+
+            if (exposure := self.reach(entity, need, self.ctx)) is not None:
+                view = View(exposure, self.ctx, self.reach)
+                view._related = self._related
+
+            self._related[entity, need] = view
+
+        return self._related[entity, need]
 
     def _connect(self) -> tuple[Session, sa.Dialect]:
         if self._connected is None:

@@ -69,6 +69,7 @@ def test_all_gives_every_reason(make_notes):
     app.get("/report", endpoint="report")(lambda: {})
     mcp.expose_endpoint("report", "report", access=authenticated)
     assert hidden(app, "--anonymous") == {
+        "notes_aggregate": "not released in MCP_COLLECTIONS",
         "notes_list": "its rule in MCP_COLLECTIONS denies",
         "notes_create": "its access rule denies",
         "shut": "its access is False",

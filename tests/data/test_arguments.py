@@ -74,7 +74,7 @@ def test_refused(lite):
         ({"where": "id = 1"}, "where: Must be an object"),
         ({"sort": ["titel desc"]}, "Did you mean 'title'?"),
         ({"sort": {"title": "asc"}}, "sort: Must be a list of names."),
-        ({"columns": ["author"]}, "columns: Unknown field 'author'."),
+        ({"columns": ["author"]}, "as 'author.<field>'"),
         ({"limit": 0}, "limit: Must be at least 1."),
         ({"limit": True}, "limit: Not a valid integer."),
         ({"offset": 10_001}, "Use 'cursor' to go further."),

@@ -129,7 +129,7 @@ class _ProgressHandler:
 def _sqlite_steps(sql: str, parameters: Any) -> int:
     sql = sql.upper()
 
-    if " LIKE " not in sql and " GLOB " not in sql:
+    if " LIKE " not in sql and " GLOB " not in sql and " REGEXP " not in sql:
         return _SQLITE_STEPS
 
     values = parameters.values() if isinstance(parameters, Mapping) else parameters

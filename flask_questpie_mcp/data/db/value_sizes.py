@@ -61,14 +61,23 @@ def capped_for_cursor(expression: Any) -> Any:
     return _cap(_CappedForCursor, expression)
 
 
+def allow_null(expression: Any) -> Any:
+    """Return the expression, for where even a NOT NULL column may give NULL."""
+    type_ = _nullable_type(expression.expression)
+    return sa.type_coerce(expression, type_) if type(type_) is _PassNull else expression
+
+
 def _cap(element: type[_Capped], expression: Any) -> Any:
     column = expression.expression
-    type_ = column.type
+    return element(column, type_=_nullable_type(column))
 
-    if isinstance(type_, sa.TypeDecorator) and not getattr(column, "nullable", True):
-        type_ = _PassNull(type_)
 
-    return element(column, type_=type_)
+def _nullable_type(column: Any) -> Any:
+    own = column.type
+    is_custom = isinstance(own, sa.TypeDecorator) and not isinstance(own, sa.Interval)
+    return (
+        _PassNull(own) if is_custom and not getattr(column, "nullable", True) else own
+    )
 
 
 # These expand when they are compiled. Written out in the statement, their SQL would be

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ...data.aggregates import aggregate_records
 from ...data.fields import Field
 from ...data.input_errors import invalid, unknown
 from ...data.json_columns import JSONText
@@ -21,7 +22,10 @@ from ...settings import Settings
 from ..budgets import check_input
 from ..operation import Arguments
 
-_CONTAINERS = ("where", "sort", "columns", "with", "data", "clear")
+_CONTAINERS = (
+    *("where", "sort", "columns", "with", "data", "clear"),
+    *("group_by", "measures", "having"),
+)
 _NEVER_TEXT = (*_CONTAINERS, "limit", "offset", "cursor")
 
 
@@ -63,7 +67,20 @@ def run_list(view: View, arguments: Arguments, settings: Settings) -> Record:
 
 
 def run_count(view: View, arguments: Arguments, settings: Settings) -> Record:
-    return count_records(view, arguments.get("where"))
+    return count_records(view, arguments.get("where"), arguments.get("search"))
+
+
+def run_aggregate(view: View, arguments: Arguments, settings: Settings) -> Record:
+    names = COLLECTION_OPERATIONS["aggregate"].arguments
+    result = aggregate_records(view, *map(arguments.get, names))
+
+    if result["more"] and "limit" not in arguments:
+        view.notes.append(
+            f"There are more groups. Raise 'limit' (to at most"
+            f" {view.exposure.page_size}), or narrow 'where' or 'having'."
+        )
+
+    return result
 
 
 def run_get(view: View, arguments: Arguments, settings: Settings) -> Record:

@@ -14,8 +14,10 @@ from ..results import render, structured
 from ..tools import Tool
 from . import calls
 from .calls import check_names, normalize
-from .definitions import ToolView, define
+from .definitions import ToolView, define, describes_fields
 from .released import Released, Releases
+
+_OPTIONAL = ("with", "clear", "search")
 
 
 def crud_tools(releases: Releases, settings: Settings) -> Iterator[Tool]:
@@ -35,12 +37,13 @@ def _tool(
         {name: field for name, field in fields.items() if field.write_rule},
         list(exposure.relations),
         [verb for verb, access in released.access.items() if access.rule is not False],
+        {name: each.target.name for name, each in exposure.relations.items()},
     )
     definition = define(everything, verb)
     required = definition["inputSchema"].get("required", ())
     # Known to every caller alike, so that an error reveals nothing hidden.
     known = [*definition["inputSchema"]["properties"]]
-    known += [name for name in declared.arguments if name in ("with", "clear")]
+    known += [name for name in declared.arguments if name in _OPTIONAL]
     known, call = list(dict.fromkeys(known)), getattr(calls, f"run_{verb}")
 
     def load(arguments: Arguments, ctx: Context) -> Arguments:
@@ -92,7 +95,10 @@ def _varies(shown: ToolView, verb: str) -> bool:
     """Return whether two callers who may both use the tool could see it differently."""
     declared = COLLECTION_OPERATIONS[verb]
 
-    if "with" in declared.arguments and shown.relations:
+    if declared.read_only and shown.relations and verb != "count":
+        return True
+
+    if describes_fields(shown, verb) and shown.entity.references:
         return True
 
     if "data" in declared.arguments:
@@ -112,5 +118,9 @@ def _definition_for(
         view.writable() if "data" in arguments else {},
         list(view.relations()) if "with" in arguments else (),
         everything.verbs,
+        {name: far.entity.name for name, (_, far) in view.relations("list").items()}
+        if "where" in arguments and verb != "count"
+        else {},
+        view.references() if describes_fields(everything, verb) else {},
     )
     return define(shown, verb)

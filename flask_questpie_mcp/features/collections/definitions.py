@@ -6,6 +6,7 @@ what one tool of a collection explains, the others point to.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,23 @@ _MAX_DESCRIPTION = 2_000
 _MAX_SCHEMA_BYTES = 4_900
 
 _NAMES = {"type": "array", "items": {"type": "string"}}
+_AGGREGATE = {
+    "group_by": _NAMES
+    | {
+        "description": "Fields, or year(f) quarter(f) month(f) week(f) day(f) in UTC."
+        " Leave out for one total."
+    },
+    "measures": _NAMES
+    | {
+        "description": "count() count(f) count_distinct(f) sum(f) avg(f) min(f) max(f)."
+        " f may be a * b, a + b or a - b. Default count()."
+    },
+    "having": {
+        "type": "object",
+        "description": 'Filters groups, like where: {"count()": {"gt": 1}}.',
+    },
+    "sort": _NAMES | {"description": 'Groups or measures; "-sum(f)" descends.'},
+}
 #: The first of these that is released describes the fields. Tools with records lead.
 _DESCRIBING = sorted(
     COLLECTION_OPERATIONS,
@@ -44,6 +62,10 @@ class ToolView:
     writable: Mapping[str, Field]
     relations: Collection[str]
     verbs: Collection[str]
+    #: The collection that each relation leads to, for those that a path may follow.
+    paths: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: What each foreign key points to.
+    references: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def entity(self) -> Entity:
@@ -81,18 +103,30 @@ def input_schema(shown: ToolView, verb: str) -> dict[str, Any]:
     return schema
 
 
+def describes_fields(shown: ToolView, verb: str) -> bool:
+    return verb == _first_verb(shown, verb) and COLLECTION_OPERATIONS[verb].read_only
+
+
+def _first_verb(shown: ToolView, default: str) -> str:
+    return next((each for each in _DESCRIBING if each in shown.verbs), default)
+
+
 def _description(shown: ToolView, verb: str) -> str:
     entity = shown.entity
     name, single = entity.name, entity.declared.kind == "globals"
     record = name if single else f"a record of {name}"
     declared = COLLECTION_OPERATIONS[verb]
     text = declared.summary.format(name=name, record=record)
-    first = next((each for each in _DESCRIBING if each in shown.verbs), verb)
 
-    if verb in (first, "create") and (summary := about(shown.released)):
+    if verb in (_first_verb(shown, verb), "create") and (
+        summary := about(shown.released)
+    ):
         text = f"{text} {summary}"
 
-    if verb == first and declared.read_only and shown.readable:
+    if verb == "aggregate":
+        text += f" Fields are as in {tool_name(name, 'list')}.{_paths(shown)}"
+
+    if describes_fields(shown, verb) and shown.readable:
         listed = f"{text}\nFields: {_fields(shown, comments=True)}"
         brief = f"{text}\nFields: {_fields(shown, comments=False)}"
         text = listed if len(listed) <= _MAX_DESCRIPTION else brief
@@ -100,11 +134,30 @@ def _description(shown: ToolView, verb: str) -> str:
     return text if len(text) <= _MAX_DESCRIPTION else f"{text[:_MAX_DESCRIPTION]}..."
 
 
+def _paths(shown: ToolView) -> str:
+    relations = shown.released.exposure.relations
+    to_one = [f"{n} ({far})" for n, far in shown.paths.items() if not relations[n].many]
+
+    if not to_one:
+        return ""
+
+    return (
+        ' A field may be a path through relations to one, as "a.b.field". Here:'
+        f" {', '.join(to_one)}."
+    )
+
+
 def _fields(shown: ToolView, comments: bool) -> str:
     entries = []
 
     for name, field in shown.readable.items():
-        entry = f"{name} ({_type_name(field)})"
+        about_it = [_type_name(field), shown.references.get(name)]
+
+        # A key is an integer unless it says otherwise.
+        if about_it[0] == "integer" and about_it[1]:
+            del about_it[0]
+
+        entry = f"{name} ({', '.join(filter(None, about_it))})"
 
         if comments and field.description:
             entry += f" {field.description.rstrip('.')}"
@@ -133,14 +186,19 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
     if "where" in takes:
         properties["where"] = _where(shown, verb)
 
-    if "sort" in takes:
+    if "search" in takes:
+        properties |= _search(shown)
+
+    if "measures" in takes:
+        properties |= _AGGREGATE | {"limit": _paging(shown)["limit"]}
+    elif "sort" in takes:
         properties["sort"] = _NAMES | {"description": 'Fields; "-field" descends.'}
 
     if "columns" in takes:
         properties["columns"] = _NAMES | {"description": "Only these fields."}
 
     if "with" in takes and shown.relations:
-        properties["with"] = _choice(shown.relations, "Related records to add.")
+        properties["with"] = _choice(shown.relations, "Relations to add.")
 
     if "cursor" in takes:
         properties |= _paging(shown)
@@ -158,19 +216,31 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
 
 
 def _where(shown: ToolView, verb: str) -> dict[str, Any]:
-    if verb == "count" and "list" in shown.verbs:
+    if verb != "list" and "list" in shown.verbs:
         listing = tool_name(shown.entity.name, "list")
         return {"type": "object", "description": f"As in {listing}."}
 
     arrays = any(ARRAY_TESTS[0] in f.operators for f in shown.readable.values())
     operators = " ".join(o for o in OPERATORS if arrays or o not in ARRAY_TESTS)
-    return {
-        "type": "object",
-        "description": (
-            "{field: value} or {field: {operator: value}}; all must hold. Group with"
-            f" OR: [{{..}}] and NOT: {{..}}. Operators: {operators}."
-        ),
-    }
+    text = (
+        "{field: value} or {field: {op: value}}; all must hold. OR: [{..}], NOT: {..}."
+        f" Ops: {operators}."
+    )
+    many = {shown.released.exposure.relations[name].many for name in shown.paths}
+
+    if False in many:
+        text += " A field may be rel.field."
+
+    if True in many:
+        text += " {rel: {some|none|every: {..}}}"
+
+    return {"type": "object", "description": text}
+
+
+def _search(shown: ToolView) -> dict[str, Any]:
+    names = [name for name in shown.entity.declared.search if name in shown.readable]
+    text = f"Words to find in {', '.join(names)}, ignoring case and accents."
+    return {"search": {"type": "string", "description": text}} if names else {}
 
 
 def _paging(shown: ToolView) -> dict[str, Any]:
@@ -185,7 +255,7 @@ def _paging(shown: ToolView) -> dict[str, Any]:
         "offset": {"type": "integer", "minimum": 0, "maximum": MAX_OFFSET},
         "cursor": {
             "type": "string",
-            "description": "The last nextCursor; keep where and sort the same.",
+            "description": "The last nextCursor; keep other arguments.",
         },
     }
 

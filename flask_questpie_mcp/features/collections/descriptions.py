@@ -21,14 +21,16 @@ def describe_entity(
     usable = {verb for verb, access in released.access.items() if access.allows(ctx)}
     writable = view.writable() if usable & {"create", "update"} else {}
     queried = bool(usable & {"list", "count"})
+    references = view.references()
     return without_none(
         name=name,
         description=about(released),
         key=[field.name for field in entity.key] if kind == "collections" else None,
         fields={
-            each: _field(field, each in writable, queried)
+            each: _field(field, each in writable, queried, references.get(each))
             for each, field in view.readable.items()
         },
+        search=[f.name for f in view.searchable() if queried] or None,
         relations={
             each: {"collection": target.entity.name, "many": relation.many}
             for each, (relation, target) in view.relations().items()
@@ -36,10 +38,13 @@ def describe_entity(
     )
 
 
-def _field(field: Field, writable: bool, queried: bool) -> dict[str, Any]:
+def _field(
+    field: Field, writable: bool, queried: bool, references: str | None
+) -> dict[str, Any]:
     return without_none(
         type=field.kind.name,
         description=field.description,
+        references=references,
         schema=field.json_schema,
         nullable=field.nullable,
         writable=writable,

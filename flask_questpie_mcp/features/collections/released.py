@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
-from ...auth.rules import Access
+from ...auth.rules import Access, holds, passes
 from ...context import Context, notes_of
 from ...data.entities import Entity
 from ...data.read_budget import max_read_bytes
 from ...data.registry import Registry
 from ...data.row_rules import verdict
-from ...data.visibility import Exposure, View
+from ...data.visibility import Exposure, Need, Reach, View
 from ...errors import ConfigurationError, suggest
 from ...policy import Rule, Scopes, WorkloadPolicy
 from ...release import COLLECTION_OPERATIONS, Entry
@@ -41,6 +41,11 @@ class Releases:
 
     def view(self, released: Released, verb: str, ctx: Context) -> View:
         reach = partial(self._reach, released.entry.workload.get(verb))
+
+        # A path shows which rows are related, as 'with' does, and 'count' has none.
+        if verb == "count" and released.exposure.relations:
+            return View(released.exposure, ctx, partial(_via, released, reach))
+
         return View(released.exposure, ctx, reach)
 
     def admitted_view(self, released: Released, verb: str, ctx: Context) -> View:
@@ -81,6 +86,13 @@ class Releases:
                 return released.exposure
 
         return None
+
+
+def _via(
+    near: Released, reach: Reach, entity: Entity, need: Need, ctx: Context
+) -> Exposure | None:
+    """Reach a collection only for a caller who may also read the near records."""
+    return reach(near.exposure.entity, "get", ctx) and reach(entity, need, ctx)
 
 
 def release(entity: Entity, entry: Entry, settings: Settings) -> Released:
@@ -156,7 +168,28 @@ def _access(entity: Entity, entry: Entry, verb: str) -> Access:
     declared = entity.declared.access[action]
     rule: Rule = declared if isinstance(declared, bool) else _SomeRows(entity, action)
     default = Scopes.default(f"{entity.declared.kind}:{entity.name}:{scope}")
-    return Access(rule, entry.scopes.get(verb, default), entry.operations[verb])
+    access = Access(rule, entry.scopes.get(verb, default), entry.operations[verb])
+    return _with_list(access, entity, entry) if verb == "aggregate" else access
+
+
+def _with_list(own: Access, entity: Entity, entry: Entry) -> Access:
+    """Grouping by the key shows rows, so it is only for callers who may list them."""
+    if "list" not in entry.operations:
+        return replace(own, release_rule=False)
+
+    listing = _access(entity, entry, "list")
+    covered = _covers(entry.workload.get("aggregate"), entry.workload.get("list"))
+
+    def release_rule(ctx: Context) -> bool:
+        return (
+            (covered or ctx.transport != "workload")
+            # A scope that the tool needs itself is asked for, and doesn't hide it.
+            and (listing.scopes == own.scopes or holds(listing.scopes, ctx))
+            and passes(listing.release_rule, ctx)
+            and passes(own.release_rule, ctx)
+        )
+
+    return replace(own, release_rule=release_rule)
 
 
 def _covers(granted: WorkloadPolicy | None, needed: WorkloadPolicy | None) -> bool:
