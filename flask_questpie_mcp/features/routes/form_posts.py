@@ -13,6 +13,8 @@ from ...errors import ConfigurationError, ToolError
 from ...schema.coercion import Path, Problems
 from ...schema.problems import input_error
 from ...schema.wtforms import WTFormsAdapter
+from ...schema.wtforms.page import with_page
+from ...schema.wtforms.shown import ShownForm
 from ...schema.wtforms.submission import Submission
 from .declarations import RouteOptions
 from .dispatch import Dispatcher
@@ -61,9 +63,8 @@ class FormPoster:
         shown, prefix = None, self._prefix
 
         if self._prefill:
-            watch, page = self._get(sent, ctx)
-            shown, prefix = watch.shown, watch.prefix
-            sent = replace(sent, cookies=watch.cookies)
+            shown, cookies = self._get(sent, ctx)
+            sent, prefix = replace(sent, cookies=cookies), shown.prefix
 
         submission = Submission(
             self.adapter.group,
@@ -87,7 +88,10 @@ class FormPoster:
 
         return response
 
-    def _get(self, sent: RouteRequest, ctx: Context) -> tuple[FormWatch, RouteResponse]:
+    def _get(
+        self, sent: RouteRequest, ctx: Context
+    ) -> tuple[ShownForm, dict[str, str]]:
+        """Return the form as the view shows it, and the cookies that it set."""
         watch = FormWatch(self._name, self.adapter, self._prefix, is_prefill=True)
         rule = self._get_rule or sent.rule
         get = replace(sent, method="GET", rule=rule, max_file_bytes=None)
@@ -95,7 +99,9 @@ class FormPoster:
         raise_for_status(page)
 
         if page.status_code == 200 and watch.shown is not None:
-            return watch, page
+            charset = page.mimetype_params.get("charset", "utf-8")
+            html = "" if page.is_json else page.get_data().decode(charset, "replace")
+            return with_page(watch.shown, html), watch.cookies
 
         if page.status_code < 300:
             warn_of_missing_form(self._name, ctx)

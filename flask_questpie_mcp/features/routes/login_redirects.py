@@ -11,7 +11,9 @@ from werkzeug.exceptions import HTTPException
 from ...auth.login import manager_of
 
 #: Common endings of a login view's endpoint or path, for apps without Flask-Login.
-_USUAL_NAMES = frozenset({"login", "log_in", "log-in", "signin", "sign_in", "sign-in"})
+_USUAL_NAMES = frozenset(
+    {"login", "log_in", "log-in", "signin", "sign_in", "sign-in", "authenticate"}
+)
 
 
 def on_refusal(app: Flask, receiver: Callable[..., object]) -> None:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from flask import current_app, has_app_context
 
 from ...errors import ConfigurationError
+from ...subrequest import call_in_context
 from ..adapter import Adapter
 from ..coercion import Problem
 from ..nodes import Direction, Labels, Node
 from ..problems import input_error
-from .controls import is_multiple, read_class
+from .controls import Group, is_multiple, read_class
 from .export import describe_group
 from .shown import form_errors
 from .submission import Submission
+
+T = TypeVar("T")
 
 #: The kinds of field whose JSON type has no empty value.
 _CLEARABLE = {
@@ -28,8 +33,12 @@ class WTFormsAdapter(Adapter):
     def __init__(self, form_class: Any, where: str, prefilled: bool = False) -> None:
         super().__init__(where)
         self.form_class = form_class
-        self.group = read_class(form_class, where)
         self._prefilled = prefilled
+        self.group, self._node = _in_blank_request(self._read)
+
+    def _read(self) -> tuple[Group, Node]:
+        group = read_class(self.form_class, self.where)
+        return group, describe_group(group, self._prefilled)
 
     def describe(self, direction: Direction) -> Node:
         if direction == "dump":
@@ -38,7 +47,7 @@ class WTFormsAdapter(Adapter):
                 " marshmallow schema."
             )
 
-        return describe_group(self.group, self._prefilled)
+        return self._node
 
     def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
         """Check names and types. The validators need the form that the view builds."""
@@ -67,3 +76,14 @@ class WTFormsAdapter(Adapter):
             and each.field.flags.optional
             and not is_multiple(each.field)
         ]
+
+
+def _in_blank_request(function: Callable[[], T]) -> T:
+    """Translating a label needs a request, but no caller should choose the language."""
+    if not has_app_context():
+        return function()
+
+    request_context = current_app.test_request_context()
+    return call_in_context(
+        current_app.app_context(), lambda: call_in_context(request_context, function)
+    )

@@ -18,7 +18,8 @@ from wtforms.form import BaseForm
 from wtforms.meta import DefaultMeta
 
 from ...compat import list_separator
-from ...errors import ConfigurationError
+from ...errors import ConfigurationError, logger
+from ..values import plain_text
 
 #: The first match decides, so subclasses come before their bases.
 _KINDS: tuple[tuple[Any, str], ...] = (
@@ -150,10 +151,19 @@ def is_multiple(field: Any) -> bool:
     )
 
 
+def label_text(text: object) -> str:
+    """Return a label, or nothing if its translation needs what the app's hooks set."""
+    try:
+        return plain_text(text or "").strip()
+    except Exception:
+        logger.debug("A form's label could not be translated.", exc_info=True)
+        return ""
+
+
 def choices_of(field: Any) -> Iterator[tuple[str, str, bool]]:
     """Yield each choice as it is rendered: its value, label and whether selected."""
     for value, label, selected, *_ in field.iter_choices():
-        yield f"{value!s}", f"{label!s}", bool(selected)
+        yield f"{value!s}", label_text(label) or f"{value!s}", bool(selected)
 
 
 def _static_choices(field: Any) -> dict[str, str]:

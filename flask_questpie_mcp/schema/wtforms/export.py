@@ -13,8 +13,7 @@ from wtforms import validators
 
 from ..nodes import Node, describe_labels, note
 from ..uploads import describe_upload
-from ..values import plain_text
-from .controls import Control, Group, input_type, is_multiple
+from .controls import Control, Group, input_type, is_multiple, label_text
 
 _SCALARS: dict[str, Node] = {
     "text": {"type": "string"},
@@ -38,10 +37,10 @@ def describe_group(group: Group, prefilled: bool) -> Node:
 
     for key, control in group.arguments.items():
         node = properties[key] = _describe(control, prefilled)
-        label = plain_text(control.field.label.text).strip()
+        label = label_text(control.field.label.text)
         texts = [
             "" if label.lower() == key.replace("_", " ").lower() else label,
-            plain_text(control.field.description or ""),
+            label_text(control.field.description),
             node.pop("description", ""),
         ]
 

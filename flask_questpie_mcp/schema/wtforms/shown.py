@@ -79,10 +79,10 @@ def _walk(parent: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _read_field(field: Any) -> ShownField:
-    kind = kind_of(field)
+    kind = "csrf" if _is_flask_csrf_token(field) else kind_of(field)
     choices = list(choices_of(field)) if kind == "choice" else []
 
-    if has_flag(field, "disabled") or _is_flask_csrf_token(field):
+    if has_flag(field, "disabled"):
         values = []
     elif kind == "choice":
         values = _selected(field, choices)
@@ -92,7 +92,7 @@ def _read_field(field: Any) -> ShownField:
         )
     elif kind == "password":
         values = [""]
-    elif kind in ("form", "list", "file", "button"):
+    elif kind in ("form", "list", "file", "button", "csrf"):
         values = []
     elif kind == "decimal" and isinstance(field.data, Decimal | float):
         # The field shows two places, and posting that would round the stored number.

@@ -11,7 +11,7 @@ from werkzeug.datastructures import MultiDict
 from ...errors import suggest
 from ..coercion import Path, Problems
 from ..problems import MAX_PROBLEMS
-from .controls import Control, Group, is_multiple
+from .controls import Control, Group, is_multiple, label_text
 from .shown import ShownField, ShownForm
 from .values import decimal_point, to_form_value
 
@@ -52,7 +52,7 @@ class Submission:
             name = prefix + button.field.name
 
             if shown is None or (name in self._shown and self._shown[name].editable):
-                self._values[name] = [str(button.field.label.text) or "y"]
+                self._values[name] = [label_text(button.field.label.text) or "y"]
 
     @property
     def data(self) -> MultiDict[str, Any]:

@@ -7,7 +7,7 @@ from decimal import Decimal
 
 import pytest
 import wtforms as w
-from flask import flash, redirect, request, session
+from flask import flash, g, redirect, request, session
 from flask_wtf import FlaskForm
 from markupsafe import Markup
 from wtforms import validators as v
@@ -278,6 +278,51 @@ def test_session_carries_over_to_the_post(site):
 
     serve(site, form, build)
     assert site.value()["messages"] == [{"category": "message", "text": "set"}]
+
+
+def test_values_that_the_template_wrote(site):
+    """The view never fills the form, so only the page knows the stored values."""
+    form = form_of(
+        q=w.StringField(),
+        body=w.TextAreaField(),
+        on=w.BooleanField(),
+        size=w.SelectField(choices=SIZES),
+        role=w.StringField(),
+        secret=w.PasswordField(),
+    )
+    html = """<form><input name=q value=search></form><form>
+        <input name=q value="a &amp; b"><textarea name=body>\n&lt;b&gt;\n</textarea>
+        <input type=checkbox name=on checked><input name=role value=user readonly>
+        <select name=size><option value=s><option value=l selected></select>
+        <input name=secret value=pw><input type=hidden name=next value=/n></form>"""
+
+    @site.app.route("/", methods=["GET", "POST"])
+    @site.mcp.expose(access=True, method="POST", form=form)
+    def view():
+        return dict(request.form) if form().validate_on_submit() else html
+
+    assert site.value() == dict(
+        q="a & b", body="<b>\n", on="on", size="l", role="user", secret="", next="/n"
+    )
+    assert site.error(role="admin")[1] == "role: This field can't be set here."
+
+
+@pytest.mark.parametrize(
+    ("language", "node"),
+    [
+        (lambda: session.get("language", "en"), {"description": "In en."}),
+        (lambda: g.user.language, {}),
+    ],
+)
+def test_label_that_is_translated(site, language, node):
+    label = type("Lazy", (), {"__str__": lambda self: f"In {language()}"})()
+    serve(site, form_of(x=w.StringField(label)))
+    assert site.schema()["properties"]["x"] == {"type": "string"} | node
+
+
+def test_redirect_to_authenticate(site):
+    site.route("/", "POST", form=FlaskForm)(lambda: redirect("/authenticate?next=/"))
+    assert site.error()[0] == "access_denied"
 
 
 def test_prefill_from_another_view_is_asked_for(site):
