@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from flask import Flask, current_app, has_app_context
+from sqlalchemy import MetaData
 
 from .cli import mcp as commands
 from .context import Context, Principal
@@ -17,6 +18,7 @@ from .server.pending_changes import PROMPTS, RESOURCES
 from .server.state import EXTENSION_KEY, State, state_of
 from .server.view_context import error_response, view_context
 from .subrequest import init_subrequests
+from .tables.definitions import metadata
 from .transports.http import MCPMiddleware
 
 if TYPE_CHECKING:
@@ -56,8 +58,16 @@ class QuestpieMCP(Declarer):
         app.cli.add_command(commands)
         self._states.add(state)
 
+        if state.settings.tables:
+            state.tables.enable()
+
         if ToolError not in app.error_handler_spec[None][None]:
             app.register_error_handler(ToolError, error_response)
+
+    @property
+    def metadata(self) -> MetaData:
+        """The extension's tables, for Alembic's ``target_metadata``."""
+        return metadata
 
     def context(self) -> Context:
         """The ``ctx`` of the current request, so that a view can share the rules."""

@@ -28,6 +28,7 @@ BUDGETS = {
     "max_page_size": (100, 100_000),
     "max_streams": (100, 100_000),
     "max_streams_per_principal": (4, 100_000),
+    "audit_days": (90, 36_500),
 }
 
 #: The most that one message may take, on any transport.
@@ -36,6 +37,8 @@ MAX_MESSAGE_BYTES = 2 << 20
 SET_IT_SOONER = (
     "Set it before 'QuestpieMCP(app)' or 'mcp.init_app(app)', which reads it."
 )
+
+_TABLE_FEATURES = ("MCP_TABLES", "MCP_AUDIT")
 
 LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
 
@@ -60,6 +63,10 @@ class Settings:
     oauth_audience: tuple[str, ...]
     storage_uri: str | None
     rate_limit: str | None
+    #: Whether MCP_TABLES is set, or any feature that needs the tables is on.
+    tables: bool
+    audit: bool
+    audit_days: int
     max_input_bytes: int
     max_input_depth: int
     max_output_depth: int
@@ -109,6 +116,8 @@ class Settings:
             oauth_audience=_audience(config.get("MCP_OAUTH_AUDIENCE") or public_url),
             storage_uri=_text(config, "MCP_STORAGE_URI"),
             rate_limit=_text(config, "MCP_RATE_LIMIT"),
+            tables=any(_flag(config, key) for key in _TABLE_FEATURES),
+            audit=_flag(config, "MCP_AUDIT"),
             release=release,
             warnings=(*_misspelt_keys(config), *release.warnings),
             **_budgets(config),

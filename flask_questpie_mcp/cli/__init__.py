@@ -17,10 +17,13 @@ import click
 
 #: Each command's name, and the first line of its help for ``flask mcp --help``.
 COMMANDS = {
+    "audit": "List the recorded calls that may have changed data.",
     "call": "Call a tool and print its result.",
     "check": "Check the setup and show the effective limits.",
     "config": "Print a client's settings for this server.",
     "doctor": "Connect to a running server and diagnose problems.",
+    "init-db": "Create the extension's tables, where they don't exist.",
+    "prune": "Delete expired rows from the extension's tables.",
     "rules": "Show each row rule's SQL for a caller, and how many rows it admits.",
     "scaffold": "Print declarations for the app's models, ready to paste.",
     "scopes": "List the OAuth scopes and what each one allows.",

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from urllib.parse import urlsplit
 
+from sqlalchemy.exc import SQLAlchemyError
+
 from ..auth.oauth_discovery import metadata_paths
 from ..context import Context
 from ..errors import ConfigurationError, logger
 from ..server.state import State
+from ..tables.storage import CREATE_TABLES
 from ..transports.inprocess import Authority, LocalClient, base_url
 from ._check_static import Check
-from ._output import Finding
+from ._output import Finding, describe_error
 from ._requests import SKIP_HOOK_FIX, RequestFailed, RequestIntercepted, run_in_context
 
 
@@ -83,6 +86,22 @@ def database(state: State) -> Iterator[Finding]:
         yield Finding("error", "database", str(error))
 
 
+def tables(state: State) -> Iterator[Finding]:
+    if not state.tables.enabled:
+        return
+
+    try:
+        with state.app.app_context():
+            missing = state.tables.missing()
+    except (ConfigurationError, SQLAlchemyError) as error:
+        text = f"The extension's tables can't be reached. {describe_error(error)}"
+        yield Finding("error", "tables", text)
+    else:
+        if missing:
+            text = f"The database lacks {', '.join(missing)}."
+            yield Finding("error", "tables", text, CREATE_TABLES)
+
+
 def _intercepted(response: RequestIntercepted, state: State) -> Finding:
     if response.location is None:
         # Only a warning: the hook may accept tokens and rightly refuse other callers.
@@ -105,4 +124,4 @@ def _intercepted(response: RequestIntercepted, state: State) -> Finding:
     return Finding("error", "hook", message, fix)
 
 
-REQUEST_CHECKS: Sequence[Check] = (anonymous_request, oauth_metadata, database)
+REQUEST_CHECKS: Sequence[Check] = (anonymous_request, oauth_metadata, database, tables)

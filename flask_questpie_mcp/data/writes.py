@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import lazyload
 
+from ..context import peer_of
 from ..errors import ToolError
 from .app_faults import blaming_assign, blaming_columns, fetch_rows
 from .db.commit_callbacks import after_commit
@@ -60,7 +61,7 @@ def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
         if (row := lock_row(view, key, "delete", version)) is None:
             raise not_found(view.entity)
 
-        named = key_record(view.entity, _key_of(view, row))
+        identity = _key_of(view, row)
         _before_write(view, row, "delete")
         view.session.delete(row)
 
@@ -75,7 +76,7 @@ def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
 
         _after_commit(view, row, "delete")
 
-    return {"deleted": True, "id": named if len(named) > 1 else named.popitem()[1]}
+    return {"deleted": True, "id": _record_write(view, identity)}
 
 
 def read_version(view: View, given: Any) -> Any:
@@ -188,6 +189,7 @@ def _store(
         )
 
     _after_commit(view, row, action)
+    _record_write(view, identity)
     return key_record(entity, identity) | _read_back(view, key)
 
 
@@ -220,6 +222,14 @@ def _rule_admits(view: View, key: Sequence[Condition], action: str) -> bool:
 
 def _rule_as_column(view: View, action: str) -> sa.ColumnElement[int]:
     return sa.case((sa.and_(sa.true(), *view.conditions(action)), 1), else_=0)
+
+
+def _record_write(view: View, identity: Sequence[Any]) -> Any:
+    """Note a written row for the audit trail. Return its id as callers give it."""
+    key = key_record(view.entity, identity)
+    id = key if len(key) > 1 else key.popitem()[1]
+    peer_of(view.ctx).writes.append((view.entity.declared.name, id))
+    return id
 
 
 def _before_write(view: View, row: Any, operation: str) -> None:

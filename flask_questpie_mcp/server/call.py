@@ -112,6 +112,7 @@ class Call:
     #: Set once the caller is known, with the key that its limits are counted under.
     context: Context
     bucket: str
+    principal: Principal | None = None
     #: The lowest level that the client wants logged, or ``None`` for no logs.
     log_level: str | None = None
     outbox: Outbox | None = None
@@ -170,6 +171,10 @@ class Call:
             else Deadline(self.state.settings.timeout_ms / 1000)
         )
         self.answers = answers
+        #: Called with the call and its encoded result, last in its transaction.
+        self.before_commit: list[Callable[[Call, bytes], object]] = []
+        #: The collection and the key of each row that it wrote.
+        self.writes: list[tuple[str, Any]] = []
         #: Names the call in logs and diagnostics: never text that the caller chose.
         self.operation = self.method
         #: The authentication error to report after the hooks have run.

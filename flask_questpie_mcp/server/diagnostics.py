@@ -27,6 +27,8 @@ class Diagnostic:
     duration_ms: float
     outcome: Literal["ok", "error", "input_required"]
     code: str | None
+    principal_id: str | None = None
+    client_id: str | None = None
 
 
 Sink = Callable[[Diagnostic], object]
@@ -42,6 +44,8 @@ def report(call: Call, reply: Reply, seconds: float) -> None:
         seconds * 1000,
         reply.outcome,
         reply.code,
+        call.principal.id if call.principal else None,
+        call.principal.client_id if call.principal else None,
     )
 
     for sink in call.state.declared.sinks:

@@ -50,12 +50,12 @@ def public_error(
     return failure("internal")
 
 
-def is_not_found(error: Exception) -> bool:
-    """Whether a handler used ``abort(404)`` or the code ``not_found``."""
+def error_code(error: BaseException) -> str:
+    """Return the public code of an exception."""
     if isinstance(error, HTTPException):
-        return error.code == 404
+        return STATUS_CODES.get(error.code or 0, "internal")
 
-    return isinstance(error, ToolError) and error.code == "not_found"
+    return error.code if isinstance(error, ToolError) else "internal"
 
 
 def unknown(kind: str) -> RPCError:

@@ -157,6 +157,7 @@ def _auth_error_reply(call: Call, error: Exception) -> Reply:
 
 def _set_caller(call: Call, identity: Identity, request: Request) -> None:
     call.context = Context(identity, call, call.state)
+    call.principal = identity.principal
     call.bucket = call.client.bucket(identity.principal, request)
     call.runtime.callers.enter(call.context, request.environ)
 

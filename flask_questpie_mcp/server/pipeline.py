@@ -18,6 +18,7 @@ from ..features.budgets import check_input
 from ..features.operation import Arguments, Operation, Result
 from ..protocol.rpc_errors import INVALID_PARAMS, RPCError
 from ..schema.values import decode_text
+from . import audit
 from .call import Call
 from .failures import Denied
 from .listings import open_operation
@@ -29,10 +30,20 @@ T = TypeVar("T")
 
 def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
     """Take a call from the access check to the commit. Return the encoded result."""
-    settings = call.state.settings
     call.operation = operation.name
     check_access(call, operation)
     acquire_caller_permit(call)
+
+    if not call.state.settings.audit or call.tool is None or operation.read_only:
+        return _execute(call, operation, given)
+
+    with audit.record_failure(call):
+        call.before_commit.append(audit.record_success)
+        return _execute(call, operation, given)
+
+
+def _execute(call: Call, operation: Operation, given: Any) -> bytes:
+    settings = call.state.settings
     arguments = _read_arguments(call, operation, given)
 
     with Transaction(call.state.database, call.signal, operation.read_only) as work:
@@ -41,6 +52,10 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
         value = call.client.invoke(call, operation.handler, loaded)
         encoded = call.encode(operation.render(value, settings))
         operation.measure(encoded, settings)
+
+        for function in call.before_commit:
+            function(call, encoded)
+
         work.commit()
 
     call.succeeded = True

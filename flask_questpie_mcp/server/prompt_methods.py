@@ -10,7 +10,7 @@ from ..features.operation import Operation
 from ..protocol.replies import Reply
 from ..protocol.rpc_errors import INVALID_PARAMS, RPCError
 from .call import Call
-from .failures import Denied, is_not_found, scope_challenge, unknown
+from .failures import Denied, error_code, scope_challenge, unknown
 from .listings import provided_prompts
 from .pipeline import run_function, run_operation
 
@@ -28,7 +28,7 @@ def get_prompt(call: Call) -> Reply:
             if declared and operation is declared.operation:
                 challenge = scope_challenge(denied, call.context, call.state.settings)
         except Exception as error:
-            if not is_not_found(error):
+            if error_code(error) != "not_found":
                 raise
 
     raise challenge or unknown("prompt")

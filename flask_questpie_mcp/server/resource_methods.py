@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..features.resources import Resource
 from ..protocol.replies import Reply
 from .call import Call
-from .failures import Denied, is_not_found, scope_challenge, unknown_resource
+from .failures import Denied, error_code, scope_challenge, unknown_resource
 from .pipeline import run_operation
 
 
@@ -22,7 +22,7 @@ def read_resource(call: Call) -> Reply:
         except Denied as denied:
             challenge = challenge or scope_challenge(denied, call.context, settings)
         except Exception as error:
-            if not is_not_found(error):
+            if error_code(error) != "not_found":
                 raise
 
             break

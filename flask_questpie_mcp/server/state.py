@@ -24,6 +24,7 @@ from ..settings import SET_IT_SOONER, Settings
 from ..store import open_store
 from ..store.rates import parse_rates
 from ..subrequest import call_in_context
+from ..tables.storage import Tables
 from .fair_semaphore import FairSemaphore
 from .limits import Concurrency
 from .listings import build_listings
@@ -73,6 +74,7 @@ class State:
         self.declared = declared
         self.settings = Settings.from_config(app.config, app.name)
         self.database = Database(app, db_session)
+        self.tables = Tables(app, self.database)
         self.store = open_store(self.settings)
         self.rates = parse_rates(self.settings.rate_limit)
         self.flags = ToolFlags(self.store, declared.initial_flags)

@@ -47,6 +47,7 @@ class _ViewPeer:
         self.correlation_id = new_correlation_id()
         self.client_capabilities: Mapping[str, Any] = {}
         self.signal = Signal()
+        self.writes: list[tuple[str, Any]] = []
 
     def progress(self, done: float, total: float | None, message: str | None) -> None:
         pass

@@ -98,7 +98,7 @@ def test_abort(status, code):
 def test_crash(work, method, params, caplog):
     """A crash is told in fixed words, and its traceback is logged under the same id."""
     app, diagnostics = build(work)
-    wire = Wire(app, SECRET)
+    wire = Wire(app, f"ann|{SECRET}")
     reply = wire.send(method, params)
     [diagnostic], [record] = diagnostics, caplog.records
     assert public_error_code(reply) == diagnostic.code == "internal"

@@ -10,7 +10,6 @@ from datetime import datetime, time
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.dialects import mysql
 
 from ..fields import Field
 from ..kinds import base_type
@@ -80,6 +79,8 @@ def matches(
 
     # MariaDB's usual collations ignore case, and accents with it.
     if dialect.name in MYSQL:
+        from sqlalchemy.dialects import mysql
+
         text = sa.cast(text, mysql.CHAR(charset="utf8mb4")).collate("utf8mb4_bin")
     elif dialect.name == "postgresql":
         text = sa.cast(text, sa.Text)  # What is text elsewhere may be a UUID here.

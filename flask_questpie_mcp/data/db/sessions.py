@@ -97,6 +97,27 @@ class Database:
             logger.debug("The database of %s is unknown.", model, exc_info=True)
             return None
 
+    def default_engine(self) -> Engine | None:
+        """Return the engine of models with no bind key, if the app has a database."""
+        maker = self._maker if self._scoped is None else self._scoped.session_factory
+
+        if maker is None and "sqlalchemy" not in self._extensions:
+            return None
+
+        bind = getattr(maker, "kw", {}).get("bind")
+
+        if bind is None and (db := self._extensions.get("sqlalchemy")) is not None:
+            bind = db.engines.get(None) or db.engines.get("default")
+
+        if bind is None:
+            raise ConfigurationError(
+                "The extension's tables need a default engine. Set"
+                " SQLALCHEMY_DATABASE_URI, or give the sessionmaker a 'bind'."
+            )
+
+        engine: Engine = bind.engine
+        return engine
+
     def pool_capacity(self) -> int | None:
         """Return the connection limit of the smallest pool, if any pool has one."""
         return min(filter(None, map(_capacity, self.engines())), default=None)

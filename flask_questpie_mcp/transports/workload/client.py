@@ -122,6 +122,7 @@ class WorkloadClient(InProcessClient):
             if _error_code(outcome) not in (None, "access_denied"):
                 return outcome
 
+        call.principal = None  # Each tool may have had another.
         encoded = call.encode(tool_list(definitions))
         check_catalog_size(encoded, self.state.settings)
         return call.reply(encoded)

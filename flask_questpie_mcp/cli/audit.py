@@ -1,0 +1,46 @@
+"""``flask mcp audit``."""
+
+from __future__ import annotations
+
+import click
+import msgspec
+
+from ..tables.audit_records import AuditRecord, read_audit
+from ._options import json_option, load_state
+from ._output import echo_err, format_json, format_table, result_writer
+
+_HEADINGS = ("TIME", "USER", "CLIENT", "TOOL", "OUTCOME", "CORRELATION ID", "WROTE")
+
+
+@click.command()
+@click.option("--user", metavar="ID", help="List only this principal's calls.")
+@json_option
+def audit(user: str | None, as_json: bool) -> None:
+    """List the recorded calls that may have changed data."""
+    with result_writer() as write:
+        state = load_state()
+
+        with state.app.app_context():
+            records = read_audit(state.tables, user)
+
+        if as_json:
+            write(format_json(msgspec.to_builtins(records)))
+        elif records:
+            write(format_table([_HEADINGS, *map(_row, records)]))
+        else:
+            hint = "" if state.settings.audit else " Set MCP_AUDIT = True to keep them."
+            echo_err(f"There are no records.{hint}")
+
+
+def _row(record: AuditRecord) -> list[str]:
+    cells = (
+        f"{record.time:%Y-%m-%d %H:%M:%S}Z",
+        record.principal_id or "-",
+        record.client_id or "-",
+        record.tool,
+        record.outcome + " (may have committed)" * record.may_have_committed,
+        record.correlation_id,
+        "; ".join(f"{name} {keys}" for name, keys in record.writes.items()),
+    )
+    # Ids come from outside, and must not move the terminal's cursor.
+    return [cell if cell.isprintable() else ascii(cell) for cell in cells]

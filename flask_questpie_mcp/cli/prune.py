@@ -1,0 +1,24 @@
+"""``flask mcp prune``."""
+
+from __future__ import annotations
+
+import click
+
+from ..tables.definitions import metadata
+from ._options import load_state
+from ._output import format_table, result_writer
+
+
+@click.command()
+def prune() -> None:
+    """Delete expired rows from the extension's tables."""
+    with result_writer() as write:
+        state = load_state()
+
+        with state.app.app_context():
+            rows = [
+                (name, str(state.tables.prune(table)))
+                for name, table in metadata.tables.items()
+            ]
+
+        write(format_table([("TABLE", "DELETED"), *rows]))

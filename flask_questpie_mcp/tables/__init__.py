@@ -1,0 +1,1 @@
+"""The extension's own tables, which live in the app's database."""

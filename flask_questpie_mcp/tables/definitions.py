@@ -1,0 +1,64 @@
+"""Every ``mcp_*`` table.
+
+These definitions are copied into apps' migrations, so they use only SQLAlchemy's own
+types, name every index and have no foreign keys. Times are Unix milliseconds. MySQL
+ignores case in text, so anything from outside is looked up by its :func:`digest`.
+"""
+
+from __future__ import annotations
+
+import time
+from datetime import datetime, timezone
+from hashlib import sha256
+
+import sqlalchemy as sa
+from sqlalchemy.schema import SchemaItem
+
+#: The format of the rows that this release writes.
+VERSION = 1
+DAY = 86_400_000
+
+metadata = sa.MetaData()
+
+
+def digest(text: str) -> str:
+    """Return a fixed-length key for a token, a principal's id or other outside text."""
+    return sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def now() -> int:
+    return int(time.time() * 1000)
+
+
+def as_datetime(milliseconds: int) -> datetime:
+    return datetime.fromtimestamp(milliseconds / 1000, timezone.utc)
+
+
+def _table(name: str, *items: SchemaItem) -> sa.Table:
+    """Define a table. Its rows are pruned after ``expires_at``, unless that is NULL."""
+    return sa.Table(
+        name,
+        metadata,
+        sa.Column("id", sa.String(64), primary_key=True),
+        sa.Column("version", sa.SmallInteger, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Column("expires_at", sa.BigInteger),
+        *items,
+        sa.Index(f"ix_{name}_expires_at", "expires_at"),
+    )
+
+
+audit = _table(
+    "mcp_audit",
+    sa.Column("principal_key", sa.String(64)),
+    sa.Column("principal_id", sa.Text),
+    sa.Column("client_id", sa.Text),
+    sa.Column("tool", sa.String(128), nullable=False),
+    # "ok", "input_required" or a public error code.
+    sa.Column("outcome", sa.String(32), nullable=False),
+    sa.Column("may_have_committed", sa.Boolean, nullable=False),
+    sa.Column("correlation_id", sa.String(32), nullable=False),
+    # Each collection's name, with the keys of the rows that were written.
+    sa.Column("writes", sa.JSON, nullable=False),
+    sa.Index("ix_mcp_audit_principal", "principal_key", "created_at"),
+)

@@ -1,0 +1,157 @@
+"""Where one app's ``mcp_*`` tables are, and how to connect to them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+import sqlalchemy as sa
+from flask import Flask, appcontext_pushed
+
+from ..concurrency import PerProcess
+from ..data.db.sessions import Database
+from ..errors import ConfigurationError
+from .definitions import VERSION, metadata, now
+
+CREATE_TABLES = "Run 'flask db migrate' and 'flask db upgrade', or 'flask mcp init-db'."
+
+_PRUNE_SECONDS = 60
+_PRUNE_ROWS = 500
+
+
+class Tables:
+    """Apart from :meth:`enable`, every method needs an app context."""
+
+    enabled = False
+
+    def __init__(self, app: Flask, database: Database) -> None:
+        self._app = app
+        self._database = database
+        self._file = Path(app.instance_path, "mcp.sqlite")
+        self._file_engine = PerProcess(self._create_file_engine)
+        self._found: set[tuple[sa.Engine, sa.Table]] = set()
+        self._prune_at: dict[sa.Table, float] = {}
+
+    def enable(self) -> None:
+        """Add the tables to Flask-SQLAlchemy's metadata, now or once it is set up."""
+        self.enabled = True
+
+        if "sqlalchemy" in self._app.extensions:
+            self._join_metadata(self._app)
+        else:  # 'create_all' and 'flask db' both push an app context first.
+            appcontext_pushed.connect(self._join_metadata, self._app)
+
+    @property
+    def engine(self) -> sa.Engine:
+        """The app's default engine, or else one for a file in its instance folder."""
+        return self._database.default_engine() or self._file_engine.get()
+
+    @contextmanager
+    def begin(self, *tables: sa.Table) -> Iterator[sa.Connection]:
+        """Use these tables in a transaction of their own.
+
+        Don't hold the session's connection meanwhile. Requests that each wait for a
+        second connection can drain the pool, and SQLite has only one writer.
+        """
+        with self.engine.begin() as connection:
+            self._require(connection, tables)
+            yield connection
+
+    def join_session(self, *tables: sa.Table) -> sa.Connection | None:
+        """Return the session's connection, so that rows commit with the current call.
+
+        Return ``None`` if the app has no database.
+        """
+        if (engine := self._database.default_engine()) is None:
+            return None
+
+        connection = self._database.session().connection({"bind": engine})
+        self._require(connection, tables)
+        return connection
+
+    def insert(self, connection: sa.Connection, table: sa.Table, **values: Any) -> None:
+        """Add a row. Now and then this also deletes the table's expired rows."""
+        if monotonic() >= self._prune_at.get(table, 0):
+            self._prune_at[table] = monotonic() + _PRUNE_SECONDS
+
+            if _delete_expired(connection, table) == _PRUNE_ROWS:
+                self._prune_at[table] = 0
+
+        row = {"version": VERSION, "created_at": now(), **values}
+        connection.execute(table.insert(), row)
+
+    def missing(self) -> list[str]:
+        """Return the names of the tables that the database lacks."""
+        with self.engine.connect() as connection:
+            inspector = sa.inspect(connection)
+            return [name for name in metadata.tables if not inspector.has_table(name)]
+
+    def prune(self, table: sa.Table) -> int:
+        """Delete all of a table's expired rows, and return how many there were."""
+        total, count = 0, _PRUNE_ROWS
+
+        while count == _PRUNE_ROWS:
+            with self.begin(table) as connection:
+                total += (count := _delete_expired(connection, table))
+
+        return total
+
+    def _join_metadata(self, app: Flask, **extra: Any) -> None:
+        if (db := app.extensions.get("sqlalchemy")) is None:
+            return
+
+        appcontext_pushed.disconnect(self._join_metadata)
+
+        # Flask-SQLAlchemy-Lite has no metadata.
+        if (target := getattr(db, "metadata", None)) is None:
+            return
+
+        # Our statements name no schema, so the copies must not take the app's.
+        schema, target.schema = target.schema, None
+
+        for table in metadata.tables.values():
+            if table.name not in target.tables:
+                table.to_metadata(target)
+
+        target.schema = schema
+
+    def _create_file_engine(self) -> sa.Engine:
+        url = sa.URL.create("sqlite", database=str(self._file))
+        engine = sa.create_engine(url, poolclass=sa.NullPool)
+        self._file.parent.mkdir(parents=True, exist_ok=True)
+        self._file.touch(0o600)
+
+        # The write lock keeps workers that start together from creating a table twice.
+        with engine.begin() as connection:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            metadata.create_all(connection)
+
+        return engine
+
+    def _require(self, connection: sa.Connection, tables: tuple[sa.Table, ...]) -> None:
+        for table in tables:
+            if (key := (connection.engine, table)) in self._found:
+                continue
+
+            if not sa.inspect(connection).has_table(table.name):
+                raise ConfigurationError(
+                    f"The table {table.name!r} does not exist. {CREATE_TABLES}"
+                )
+
+            self._found.add(key)
+
+
+def _delete_expired(connection: sa.Connection, table: sa.Table) -> int:
+    expired = sa.select(table.c.id).where(table.c.expires_at < now())
+    ids = connection.scalars(expired.limit(_PRUNE_ROWS)).all()
+
+    if ids:
+        # Locked by key, so that MySQL locks no gap, and never waited for.
+        locking = expired.where(table.c.id.in_(ids)).with_for_update(skip_locked=True)
+        ids = connection.scalars(locking).all()
+        connection.execute(table.delete().where(table.c.id.in_(ids)))
+
+    return len(ids)

@@ -1,0 +1,140 @@
+import time
+
+import pytest
+import sqlalchemy as sa
+from flask import Flask
+from flask_sqlalchemy import SQLAlchemy
+from sqlalchemy.orm import sessionmaker
+
+from flask_questpie_mcp import Principal, QuestpieMCP, public_error_code
+from tests.cli.running import forked, invoke, only
+
+pytestmark = pytest.mark.usefixtures("dispose_engines")
+
+
+def make_app(tmp_path, url=None, **config):
+    app = Flask(__name__, instance_path=str(tmp_path / "instance"))
+    app.config.update(
+        SQLALCHEMY_DATABASE_URI=url or f"sqlite:///{tmp_path}/a", **config
+    )
+    return app
+
+
+def caller(app, mcp):
+    mcp.tool("touch", access=True, scopes=False)(lambda args, ctx: {})
+    return lambda: mcp.test_client(app, Principal("1")).call_tool("touch")
+
+
+def table_names(app, db):
+    with app.app_context():
+        db.create_all()
+        return set(sa.inspect(db.engine).get_table_names())
+
+
+def test_no_tables_by_default(tmp_path):
+    app = make_app(tmp_path)
+    db = SQLAlchemy(app)
+    assert not caller(app, QuestpieMCP(app))().is_error
+    assert table_names(app, db) == set()
+
+
+@pytest.mark.parametrize("key", ["MCP_TABLES", "MCP_AUDIT"])
+@pytest.mark.parametrize("database_first", [True, False])
+def test_create_all(tmp_path, key, database_first):
+    app = make_app(tmp_path, **{key: True})
+    db, mcp = SQLAlchemy(), QuestpieMCP()
+
+    for extension in (db, mcp) if database_first else (mcp, db):
+        extension.init_app(app)
+
+    assert table_names(app, db) == set(mcp.metadata.tables) >= {"mcp_audit"}
+
+
+def test_metadata_shared_by_apps_and_with_a_schema(tmp_path):
+    db = SQLAlchemy(metadata=sa.MetaData(schema="shop"))
+
+    for _ in range(2):
+        app = make_app(tmp_path, MCP_AUDIT=True)
+        db.init_app(app)
+        call = caller(app, QuestpieMCP(app))
+
+    assert "mcp_audit" in table_names(app, db)
+    assert not call().is_error
+
+
+APP = """
+import sqlalchemy as sa
+from flask import Flask
+from flask_migrate import Migrate
+from flask_sqlalchemy import SQLAlchemy
+from flask_questpie_mcp import QuestpieMCP
+
+app = Flask(__name__)
+app.config.update(SQLALCHEMY_DATABASE_URI={url!r}, MCP_TABLES=True)
+db = SQLAlchemy(app)
+Migrate(app, db)
+QuestpieMCP(app)
+"""
+
+
+def test_flask_migrate(database_url, tmp_path):
+    """The migration imports nothing of ours, and leaves nothing more to migrate."""
+    (tmp_path / "app.py").write_text(APP.format(url=database_url))
+
+    for command in ("init", "migrate", "upgrade", "check"):
+        ran = forked(tmp_path, "db", command)
+        assert ran.code == 0, ran.err
+
+    (migration,) = tmp_path.glob("migrations/versions/*.py")
+    assert "questpie" not in migration.read_text()
+    assert forked(tmp_path, "mcp", "init-db").out == "The tables exist.\n"
+
+
+def test_missing_table_names_the_command(database_url, tmp_path, caplog):
+    app = make_app(tmp_path, MCP_AUDIT=True)
+    sessions = sessionmaker(sa.create_engine(database_url))
+    call = caller(app, QuestpieMCP(app, db_session=sessions))
+    assert public_error_code(call()) == "internal"
+    assert "flask mcp init-db" in caplog.text
+    finding = only(invoke(app, "check", "--json").json["findings"], "tables")
+    assert "mcp_audit" in finding["message"]
+
+    assert "mcp_audit" in invoke(app, "init-db").out
+    assert not call().is_error
+    findings = invoke(app, "check", "--json").json["findings"]
+    assert "tables" not in [finding["check"] for finding in findings]
+
+
+def test_no_database(tmp_path):
+    app = make_app(tmp_path, MCP_AUDIT=True)
+    call, file = caller(app, QuestpieMCP(app)), tmp_path / "instance/mcp.sqlite"
+    assert not file.exists()
+    assert not call().is_error
+    assert file.stat().st_mode & 0o077 == 0
+    assert len(invoke(app, "audit", "--json").json) == 1
+
+
+def test_expired_rows_go(database_url, tmp_path, monkeypatch):
+    def deploy():
+        app = make_app(tmp_path, database_url, MCP_AUDIT=True, MCP_AUDIT_DAYS=1)
+        db = SQLAlchemy(app)
+        call = caller(app, QuestpieMCP(app))
+        table_names(app, db)
+        return app, call
+
+    def go_to_day(day):
+        monkeypatch.setattr(time, "time", lambda: today + day * 86_400)
+
+    today = time.time()
+    app, call = deploy()
+    call(), call()
+    go_to_day(1.1)
+    assert invoke(app, "audit", "--json").json == []
+    assert "mcp_audit 2" in invoke(app, "prune").rows
+
+    call()
+    go_to_day(2.2)
+    app, call = deploy()
+    call()
+    assert "mcp_audit 0" in invoke(app, "prune").rows
+    assert len(invoke(app, "audit", "--json").json) == 1
