@@ -43,6 +43,10 @@ class Declarations:
     loaders: Loaders = field(default_factory=Loaders)
     before_route: list[Callable[[Context], object]] = field(default_factory=list)
     sinks: list[Callable[[Any], object]] = field(default_factory=list)
+    #: By its id, what builds a ``ProtocolExtension`` from an app's state.
+    extensions: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
+    task_runner: Callable[[str], object] | None = None
+    needs_tables: bool = False
     #: What tool handles changed before there was an app. Every app starts from it.
     initial_flags: dict[str, str] = field(default_factory=dict)
     in_use: bool = False

@@ -39,15 +39,22 @@ class Declarer:
         scopes: ScopeSpec = _REQUIRED,
         input_schema: Any = None,
         output_schema: Any = None,
+        task: bool | Literal["required"] = False,
+        before_task: Callable[[Any, Context], object] | None = None,
         **options: Unpack[ToolOptions],
     ) -> Callable[[F], F]:
         """Release ``handler(args, ctx)`` as a tool.
 
         :param access: Who may use it: ``True``, ``False`` or a function of ``ctx``.
         :param scopes: What a token must hold: a scope, a list, or ``False`` for none.
+        :param task: Whether it may run in the background, or ``"required"`` if it must.
+        :param before_task: Called with ``(args, ctx)`` in the request, before a task is
+            stored. It can refuse the call, or ask the user first.
         """
         _require("tool", access=access, scopes=scopes)
         check_keys(options, ToolOptions.__annotations__, "'mcp.tool'")
+        is_task = task is not False or before_task is not None
+        task_timeout_ms = options.pop("timeout_ms", None) if is_task else None
 
         def decorator(handler: F) -> F:
             named = _name(name, handler)
@@ -59,7 +66,15 @@ class Declarer:
                 output_schema,
                 options,
             )
-            add_unique(self._open().tools, named, tool, "tools")
+
+            if is_task:
+                from .tasks.declarations import declare_task
+
+                declare_task(self._open(), tool, task, task_timeout_ms, before_task)
+                self._enable_tables()
+            else:
+                add_unique(self._open().tools, named, tool, "tools")
+
             return handler
 
         return decorator
@@ -233,6 +248,15 @@ class Declarer:
         """Register a function that receives a ``Diagnostic`` for each call."""
         self._declared.sinks.append(sink)
         return sink
+
+    def task_runner(self, function: F) -> F:
+        """Register ``function(task_id)``, which has a worker call ``run_task``."""
+        check_handler(function, "task_runner", "task_id")
+        self._declared.task_runner = function
+        return function
+
+    def _enable_tables(self) -> None:
+        self._declared.needs_tables = True
 
     def _open(self) -> Declarations:
         if self._declared.in_use:

@@ -58,7 +58,7 @@ class QuestpieMCP(Declarer):
         app.cli.add_command(commands)
         self._states.add(state)
 
-        if state.settings.tables:
+        if state.settings.tables or self._declared.needs_tables:
             state.tables.enable()
 
         if ToolError not in app.error_handler_spec[None][None]:
@@ -96,6 +96,13 @@ class QuestpieMCP(Declarer):
         for state in self._current_states():
             notify_subscribers(state, PROMPTS, b"")
 
+    def run_task(self, task_id: str) -> None:
+        """Run a queued task, in an app context. A second delivery does nothing."""
+        from .tasks.run import run_task
+        from .tasks.state import task_state_of
+
+        run_task(task_state_of(self._state_of(current_app)), task_id)
+
     def test_client(self, app: Flask, principal: Principal | None = None) -> TestClient:
         """A client for tests, which calls as ``principal``."""
         if not (isinstance(app, Flask) and isinstance(principal, Principal | None)):
@@ -119,6 +126,12 @@ class QuestpieMCP(Declarer):
         from .transports.workload.port import WorkloadServer
 
         return WorkloadServer(self._state_of(app), workload)
+
+    def _enable_tables(self) -> None:
+        super()._enable_tables()
+
+        for state in self._states:
+            state.tables.enable()
 
     def _state_of(self, app: Flask) -> State:
         state = state_of(app)

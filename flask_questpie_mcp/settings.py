@@ -29,6 +29,11 @@ BUDGETS = {
     "max_streams": (100, 100_000),
     "max_streams_per_principal": (4, 100_000),
     "audit_days": (90, 36_500),
+    "max_tasks_per_principal": (8, 10_000),
+    "max_task_workers": (8, 1_024),
+    "task_lease_ms": (30_000, 3_600_000),
+    "task_wait_ms": (3_600_000, 604_800_000),
+    "task_keep_ms": (86_400_000, 2_592_000_000),
 }
 
 #: The most that one message may take, on any transport.
@@ -67,6 +72,13 @@ class Settings:
     tables: bool
     audit: bool
     audit_days: int
+    task_tools: bool
+    max_tasks_per_principal: int
+    #: ``None`` unless set, since the default depends on the process limit.
+    max_task_workers: int | None
+    task_lease_ms: int
+    task_wait_ms: int
+    task_keep_ms: int
     max_input_bytes: int
     max_input_depth: int
     max_output_depth: int
@@ -118,6 +130,7 @@ class Settings:
             rate_limit=_text(config, "MCP_RATE_LIMIT"),
             tables=any(_flag(config, key) for key in _TABLE_FEATURES),
             audit=_flag(config, "MCP_AUDIT"),
+            task_tools=_flag(config, "MCP_TASK_TOOLS"),
             release=release,
             warnings=(*_misspelt_keys(config), *release.warnings),
             **_budgets(config),
@@ -174,7 +187,9 @@ def _budgets(config: Mapping[str, Any]) -> dict[str, Any]:
         if config.get(key) is not None:
             budgets[name] = check_budget(config[key], name, key)
         else:
-            derived = name.startswith(("max_concurrency", "max_streams"))
+            derived = name.startswith(
+                ("max_concurrency", "max_streams", "max_task_workers")
+            )
             budgets[name] = None if derived else default
 
     return budgets

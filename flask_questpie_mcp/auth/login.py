@@ -29,8 +29,11 @@ def logged_in_user() -> Any:
 
 def set_current_user(user: Any) -> None:
     """Make ``current_user`` this user, or anonymous, for the current request only."""
-    manager = manager_of(current_app)
+    if manager_of(current_app) is not None:
+        set_login_user(as_login_user(user))
 
-    if manager is not None:
-        is_user = hasattr(user, "is_authenticated")
-        set_login_user(user if is_user else manager.anonymous_user())
+
+def as_login_user(user: Any) -> Any:
+    """Return the user, or the anonymous one if it is not a Flask-Login user."""
+    is_user = hasattr(user, "is_authenticated")
+    return user if is_user else manager_of(current_app).anonymous_user()

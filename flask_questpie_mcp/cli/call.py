@@ -35,6 +35,8 @@ def call(caller: CallerOptions, tool: str, arguments: str) -> None:
 
     with result_writer() as write:
         client = caller.connect(load_state(), can_stream=False)
+        # This process would exit before a task had run.
+        client.features -= {"extensions"}
 
         try:
             with redirect_log(logging.StreamHandler()):
@@ -78,7 +80,9 @@ def _print_result(result: Mapping[str, Any], write: Callable[[str], None]) -> No
 
 def _hint(error: RequestFailed, name: str, client: LocalClient) -> str:
     if error.rpc_code == MISSING_REQUIRED_CLIENT_CAPABILITY:
-        return "\nThe tool asks the user for input. Call it from an MCP client."
+        is_task = "extension" in error.message
+        reason = "runs in the background" if is_task else "asks the user for input"
+        return f"\nThe tool {reason}. Call it from an MCP client."
 
     if (error.rpc_code, error.code) != (INVALID_PARAMS, "access_denied"):
         return ""

@@ -12,6 +12,8 @@ from .messages import Message, encode, response
 from .revisions import adapt_result
 from .rpc_errors import INTERNAL_ERROR, INVALID_PARAMS, RPCError
 
+MAY_HAVE_COMMITTED = "Some changes may have been committed. Check before you try again."
+
 _CALLER_ERRORS = {"access_denied", "invalid_input", "input_too_large", "not_found"}
 
 # However small the output budget is, the extension's own messages arrive whole.
@@ -60,7 +62,7 @@ def error_reply(
     if may_have_committed:
         details["mayHaveCommitted"] = True
         text += "" if text.endswith((".", "!", "?", "…")) else "."
-        text += " Some changes may have been committed. Check before you try again."
+        text += f" {MAY_HAVE_COMMITTED}"
 
     if not isinstance(error, RPCError):
         if message.method == "tools/call" and message.is_request:

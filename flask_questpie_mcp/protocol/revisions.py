@@ -38,6 +38,10 @@ SESSION_HEADER = "Mcp-Session-Id"
 #: The methods that run a handler of the app, each with the parameter that names it.
 #: Only these can ask the client for input.
 HANDLER_METHODS = {"tools/call": "name", "prompts/get": "name", "resources/read": "uri"}
+#: The methods that repeat a parameter in the Mcp-Name header.
+NAMED_METHODS = HANDLER_METHODS | dict.fromkeys(
+    ("tasks/get", "tasks/update", "tasks/cancel"), "taskId"
+)
 CACHEABLE_METHODS = frozenset(
     {
         "server/discover",
@@ -51,7 +55,7 @@ CACHEABLE_METHODS = frozenset(
 #: Every method that a client can request, in any revision.
 CLIENT_METHODS = frozenset(
     {
-        *HANDLER_METHODS,
+        *NAMED_METHODS,
         *CACHEABLE_METHODS,
         "initialize",
         "ping",
@@ -120,8 +124,8 @@ def check_routing_headers(
     if header("Mcp-Method") != method:
         raise _mismatch("Mcp-Method")
 
-    if method in HANDLER_METHODS:
-        name = params.get(HANDLER_METHODS[method])
+    if method in NAMED_METHODS:
+        name = params.get(NAMED_METHODS[method])
 
         if isinstance(name, str) and _decode_header(header("Mcp-Name")) != name:
             raise _mismatch("Mcp-Name")

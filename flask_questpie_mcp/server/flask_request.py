@@ -70,7 +70,7 @@ def _authenticate(request: Request) -> None:
         call.auth_error = error
         identity = call.runtime.callers.nobody()
 
-    _set_caller(call, identity, request)
+    set_caller(call, identity, request)
 
 
 def _authenticate_by_login(call: Call, request: Request) -> None:
@@ -85,7 +85,7 @@ def _authenticate_by_login(call: Call, request: Request) -> None:
     if identity.principal is None and not call.state.settings.allow_anonymous:
         call.auth_error = _sign_in(call)
     else:
-        _set_caller(call, identity, request)
+        set_caller(call, identity, request)
 
 
 def endpoint_view() -> Response:
@@ -155,7 +155,7 @@ def _auth_error_reply(call: Call, error: Exception) -> Reply:
     return error_reply(public, call.message, call.state.settings, call.correlation_id)
 
 
-def _set_caller(call: Call, identity: Identity, request: Request) -> None:
+def set_caller(call: Call, identity: Identity, request: Request) -> None:
     call.context = Context(identity, call, call.state)
     call.principal = identity.principal
     call.bucket = call.client.bucket(identity.principal, request)

@@ -51,15 +51,29 @@ def _find_method(call: Call) -> _Method:
     client, modern = call.client, call.message.modern
     method = (_MODERN_METHODS if modern else _LEGACY_METHODS).get(call.method)
 
-    if method is not None and (client.session or not method.needs_session):
-        feature = method.feature
+    for extension in call.runtime.extensions.values():
+        if modern and call.method in extension.methods:
+            method = _Method(extension.methods[call.method], "extensions")
 
-        if not feature or feature in call.runtime.features & client.features:
-            return method
+    if method is None or (method.needs_session and not client.session):
+        raise _not_found(call)
 
+    if method.feature:
+        require_feature(call, method.feature)
+
+    return method
+
+
+def require_feature(call: Call, feature: str) -> None:
+    """A method is not found unless both the server and the client have its feature."""
+    if feature not in call.runtime.features or feature not in call.client.features:
+        raise _not_found(call)
+
+
+def _not_found(call: Call) -> RPCError:
     # To a legacy client, 404 would mean that its session has ended.
-    status = 404 if modern else 200
-    raise RPCError(METHOD_NOT_FOUND, "Method not found.", "not_found", status=status)
+    status = 404 if call.message.modern else 200
+    return RPCError(METHOD_NOT_FOUND, "Method not found.", "not_found", status=status)
 
 
 def _call_tool(call: Call) -> Reply:
@@ -69,6 +83,10 @@ def _call_tool(call: Call) -> Reply:
         raise unknown("tool")
 
     try:
+        if name in call.runtime.tool_handlers:
+            reply: Reply = call.runtime.tool_handlers[name](call)
+            return reply
+
         return call.reply(run_operation(call, call.tool.operation, arguments))
     except Denied as denied:
         challenge = scope_challenge(denied, call.context, call.state.settings)
@@ -85,7 +103,6 @@ def _list(call: Call) -> Reply:
 @dataclass(frozen=True)
 class _Method:
     handler: Handler
-    #: The method is not found unless both the server and the client have this.
     feature: str | None = None
     needs_session: bool = False
     #: False for the few that run none of the app's rules and store nothing.

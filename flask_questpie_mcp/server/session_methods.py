@@ -55,7 +55,7 @@ def initialize(call: Call) -> Reply:
 def _describe_server(call: Call, *, can_notify: bool) -> Result:
     features = call.runtime.features & call.client.features
     notifies = can_notify and "subscriptions" in features
-    capabilities = {
+    capabilities: dict[str, Result] = {
         name: {flag: True} if flag and notifies else {}
         for name, flag in _CAPABILITIES.items()
         if name in features
@@ -63,6 +63,9 @@ def _describe_server(call: Call, *, can_notify: bool) -> Result:
 
     if capabilities:
         capabilities["logging"] = {}
+
+    if call.message.modern and "extensions" in features:
+        capabilities["extensions"] = {id: {} for id in call.runtime.extensions}
 
     result: Result = {"capabilities": capabilities}
 

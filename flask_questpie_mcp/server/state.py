@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +28,7 @@ from ..tables.storage import Tables
 from .fair_semaphore import FairSemaphore
 from .limits import Concurrency
 from .listings import build_listings
+from .protocol_extensions import ProtocolExtension
 from .sessions import Sessions
 from .signing import Signer
 
@@ -38,7 +39,9 @@ if TYPE_CHECKING:
 EXTENSION_KEY = "questpie_mcp"
 
 #: What a server can offer, and a kind of client can use.
-FEATURES = frozenset({"tools", "prompts", "resources", "completions", "subscriptions"})
+FEATURES = frozenset(
+    {"tools", "prompts", "resources", "completions", "subscriptions", "extensions"}
+)
 
 _MAX_RECHECKS = 2
 
@@ -52,6 +55,10 @@ class Runtime:
     features: frozenset[str]
     #: The operation behind each list method.
     listings: Mapping[str, Operation]
+    #: By their ids in the protocol.
+    extensions: Mapping[str, ProtocolExtension]
+    #: Those of all the extensions.
+    tool_handlers: Mapping[str, Callable[[Any], Any]]
     concurrency: Concurrency
     callers: Callers
     sessions: Sessions
@@ -108,9 +115,14 @@ class State:
 
     def _resolve(self) -> Runtime:
         app, settings = self.app, self.settings
-        catalog = Catalog.resolve(
-            app, self.declared, settings, self.database, self.flags
-        )
+        extensions = {id: build(self) for id, build in self.declared.extensions.items()}
+        declared, tool_handlers = self.declared, {}
+
+        for each in extensions.values():
+            declared = replace(declared, tools={**declared.tools, **each.tools})
+            tool_handlers.update(each.tool_handlers)
+
+        catalog = Catalog.resolve(app, declared, settings, self.database, self.flags)
         concurrency = Concurrency.resolve(settings, self.database.pool_capacity())
         keys = _secret_keys(app)
         local_signer = Signer(keys or [secrets.token_bytes()], settings)
@@ -132,8 +144,10 @@ class State:
 
         return Runtime(
             catalog=catalog,
-            features=_features(catalog),
+            features=_features(catalog, bool(extensions)),
             listings=build_listings(catalog, self.flags),
+            extensions=extensions,
+            tool_handlers=tool_handlers,
             concurrency=concurrency,
             callers=Callers(app, settings, self.declared.loaders),
             sessions=Sessions(self.store, signer),
@@ -144,7 +158,7 @@ class State:
         )
 
 
-def _features(catalog: Catalog) -> frozenset[str]:
+def _features(catalog: Catalog, has_extensions: bool) -> frozenset[str]:
     completable: list[Any] = [*catalog.prompts.values(), *catalog.resources]
     offered = {
         "tools": catalog.tools,
@@ -152,6 +166,7 @@ def _features(catalog: Catalog) -> frozenset[str]:
         "resources": catalog.resources,
         "completions": any(each.completes for each in completable),
         "subscriptions": True,
+        "extensions": has_extensions,
     }
     return frozenset(name for name in FEATURES if offered[name])
 

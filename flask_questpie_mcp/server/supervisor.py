@@ -38,10 +38,12 @@ _POLL_SECONDS = 0.25
 _RESERVED_PERMITS = 4
 
 
-def supervise(call: Call) -> Events[Reply]:
+def supervise(call: Call, permit: Release | None = None) -> Events[Reply]:
     """Serve a call: yield what the client gets ahead of the reply, and return that.
 
     A transport must read this to its end, even if the client has gone.
+
+    :param permit: The call's process permit, if it already has one.
     """
     started = monotonic()
 
@@ -50,7 +52,7 @@ def supervise(call: Call) -> Events[Reply]:
         call.span = tracing.start_span(call)
 
     try:
-        outcome = yield from _run_in_worker(call, _acquire_permit(call))
+        outcome = yield from _run_in_worker(call, permit or _acquire_permit(call))
 
         if isinstance(outcome, InputRequired):
             outcome = yield from _ask_and_rerun(call, outcome)

@@ -62,3 +62,37 @@ audit = _table(
     sa.Column("writes", sa.JSON, nullable=False),
     sa.Index("ix_mcp_audit_principal", "principal_key", "created_at"),
 )
+
+tasks = _table(
+    "mcp_tasks",
+    # The digest of the principal and the client. NULL for an anonymous caller.
+    sa.Column("owner_key", sa.String(64)),
+    # An unfinished task holds a slot, so no race can take a caller over the limit.
+    sa.Column("limit_key", sa.String(64), nullable=False),
+    sa.Column("slot", sa.Integer),
+    sa.Column("tool", sa.String(128), nullable=False),
+    # "queued", "running", "input_required", "completed", "failed" or "cancelled".
+    sa.Column("status", sa.String(16), nullable=False),
+    sa.Column("revision", sa.Integer, nullable=False),
+    sa.Column("updated_at", sa.BigInteger, nullable=False),
+    # The task has failed if it still has this status by then.
+    sa.Column("due_at", sa.BigInteger, nullable=False),
+    sa.Column("lease_id", sa.String(64)),
+    sa.Column("may_have_committed", sa.Boolean, nullable=False),
+    sa.Column("correlation_id", sa.String(32), nullable=False),
+    # Each is JSON text inside a JSON string. MySQL's TEXT is too short, and its JSON
+    # would reorder keys and limit their depth.
+    sa.Column("request", sa.JSON(none_as_null=True)),
+    sa.Column("questions", sa.JSON(none_as_null=True)),
+    sa.Column("outcome", sa.JSON(none_as_null=True)),
+    sa.Index("ix_mcp_tasks_slot", "limit_key", "slot", unique=True),
+)
+
+# A row for each run of a task. Under snapshot isolation, a heartbeat that changed the
+# task's own row would keep the run's transaction from completing it.
+task_leases = _table(
+    "mcp_task_leases",
+    # NULL on SQLite, where only the task's 'due_at' counts.
+    sa.Column("ends_at", sa.BigInteger),
+    sa.Column("progress", sa.Text),
+)

@@ -1,4 +1,4 @@
-"""The official suite, on one process and on two that share nothing but Redis."""
+"""The official suite, on one process and on two that share only Redis and a file."""
 
 import contextlib
 import json
@@ -24,22 +24,34 @@ ALSO = {
         "json-schema-2020-12",
         "http-header-validation",
         "http-custom-header-server-validation",
+        "tasks-capability-negotiation",
+        "tasks-dispatch-and-envelope",
+        "tasks-lifecycle",
+        "tasks-mrtr-composition",
+        "tasks-mrtr-input",
+        "tasks-request-headers",
+        "tasks-request-state-removal",
+        "tasks-required-task-error",
+        "tasks-wire-fields",
     ],
     LEGACY: ["json-schema-2020-12"],
 }
 
 
 @contextlib.contextmanager
-def one_process():
-    with serve(APP, "gevent", env={"MCP_STORAGE_URI": "memory://"}) as server:
+def one_process(folder):
+    env = {"MCP_STORAGE_URI": "memory://", "INSTANCE_PATH": str(folder)}
+
+    with serve(APP, "gevent", env=env) as server:
         yield server.url
 
 
 @contextlib.contextmanager
-def two_processes():
+def two_processes(folder):
     """With one request to a connection, the two strictly take turns."""
     with redis_server() as redis:
-        worker = {"env": {"MCP_STORAGE_URI": redis.uri}, "options": ["--keep-alive=0"]}
+        env = {"MCP_STORAGE_URI": redis.uri, "INSTANCE_PATH": str(folder)}
+        worker = {"env": env, "options": ["--keep-alive=0"]}
 
         with (
             serve(APP, "gevent", **worker) as first,
@@ -67,8 +79,8 @@ def checks_by_scenario(folder):
 @pytest.mark.parametrize("deployment", [one_process, two_processes])
 @pytest.mark.parametrize("revision", REQUIRED)
 def test_every_scenario_passes(deployment, revision, tmp_path):
-    """No check of a required, header or raw-schema scenario fails, warns or skips."""
-    with deployment() as url:
+    """No check of a required, header, schema or task scenario fails, warns or skips."""
+    with deployment(tmp_path) as url:
         options = ["--url", url, "--requirements", revision, "--output-dir", tmp_path]
         run_node("conformance", "server", *options)
 

@@ -68,7 +68,15 @@ def check(received, method, version):
         _check(_result_name(result, method, version), version, result)
 
 
+def is_about_a_task(result, method):
+    """The revisions' schemas leave these to the extension, and so to its scenarios."""
+    return result.get("resultType") == "task" or (method or "").startswith("tasks/")
+
+
 def _result_name(result, method, version):
+    if is_about_a_task(result, method):
+        return "Result"
+
     if result.get("resultType") == "input_required":
         return "InputRequiredResult"
 

@@ -35,7 +35,8 @@ def headers_for(sent, version=MODERN):
 
     if version == MODERN:
         headers["Mcp-Method"] = sent["method"]
-        name = sent["params"].get("name", sent["params"].get("uri"))
+        params = sent["params"]
+        name = params.get("name", params.get("uri", params.get("taskId")))
 
         if isinstance(name, str):
             headers["Mcp-Name"] = name
@@ -49,7 +50,8 @@ def validate(received, method, version):
     spec.check(received, method, version)
 
     if "result" in received:
-        methods.validate_server_result(method, version, received["result"])
+        if not spec.is_about_a_task(received["result"], method):
+            methods.validate_server_result(method, version, received["result"])
     elif "method" in received:
         parse = (
             methods.parse_server_request

@@ -1,0 +1,5 @@
+"""Runs long tools as tasks. Imported only by an app that declares one.
+
+``methods`` stores a task and queues it, ``run`` takes it through the pipeline, and
+``rows`` has every change of its status.
+"""

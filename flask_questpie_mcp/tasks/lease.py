@@ -1,0 +1,125 @@
+"""Shows that a run is alive, and stops it once its task is no longer its own."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..concurrency import Signal
+from ..errors import logger
+from ..server.state import State
+from ..tables.definitions import now, task_leases
+from . import rows
+from .rows import Task
+
+_MAX_BEAT_SECONDS = 1.0
+
+
+def claim(
+    state: State, task: Task, timeout_ms: int, may_write: bool
+) -> tuple[Task, Any] | None:
+    """Return the running task and its saved request, unless another run was first."""
+    lease_id, lease_ms = secrets.token_hex(16), state.settings.task_lease_ms
+
+    with rows.begin(state) as connection:
+        claimed = rows.move(
+            state,
+            connection,
+            task,
+            rows.RUNNING,
+            timeout_ms + lease_ms,
+            lease_id=lease_id,
+            # A run that dies can't say whether it committed. One that ends corrects it.
+            may_have_committed=task.may_have_committed or may_write,
+        )
+
+        if claimed is None:
+            return None
+
+        ends_at = now() + lease_ms if _can_renew(state) else None
+        state.tables.insert(
+            connection,
+            task_leases,
+            id=lease_id,
+            expires_at=claimed.due_at,
+            ends_at=ends_at,
+        )
+        request = rows.read_request(connection, claimed)
+        return replace(claimed, lease_ends_at=ends_at), request
+
+
+def _can_renew(state: State) -> bool:
+    """On SQLite, a task's write would block its own heartbeat."""
+    engine = state.database.default_engine()
+    return engine is None or engine.dialect.name != "sqlite"
+
+
+class Heartbeat:
+    """Runs beside a claimed task until ``stopped`` is cancelled.
+
+    :param check: Called at each beat, with whether the run still owns its task.
+    """
+
+    progress: str | None = None
+    _stored_progress: str | None = None
+
+    def __init__(self, state: State, task: Task, check: Callable[[bool], None]) -> None:
+        self._state = state
+        self._task = task
+        self._check = check
+        self.stopped = Signal()
+
+    def run(self) -> None:
+        seconds = min(_MAX_BEAT_SECONDS, self._state.settings.task_lease_ms / 4000)
+
+        while not self.stopped.wait(seconds):
+            try:
+                with self._state.app.app_context():
+                    self._beat()
+            except Exception:
+                logger.warning(
+                    "A task missed a heartbeat (correlation id %s).",
+                    self._task.correlation_id,
+                    exc_info=True,
+                )
+
+    def _beat(self) -> None:
+        state, task, progress = self._state, self._task, self.progress
+        renew = task_leases.update().where(task_leases.c.id == task.lease_id)
+
+        if task.lease_ends_at is None:
+            current = self._beat_on_sqlite(renew.values(progress=progress), progress)
+        else:
+            with rows.begin(state) as connection:
+                ends_at = now() + state.settings.task_lease_ms
+                connection.execute(renew.values(ends_at=ends_at, progress=progress))
+                current = rows.read(connection, task.id)
+
+        self._check(current is not None and current.revision == task.revision)
+
+    def _beat_on_sqlite(self, store: sa.Update, progress: str | None) -> Task | None:
+        """Never wait for a lock. It may be the task's, and gevent would stand still."""
+        current: Task | None = self._task
+
+        with self._state.tables.engine.connect() as connection:
+            driver: Any = connection.connection.driver_connection
+            (patience,) = driver.execute("PRAGMA busy_timeout").fetchone()
+            driver.execute("PRAGMA busy_timeout = 0")
+
+            try:
+                current = rows.read(connection, self._task.id)
+
+                if progress != self._stored_progress:
+                    connection.execute(store)
+                    connection.commit()
+                    self._stored_progress = progress
+            except sa.exc.OperationalError:
+                driver.rollback()
+            finally:
+                driver.execute(f"PRAGMA busy_timeout = {patience:d}")
+
+        return current

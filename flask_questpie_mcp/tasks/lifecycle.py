@@ -1,0 +1,203 @@
+"""What a caller can do with a task: start, find, answer and cancel it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from ..context import Context
+from ..data.db.transaction import unguarded
+from ..errors import ToolError, logger
+from ..protocol.messages import encode
+from ..server.call import Call
+from ..server.failures import Denied
+from ..server.pipeline import check_access
+from ..tables.definitions import digest, task_leases, tasks
+from . import questions, rows
+from .rows import Task
+from .run import cancel_topic, run_task
+from .saved_request import bearer_token, save_request
+from .state import TaskState
+
+_MAX_DEFAULT_WORKERS = 8
+
+
+def start(task_state: TaskState, call: Call, name: str) -> Task:
+    """Store a task for a valid call, and queue it. If that fails, none is left."""
+    state, request = call.state, save_request(call)
+    rows.release_session(state)
+    call.signal.check()
+    task = rows.create(
+        state,
+        call.bucket,
+        request,
+        owner_key=_owner_key(call.context),
+        tool=name,
+        correlation_id=call.correlation_id,
+    )
+
+    try:
+        # From here on the task may run, even if the call then times out.
+        if not call.signal.allow_commit():
+            call.signal.check()
+
+        _enqueue(task_state, call, task)
+        call.signal.check()  # Or else the client would never learn the id.
+    except Exception:
+        with rows.begin(state) as connection:
+            withdrawn = rows.withdraw(connection, task)
+
+        if withdrawn:
+            call.signal.may_have_committed = False
+            raise
+
+        # The broker delivered the message after all.
+        if call.signal.cancelled:
+            cancel(call, task)
+            raise
+
+    return task
+
+
+def find(task_state: TaskState, call: Call, task_id: str) -> Task:
+    """Return a task that the caller may see. Afterwards no connection is held."""
+    state = call.state
+
+    # The rule shares the session's transaction, with whatever the hooks set in it.
+    if (connection := state.tables.join_session(tasks, task_leases)) is not None:
+        task = rows.read(connection, task_id)
+    else:
+        task = rows.reread(state, task_id)
+
+    tool = task and task_state.tools.get(task.tool)
+
+    if not task or not tool or task.owner_key not in (None, _owner_key(call.context)):
+        raise _unknown()
+
+    try:
+        check_access(call, tool.operation)
+    except Denied:
+        raise _unknown() from None
+
+    rows.release_session(state)
+    task = _current(task_state, call, task)
+
+    # The process that queued it may have exited. If not, only one of the two runs it.
+    if task.status == rows.QUEUED and state.declared.task_runner is None:
+        with suppress(ToolError):
+            _enqueue(task_state, call, task)
+
+    return task
+
+
+def refresh(task_state: TaskState, call: Call, task: Task) -> Task:
+    return _current(task_state, call, rows.reread(call.state, task.id))
+
+
+def answer(
+    task_state: TaskState, call: Call, task: Task, responses: Mapping[str, Any]
+) -> Task:
+    """Store answers, and queue the task again once it has them all."""
+    state, wait_ms = call.state, call.state.settings.task_wait_ms
+
+    while task.status == rows.INPUT_REQUIRED:
+        if (asked := questions.answer(task, responses, state.settings)) is None:
+            break
+
+        status = rows.INPUT_REQUIRED if asked["open"] else rows.QUEUED
+
+        with rows.begin(state) as connection:
+            moved = rows.move(state, connection, task, status, wait_ms, questions=asked)
+
+        if moved is None:
+            task = refresh(task_state, call, task)
+            continue
+
+        try:
+            if moved.status == rows.QUEUED:
+                _enqueue(task_state, call, moved)
+        except Exception:
+            # Reopen the questions, so that the client can send its answers again.
+            with rows.begin(state) as connection:
+                before = {"status": task.status, "questions": task.questions}
+                rows.change(connection, moved, before)
+
+            raise
+
+        return moved
+
+    return task
+
+
+def cancel(call: Call, task: Task) -> Task:
+    """End a task, unless it has ended. Its run can then no longer store a result."""
+    state = call.state
+
+    while not task.is_final:
+        if task.status == rows.RUNNING:
+            # First, because on SQLite the run may hold the lock that is needed next.
+            with suppress(ToolError):
+                state.store.publish(cancel_topic(task), b"")
+
+        with rows.begin(state) as connection:
+            cancelled = rows.finish(state, connection, task, rows.CANCELLED)
+
+        if (current := cancelled or rows.reread(state, task.id)) is None:
+            raise _unknown()
+
+        task = current
+
+    return task
+
+
+def _current(task_state: TaskState, call: Call, task: Task | None) -> Task:
+    if (task := task and rows.settle(call.state, task)) is None:
+        raise _unknown()
+
+    # On SQLite, a task that has written can't store its progress.
+    heartbeat = task.status == rows.RUNNING and task_state.heartbeats.get().get(task.id)
+    return replace(task, progress=heartbeat.progress) if heartbeat else task
+
+
+def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
+    state = call.state
+
+    if (runner := state.declared.task_runner) is None:
+        default = min(_MAX_DEFAULT_WORKERS, call.runtime.concurrency.process // 2) or 1
+        # Only the app's loader knows whether it has revoked a token, and only by seeing
+        # it again. So the token stays with the job, in memory.
+        checks_again = state.declared.loaders.token and task.owner_key
+        token = bearer_token(call) if checks_again else None
+        job = partial(_run_embedded, task_state, task.id, token)
+        workers = state.settings.max_task_workers or default
+        return task_state.pool.get().submit(task.id, job, workers)
+
+    try:
+        with unguarded():
+            runner(task.id)
+    except Exception as error:
+        logger.exception(
+            "The task runner failed (correlation id %s).", call.correlation_id
+        )
+        raise ToolError(
+            "The task could not be queued. Try again shortly.", "busy"
+        ) from error
+
+
+def _run_embedded(task_state: TaskState, task_id: str, token: str | None) -> None:
+    with task_state.app_state.app.app_context():
+        run_task(task_state, task_id, token)
+
+
+def _owner_key(ctx: Context) -> str | None:
+    if (principal := ctx.principal) is None:
+        return digest("system") if ctx.access_mode == "system" else None
+
+    return digest(encode([principal.id, principal.client_id]).decode())
+
+
+def _unknown() -> ToolError:
+    return ToolError("The task is unknown, has expired, or is not yours.", "not_found")

@@ -1,0 +1,116 @@
+"""``tools/call`` of a task tool, and the methods of the Tasks extension."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from ..features.operation import Result
+from ..protocol.replies import Reply
+from ..protocol.rpc_errors import (
+    INVALID_PARAMS,
+    MISSING_REQUIRED_CLIENT_CAPABILITY,
+    RPCError,
+)
+from ..server import subscription_methods
+from ..server.call import Call, Handler, Outcome
+from ..server.methods import require_feature
+from ..server.pipeline import check_access, run_function, run_operation
+from . import lifecycle, polling_tools
+from .descriptions import describe
+from .rows import Task
+from .state import EXTENSION_ID, TaskState, task_support
+
+_Action = Callable[[TaskState, Call, Task], Result]
+
+
+def call_tool(task_state: TaskState, call: Call) -> Reply:
+    """Start a task if the client can follow one. Otherwise make an ordinary call."""
+    assert call.tool is not None
+    tool, support = task_state.tools[call.tool.name], task_support(call)
+    arguments = call.message.params.get("arguments")
+
+    if support is None:
+        if tool.required:
+            check_access(call, tool.operation)
+            raise _needs_extension(call, "This tool runs only as a task, so it")
+
+        return call.reply(run_operation(call, call.tool.operation, arguments))
+
+    # All that could refuse the call does so now, short of running the handler.
+    rehearsal = replace(
+        tool.operation,
+        handler=tool.before_task or (lambda arguments, ctx: None),
+        render=lambda value, settings: {},
+        read_only=True,
+    )
+    run_operation(call, rehearsal, arguments)
+    task = lifecycle.start(task_state, call, call.tool.name)
+
+    if support == "tools":
+        return call.reply(polling_tools.status_result(task, call.state.settings))
+
+    return call.reply({"resultType": "task", **describe(task, call.state.settings)})
+
+
+def build_methods(task_state: TaskState) -> dict[str, Handler]:
+    return {
+        "tasks/get": partial(_serve, _get, task_state),
+        "tasks/update": partial(_serve, _update, task_state),
+        "tasks/cancel": partial(_serve, _cancel, task_state),
+        "subscriptions/listen": _listen,
+    }
+
+
+def _serve(action: _Action, task_state: TaskState, call: Call) -> Reply:
+    if task_support(call) != "extension":
+        raise _needs_extension(call, "This method")
+
+    task_id = call.message.text("taskId")
+    result = run_function(
+        call,
+        lambda ctx: action(task_state, call, lifecycle.find(task_state, call, task_id)),
+    )
+    return call.reply(result)
+
+
+def _get(task_state: TaskState, call: Call, task: Task) -> Result:
+    return describe(task, call.state.settings)
+
+
+def _update(task_state: TaskState, call: Call, task: Task) -> Result:
+    responses = call.message.params.get("inputResponses")
+
+    if not isinstance(responses, dict):
+        raise RPCError(INVALID_PARAMS, "'inputResponses' must be an object.")
+
+    lifecycle.answer(task_state, call, task, responses)
+    return {}
+
+
+def _cancel(task_state: TaskState, call: Call, task: Task) -> Result:
+    lifecycle.cancel(call, task)
+    return {}
+
+
+def _listen(call: Call) -> Outcome:
+    """Tasks send no notifications, so the acknowledgement lists none of them."""
+    wanted = call.message.params.get("notifications")
+
+    if isinstance(wanted, dict) and wanted.get("taskIds"):
+        if task_support(call) != "extension":
+            raise _needs_extension(call, "Listening to tasks")
+
+    require_feature(call, "subscriptions")
+    return subscription_methods.listen(call)
+
+
+def _needs_extension(call: Call, subject: str) -> RPCError:
+    return RPCError(
+        MISSING_REQUIRED_CLIENT_CAPABILITY,
+        f"{subject} needs a client that declares the extension {EXTENSION_ID}.",
+        "tool_error",
+        status=400 if call.message.modern else 200,
+        data={"requiredCapabilities": {"extensions": {EXTENSION_ID: {}}}},
+    )

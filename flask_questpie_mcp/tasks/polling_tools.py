@@ -1,0 +1,143 @@
+"""``MCP_TASK_TOOLS``: tasks for clients that don't have the extension."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from marshmallow import fields
+
+from ..auth.rules import Access
+from ..context import Context, peer_of
+from ..features.custom_tools import custom_tool
+from ..features.operation import Result
+from ..features.results import structured
+from ..features.tools import Tool, ToolOptions, to_wire
+from ..policy import Scopes
+from ..server.call import Call
+from ..settings import Settings
+from . import lifecycle, questions, rows
+from .descriptions import summary, tool_result
+from .rows import Task
+from .state import TaskState, task_support
+
+_WAIT_SECONDS = 5.0
+_FIRST_PAUSE, _MAX_PAUSE = 0.025, 0.5
+
+_STARTS_A_TASK = "Runs in the background: returns a taskId to pass to mcp_task_get."
+_NOT_FINISHED = "Not finished yet. Call mcp_task_get with this taskId for the result."
+_GET: ToolOptions = {
+    "description": (
+        "Get the result of a background task. Waits a few seconds for it. While the"
+        ' status is "working", call this again; don\'t start the task again.'
+    ),
+    "read_only": True,
+}
+_CANCEL: ToolOptions = {
+    "description": "Cancel a background task, unless it has already ended.",
+    "idempotent": True,
+}
+
+
+def build_tools(task_state: TaskState) -> dict[str, Tool]:
+    access = Access(partial(_can_start_a_task, task_state), Scopes())
+    tools = [
+        _tool("mcp_task_get", partial(_get, task_state), access, _GET),
+        _tool("mcp_task_cancel", partial(_cancel, task_state), access, _CANCEL),
+    ]
+    return {tool.name: tool for tool in tools}
+
+
+def definition_for(tool: Tool, ctx: Context) -> Mapping[str, Any]:
+    """Return a task tool's definition. A task's id wouldn't fit its output schema."""
+    if task_support(_call_of(ctx)) != "tools":
+        return tool.definition
+
+    definition = {k: v for k, v in tool.definition.items() if k != "outputSchema"}
+    description = f"{definition.get('description', '')}\n\n{_STARTS_A_TASK}"
+    return definition | {"description": description.lstrip()}
+
+
+def status_result(task: Task, settings: Settings) -> Result:
+    return structured(summary(task), settings, None if task.is_final else _NOT_FINISHED)
+
+
+def _tool(
+    name: str,
+    action: Callable[[Call, str], Result],
+    access: Access,
+    options: ToolOptions,
+) -> Tool:
+    def handler(args: dict[str, str], ctx: Context) -> Result:
+        return action(_call_of(ctx), args["taskId"].strip())
+
+    arguments = {"taskId": fields.String(required=True)}
+    tool = custom_tool(handler, name, access, arguments, None, options)
+    operation = replace(
+        tool.operation,
+        render=lambda result, settings: result,
+        # A task's result was measured when it was stored.
+        measure=lambda encoded, settings: None,
+        read_only=True,
+    )
+    return replace(tool, operation=operation)
+
+
+def _can_start_a_task(task_state: TaskState, ctx: Context) -> bool:
+    return task_support(_call_of(ctx)) == "tools" and any(
+        tool.operation.access.allows(ctx) for tool in task_state.tools.values()
+    )
+
+
+def _get(task_state: TaskState, call: Call, task_id: str) -> Result:
+    task, pause = lifecycle.find(task_state, call, task_id), _FIRST_PAUSE
+    # A server that handles one request at a time would make the site wait too.
+    seconds = min(_WAIT_SECONDS, (call.signal.remaining or 0) / 2)
+    until = monotonic() + (seconds if call.client.can_wait else 0)
+
+    while not task.is_final:
+        if task.status == rows.INPUT_REQUIRED:
+            task = lifecycle.answer(task_state, call, task, _ask_client(call, task))
+
+        if (left := until - monotonic()) <= 0 or call.signal.wait(min(pause, left)):
+            break
+
+        task, pause = (
+            lifecycle.refresh(task_state, call, task),
+            min(2 * pause, _MAX_PAUSE),
+        )
+
+    if task.status in (rows.COMPLETED, rows.FAILED):
+        return tool_result(task, call.state.settings)
+
+    return status_result(task, call.state.settings)
+
+
+def _ask_client(call: Call, task: Task) -> dict[str, Any]:
+    """Ask the task's questions as this call's own, in the client's revision."""
+    from mcp_types import CreateMessageRequest, ElicitRequest, ListRootsRequest
+
+    kinds: dict[str, Any] = {
+        "elicitation/create": ElicitRequest,
+        "sampling/createMessage": CreateMessageRequest,
+        "roots/list": ListRootsRequest,
+    }
+    requests = {
+        key: kinds[request["method"]].model_validate(request)
+        for key, request in questions.open_requests(task).items()
+    }
+    return {key: to_wire(each) for key, each in call.request_input(requests).items()}
+
+
+def _cancel(task_state: TaskState, call: Call, task_id: str) -> Result:
+    task = lifecycle.cancel(call, lifecycle.find(task_state, call, task_id))
+    return status_result(task, call.state.settings)
+
+
+def _call_of(ctx: Context) -> Call:
+    call = peer_of(ctx)
+    assert isinstance(call, Call)
+    return call

@@ -1,0 +1,265 @@
+"""A task's row, and every change to it.
+
+Each change names the revision that it has seen, so of two that race only one is made.
+A run therefore owns its task for as long as the row keeps the revision of its claim.
+"""
+
+from __future__ import annotations
+
+import json
+import random
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..data.db.error_codes import public_failure
+from ..data.db.transaction import roll_back, unguarded
+from ..errors import ToolError, failure
+from ..server.state import State
+from ..tables.definitions import VERSION, digest, now, task_leases, tasks
+
+QUEUED, RUNNING, INPUT_REQUIRED = "queued", "running", "input_required"
+COMPLETED, FAILED, CANCELLED = FINAL = "completed", "failed", "cancelled"
+
+_DOCUMENTS = ("request", "questions", "outcome")
+_INSERT_ATTEMPTS = 8
+
+
+@dataclass(frozen=True)
+class Task:
+    """A row as it was read, without the saved request. See ``tables.definitions``."""
+
+    #: The id that the client has. The row has only its digest.
+    id: str
+    created_at: int
+    expires_at: int
+    updated_at: int
+    due_at: int
+    owner_key: str | None
+    tool: str
+    status: str
+    revision: int
+    lease_id: str | None
+    may_have_committed: bool
+    correlation_id: str
+    questions: Any
+    outcome: Any
+    lease_ends_at: int | None = None
+    progress: str | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.status in FINAL
+
+    @property
+    def is_overdue(self) -> bool:
+        ends_at = min(self.due_at, self.lease_ends_at or self.due_at)
+        return not self.is_final and ends_at < now()
+
+
+_COLUMNS = [each.name for each in fields(Task) if each.name in tasks.c][1:]
+_JOINED = tasks.outerjoin(task_leases, task_leases.c.id == tasks.c.lease_id)
+_READ = (
+    sa.select(
+        *(tasks.c[name] for name in _COLUMNS),
+        task_leases.c.ends_at.label("lease_ends_at"),
+        task_leases.c.progress,
+    )
+    .select_from(_JOINED)
+    .where(tasks.c.id == sa.bindparam("key"), tasks.c.version == VERSION)
+)
+
+
+@contextmanager
+def begin(state: State) -> Iterator[sa.Connection]:
+    """Open a transaction that is no part of the current call's."""
+    try:
+        with unguarded(), state.tables.begin(tasks, task_leases) as connection:
+            yield connection
+    except sa.exc.SQLAlchemyError as error:
+        if (public := public_failure(error)) and public.code in ("busy", "conflict"):
+            raise public from error
+
+        raise
+
+
+def release_session(state: State) -> None:
+    """Return the session's connection to the pool, so that none is held twice."""
+    if (session := state.database.existing_session()) is not None:
+        roll_back(session)
+
+
+def read(connection: sa.Connection, task_id: str) -> Task | None:
+    row = connection.execute(_READ, {"key": digest(task_id)}).mappings().first()
+
+    if row is None or row["expires_at"] < now():
+        return None
+
+    documents = {name: _load(row[name]) for name in _DOCUMENTS if name in row}
+    return Task(task_id, **{**row, **documents})
+
+
+def reread(state: State, task_id: str) -> Task | None:
+    with begin(state) as connection:
+        return read(connection, task_id)
+
+
+def read_request(connection: sa.Connection, task: Task) -> Any:
+    statement = sa.select(tasks.c.request).where(tasks.c.id == digest(task.id))
+    return _load(connection.scalar(statement))
+
+
+def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
+    """Store a queued task in one of the caller's slots, or raise ``busy``."""
+    started = now()
+    task = Task(
+        id=secrets.token_hex(16),
+        created_at=started,
+        status=QUEUED,
+        revision=0,
+        lease_id=None,
+        may_have_committed=False,
+        questions=None,
+        outcome=None,
+        **_times(state, started, state.settings.task_wait_ms),
+        **columns,
+    )
+    row = {name: getattr(task, name) for name in _COLUMNS}
+    row |= {"id": digest(task.id), "limit_key": digest(bucket)}
+    row["request"] = _dump(request)
+
+    for _ in range(_INSERT_ATTEMPTS):
+        try:
+            slot = _free_slot(state, row["limit_key"])
+
+            with begin(state) as connection:
+                state.tables.insert(connection, tasks, slot=slot, **row)
+        except ToolError as error:
+            if error.code != "conflict":  # Another request took the slot first.
+                raise
+        else:
+            return task
+
+    raise failure("busy")
+
+
+def _free_slot(state: State, limit_key: str) -> int:
+    limit = state.settings.max_tasks_per_principal
+    unfinished = (tasks.c.limit_key == limit_key) & tasks.c.slot.is_not(None)
+
+    with begin(state) as connection:
+        used = set(connection.scalars(sa.select(tasks.c.slot).where(unfinished)))
+
+        if len(used) >= limit:
+            overdue = (tasks.c.due_at < now()) | (task_leases.c.ends_at < now())
+            found = sa.select(tasks).select_from(_JOINED).where(unfinished, overdue)
+
+            for row in connection.execute(found).all():
+                values = _final(state, FAILED, {"overdue": row.status})
+
+                if _update(connection, row.id, row.revision, values):
+                    used.discard(row.slot)
+
+    if len(used) >= limit:
+        raise ToolError(
+            f"You have {limit} unfinished tasks, the most allowed at once"
+            " (MCP_MAX_TASKS_PER_PRINCIPAL). Wait for one to end, or cancel one.",
+            "busy",
+        )
+
+    # At random, so that racing requests seldom want the same one.
+    return random.choice(
+        [n for n in range(min(limit, len(used) + 64)) if n not in used]
+    )
+
+
+def move(
+    state: State,
+    connection: sa.Connection,
+    task: Task,
+    status: str,
+    due_in_ms: int,
+    **columns: Any,
+) -> Task | None:
+    """Give a task a status that is not final. Return ``None`` if it has changed."""
+    times = _times(state, now(), due_in_ms)
+    return change(
+        connection, task, {"status": status, "lease_id": None, **times, **columns}
+    )
+
+
+def finish(
+    state: State,
+    connection: sa.Connection,
+    task: Task,
+    status: str,
+    outcome: Any = None,
+    **columns: Any,
+) -> Task | None:
+    """End a task. Return ``None`` if it has changed since it was read."""
+    return change(connection, task, _final(state, status, outcome) | columns)
+
+
+def change(
+    connection: sa.Connection, task: Task, values: dict[str, Any]
+) -> Task | None:
+    if not _update(connection, digest(task.id), task.revision, values):
+        return None
+
+    seen = {name: value for name, value in values.items() if name in _COLUMNS}
+    return replace(
+        task, revision=task.revision + 1, lease_ends_at=None, progress=None, **seen
+    )
+
+
+def settle(state: State, task: Task) -> Task | None:
+    """Fail a task that is overdue. There is no daemon: whoever reads it does this."""
+    if not task.is_overdue:
+        return task
+
+    with begin(state) as connection:
+        failed = finish(state, connection, task, FAILED, {"overdue": task.status})
+
+    return failed or reread(state, task.id)
+
+
+def withdraw(connection: sa.Connection, task: Task) -> bool:
+    """Delete a new task, unless a run has claimed it."""
+    unchanged = _at_revision(digest(task.id), task.revision)
+    return connection.execute(tasks.delete().where(unchanged)).rowcount == 1
+
+
+def _final(state: State, status: str, outcome: Any) -> dict[str, Any]:
+    cleared = dict.fromkeys(("slot", "lease_id", "request", "questions"))
+    return {"status": status, "outcome": outcome, **cleared, **_times(state, now(), 0)}
+
+
+def _times(state: State, time: int, due_in_ms: int) -> dict[str, Any]:
+    due_at = time + due_in_ms
+    expires_at = due_at + state.settings.task_keep_ms
+    return {"updated_at": time, "due_at": due_at, "expires_at": expires_at}
+
+
+def _update(
+    connection: sa.Connection, key: str, revision: int, values: dict[str, Any]
+) -> bool:
+    documents = {name: _dump(values[name]) for name in _DOCUMENTS if name in values}
+    statement = tasks.update().where(_at_revision(key, revision))
+    values = values | documents | {"revision": revision + 1}
+    return connection.execute(statement.values(values)).rowcount == 1
+
+
+def _at_revision(key: str, revision: int) -> sa.ColumnElement[bool]:
+    return (tasks.c.id == key) & (tasks.c.revision == revision)
+
+
+def _dump(document: Any) -> str | None:
+    return None if document is None else json.dumps(document, separators=(",", ":"))
+
+
+def _load(text: str | None) -> Any:
+    return None if text is None else json.loads(text)

@@ -1,0 +1,186 @@
+"""One run of a task: claim it, take it through the pipeline, and store the outcome."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+
+from ..concurrency import Event, Release
+from ..errors import ToolError, logger
+from ..protocol.replies import Reply
+from ..server.supervisor import drain, supervise
+from ..tables.definitions import digest, now
+from ..workers import spawn
+from . import questions, rows
+from .lease import claim
+from .rows import Task
+from .saved_request import SavedRequest
+from .state import TaskState
+from .task_call import TaskCall, TaskClient, plain_result
+
+T = TypeVar("T")
+
+_RETRY_SECONDS = 0.1
+
+
+def run_task(task_state: TaskState, task_id: str, token: str | None = None) -> None:
+    """Run a task if it is still queued. Needs an app context.
+
+    :param token: The caller's bearer token, to verify again.
+    """
+    release = _wait_for_permit(task_state)
+    until = now() + task_state.app_state.settings.task_wait_ms
+
+    try:
+        if call := _retry(partial(_claim, task_state, task_id, token), until):
+            _supervise(call, release)
+    finally:
+        release()
+
+
+def cancel_topic(task: Task) -> str:
+    return f"task:{digest(task.id)}"
+
+
+def _wait_for_permit(task_state: TaskState) -> Release:
+    """Take a call's permit, since those are what is sized to the database pool."""
+    runtime = task_state.app_state.runtime
+
+    while not (
+        release := runtime.permits.acquire("calls", runtime.concurrency.process)
+    ):
+        Event().wait(_RETRY_SECONDS)
+
+    return release
+
+
+def _retry(function: Callable[[], T], until: int) -> T:
+    """Outlast a locked database. A worker has no client that could try again."""
+    while True:
+        try:
+            return function()
+        except ToolError:
+            if now() > until:
+                raise
+
+        Event().wait(_RETRY_SECONDS)
+
+
+def _claim(task_state: TaskState, task_id: str, token: str | None) -> TaskCall | None:
+    state = task_state.app_state
+    task = rows.reread(state, task_id)
+    task = task and rows.settle(state, task)
+
+    if task is None or task.status != rows.QUEUED:
+        return None
+
+    tool = task_state.tools.get(task.tool)
+    timeout_ms = tool.timeout_ms if tool else state.settings.timeout_ms
+    may_write = tool is not None and not tool.operation.read_only
+
+    if (claimed := claim(state, task, timeout_ms, may_write)) is None:
+        return None
+
+    running, request = claimed
+    client = TaskClient(task_state, SavedRequest(**request), token)
+    call = TaskCall(client, running, timeout_ms)
+    call.signal.may_have_committed = task.may_have_committed
+    return call
+
+
+def _supervise(call: TaskCall, release: Release) -> None:
+    task_state, task = call.client.task_state, call.task
+    task_state.heartbeats.get()[task.id] = call.heartbeat
+
+    try:
+        _listen_for_cancel(call)
+        spawn(call.heartbeat.run)
+        reply = drain(supervise(call, release))
+        _retry(partial(_record, call, reply), task.due_at)
+    except BaseException:
+        call.signal.cancel()
+        raise
+    finally:
+        call.heartbeat.stopped.cancel()
+        task_state.heartbeats.get().pop(task.id, None)
+
+    # A handler can't be killed, so it keeps its place in the pool until it returns.
+    while not call.done:
+        call.wakeup.wait(60)
+
+
+def _listen_for_cancel(call: TaskCall) -> None:
+    def cancel(published: bytes | None) -> None:
+        if published is not None and call.result is None:
+            call.signal.cancel()
+
+    try:
+        call.cleanups.append(
+            call.state.store.subscribe(cancel_topic(call.task), cancel)
+        )
+    except ToolError:
+        logger.warning("The store is down, so a task may be slow to cancel.")
+
+
+def _record(call: TaskCall, reply: Reply) -> None:
+    """Store how the run ended, unless its task has already ended some other way."""
+    state, task = call.state, call.task
+    committed: dict[str, Any] = {"may_have_committed": call.signal.may_have_committed}
+
+    if call.succeeded and call.completed:
+        return
+
+    with rows.begin(state) as connection:
+        if call.needed is not None and reply.outcome == "input_required":
+            recorded = rows.move(
+                state,
+                connection,
+                task,
+                rows.INPUT_REQUIRED,
+                state.settings.task_wait_ms,
+                questions=questions.ask(task, call.needed),
+                **committed,
+            )
+        else:
+            ending = _ending(call, reply)
+            recorded = rows.finish(state, connection, task, *ending, **committed)
+
+    if recorded is not None:
+        return
+
+    with rows.begin(state) as connection:
+        current = rows.read(connection, task.id)
+
+        if current is None or not current.is_final:
+            return
+
+        if current.status != rows.COMPLETED:
+            # A handler that ran to its end may have had effects outside the database.
+            committed["may_have_committed"] |= (
+                call.succeeded and task.may_have_committed
+            )
+            rows.change(connection, current, committed)
+        elif call.done and not call.succeeded:
+            # With several binds, the result was committed before another one failed.
+            rows.finish(state, connection, current, *_ending(call, reply), **committed)
+
+
+def _ending(call: TaskCall, reply: Reply) -> tuple[str, Any]:
+    """An error that the tool raised is its result. Any other fails the task."""
+    if call.succeeded:
+        return rows.COMPLETED, {"result": call.result}
+
+    if reply.code == "cancelled":
+        return rows.CANCELLED, None
+
+    body = msgspec.json.decode(reply.body)
+
+    if "error" in body:
+        return rows.FAILED, {"error": body["error"]}
+
+    is_own = call.admitted and reply.code not in ("internal", "timeout")
+    status = rows.COMPLETED if is_own else rows.FAILED
+    return status, {"result": plain_result(body["result"])}

@@ -1,0 +1,204 @@
+"""A task as the pipeline sees it: a ``Call``, and a ``Client`` rebuilt from its row."""
+
+from __future__ import annotations
+
+import sys
+from functools import partial
+from io import BytesIO
+from math import isfinite
+from typing import Any
+
+import msgspec
+from flask import request, session
+from werkzeug.local import LocalProxy
+
+from ..auth import login
+from ..compat import set_login_user
+from ..concurrency import Deadline
+from ..context import Identity
+from ..errors import failure
+from ..protocol.messages import Message, encode, modern_request
+from ..protocol.replies import InputRequired, Reply
+from ..protocol.revisions import MODERN_VERSIONS, SERVER_INFO_KEY
+from ..server.call import Call, Client, Outcome
+from ..server.failures import Denied
+from ..server.flask_request import run_flask_request, set_caller
+from ..server.pipeline import run_operation
+from ..tables.definitions import tasks
+from . import questions, rows
+from .lease import Heartbeat
+from .rows import Task
+from .saved_request import SavedRequest
+from .state import TaskState
+
+_MAX_PROGRESS_LENGTH = 500
+
+
+class TaskClient(Client):
+    """Stands in for the client that started a task."""
+
+    can_wait = False
+
+    def __init__(
+        self, task_state: TaskState, saved: SavedRequest, token: str | None
+    ) -> None:
+        self.task_state = task_state
+        self.state = task_state.app_state
+        self.signer = self.state.runtime.local_signer
+        self.transport = saved.transport
+        self.saved = saved
+        self.principal = saved.load_principal()
+        self._token = token
+
+    def run(self, call: Call) -> Outcome:
+        environ = {
+            **self.saved.environ,
+            "REQUEST_METHOD": "POST",
+            "CONTENT_TYPE": "application/json",
+            "wsgi.version": (1, 0),
+            "wsgi.input": BytesIO(),
+            "wsgi.errors": sys.stderr,
+            "wsgi.multithread": True,
+            "wsgi.multiprocess": True,
+            "wsgi.run_once": False,
+        }
+        return run_flask_request(call, environ)
+
+    def authenticate(self, call: Call) -> Identity:
+        if values := self.saved.load_session():
+            session.update(values)
+            session.modified = False  # A server-side session would be stored anew.
+
+        if self.saved.by_login:
+            # As in the first request, the user loader may need what the hooks set up.
+            if login.manager_of(self.state.app) is not None:
+                set_login_user(LocalProxy(partial(_login_user, call)))
+
+            return Identity(self.principal, self._load_user, pinned=False)
+
+        return self.identify()
+
+    def identify(self) -> Identity:
+        """Return the caller, or raise if their user or token is no longer valid."""
+        callers = self.state.runtime.callers
+
+        if self.principal is None:
+            return callers.nobody(system=self.saved.system)
+
+        if self._token is not None:
+            return callers.from_token(self._token)
+
+        if not self.saved.has_user:
+            return Identity(self.principal, None)
+
+        return callers.from_principal(self.principal)
+
+    def _load_user(self) -> Any:
+        identity = self.identify()
+        return identity.user if identity.principal and identity.load_user else None
+
+
+def _login_user(call: Call) -> Any:
+    return login.as_login_user(call.context.user)
+
+
+class TaskCall(Call):
+    client: TaskClient
+    #: The tool's result, from when it is about to be committed.
+    result: dict[str, Any] | None = None
+    #: The completed task, if the call's own transaction has written it.
+    completed: Task | None = None
+    needed: InputRequired | None = None
+    #: Whether the app's hooks and the tool's rule have let the call through.
+    admitted = False
+
+    def __init__(self, client: TaskClient, task: Task, timeout_ms: int) -> None:
+        saved = client.saved
+        params = {"name": task.tool, "arguments": saved.arguments}
+        sent = modern_request(
+            saved.request_id, "tools/call", params, saved.capabilities
+        )
+        message = Message(
+            saved.request_id,
+            "tools/call",
+            sent["params"],
+            sent["params"]["_meta"],
+            encode(sent),
+            version=MODERN_VERSIONS[-1],
+            modern=True,
+        )
+        super().__init__(client, message, _call_tool, task.correlation_id)
+        self.task = task
+        self.signal = Deadline(timeout_ms / 1000, "this tool's timeout_ms")
+        self.answers = saved.answers | questions.answers_of(task)
+        self.heartbeat = Heartbeat(self.state, task, self._check)
+        # Its slot stands for the caller's permit, which they need in order to poll.
+        self.has_permit = self.counted = True
+
+    def progress(self, done: float, total: float | None, message: str | None) -> None:
+        if isfinite(done):
+            count = f"{done:.12g}" + ("" if total is None else f" of {total:.12g}")
+            text = count if message is None else f"{message!s} ({count})"
+            printable = (
+                c if c.isprintable() else " " for c in text[:_MAX_PROGRESS_LENGTH]
+            )
+            self.heartbeat.progress = "".join(printable)
+
+    def _check(self, owns_task: bool) -> None:
+        if self.result is None and not owns_task:
+            self.signal.cancel()
+
+
+def _call_tool(call: Call) -> Reply:
+    assert isinstance(call, TaskCall)
+    client, name = call.client, call.task.tool
+    tool = client.task_state.tools.get(name)
+
+    if client.saved.by_login:
+        set_caller(call, client.identify(), request)
+
+    if tool is None or not call.state.flags.read().offers(name):
+        raise Denied
+
+    call.admitted = True
+    call.before_commit.append(_store_result)
+
+    try:
+        return call.reply(run_operation(call, tool.operation, client.saved.arguments))
+    except Denied:
+        call.admitted = False
+        raise
+    except InputRequired as needed:
+        questions.check(call, call.task, needed)
+        call.needed = needed
+        return Reply(outcome="input_required")
+
+
+def _store_result(call: Call, encoded: bytes) -> None:
+    """Complete the task in the call's transaction, so that both commit or neither."""
+    assert isinstance(call, TaskCall) and call.tool is not None
+    state = call.state
+    call.signal.check()
+
+    if (db_session := state.database.existing_session()) is not None:
+        db_session.flush()
+
+    call.result = plain_result(msgspec.json.decode(encoded))
+
+    if call.tool.operation.read_only:
+        return
+
+    if (connection := state.tables.join_session(tasks)) is not None:
+        outcome = {"result": call.result}
+        call.completed = rows.finish(
+            state, connection, call.task, rows.COMPLETED, outcome
+        )
+
+        if call.completed is None:
+            raise failure("cancelled")
+
+
+def plain_result(result: dict[str, Any]) -> dict[str, Any]:
+    """Remove what the revision added, since an older client may fetch the result."""
+    del result["resultType"], result["_meta"][SERVER_INFO_KEY]
+    return {key: value for key, value in result.items() if key != "_meta" or value}
