@@ -58,7 +58,9 @@ class File(Base):
 
 def serve(site, *files, notes=None):
     site.create(Base, Folder(id=1, notes=notes), *files)
-    mcp = site.serve(dict.fromkeys(["files", "folders", "titles"], ["list", "get"]))
+    mcp = site.serve(
+        dict.fromkeys(["files", "folders", "titles"], ["list", "get", "aggregate"])
+    )
     fields = ["id", "folder_id", "name", "text", "blob", "json", "loud"]
     access = {"read": True}
     mcp.collection(
@@ -104,6 +106,9 @@ def test_large_rows_are_not_read(site):
     calls = [
         *(("files_list", {"columns": [name]}) for name in values),
         ("files_list", {"columns": ["id"], "with": ["folder"]}),
+        ("files_list", {"columns": ["folder.notes"]}),
+        ("files_aggregate", {"group_by": ["id", "folder.notes"]}),
+        ("files_aggregate", {"group_by": ["id"], "measures": ["max(text)"]}),
         ("folders_list", {"columns": ["id"], "with": ["files"]}),
         ("folders_get", {"id": 1, "columns": ["id"], "with": ["files"]}),
     ]

@@ -195,7 +195,7 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         properties["sort"] = _NAMES | {"description": 'Fields; "-field" descends.'}
 
     if "columns" in takes:
-        properties["columns"] = _NAMES | {"description": "Only these fields."}
+        properties["columns"] = _NAMES | {"description": "Only these."}
 
     if "with" in takes and shown.relations:
         properties["with"] = _choice(shown.relations, "Relations to add.")
