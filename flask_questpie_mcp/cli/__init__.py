@@ -25,7 +25,7 @@ COMMANDS = {
     "init-db": "Create the extension's tables, where they don't exist.",
     "prune": "Delete expired rows from the extension's tables.",
     "rules": "Show each row rule's SQL for a caller, and how many rows it admits.",
-    "scaffold": "Print declarations for the app's models, ready to paste.",
+    "scaffold": "Print declarations for the app's models and views, ready to paste.",
     "scopes": "List the OAuth scopes and what each one allows.",
     "stdio": "Serve MCP on standard input and output.",
     "tools": "List the tools that a caller can see.",

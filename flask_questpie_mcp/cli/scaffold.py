@@ -19,6 +19,7 @@ from ..server.state import EXTENSION_KEY
 from ._options import load_app
 from ._output import echo_err, result_writer
 from ._scaffold_models import NO_MODELS, Namespace, find_models, table_of
+from ._scaffold_views import view_drafts
 from ._secret_names import looks_secret
 
 _WIDTH = 88
@@ -27,11 +28,6 @@ _MAX_NAME_LENGTH = 30
 _ADVICE = """\
 # access=False denies every caller. To allow access, give it a rule that returns a
 # filter, such as access={"read": lambda ctx: {"owner_id": ctx.user.id}}."""
-_MAX_EXAMPLE_VIEWS = 3
-#: Views that agents have no use for, and so would be poor examples.
-_ACCOUNT_VIEWS = re.compile(
-    r"auth\b|(log|sign)_?(in|out|up)|register|password|token", re.I
-)
 
 _SKELETON = '''\
 # Unless the app uses Flask-Login, load the caller and log it in for the views.
@@ -54,26 +50,21 @@ def example_tool(args, ctx):
     """Say what the tool does, for the model that chooses it."""
     return {{"caller": ctx.principal.id}}'''
 
-_EXPOSE_HINT = """\
-# To make a view a tool, declare it, and add its name to MCP_ROUTES. Give form=, body=
-# or query= for what it reads, and result= if it returns a page or a redirect.
-#"""
-
 
 @click.command()
 @click.argument("names", metavar="[MODEL]...", nargs=-1)
 def scaffold(names: Sequence[str]) -> None:
-    """Print declarations for the app's models, ready to paste.
+    """Print declarations for the app's models and views, ready to paste.
 
-    They release only read operations, and deny every caller until you add a rule. An
-    app without models gets a skeleton for tools and routes.
+    They release only the models' read operations, and deny every caller until you add a
+    rule. An app without models also gets a skeleton for tools.
     """
     with result_writer() as write:
         app = load_app()
 
         if not (found := find_models(names)):
             echo_err(NO_MODELS)
-            write(_script(app, [], ()))
+            write(_script(app, [], (), skeleton=True))
             return
 
         state = app.extensions.get(EXTENSION_KEY)
@@ -84,13 +75,21 @@ def scaffold(names: Sequence[str]) -> None:
         models = [model for model in found if names or model not in known]
         models = [model for model in models if _is_usable(model)]
 
-        if models:
-            write(_script(app, models, declared))
-        else:
+        if not models:
             echo_err("There is no model left to declare.")
 
+        if script := _script(app, models, declared, views=not names):
+            write(script)
 
-def _script(app: Flask, models: Sequence[type[Any]], taken: Collection[str]) -> str:
+
+def _script(
+    app: Flask,
+    models: Sequence[type[Any]],
+    taken: Collection[str],
+    *,
+    views: bool = True,
+    skeleton: bool = False,
+) -> str:
     namespace = Namespace.of(app)
     near = [namespace.module, *(model.__module__ for model in models)]
     own_name = namespace.find(lambda value: value is app, ())
@@ -118,7 +117,19 @@ def _script(app: Flask, models: Sequence[type[Any]], taken: Collection[str]) -> 
         setup = f"{release}\n{mcp} = QuestpieMCP({app_name}{session})"
 
     declarations = [_declaration(mcp, *each, namespace) for each in named.items()]
-    body = [_ADVICE, *declarations] if models else [_skeleton(app, mcp)]
+    body = [_ADVICE, *declarations] if models else []
+
+    if skeleton:
+        body.append(_SKELETON.format(mcp=mcp) + "\n")
+
+    if views:
+        state = app.extensions.get(EXTENSION_KEY)
+        routes = state.declared.routes if state else []
+        body.append(view_drafts(app, mcp, routes, namespace))
+
+    if not any(body):
+        return ""
+
     return "\n\n".join(filter(None, [head, "\n".join(namespace.imports), setup, *body]))
 
 
@@ -225,32 +236,3 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
 
     echo_err("Found no session. Add db_session=, a scoped_session or a sessionmaker.")
     return ""
-
-
-def _skeleton(app: Flask, mcp: str) -> str:
-    views = list(_expose_examples(app, mcp))[:_MAX_EXAMPLE_VIEWS]
-    exposing = "\n".join([_EXPOSE_HINT, *views]) if views else ""
-    return "\n\n\n".join(filter(None, [_SKELETON.format(mcp=mcp), exposing]))
-
-
-def _expose_examples(app: Flask, mcp: str) -> Iterator[str]:
-    rules = [r for r in app.url_map.iter_rules() if r.endpoint in app.view_functions]
-    endpoints = [rule.endpoint for rule in rules]
-
-    for rule in sorted(
-        rules, key=lambda rule: bool(_ACCOUNT_VIEWS.search(rule.endpoint))
-    ):
-        endpoint, methods = rule.endpoint, (rule.methods or set()) - {"HEAD", "OPTIONS"}
-
-        if not methods or re.search(r"^mcp\.|(^|\.)static$", endpoint):
-            continue
-
-        name = re.sub(r"\W", "_", endpoint, flags=re.ASCII)
-        # Of a form's two methods, the one that does the work.
-        options = f'"{name}", access=False, method="{max(methods)}"'
-
-        if endpoints.count(endpoint) > 1:
-            options += f", rule={json.dumps(rule.rule)}"
-
-        if rule is next(each for each in rules if each.endpoint == endpoint):
-            yield f"# {mcp}.expose_endpoint({json.dumps(endpoint)}, {options})"

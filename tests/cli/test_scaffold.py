@@ -90,6 +90,58 @@ def create_app():
 # PASTE
     return app
 """
+VIEWS = """
+from flask import Flask, redirect, request, send_file
+from flask.views import MethodView
+from . import forms, models
+from .forms import item_schema, ReplySchema
+
+app = Flask(__name__)
+app.secret_key = "test"
+
+def make_form():
+    return forms.NoteForm()
+
+@app.route("/notes", methods=["GET", "POST"])
+def add_note():
+    return redirect("/") if make_form().validate_on_submit() else ""
+
+@app.post("/odd")
+def odd():
+    from .forms import OddForm
+    return OddForm().data
+
+@app.get("/export")
+def export():
+    return send_file("notes.csv")
+
+class Items(MethodView):
+    def get(self):
+        return ReplySchema().dump({})
+
+    def put(self):
+        return ReplySchema().dump(item_schema.load(request.json))
+
+    def post(self):
+        return forms.NoteForm().data
+
+app.add_url_rule("/items", view_func=Items.as_view("items"))
+"""
+FORMS = """
+import marshmallow as ma, wtforms
+from flask_wtf import FlaskForm
+
+class NoteForm(FlaskForm):
+    text = wtforms.StringField()
+
+class OddForm(FlaskForm):
+    odd = wtforms.Field()
+
+class ReplySchema(ma.Schema):
+    n = ma.fields.String()
+
+item_schema = ma.Schema.from_dict({"n": ma.fields.Integer()})()
+"""
 
 
 def package(directory, **modules):
@@ -233,6 +285,39 @@ def test_skeleton(tmp_path):
     code = code.replace("= []", '= ["me", "page", "login"]')
     source.write_text(NO_MODELS.replace("# PASTE", indent(code, "    ")))
     assert forked(tmp_path, *"mcp call me --user 7".split()).json == {"user_id": "7"}
+
+
+def test_views_are_drafted(tmp_path):
+    """Each names the form or schema that it reads, and none is released."""
+    package(tmp_path, __init__=VIEWS, forms=FORMS)
+    code, source = scaffold(tmp_path), tmp_path / "app/__init__.py"
+    drafts = re.sub(r"\n +", " ", code)
+    assert 'method="POST", form=NoteForm' in drafts
+    assert "form=NoteForm, prefill=False" in drafts
+    assert 'method="PUT", body=item_schema' in drafts
+    assert (
+        '# mcp.expose_endpoint("items", "items_get", access=False, method="GET")'
+        in code
+    )
+    assert 'result="file"' in code
+    assert "'odd', a Field, which can't be described" in code
+    assert "expose_endpoint" not in scaffold(tmp_path, "Item")
+
+    source.write_text(VIEWS + code)
+    rows = forked(tmp_path, *"mcp tools --all --json --anonymous".split()).json
+    assert {r["name"] for r in rows if r["hidden"] == "not released in MCP_ROUTES"} == {
+        "add_note",
+        "items_post",
+        "items_put",
+    }
+    assert "NoteForm" not in scaffold(tmp_path)
+
+    release = 'app.config["MCP_ROUTES"] = ["add_note", "items_put"]\n'
+    source.write_text(VIEWS + release + opened(code))
+    assert (
+        forked(tmp_path, *"mcp call add_note --anonymous".split()).json["redirect"]
+        == "/"
+    )
 
 
 def test_what_looks_secret(tmp_path):

@@ -41,7 +41,7 @@ class View:
 
 def find_view(app: Flask, declared: RouteDeclaration) -> View | None:
     """Return the view, or ``None`` if it is not in this app. It may be in another."""
-    views = list(_views_of(app, declared.target))
+    views = list(views_of(app, declared.target))
     label = declared.label
 
     if not views:
@@ -91,7 +91,8 @@ def _explicit(views: list[View]) -> list[View]:
     return [view for view in views if view.method not in _IMPLIED_METHODS] or views
 
 
-def _views_of(app: Flask, target: object) -> Iterator[View]:
+def views_of(app: Flask, target: object) -> Iterator[View]:
+    """Yield each rule and method of a view function, or of an endpoint by name."""
     for rule in app.url_map.iter_rules():
         function = app.view_functions.get(rule.endpoint)
 
