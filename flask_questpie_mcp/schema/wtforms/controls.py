@@ -29,7 +29,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (fields.BooleanField, "boolean"),
     (fields.FileField, "file"),
     (fields.SelectFieldBase, "choice"),
-    (fields.WeekField, "week"),
+    (getattr(fields, "WeekField", ()), "week"),
     (fields.MonthField, "month"),
     (fields.DateField, "date"),
     (fields.TimeField, "time"),
@@ -60,13 +60,15 @@ class Control:
 
     @property
     def required(self) -> bool:
+        has_default = self.field.default not in (None, "", (), False)
+
         if self.group is not None:
-            return any(each.required for each in self.group.arguments.values())
+            inner = self.group.arguments.values()
+            return any(each.required for each in inner) and not has_default
 
         if self.entry is not None and self.field.min_entries and self.entry.required:
             return True
 
-        has_default = self.field.default not in (None, "", (), False)
         return bool(self.field.flags.required) and not has_default
 
 

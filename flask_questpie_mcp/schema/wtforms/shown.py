@@ -29,6 +29,7 @@ class ShownField:
     #: The label of each choice, by its value.
     choices: Mapping[str, str] = field(default_factory=dict)
     decimal_point: str = "."
+    is_entry: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class ShownForm:
 
 def read_form(form: Any) -> ShownForm:
     """Call this in the view's request, since a field's choices may be a query."""
-    shown = {each.name: _read_field(each) for _, each in _walk(form, ())}
+    shown = {each.name: _read_field(each, path) for path, each in _walk(form, ())}
     return ShownForm(form_prefix(form), shown)
 
 
@@ -57,6 +58,7 @@ def form_errors(form: Any) -> Iterator[Problem]:
         ]
 
         if texts and kind == "choice" and is_editable(each):
+            texts[-1] += "" if texts[-1].endswith((".", "!", "?")) else "."
             texts.append(_list_choices(each))
 
         if texts:
@@ -78,7 +80,7 @@ def _walk(parent: Any, path: Path) -> Iterator[tuple[Path, Any]]:
             yield from _walk(child.form if kind == "form" else child, (*path, key))
 
 
-def _read_field(field: Any) -> ShownField:
+def _read_field(field: Any, path: Path) -> ShownField:
     kind = "csrf" if _is_flask_csrf_token(field) else kind_of(field)
     choices = list(choices_of(field)) if kind == "choice" else []
 
@@ -101,7 +103,8 @@ def _read_field(field: Any) -> ShownField:
         values = [rendered_value(field)]
 
     labels = {value: label for value, label, _ in choices}
-    return ShownField(kind, values, is_editable(field), labels, decimal_point(field))
+    point, is_entry = decimal_point(field), isinstance(path[-1], int)
+    return ShownField(kind, values, is_editable(field), labels, point, is_entry)
 
 
 def _selected(field: Any, choices: list[tuple[str, str, bool]]) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
 from werkzeug.datastructures import MultiDict
@@ -17,6 +18,7 @@ from .values import decimal_point, to_form_value
 
 #: A shorter value would be found in ordinary words and numbers.
 _MIN_REDACTED_LENGTH = 3
+_MAY_SEND_NOTHING = ("boolean", "form")
 
 
 class Submission:
@@ -42,6 +44,12 @@ class Submission:
         self._values: dict[str, list[Any]] = {
             name: each.values for name, each in self._shown.items()
         }
+        self._entries = {
+            name
+            for name, each in self._shown.items()
+            if each.is_entry and each.kind in _MAY_SEND_NOTHING
+        }
+        self._out_of_bounds: Problems = []
         self._pressed: list[Path] = []
         prefix = shown.prefix if shown else prefix
         self._set_group(group, arguments, prefix, (), is_shown=shown is not None)
@@ -54,9 +62,18 @@ class Submission:
             if shown is None or (name in self._shown and self._shown[name].editable):
                 self._values[name] = [label_text(button.field.label.text) or "y"]
 
+        # The form's validators won't run, so say now what they would have said.
+        if self.problems:
+            self.problems += self._out_of_bounds
+
     @property
     def data(self) -> MultiDict[str, Any]:
         data = MultiDict({name: each for name, each in self._values.items() if each})
+
+        # A list has an entry only if some name has its index.
+        for name in sorted(self._entries):
+            data.setdefault(name, "")
+
         # WTForms takes a post with no data for no post, and would untick nothing.
         return data or MultiDict({"_": ""})
 
@@ -131,14 +148,14 @@ class Submission:
         for name in self._shown:
             if (found := numbered.match(name)) and int(found[1]) >= len(items):
                 self._values.pop(name, None)
+                self._entries.discard(name)
 
         for index, item in enumerate(items):
             name = f"{prefix}{index}"
             self._set(entry, item, name, (*path, index), name in self._shown)
 
-            # An entry exists only if some name has its index.
-            if not self._values.get(name) and not is_multiple(entry.field):
-                self._values[name] = [""]
+            if entry.kind in _MAY_SEND_NOTHING:
+                self._entries.add(name)
 
     def _set_values(self, control: Control, given: dict[Path, Any], name: str) -> None:
         shown = self._shown.get(name)
@@ -151,6 +168,9 @@ class Submission:
             except ValueError as e:
                 self.problems.append((path, str(e)))
                 continue
+
+            if message := _bounds_problem(control, item):
+                self._out_of_bounds.append((path, message))
 
             if control.kind == "choice" and value and value not in choices:
                 value = _find_choice(value, choices)
@@ -167,15 +187,36 @@ class Submission:
         """Send a default where leaving the field out would mean something else."""
         field = control.field
 
-        if control.group is not None:
+        if control.group is not None and not field.default:
             self._set_group(control.group, {}, name + control.separator, path, False)
-        elif control.entry is None and control.kind not in (
+        elif control.kind not in (
+            "form",
+            "list",
             "password",
             "button",
             "file",
         ):
             if control.kind == "boolean" or is_multiple(field) or field.flags.required:
                 self._values[name] = _default_values(control)
+
+
+def _bounds_problem(control: Control, value: Any) -> str | None:
+    flags = control.field.flags
+
+    if control.kind in ("integer", "number", "decimal") and type(value) in (int, float):
+        size, low, high, what = value, flags.min, flags.max, "Must be"
+    elif control.kind in ("text", "password") and value:
+        size, low, high = len(value), flags.minlength, flags.maxlength
+        what = "Its length must be"
+    else:
+        return None
+
+    if isinstance(low, Number) and size < low:
+        return f"{what} at least {low}."
+
+    return (
+        f"{what} at most {high}." if isinstance(high, Number) and size > high else None
+    )
 
 
 def _default_values(control: Control) -> list[str]:

@@ -229,6 +229,13 @@ def test_entries_are_laid_over_those_shown(site):
     assert site.error(lines=[{"id": "z"}])[1] == "lines.0.id: Unknown field."
 
 
+def test_unticked_entries_stay_in_their_list(site):
+    form = form_of(days=w.FieldList(w.BooleanField()))
+    accepted = serve(site, form, lambda: form(days=[False, True, False]))
+    site.value()
+    assert accepted == [{"days": [False, True, False]}]
+
+
 def test_stored_value_that_is_no_longer_a_choice(site):
     """It is not silently replaced with the first choice."""
     form = form_of(size=w.SelectField(choices=SIZES))
