@@ -19,6 +19,8 @@ Problem = tuple[Path, str]
 Problems = list[Problem]
 #: Takes a value, its path, and a list for the problems that loading would not detect.
 Coercer = Callable[[Any, Path, Problems], Any]
+#: The key under which a node of a generated schema holds a coercer of its own.
+COERCER = "x-coercer"
 
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "integer": (int, float),
@@ -109,6 +111,11 @@ def json_schema_coercer(root: Mapping[str, Any]) -> Coercer:
 def _coercer(node: Any, root: Mapping[str, Any]) -> Coercer:
     branches = _branches(node, root)
     types = _types(branches)
+    not_null = [branch for branch in branches if branch.get("type") != "null"]
+
+    if len(not_null) == 1 and callable(not_null[0].get(COERCER)):
+        own: Coercer = not_null[0][COERCER]
+        return own
 
     if types is None:
         return unchanged
@@ -123,6 +130,8 @@ def _coercer(node: Any, root: Mapping[str, Any]) -> Coercer:
 
         if len(fitting) == 1:
             within[kind] = build(fitting[0], root)
+        elif kind is dict and (tagged := _tagged(fitting, root)):
+            within[kind] = tagged
 
     def coerce(value: Any, path: Path, problems: Problems) -> Any:
         if "string" not in types:
@@ -147,6 +156,28 @@ def _object(node: dict[str, Any], root: Mapping[str, Any]) -> Coercer:
     }
     coercers = {key: _later(each, root) for key, each in properties.items()}
     return object_coercer(coercers, droppable, _later(others, root))
+
+
+def _tagged(branches: list[dict[str, Any]], root: Mapping[str, Any]) -> Coercer | None:
+    """Return the coercer for objects that a property with a ``const`` tells apart."""
+    for key in branches[0].get("properties", ()) if branches else ():
+        nodes = [branch.get("properties", {}).get(key) for branch in branches]
+        tags = [node.get("const") if isinstance(node, dict) else None for node in nodes]
+
+        if None not in tags and all(tags.count(tag) == 1 for tag in tags):
+            break
+    else:
+        return None
+
+    coercers = [_object(branch, root) for branch in branches]
+
+    def coerce(value: Any, path: Path, problems: Problems) -> Any:
+        if value.get(key) not in tags:
+            return value
+
+        return coercers[tags.index(value[key])](value, path, problems)
+
+    return coerce
 
 
 def _array(node: dict[str, Any], root: Mapping[str, Any]) -> Coercer:
@@ -175,7 +206,7 @@ def _branches(
     if not isinstance(node, Mapping) or hops > _MAX_HOPS:
         return [{}]
 
-    if "type" in node:
+    if "type" in node or callable(node.get(COERCER)):
         return [dict(node)]
 
     if "enum" in node or "const" in node:

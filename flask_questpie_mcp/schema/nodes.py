@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
+from .values import MAX_SAFE_INTEGER, to_json
+
 #: A JSON Schema, or one of its subschemas.
 Node: TypeAlias = dict[str, Any]
 Direction: TypeAlias = Literal["load", "dump"]
@@ -49,3 +51,53 @@ def one_of(values: Iterable[Any]) -> Node:
         node["items"] = {}
 
     return node if choices else {"not": {}}
+
+
+def tuple_of(items: list[Node]) -> Node:
+    distinct = [item for i, item in enumerate(items) if item not in items[:i]]
+    node = {
+        "type": "array",
+        "items": {"anyOf": distinct} if distinct[1:] else next(iter(distinct), {}),
+        "minItems": len(items),
+        "maxItems": len(items),
+    }
+
+    # The two drafts have no keyword for positions in common.
+    if distinct[1:]:
+        names = (i.get("title") or i.get("format") or _type_name(i) for i in items)
+        note(node, f"In order: {', '.join(names)}.")
+
+    return node
+
+
+def _type_name(node: Node) -> str:
+    return " or ".join(types_of(node)) or "anything"
+
+
+def nullable(node: Node) -> Node:
+    if node.keys() & {"anyOf", "oneOf", "const"} or node.get("not") == {}:
+        return {"anyOf": [node, {"type": "null"}]}
+
+    node = dict(node)
+
+    if "type" in node and "null" not in types_of(node):
+        node["type"] = [*types_of(node), "null"]
+
+    if None not in node.get("enum", [None]):
+        node["enum"] = [*node["enum"], None]
+
+    return node
+
+
+def allow_large_integers(node: Node) -> Node:
+    """Allow for a result's integer being too large for JSON, and so a string."""
+    if node.get("type") == "integer":
+        ends = node.get("enum") or [node.get("minimum"), node.get("maximum")]
+
+        if not all(isinstance(n, int) and abs(n) <= MAX_SAFE_INTEGER for n in ends):
+            node = {**node, "type": ["integer", "string"], "pattern": "^-?[0-9]{16,}$"}
+
+        if "enum" in node:
+            node["enum"] = to_json(node["enum"])
+
+    return node

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Any
 
 from ..errors import ToolError, failure
 from .coercion import Path
@@ -12,6 +14,8 @@ from .values import to_json
 MAX_PROBLEMS = 8
 _MAX_NAME = 64
 MAX_MESSAGE = 400
+#: A shorter value is more likely to be in a message by chance than as a quotation.
+_MIN_QUOTE = 4
 
 
 def input_error(problems: Iterable[tuple[Path, str]]) -> ToolError:
@@ -38,3 +42,28 @@ def _dotted(path: Path) -> str:
 
 def _cut(text: str, limit: int) -> str:
     return text if len(text) <= limit else f"{text[:limit]}..."
+
+
+def without_value(message: str, given: Any, rule: object = "") -> str:
+    """Take the value out of a message that the app wrote, as with ``{input}``.
+
+    :param rule: Text in its ``repr``, such as a bound or a choice, is not the caller's.
+    """
+    for text in _texts(given):
+        if len(text) >= _MIN_QUOTE and text in message and text not in repr(rule):
+            if len(message) > MAX_MESSAGE:
+                return "Invalid value."
+
+            message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "...", message)
+
+    return message
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+    elif isinstance(value, str):
+        yield from (value, repr(value)[1:-1])
+    elif type(value) in (int, float):
+        yield str(value)

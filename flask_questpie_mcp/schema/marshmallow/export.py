@@ -14,9 +14,16 @@ from marshmallow.exceptions import RegistryError
 
 from ... import compat
 from ...errors import ConfigurationError
-from ..nodes import Direction, Node, note, types_of
+from ..nodes import (
+    Direction,
+    Node,
+    allow_large_integers,
+    nullable,
+    tuple_of,
+    types_of,
+)
 from ..validation import check_schema
-from ..values import MAX_SAFE_INTEGER, to_json
+from ..values import to_json
 from .constraints import advertised, constrain
 from .introspection import (
     Field,
@@ -46,8 +53,8 @@ def as_schema(spec: Any, where: str) -> Schema:
 
     if spec is not None and not isinstance(spec, Mapping):
         raise ConfigurationError(
-            f"{where} must be a marshmallow schema, a dict of fields or a JSONSchema,"
-            f" not {type(spec).__name__}."
+            f"{where} must be a marshmallow schema, a dict of fields, a pydantic model"
+            f" or a JSONSchema, not {type(spec).__name__}."
         )
 
     for name, field in (spec or {}).items():
@@ -197,7 +204,7 @@ def _field(field: Field, place: _Location) -> Node:
 
     # Clients drop a tool whose mirrored argument has more than one type.
     if (field.allow_none or dumps_none) and "x-mcp-header" not in node:
-        return _nullable(node)
+        return nullable(node)
 
     return node
 
@@ -222,18 +229,9 @@ def _inferred(field: Field, place: _Location) -> Node:
 def _as_dumped(node: Node, field: Field) -> Node:
     """Allow for NaN and large integers, which are dumped as null and strings."""
     if getattr(field, "allow_nan", False):
-        return _nullable(node)
+        return nullable(node)
 
-    if node["type"] == "integer":
-        ends = node.get("enum") or [node.get("minimum"), node.get("maximum")]
-
-        if not all(isinstance(n, int) and abs(n) <= MAX_SAFE_INTEGER for n in ends):
-            node = {**node, "type": ["integer", "string"], "pattern": "^-?[0-9]{16,}$"}
-
-        if "enum" in node:
-            node["enum"] = to_json(node["enum"])
-
-    return node
+    return allow_large_integers(node)
 
 
 def _container(field: Field, place: _Location) -> Node | None:
@@ -247,7 +245,7 @@ def _container(field: Field, place: _Location) -> Node | None:
         case fields.List():
             return {"type": "array", "items": _field(field.inner, place)}
         case fields.Tuple():
-            return _tuple([_field(each, place) for each in field.tuple_fields])
+            return tuple_of([_field(each, place) for each in field.tuple_fields])
         case fields.Mapping():
             return _mapping(field, place)
 
@@ -280,27 +278,6 @@ def _nested(field: fields.Nested, place: _Location) -> Node:
     return _object(field.schema, place, field.unknown)
 
 
-def _tuple(items: list[Node]) -> Node:
-    distinct = [item for i, item in enumerate(items) if item not in items[:i]]
-    node = {
-        "type": "array",
-        "items": {"anyOf": distinct} if distinct[1:] else next(iter(distinct), {}),
-        "minItems": len(items),
-        "maxItems": len(items),
-    }
-
-    # The two drafts have no keyword for positions in common.
-    if distinct[1:]:
-        names = (i.get("title") or i.get("format") or _type_name(i) for i in items)
-        note(node, f"In order: {', '.join(names)}.")
-
-    return node
-
-
-def _type_name(node: Node) -> str:
-    return " or ".join(types_of(node)) or "anything"
-
-
 def _mapping(field: fields.Mapping[Any], place: _Location) -> Node:
     node: Node = {"type": "object"}
 
@@ -318,20 +295,5 @@ def _mapping(field: fields.Mapping[Any], place: _Location) -> Node:
             )
         elif keys.get("type") == "string" and len(keys) > 1:
             node["propertyNames"] = keys
-
-    return node
-
-
-def _nullable(node: Node) -> Node:
-    if node.keys() & {"anyOf", "oneOf", "const"} or node.get("not") == {}:
-        return {"anyOf": [node, {"type": "null"}]}
-
-    node = dict(node)
-
-    if "type" in node and "null" not in types_of(node):
-        node["type"] = [*types_of(node), "null"]
-
-    if None not in node.get("enum", [None]):
-        node["enum"] = [*node["enum"], None]
 
     return node

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,12 +10,9 @@ from marshmallow.exceptions import SCHEMA
 
 from ...errors import suggest
 from ..coercion import Path
-from ..problems import MAX_MESSAGE
+from ..problems import without_value
 from .introspection import Field, is_many, members, plucked
 from .polymorphic import select_variant, type_field, variants
-
-#: A shorter value is more likely to be in a message by chance than as a quotation.
-_MIN_QUOTE = 4
 
 
 def flatten_messages(
@@ -36,7 +32,7 @@ def flatten_messages(
             else:
                 yield from _within(key, each, source, given, path)
     else:
-        yield path, _unquoted(str(messages), source, given)
+        yield path, without_value(str(messages), given, source)
 
 
 def _within(
@@ -86,26 +82,3 @@ def _item(given: Any, key: Any) -> Any:
         return given[key]
     except (LookupError, TypeError):
         return None
-
-
-def _unquoted(message: str, source: object, given: Any) -> str:
-    """Take the value out of a message that the app wrote, as with ``{input}``."""
-    for text in _texts(given):
-        # Text in the field's repr (bounds, choices, messages) is not from the caller.
-        if len(text) >= _MIN_QUOTE and text in message and text not in repr(source):
-            if len(message) > MAX_MESSAGE:
-                return "Invalid value."
-
-            message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "...", message)
-
-    return message
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _texts(each)
-    elif isinstance(value, str):
-        yield from (value, repr(value)[1:-1])
-    elif type(value) in (int, float):
-        yield str(value)

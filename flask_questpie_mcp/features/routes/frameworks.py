@@ -1,0 +1,154 @@
+"""Reads the arguments that a view declares to an API framework, for ``infer=True``."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from inspect import unwrap
+from typing import Any, get_args, get_type_hints
+
+from flask import Flask
+from werkzeug.datastructures import FileStorage
+
+from ...compat import apiflask_inputs, restx_doc
+from ...errors import ConfigurationError
+from ...schema.values import is_pydantic_model
+from .url_rules import View, layers
+
+_APIFLASK_PLACES = {
+    "query": "query",
+    "querystring": "query",
+    "application/json": "body",
+    "application/x-www-form-urlencoded": "form",
+    "multipart/form-data": "files",
+}
+_SWAGGER_TYPES = {"integer": int, "int": int, "number": float, "float": float}
+
+
+def can_infer(app: Flask, view: View) -> bool:
+    """Return whether ``infer=True`` would find arguments for the view."""
+    return any(_declared(app, view))
+
+
+def inferred_schemas(app: Flask, view: View, name: str) -> dict[str, list[Any]]:
+    """Return the view's schemas, under ``body``, ``form`` and ``query``."""
+    schemas: dict[str, list[Any]] = {}
+
+    for place, schema in _declared(app, view):
+        if place == "files":
+            raise ConfigurationError(
+                f"The view of {name!r} takes uploaded files, which 'infer=True' can't"
+                " describe. State its 'form=' instead, or write a custom tool for it."
+            )
+
+        schemas.setdefault(place, []).append(schema)
+
+    return schemas
+
+
+def _declared(app: Flask, view: View) -> Iterator[tuple[str, Any]]:
+    registered = app.view_functions[view.rule.endpoint]
+    # The second has what the 'decorators' of a view class declare.
+    inputs = map(apiflask_inputs, (*layers(view.function), *layers(registered)))
+
+    for location, schema in next(filter(None, inputs), ()):
+        if location in _APIFLASK_PLACES:
+            yield _APIFLASK_PLACES[location], schema
+
+    if "flask_restx" in sys.modules and view.in_class:
+        resource = registered.view_class  # type: ignore[union-attr]
+        yield from _restx(restx_doc(resource, view.method.lower()), view)
+
+    if "flask_openapi3" in sys.modules:
+        yield from _openapi3(unwrap(view.function))
+
+
+def _openapi3(function: Any) -> Iterator[tuple[str, Any]]:
+    places = {"query", "body", "form"} & getattr(function, "__annotations__", {}).keys()
+
+    for place in sorted(places):
+        if is_pydantic_model(model := get_type_hints(function)[place]):
+            kinds = [field.annotation for field in model.model_fields.values()]
+            yield "files" if any(map(_holds_file, kinds)) else place, model
+
+
+def _holds_file(kind: Any) -> bool:
+    is_file = FileStorage in getattr(kind, "__mro__", ())
+    return is_file or any(map(_holds_file, get_args(kind)))
+
+
+def _restx(doc: dict[str, Any], view: View) -> Iterator[tuple[str, Any]]:
+    from flask_restx.model import ModelBase
+    from flask_restx.reqparse import RequestParser
+
+    arguments = {each.name: each for each in _documented(doc.get("params", {}), view)}
+    has_model = False
+
+    for expected in doc.get("expect", ()):
+        if isinstance(expected, tuple):  # A model and its description.
+            expected = expected[0]
+
+        if isinstance(expected, RequestParser):
+            arguments |= {each.name: each for each in expected.args}
+        elif isinstance(
+            expected[0] if isinstance(expected, list) else expected, ModelBase
+        ):
+            has_model = True
+            yield "body", expected
+
+    # An argument that may come from several places goes in JSON, which keeps its type,
+    # unless the request has no body or another one.
+    has_form = any(each.location == "form" for each in arguments.values())
+    as_json = view.method in ("POST", "PUT", "PATCH") and not (has_model or has_form)
+    parsers: dict[str, Any] = {}
+
+    for each in arguments.values():
+        if place := _restx_place(each, as_json):
+            parsers.setdefault(place, RequestParser()).add_argument(each)
+
+    yield from parsers.items()
+
+
+def _documented(params: dict[str, Any], view: View) -> Iterator[Any]:
+    """Yield the parameters of ``@api.param`` and ``@api.doc`` as a parser has them."""
+    from flask_restx import inputs
+    from flask_restx.reqparse import Argument
+
+    types = _SWAGGER_TYPES | dict.fromkeys(("boolean", "bool"), inputs.boolean)
+
+    for name, param in params.items():
+        location = {"query": "args", "formData": "form"}.get(param.get("in", "query"))
+
+        if location and name not in view.rule.arguments:
+            kind = param.get("type")
+            kind = getattr(kind, "__name__", str(kind))
+            yield Argument(
+                name,
+                type=types.get(kind, str),
+                location="files" if kind == "file" else location,
+                required=bool(param.get("required")),
+                default=param.get("default"),
+                choices=param.get("enum", ()),
+                help=param.get("description"),
+            )
+
+
+def _restx_place(argument: Any, as_json: bool) -> str | None:
+    """Return where an argument is sent. Headers and cookies are not the caller's."""
+    location = argument.location
+    locations = {location} if isinstance(location, str) else set(location)
+    in_json = not locations.isdisjoint({"json", "get_json"})
+
+    if in_json and as_json:
+        return "body"
+
+    if not locations.isdisjoint({"args", "values"}):
+        return "query"
+
+    if "form" in locations:
+        return "form"
+
+    if "files" in locations and argument.required:
+        return "files"
+
+    return "body" if in_json else None

@@ -1,0 +1,301 @@
+"""Handlers that declare their arguments and result with type hints."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter
+from itertools import pairwise
+from traceback import walk_stack
+from types import MethodType, SimpleNamespace, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+
+from marshmallow import fields
+
+from ..context import Context
+from ..errors import ConfigurationError
+from ..policy import takes
+from ..schema import adapt, holds_model, is_model
+
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_NONE = type(None)
+#: A handler with only these types needs no pydantic, which is slow to import.
+_PLAIN_FIELDS: dict[Any, Any] = {
+    str: fields.String,
+    int: fields.Integer,
+    float: fields.Float,
+    bool: fields.Boolean,
+}
+
+
+@dataclass(frozen=True)
+class TypedHandler:
+    """Calls a function with the arguments that its own signature describes."""
+
+    function: Callable[..., Any]
+    input_schema: Any
+    #: The return annotation, if it holds a model.
+    returns: Any
+    arguments: tuple[str, ...]
+    #: The parameters that get ``ctx``.
+    contexts: tuple[str, ...]
+    positional_only: tuple[str, ...]
+
+    def __call__(self, loaded: Any, ctx: Context) -> Any:
+        if isinstance(loaded, dict):
+            given = dict(loaded)
+        else:
+            given = dict(zip(self.arguments, vars(loaded).values(), strict=True))
+
+        given.update(dict.fromkeys(self.contexts, ctx))
+        leading = [given.pop(name) for name in self.positional_only]
+        return self.function(*leading, **given)
+
+
+@dataclass(frozen=True)
+class _Hint:
+    #: ``Any`` stands in for what is missing or can't be evaluated.
+    type: Any
+    unresolved: str | None = None
+
+
+def typed_handler(handler: Any, name: str) -> TypedHandler | None:
+    """Read a handler's signature. Return ``None`` for the ``(args, ctx)`` kind."""
+    if not callable(handler) or inspect.iscoroutinefunction(handler):
+        return None
+
+    try:
+        visible = _without_decorators(handler)
+        signature = inspect.signature(visible, follow_wrapped=False)
+    except ValueError:  # Written in C, with no signature to read.
+        return None
+
+    *outer, inner = _layers(handler)
+    # What 'partial' has bound is the app's choice, never the caller's.
+    bound = {
+        key for each in outer if isinstance(each, partial) for key in each.keywords
+    }
+    parameters = [
+        each
+        for each in signature.parameters.values()
+        if each.name not in bound and each.kind not in _VARIADIC
+    ]
+    names = _namespace(inner)
+    hints = {each.name: _evaluate(each.annotation, names) for each in parameters}
+
+    if takes(handler, "args", "ctx"):
+        if takes(visible, "args", "ctx") and _fits_args_and_ctx(parameters, hints):
+            return None
+
+        # A decorator may add an argument of its own, or convert 'args'.
+        if any(hasattr(each, "__wrapped__") for each in outer):
+            if _has_args_and_ctx(parameters, hints):
+                return None
+
+    # Most likely 'ctx' was forgotten, and not one argument of any type intended.
+    if [(p.name, p.annotation) for p in parameters] == [("args", Parameter.empty)]:
+        return None
+
+    where = f"The signature of {name!r}"
+    contexts = tuple(p.name for p in parameters if _gets_context(p, hints[p.name]))
+    arguments = [each for each in parameters if each.name not in contexts]
+    returns = _evaluate(signature.return_annotation, names)
+
+    for hint in (returns, *(hints[each.name] for each in arguments)):
+        if hint.unresolved:
+            raise ConfigurationError(
+                f"{where} has the annotation {hint.unresolved!r}, which can't be"
+                " evaluated. Define or import its names before the function, and not"
+                " only under 'TYPE_CHECKING'."
+            )
+
+    return TypedHandler(
+        handler,
+        _input_schema(arguments, hints, where),
+        returns.type if _is_data(returns.type) else None,
+        tuple(each.name for each in arguments),
+        contexts,
+        tuple(p.name for p in parameters if p.kind is Parameter.POSITIONAL_ONLY),
+    )
+
+
+def with_output_schema(
+    typed: TypedHandler, where: str
+) -> tuple[Callable[[Any, Context], Any], Any]:
+    """Return the handler, and the output schema that its return type gives, if any."""
+    if typed.returns is None:
+        return typed, None
+
+    adapter = adapt(typed.returns, where)
+    node = adapter.describe("dump")
+
+    if node.get("type") == "array" or (
+        node.get("type") == "object" and "properties" in node
+    ):
+        return typed, adapter
+
+    # 'Model | None' can't be advertised, but it still decides which fields are sent.
+    return lambda loaded, ctx: adapter.dump(typed(loaded, ctx), float("inf")), None
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    """Yield a callable, then each one that it stands for, down to a plain function."""
+    while function is not None:
+        yield function
+
+        if isinstance(function, partial):
+            function = function.func
+        elif isinstance(function, MethodType):
+            function = function.__func__
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        else:
+            call = type(function).__call__
+            function = call if inspect.isfunction(call) else None
+
+
+def _without_decorators(function: Any) -> Any:
+    """Remove the wrappers that only pass ``*args`` and ``**kwargs`` on."""
+    if isinstance(function, partial):
+        inner = _without_decorators(function.func)
+        return partial(inner, *function.args, **function.keywords)
+
+    if isinstance(function, MethodType):
+        return MethodType(_without_decorators(function.__func__), function.__self__)
+
+    if not hasattr(function, "__wrapped__") or hasattr(function, "__signature__"):
+        return function
+
+    if inspect.isfunction(function):
+        own = inspect.signature(function, follow_wrapped=False).parameters.values()
+        named = sum(each.kind in _POSITIONAL for each in own)
+
+        if named > 1 or not any(each.kind in _VARIADIC for each in own):
+            return function
+
+    return _without_decorators(function.__wrapped__)
+
+
+def _namespace(function: Any) -> dict[str, Any]:
+    """Return the names that a function's postponed annotations may use.
+
+    They include the locals of an app factory that is still running.
+    """
+    code = getattr(function, "__code__", None)
+    names: dict[str, Any] = {}
+
+    for frame, _ in walk_stack(inspect.currentframe()):
+        if code is not None and any(code is each for each in frame.f_code.co_consts):
+            names, code = {**frame.f_locals, **names}, frame.f_code
+
+    return {"Context": Context, **getattr(function, "__globals__", {}), **names}
+
+
+def _evaluate(annotation: Any, names: dict[str, Any]) -> _Hint:
+    if annotation is Parameter.empty:
+        return _Hint(Any)
+
+    holder = SimpleNamespace(__annotations__={"value": annotation})
+
+    try:
+        return _Hint(get_type_hints(holder, names, {}, include_extras=True)["value"])
+    except Exception as e:  # Python never evaluates it, so it may be any text.
+        # The rest may still tell that it is no dict, as in 'list[Missing]'.
+        if isinstance(e, NameError) and e.name and e.name not in names:
+            rest = _evaluate(annotation, names | {e.name: Any})
+            return _Hint(rest.type, str(annotation))
+
+        return _Hint(Any, str(annotation))
+
+
+def _alternatives(kind: Any) -> list[Any]:
+    """Return the members of a union, seen through ``Annotated`` and aliases."""
+    if get_origin(kind) is Annotated:
+        return _alternatives(get_args(kind)[0])
+
+    if get_origin(kind) in (Union, UnionType):
+        return [each for member in get_args(kind) for each in _alternatives(member)]
+
+    inner = getattr(kind, "__supertype__", None) or getattr(kind, "__value__", None)
+    return [kind] if inner is None else _alternatives(inner)
+
+
+def _may_be(hint: _Hint, actual: type) -> bool:
+    kinds = [get_origin(each) or each for each in _alternatives(hint.type)]
+
+    for kind in kinds:
+        if kind is Any or not (isinstance(kind, type) or kind is Literal):
+            return True
+
+        try:
+            if kind is not Literal and (
+                actual in kind.__mro__ or issubclass(actual, kind)
+            ):
+                return True
+        except TypeError:  # A protocol, which can't be tested.
+            return True
+
+    return kinds == [_NONE]
+
+
+def _fits_args_and_ctx(parameters: list[Parameter], hints: dict[str, _Hint]) -> bool:
+    positional = [hints[each.name] for each in parameters if each.kind in _POSITIONAL]
+    return all(map(_may_be, positional, (dict, Context)))
+
+
+def _has_args_and_ctx(parameters: list[Parameter], hints: dict[str, _Hint]) -> bool:
+    return any(
+        (first.name.strip("_") == "args" or first.annotation is Parameter.empty)
+        and _gets_context(second, hints[second.name])
+        for first, second in pairwise(parameters)
+    ) or any(
+        each.name == "args" and _may_be(hints["args"], dict) for each in parameters
+    )
+
+
+def _gets_context(parameter: Parameter, hint: _Hint) -> bool:
+    return (parameter.name == "ctx" and hint.type is Any) or any(
+        Context in getattr(each, "__mro__", ()) for each in _alternatives(hint.type)
+    )
+
+
+def _is_data(kind: Any) -> bool:
+    """Whether a return type holds a model, and none of MCP's own result types."""
+
+    def is_content(kind: Any) -> bool:
+        own = is_model(kind) and kind.__module__.startswith("mcp_types")
+        return own or any(map(is_content, get_args(kind)))
+
+    return holds_model(kind) and not is_content(kind)
+
+
+def _input_schema(
+    parameters: list[Parameter], hints: dict[str, _Hint], where: str
+) -> Any:
+    plain = {p.name: _plain_field(hints[p.name].type, p.default) for p in parameters}
+
+    if None not in plain.values():
+        return plain
+
+    from ..schema.pydantic import parameters_model
+
+    declared = {
+        p.name: (hints[p.name].type, ... if p.default is Parameter.empty else p.default)
+        for p in parameters
+    }
+    return adapt(parameters_model(declared, where), where)
+
+
+def _plain_field(kind: Any, default: Any) -> Any:
+    for plain, field in _PLAIN_FIELDS.items():
+        if kind in (plain, plain | None):
+            if default is Parameter.empty:
+                return field(required=True, allow_none=kind != plain)
+
+            if default is None or type(default) is plain:
+                return field(load_default=default, allow_none=kind != plain)
+
+    return None
