@@ -14,6 +14,7 @@ from ..schema.arguments import Input
 from ..schema.output import Output
 from .operation import Operation
 from .results import render
+from .signatures import typed_handler, with_output_schema
 from .tools import (
     Tool,
     ToolOptions,
@@ -55,6 +56,14 @@ def custom_tool(
         "description": options.get("description") or docstring(handler)
     }
     check_tool_options(name, options)
+
+    if input_schema is None and (typed := typed_handler(handler, name)):
+        handler, input_schema = typed, typed.input_schema
+
+        if output_schema is None:
+            where = f"The return type of {name!r}"
+            handler, output_schema = with_output_schema(typed, where)
+
     check_handler(handler, name, "args", "ctx")
     arguments = Input(input_schema, f"The input schema of {name!r}")
     output = None

@@ -16,6 +16,7 @@ from .completion import Completers, completion
 from .custom_tools import Handler, check_handler
 from .operation import Arguments, Operation, Result
 from .results import text_block
+from .signatures import typed_handler
 from .tools import is_mcp_type, to_builtins, to_wire, without_none
 
 
@@ -70,6 +71,9 @@ def prompt(
         raise ConfigurationError(
             f"The name and description of the prompt {name!r} must be strings."
         )
+
+    if arguments is None and (typed := typed_handler(handler, name)):
+        handler, arguments = typed, typed.input_schema
 
     check_handler(handler, name, "args", "ctx")
     schema = Input(arguments, f"The arguments of {name!r}")

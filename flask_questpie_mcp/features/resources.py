@@ -6,17 +6,21 @@ import re
 from base64 import b64encode
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 from ..auth.rules import Access
 from ..context import Context
-from ..errors import ConfigurationError, failure
+from ..errors import ConfigurationError, ToolError, failure
+from ..schema import adapt
+from ..schema.arguments import Input
 from ..schema.values import to_json
 from ..settings import Settings
 from .budgets import encode_output
 from .completion import Completers, completion
 from .custom_tools import Handler, check_handler
 from .operation import Arguments, Operation, Result
+from .signatures import TypedHandler, typed_handler
 from .tools import to_builtins, without_none
 
 _HAS_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S*")
@@ -47,8 +51,12 @@ def resource(
     mime_type: str | None = None,
     complete: Completers | None = None,
 ) -> Resource:
-    check_handler(handler, uri, "args", "ctx")
     match, variables = _parse(uri)
+
+    if typed := typed_handler(handler, uri):
+        handler = _with_typed_variables(typed, uri, variables)
+
+    check_handler(handler, uri, "args", "ctx")
 
     def read(arguments: Arguments, ctx: Context) -> tuple[str, Any]:
         asked = arguments["uri"]
@@ -89,6 +97,35 @@ def resource(
         completion=completion(name, access, complete, variables),
         completes=bool(complete),
     )
+
+
+def _with_typed_variables(
+    typed: TypedHandler, uri: str, variables: list[str]
+) -> Handler:
+    schema = Input(typed.input_schema, f"The signature of {uri!r}")
+
+    if not (
+        set(schema.json_schema.get("required", ()))
+        <= set(variables)
+        <= schema.json_schema["properties"].keys()
+    ):
+        raise ConfigurationError(
+            f"The handler of {uri!r} must take (args, ctx), or have a parameter for"
+            " each of the URI's variables and require no other."
+        )
+
+    output = typed.returns and adapt(typed.returns, f"The return type of {uri!r}")
+
+    def handler(values: Arguments, ctx: Context) -> Any:
+        try:
+            loaded = schema.load(values)
+        except ToolError:  # As for a URL that its converter rejects, nothing is there.
+            return None
+
+        value = typed(loaded, ctx)
+        return output.dump(value, inf) if output and value is not None else value
+
+    return handler
 
 
 def _parse(uri: str) -> tuple[Callable[[str], Mapping[str, Any] | None], list[str]]:

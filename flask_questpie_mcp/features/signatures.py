@@ -75,9 +75,7 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
 
     *outer, inner = _layers(handler)
     # What 'partial' has bound is the app's choice, never the caller's.
-    bound = {
-        key for each in outer if isinstance(each, partial) for key in each.keywords
-    }
+    bound = {key for f in outer if isinstance(f, partial) for key in f.keywords}
     parameters = [
         each
         for each in signature.parameters.values()
@@ -251,9 +249,7 @@ def _has_args_and_ctx(parameters: list[Parameter], hints: dict[str, _Hint]) -> b
         (first.name.strip("_") == "args" or first.annotation is Parameter.empty)
         and _gets_context(second, hints[second.name])
         for first, second in pairwise(parameters)
-    ) or any(
-        each.name == "args" and _may_be(hints["args"], dict) for each in parameters
-    )
+    ) or ("args" in hints and _may_be(hints["args"], dict))
 
 
 def _gets_context(parameter: Parameter, hint: _Hint) -> bool:

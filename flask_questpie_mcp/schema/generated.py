@@ -75,6 +75,10 @@ def inline(root: Node, direction: Direction) -> Node:
             if name in within or len(within) >= _MAX_NESTING:
                 return {"type": "object"} if target.get("type") == "object" else {}
 
+            # The name of a class is no title for the field that holds it.
+            if target.get("title") == name:
+                target = {k: v for k, v in target.items() if k != "title"}
+
             return rewrite(target | rest, (*within, name))
 
         kept = {key: value for key, value in node.items() if key not in _DROPPED}

@@ -244,7 +244,6 @@ class _Generator(GenerateJsonSchema):
 
     def enum_schema(self, schema: Any) -> Node:
         node = super().enum_schema(schema)
-        del node["title"]
         return self._coerced(node, fields.Enum(schema["cls"], by_value=True))
 
     def decimal_schema(self, schema: Any) -> Node:

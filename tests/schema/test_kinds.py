@@ -66,7 +66,10 @@ class Shop:
         app_class, release, self.lacks = KINDS[kind]
         app = app_class("shop")
         app.config.update(
-            TESTING=True, SECRET_KEY="test", MCP_ALLOW_ANONYMOUS=True, MCP_ROUTES=["order"]
+            TESTING=True,
+            SECRET_KEY="test",
+            MCP_ALLOW_ANONYMOUS=True,
+            MCP_ROUTES=["order"],
         )
         self.received = []
         release(app, QuestpieMCP(app), self.keep)
@@ -94,7 +97,9 @@ every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 def for_every_kind(rows):
-    return [(kind, *row) for kind in KINDS for row in rows if row[0] not in KINDS[kind][2]]
+    return [
+        (kind, *row) for kind in KINDS for row in rows if row[0] not in KINDS[kind][2]
+    ]
 
 
 @pytest.mark.parametrize(("kind", "field", "sent", "loaded"), for_every_kind(COERCED))

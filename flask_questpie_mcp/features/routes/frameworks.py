@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Iterator
 from inspect import unwrap
@@ -13,6 +14,7 @@ from werkzeug.datastructures import FileStorage
 from ...compat import apiflask_inputs, restx_doc
 from ...errors import ConfigurationError
 from ...schema.values import is_pydantic_model
+from ..tools import docstring
 from .url_rules import View, layers
 
 _APIFLASK_PLACES = {
@@ -30,11 +32,25 @@ def can_infer(app: Flask, view: View) -> bool:
     return any(_declared(app, view))
 
 
-def inferred_schemas(app: Flask, view: View, name: str) -> dict[str, list[Any]]:
-    """Return the view's schemas, under ``body``, ``form`` and ``query``."""
+def view_description(view: View) -> str | None:
+    """Return the view's docstring, less the OpenAPI YAML that may follow ``---``."""
+    text = docstring(view.function) or ""
+    return re.split(r"^\s*---\s*$", text, flags=re.MULTILINE)[0].strip() or None
+
+
+def inferred_schemas(
+    app: Flask, view: View, name: str, *, has_body: bool
+) -> dict[str, list[Any]]:
+    """Return the view's schemas, under ``body``, ``form`` and ``query``.
+
+    :param has_body: The declaration states the body, so only the query is wanted.
+    """
     schemas: dict[str, list[Any]] = {}
 
     for place, schema in _declared(app, view):
+        if has_body and place != "query":
+            continue
+
         if place == "files":
             raise ConfigurationError(
                 f"The view of {name!r} takes uploaded files, which 'infer=True' can't"
@@ -48,12 +64,14 @@ def inferred_schemas(app: Flask, view: View, name: str) -> dict[str, list[Any]]:
 
 def _declared(app: Flask, view: View) -> Iterator[tuple[str, Any]]:
     registered = app.view_functions[view.rule.endpoint]
-    # The second has what the 'decorators' of a view class declare.
-    inputs = map(apiflask_inputs, (*layers(view.function), *layers(registered)))
 
-    for location, schema in next(filter(None, inputs), ()):
-        if location in _APIFLASK_PLACES:
-            yield _APIFLASK_PLACES[location], schema
+    # A view class has inputs both on its method and in its 'decorators'.
+    for function in (view.function, registered) if view.in_class else (registered,):
+        inputs = map(apiflask_inputs, layers(function))
+
+        for location, schema in next(filter(None, inputs), ()):
+            if location in _APIFLASK_PLACES:
+                yield _APIFLASK_PLACES[location], schema
 
     if "flask_restx" in sys.modules and view.in_class:
         resource = registered.view_class  # type: ignore[union-attr]

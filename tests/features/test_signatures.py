@@ -1,0 +1,334 @@
+"""Handlers that declare their arguments with type hints."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime as dt
+import functools
+import subprocess
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Annotated, Any, Optional, TypedDict
+
+import mcp_types
+import pydantic
+import pytest
+from pydantic import Field
+
+from flask_questpie_mcp import ConfigurationError, Context
+from tests.support.apps import make_app
+from tests.support.wire import Wire
+
+if TYPE_CHECKING:
+    import flask_questpie_mcp as unimported
+    from tests.elsewhere import Unimported
+
+
+class User(pydantic.BaseModel):
+    name: str
+
+
+class Account(User):
+    password: str
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+
+class Tree(TypedDict):
+    value: int
+    children: list[Tree]
+
+
+def serve(handler, **options):
+    app, mcp = make_app()
+    mcp.tool("tool", access=True, scopes=False, **options)(handler)
+    return Wire(app, "ann")
+
+
+def arguments_of(wire):
+    return wire.tools()["tool"]["inputSchema"]["properties"]
+
+
+def passes_on(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def add(a: int, b: int = 1) -> int:
+    return a + b
+
+
+def add_more(start, a: int, b: int = 1, *, secret: str = "") -> int:
+    return start + a + b
+
+
+class Adder:
+    def __call__(self, a: int, b: int = 1):
+        return a + b
+
+    @passes_on
+    def method(self, a: int, /, *, b: int = 1):
+        return a + b
+
+
+@pytest.mark.parametrize(
+    "handler",
+    [
+        add,
+        passes_on(passes_on(add)),
+        functools.cache(add),
+        functools.partial(add_more, 0, secret="s"),
+        passes_on(functools.partial(passes_on(add_more), 0, secret="s")),
+        Adder(),
+        Adder().method,
+    ],
+)
+def test_arguments_come_from_the_signature(handler):
+    wire = serve(handler)
+    assert wire.tools()["tool"]["inputSchema"] == {
+        "type": "object",
+        "properties": {
+            "a": {"type": "integer"},
+            "b": {"type": "integer", "default": 1},
+        },
+        "required": ["a"],
+        "additionalProperties": False,
+    }
+    assert wire.value("tool", {"a": "2", "b": None}) == {"value": 3}
+    assert wire.error("tool", {"a": 1, "secret": "x"})[1] == "secret: Unknown field."
+
+
+def bare(args, ctx):
+    return [args, ctx.principal.id]
+
+
+def annotated(args: dict[str, Any], ctx: Context) -> User:
+    return bare(args, ctx)
+
+
+def loosely(given: Mapping[str, Any] | None, c: object, extra: int = 1):
+    return bare(given, c)
+
+
+def nothing(_: None, ctx: Optional[Context] = None):  # noqa: UP045
+    return bare(_, ctx)
+
+
+def as_typed_dict(args: Tree, ctx: Annotated[Context, "x"]):
+    return bare(args, ctx)
+
+
+def unresolved(args: Unimported[int], ctx: unimported.Context):
+    return bare(args, ctx)
+
+
+def injects(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(7, *args, **kwargs)
+
+    return wrapper
+
+
+@injects
+def injected(number: int, args: dict, ctx: Context):
+    return bare(args, ctx)
+
+
+def adapts(function):
+    @functools.wraps(function)
+    def wrapper(args, ctx):
+        return function(1, 2) and bare(args, ctx)
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    "handler",
+    [
+        *(bare, annotated, loosely, nothing, as_typed_dict, unresolved, injected),
+        lambda *both: bare(*both),
+        lambda a, b: bare(a, b),
+        passes_on(annotated),
+        passes_on(adapts(add)),
+        functools.partial(lambda first, args, ctx: bare(args, ctx), 1),
+    ],
+)
+def test_a_handler_of_args_and_ctx_takes_no_arguments_from_its_signature(handler):
+    wire = serve(handler)
+    assert arguments_of(wire) == {}
+    assert "outputSchema" not in wire.tools()["tool"]
+    assert wire.value("tool") == {"value": [{}, "ann"]}
+
+
+def test_an_input_schema_means_args_and_ctx():
+    def handler(user: User, ctx: Context):
+        return {"name": user.name}
+
+    assert serve(handler, input_schema=User).value("tool", {"name": "a"}) == {
+        "name": "a"
+    }
+
+    with pytest.raises(ConfigurationError, match=r"takes \(args, ctx\)"):
+        serve(lambda: None, input_schema=User)
+
+
+def test_the_context_goes_to_its_annotation_or_its_name():
+    def first(c: Context, text: str):
+        return [text, c.principal.id]
+
+    def optional(text: str | None = None, c: Context | None = None):
+        return [text, c.principal.id]
+
+    def named(text: str, ctx):
+        return [text, ctx.principal.id]
+
+    for handler in (first, optional, named):
+        wire = serve(handler)
+        assert list(arguments_of(wire)) == ["text"]
+        assert wire.value("tool", {"text": "x"}) == {"value": ["x", "ann"]}
+
+
+def test_a_handler_may_take_nothing():
+    assert serve(lambda: {"up": True}).value("tool") == {"up": True}
+
+
+def test_parameters_get_python_objects():
+    class Local(pydantic.BaseModel):
+        on: dt.date
+
+    received = []
+
+    def handler(local: Local, point: Point, tree: Tree, data: bytes, anything=None):
+        received.extend([local, point, tree, data, anything])
+
+    leaf = {"value": "2", "children": []}
+    serve(handler).call(
+        "tool",
+        {
+            "local": {"on": "2025-03-01"},
+            "point": '{"x": 1}',
+            "tree": {"value": 1, "children": [leaf]},
+            "data": "aGk=",
+            "anything": "1",
+        },
+    )
+    assert received == [
+        Local(on=dt.date(2025, 3, 1)),
+        Point(1),
+        {"value": 1, "children": [{"value": 2, "children": []}]},
+        b"hi",
+        "1",
+    ]
+
+
+def test_any_name_and_each_way_to_describe_a_parameter():
+    def handler(
+        json: Annotated[int, "Plain."],
+        _id: Annotated[int, Field(description="Annotated.")],
+        model_config: int = Field(3, description="Default.", alias="from"),
+    ):
+        return [json, _id, model_config]
+
+    wire = serve(handler)
+    assert {k: v["description"] for k, v in arguments_of(wire).items()} == {
+        "json": "Plain.",
+        "_id": "Annotated.",
+        "from": "Default.",
+    }
+    assert wire.value("tool", {"_id": 2, "json": 1}) == {"value": [1, 2, 3]}
+
+
+def test_a_returned_model_is_the_output_schema():
+    account = Account(name="ann", password="secret")
+
+    def one() -> User:
+        return account
+
+    def many() -> list[User]:
+        return [account]
+
+    def maybe() -> User | None:
+        return account
+
+    assert list(serve(one).tools()["tool"]["outputSchema"]["properties"]) == ["name"]
+    assert serve(one).value("tool") == {"name": "ann"}
+    assert serve(many).value("tool") == {"value": [{"name": "ann"}]}
+    assert "outputSchema" not in serve(maybe).tools()["tool"]
+    assert serve(maybe).value("tool") == {"name": "ann"}
+
+
+def test_text_and_content_blocks_are_not_output_schemas():
+    def text() -> str:
+        return "hi"
+
+    def blocks() -> list[mcp_types.TextContent]:
+        return [mcp_types.TextContent(text="hi")]
+
+    for wire in map(serve, (text, blocks)):
+        assert "outputSchema" not in wire.tools()["tool"]
+        assert wire.call("tool")["content"] == [{"type": "text", "text": "hi"}]
+
+
+def test_a_signature_that_cannot_be_served_is_refused_when_declared():
+    def missing(items: list[Unimported], ctx: Context): ...
+    def opaque(wire: Wire): ...
+    async def asynchronous(a: int): ...
+
+    for handler, message in [
+        (missing, r"list\[Unimported\].*TYPE_CHECKING"),
+        (opaque, "can't be described.*Wire"),
+        (asynchronous, "plain function"),
+        (lambda args: None, r"takes \(args, ctx\)"),
+    ]:
+        with pytest.raises(ConfigurationError, match=message):
+            serve(handler)
+
+
+def test_a_prompt_takes_its_arguments_from_its_signature():
+    app, mcp = make_app()
+
+    @mcp.prompt(access=True, scopes=False)
+    def plan(days: Annotated[int, "How long."], start: dt.date | None = None):
+        return f"{days + 1} {start}"
+
+    wire = Wire(app)
+    assert wire.result("prompts/list")["prompts"][0]["arguments"] == [
+        {"name": "days", "description": "How long.", "required": True},
+        {"name": "start", "required": False},
+    ]
+    params = {"name": "plan", "arguments": {"days": "2", "start": ""}}
+    [message] = wire.result("prompts/get", params)["messages"]
+    assert message["content"]["text"] == "3 None"
+
+
+def test_a_resource_takes_its_variables_from_its_signature():
+    app, mcp = make_app()
+    mcp.resource("sums://{a}", access=True, scopes=False)(add)
+
+    with pytest.raises(ConfigurationError, match="each of the URI's variables"):
+        mcp.resource("other://{c}", access=True, scopes=False)(add)
+
+    client = mcp.test_client(app)
+    assert client.read_resource("sums://2").contents[0].text == "3"
+    error = Wire(app).send("resources/read", {"uri": "sums://two"})["error"]
+    assert error["data"]["questpie/error"]["code"] == "not_found"
+
+
+def test_plain_types_do_not_import_pydantic():
+    code = """
+import sys
+from flask_questpie_mcp import QuestpieMCP
+
+@QuestpieMCP().tool(access=True, scopes=False)
+def find(text: str, limit: int | None = None, exact: bool = False) -> list[str]: ...
+
+assert "pydantic" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
