@@ -85,6 +85,36 @@ def smorest_parameters(view: object) -> list[dict[str, Any]]:
     return [*doc.get("arguments", {}).get("parameters", ()), *pagination]
 
 
+def apiflask_inputs(view: object) -> list[tuple[str, Any]]:
+    """Return the schemas of APIFlask's ``input``, each after its location or type."""
+    spec = getattr(view, "_spec", None)
+
+    if not isinstance(spec, dict):
+        return []
+
+    inputs = [(location, schema) for schema, location in spec.get("args") or ()]
+
+    if spec.get("body") is None:
+        return inputs
+
+    kind = spec.get("content_type", "application/json")
+    return [*inputs, (kind if isinstance(kind, str) else kind[-1], spec["body"])]
+
+
+def restx_doc(resource: type, method: str) -> dict[str, Any]:
+    """Return the ``expect`` and ``params`` of a method of a Flask-RESTX resource."""
+    shared = getattr(resource, "__apidoc__", None) or {}
+    own = getattr(getattr(resource, method, None), "__apidoc__", None)
+    found: dict[str, Any] = {"expect": [], "params": {}}
+
+    for doc in filter(None, (shared, shared.get(method), own)):
+        expect = doc.get("expect", found["expect"])
+        found["expect"] = expect if isinstance(expect, list | tuple) else [expect]
+        found["params"] |= doc.get("params", {})
+
+    return found
+
+
 def schema_hooks(schema: Schema) -> set[str]:
     """Return the kinds of hook that a marshmallow schema has, such as ``pre_load``."""
     return {kind for kind, hooks in schema._hooks.items() if hooks}

@@ -2,8 +2,10 @@
 
 from contextvars import ContextVar
 
+import apiflask
 import flask
 import flask_login
+import flask_restx
 import flask_smorest
 import flask_sqlalchemy_lite
 import marshmallow as ma
@@ -103,6 +105,31 @@ def test_smorest_parameters():
     body, page = compat.smorest_parameters(view)
     assert (body["in"], body["schema"], page["in"]) == ("json", schema, "query")
     assert compat.smorest_parameters(lambda: None) == []
+
+
+def test_apiflask_inputs():
+    app, query, body = apiflask.APIFlask(__name__), Schema(), Schema()
+    view = app.input(query, location="query")(app.input(body)(lambda: None))
+    assert compat.apiflask_inputs(view) == [
+        ("query", query),
+        ("application/json", body),
+    ]
+    assert compat.apiflask_inputs(lambda: None) == []
+
+
+def test_restx_doc():
+    api = flask_restx.Namespace("pets")
+    parser = api.parser()
+
+    @api.param("page")
+    class Pets(flask_restx.Resource):
+        @api.expect(parser)
+        def get(self): ...
+
+    doc = compat.restx_doc(Pets, "get")
+    assert [type(each) for each in doc["expect"]] == [type(parser)]
+    assert list(doc["params"]) == ["page"]
+    assert compat.restx_doc(object, "get") == {"expect": [], "params": {}}
 
 
 class Hooked(ma.Schema):

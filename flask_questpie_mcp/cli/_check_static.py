@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,8 @@ from ..data.entities import Entity
 from ..data.fields import model_field
 from ..errors import ConfigurationError
 from ..features.collections import Released
+from ..features.routes.frameworks import can_infer
+from ..features.routes.url_rules import find_view
 from ..release import OPERATIONS
 from ..schema.profile import portability_problems
 from ..server.state import State
@@ -133,6 +135,22 @@ def unknown_types(state: State) -> Iterator[Finding]:
                 )
 
 
+def arguments_to_infer(state: State) -> Iterator[Finding]:
+    for declared in state.declared.routes:
+        options: Mapping[str, Any] = declared.options
+
+        if any(options.get(k) is not None for k in ("infer", "query", "body", "form")):
+            continue
+
+        if (view := find_view(state.app, declared)) and can_infer(state.app, view):
+            yield Finding(
+                "warning",
+                "infer",
+                f"The view of {declared.label!r} has arguments that its tool lacks.",
+                "Pass infer=True to use them, or infer=False to leave them out.",
+            )
+
+
 def portability(state: State) -> Iterator[Finding]:
     for name, tool in state.runtime.catalog.tools.items():
         for problem in portability_problems(tool.definition):
@@ -207,6 +225,7 @@ STATIC_CHECKS: Sequence[Check] = (
     secret_fields,
     unknown_types,
     unfiltered_without_caller,
+    arguments_to_infer,
     portability,
     descriptions,
     pool,

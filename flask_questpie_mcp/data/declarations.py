@@ -18,6 +18,7 @@ from ..context import Context
 from ..errors import ConfigurationError
 from ..policy import Rule, check_keys, check_names, check_rule
 from ..release import operations_of
+from ..schema import is_model
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -97,6 +98,15 @@ def declare(
         raise ConfigurationError(
             f"The {noun} {name!r} needs exactly one of 'fields', a list of the"
             " attributes to expose, and 'schema', a marshmallow schema."
+        )
+
+    # Its validators need a whole object, but an update sends only some fields, and a
+    # row is dumped with only those that the caller may read.
+    if is_model(schema):
+        raise ConfigurationError(
+            f"'schema' {of} must be a marshmallow schema, since {schema.__name__} can't"
+            " validate part of a row. List the attributes in 'fields', and check"
+            " values in 'before_write'."
         )
 
     if description is not None and not isinstance(description, str):

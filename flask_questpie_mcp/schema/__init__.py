@@ -6,11 +6,13 @@ Each kind of schema has an :class:`Adapter`. ``Input`` and ``Output`` work with 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from dataclasses import is_dataclass
+from typing import Any, get_args, get_origin
 
 from .adapter import Adapter
 from .json_schema import JSONSchema, JSONSchemaAdapter
 from .marshmallow import MarshmallowAdapter
+from .values import is_pydantic_model
 
 
 def adapt(spec: Any, where: str) -> Adapter:
@@ -30,7 +32,40 @@ def adapt(spec: Any, where: str) -> Adapter:
     if isinstance(spec, JSONSchema):
         return JSONSchemaAdapter(spec, where)
 
+    if holds_model(spec):
+        from .pydantic import PydanticAdapter
+
+        return PydanticAdapter(spec, where)
+
+    if restx := sys.modules.get("flask_restx"):
+        item = spec[0] if isinstance(spec, list) and len(spec) == 1 else spec
+
+        if isinstance(item, restx.model.ModelBase):
+            from .restx import ModelAdapter
+
+            return ModelAdapter(spec, where)
+
+        if isinstance(spec, restx.reqparse.RequestParser):
+            from .restx import ParserAdapter
+
+            return ParserAdapter(spec.args, where)
+
     return MarshmallowAdapter(spec, where)
+
+
+def is_model(kind: Any) -> bool:
+    """Return whether this is a pydantic model, a dataclass or a ``TypedDict``."""
+    return isinstance(kind, type) and (
+        is_pydantic_model(kind)
+        or is_dataclass(kind)
+        # Unlike 'typing.is_typeddict', this knows those of 'typing_extensions' too.
+        or hasattr(kind, "__required_keys__")
+    )
+
+
+def holds_model(kind: Any) -> bool:
+    """Return whether this is a model, or a type such as ``list[Model]``."""
+    return is_model(get_origin(kind) or kind) or any(map(holds_model, get_args(kind)))
 
 
 def is_form_class(spec: object) -> bool:

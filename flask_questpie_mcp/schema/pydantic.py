@@ -121,9 +121,11 @@ def parameters_model(parameters: Mapping[str, tuple[Any, Any]], where: str) -> A
     :param parameters: Each one's annotation, and its default or ``...``.
     """
     # A parameter may have a name that a field can't, such as 'json' or '_id'.
-    names = {f"p{index}": name for index, name in enumerate(parameters)}
+    names = {f"mcp_parameter_{index}": name for index, name in enumerate(parameters)}
     config = pydantic.ConfigDict(
-        alias_generator=names.__getitem__, val_json_bytes="base64"
+        # Nested dataclasses and typed dicts inherit it.
+        alias_generator=lambda key: names.get(key, key),
+        val_json_bytes="base64",
     )
 
     try:

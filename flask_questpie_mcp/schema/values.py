@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime as dt
 import ipaddress
+import sys
 from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
 from decimal import Decimal
@@ -32,6 +33,12 @@ def to_json(value: Any, max_values: float = inf) -> Any:
     """
     scalar = _SCALARS.get(type(value))
     return scalar(value) if scalar else _Copier(max_values).convert(value, 0)
+
+
+def is_pydantic_model(kind: object) -> bool:
+    """Return whether this is a model's class, without importing pydantic."""
+    base = getattr(sys.modules.get("pydantic.main"), "BaseModel", None)
+    return isinstance(kind, type) and base in kind.__mro__
 
 
 def encode_text(value: object) -> str:
@@ -144,6 +151,9 @@ class _Copier:
 
         if isinstance(value, Mapping):
             return self._object(value, depth + 1)
+
+        if is_pydantic_model(type(value)):
+            return self.convert(value.model_dump(mode="json", by_alias=True), depth)
 
         # A row, of SQLAlchemy or of sqlite3, would mean little without its names.
         if isinstance(value, Sequence):

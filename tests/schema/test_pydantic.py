@@ -10,7 +10,10 @@ from uuid import UUID
 import pydantic
 import pytest
 from pydantic import BaseModel, Field, create_model
+from sqlalchemy import Column, Integer
+from sqlalchemy.orm import DeclarativeBase
 
+from flask_questpie_mcp import ConfigurationError
 from flask_questpie_mcp.schema.profile import portability_problems
 from tests.support.apps import make_app
 
@@ -144,6 +147,18 @@ def test_a_result_that_does_not_fit_is_internal_and_its_value_is_not_logged(capl
 
 def test_a_model_is_a_result_without_a_schema():
     assert Probe().dumps({"pets": [Dog(kind="dog")]}) == {"pets": [{"kind": "dog"}]}
+
+
+def test_a_collection_refuses_a_model_and_names_the_fix():
+    class Base(DeclarativeBase):
+        pass
+
+    class Row(Base):
+        __tablename__ = "rows"
+        id = Column(Integer, primary_key=True)
+
+    with pytest.raises(ConfigurationError, match="List the attributes in 'fields'"):
+        make_app()[1].collection("rows", Row, access=True, schema=Dog)
 
 
 def test_a_model_is_the_form_of_a_question():

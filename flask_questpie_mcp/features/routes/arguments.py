@@ -21,6 +21,7 @@ from ...schema.json_schema import JSONSchema
 from ...schema.marshmallow.messages import flatten_messages
 from ...schema.problems import MAX_PROBLEMS, input_error
 from ..operation import Arguments
+from .array_bodies import wrap_non_object
 
 #: References are resolved from the root, so these must be moved there.
 _DEFINITIONS = ("$defs", "definitions")
@@ -51,7 +52,7 @@ class Layout:
         self._variables = path
         self._queries = [Input(each, f"The query of {name!r}") for each in queries]
         self._outside = [Input(dict(path), f"The path of {name!r}"), *self._queries]
-        wrapped = _wrap_non_object(body)
+        wrapped = _wrap_non_object(body, f"The body of {name!r}") if as_json else None
         self._wrapped = wrapped is not None
         self._body = None
         self._clear = None
@@ -248,13 +249,16 @@ def _omit(given: Arguments, names: Collection[object]) -> Arguments:
     return {key: value for key, value in given.items() if key not in names}
 
 
-def _wrap_non_object(body: Any) -> Any:
+def _wrap_non_object(body: Any, where: str) -> Any:
     """Return a schema with the one argument ``body``, if the body is not an object."""
     if isinstance(body, Schema) and body.many:
         return {"body": fields.Nested(body, many=True, required=True)}
 
     if isinstance(body, JSONSchema) and body.schema.get("type") != "object":
         return JSONSchema(_under_body(body.schema) | {"required": ["body"]})
+
+    if body is not None and not isinstance(body, Schema | JSONSchema | Mapping):
+        return wrap_non_object(body, where)
 
     return None
 

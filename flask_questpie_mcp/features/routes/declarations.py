@@ -25,6 +25,7 @@ class RouteOptions(ToolOptions, total=False):
     prefill: bool | None
     form_prefix: str | None
     query: Any
+    infer: bool
     path_values: Callable[[Context], Mapping[str, Any]] | None
     result: Callable[[Any], Any] | Literal["file"] | None
     output_schema: Any

@@ -21,7 +21,6 @@ from ..operation import Arguments, Operation
 from ..tools import (
     Tool,
     check_tool_options,
-    docstring,
     tool_definition,
     workload_policy,
 )
@@ -29,6 +28,7 @@ from .arguments import Layout, Parts
 from .declarations import RouteDeclaration
 from .dispatch import Dispatcher, Hook, Misrouted
 from .environ import FORM, JSON, PREFER_JSON, RouteRequest, url_encoded
+from .frameworks import inferred_schemas, view_description
 from .paths import addresses, bad_path, choose
 from .rejection_warnings import warn_of_bare_400
 from .responses import read_reply, render_reply
@@ -112,6 +112,10 @@ class _Route:
         self._poster = None
         schemas = declared_schemas(view.function, name)
 
+        if declared.options.get("infer"):
+            stated = any(declared.options.get(k) is not None for k in ("body", "form"))
+            schemas |= inferred_schemas(dispatcher.app, view, name, has_body=stated)
+
         if (query := declared.options.get("query")) is not None:
             schemas["query"] = [query]
 
@@ -146,7 +150,7 @@ class _Route:
         description = (
             entry.description
             or declared.options.get("description")
-            or docstring(self._view.function)
+            or view_description(self._view)
         )
         options = declared.options | {"description": description}
         check_tool_options(name, options)
