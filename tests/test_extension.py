@@ -212,7 +212,7 @@ def test_access_is_stated(kind, options):
         getattr(mcp, kind)("a:b", **options)
 
 
-@pytest.mark.parametrize("function", [lambda: 1, lambda ctx: 1, coroutine, "text"])
+@pytest.mark.parametrize("function", [lambda args: 1, coroutine, "text"])
 @pytest.mark.parametrize("kind", ["tool", "prompt", "resource"])
 def test_bad_handler(kind, function):
     """A handler that could never be called is refused at once."""

@@ -104,7 +104,7 @@ def declare(
     # row is dumped with only those that the caller may read.
     if is_model(schema):
         raise ConfigurationError(
-            f"'schema' {of} must be a marshmallow schema, since {schema.__name__} can't"
+            f"'schema' {of} must be a marshmallow schema, since a model can't"
             " validate part of a row. List the attributes in 'fields', and check"
             " values in 'before_write'."
         )

@@ -225,13 +225,14 @@ def _may_be(hint: _Hint, actual: type) -> bool:
     kinds = [get_origin(each) or each for each in _alternatives(hint.type)]
 
     for kind in kinds:
-        if kind is Any or not (isinstance(kind, type) or kind is Literal):
+        if kind is Literal:
+            continue
+
+        if kind is Any or not isinstance(kind, type):
             return True
 
         try:
-            if kind is not Literal and (
-                actual in kind.__mro__ or issubclass(actual, kind)
-            ):
+            if actual in kind.__mro__ or issubclass(actual, kind):
                 return True
         except TypeError:  # A protocol, which can't be tested.
             return True

@@ -124,7 +124,8 @@ def _portable_keywords(node: Node, direction: Direction) -> Node:
         else:
             note(node, f"{words} {bound}.")
 
-        node[keyword] = (max if step > 0 else min)(bound, node.get(keyword, bound))
+        bounds: list[Any] = [bound, node.get(keyword, bound)]
+        node[keyword] = max(bounds) if step > 0 else min(bounds)
 
     return allow_large_integers(node) if direction == "dump" else node
 

@@ -240,6 +240,7 @@ class ParserAdapter(Adapter):
 
 def _argument(argument: Argument, definitions: dict[str, Node]) -> Node:
     kind = argument.type
+    node: Node
 
     if argument.action == "split":
         node = {"type": "string", "description": "Separated by ','."}

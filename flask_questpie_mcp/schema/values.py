@@ -152,7 +152,8 @@ class _Copier:
         if isinstance(value, Mapping):
             return self._object(value, depth + 1)
 
-        if is_pydantic_model(type(value)):
+        # A content block among other values is a mistake, and is not data.
+        if is_pydantic_model(type(value)) and "mcp_types" not in value.__module__:
             return self.convert(value.model_dump(mode="json", by_alias=True), depth)
 
         # A row, of SQLAlchemy or of sqlite3, would mean little without its names.

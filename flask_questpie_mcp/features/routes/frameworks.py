@@ -9,6 +9,7 @@ from inspect import unwrap
 from typing import Any, get_args, get_type_hints
 
 from flask import Flask
+from marshmallow import fields
 from werkzeug.datastructures import FileStorage
 
 from ...compat import apiflask_inputs, restx_doc
@@ -62,32 +63,54 @@ def inferred_schemas(
     return schemas
 
 
+def inferred_variables(view: View, variables: dict[str, Any]) -> dict[str, Any]:
+    """Make integers of the path variables that only flask-openapi3's model types."""
+    models = _openapi3_models(view)
+    declared = models["path"].model_fields if "path" in models else {}
+    return variables | {
+        name: fields.Integer(required=True)
+        for name, field in declared.items()
+        if field.annotation is int and type(variables.get(name)) is fields.String
+    }
+
+
 def _declared(app: Flask, view: View) -> Iterator[tuple[str, Any]]:
     registered = app.view_functions[view.rule.endpoint]
 
     # A view class has inputs both on its method and in its 'decorators'.
-    for function in (view.function, registered) if view.in_class else (registered,):
-        inputs = map(apiflask_inputs, layers(function))
-
-        for location, schema in next(filter(None, inputs), ()):
-            if location in _APIFLASK_PLACES:
-                yield _APIFLASK_PLACES[location], schema
+    inputs = {
+        (_APIFLASK_PLACES[location], id(schema)): schema
+        for function in (*layers(view.function), *layers(registered))
+        for location, schema in apiflask_inputs(function)
+        if location in _APIFLASK_PLACES
+    }
+    yield from ((place, schema) for (place, _), schema in inputs.items())
 
     if "flask_restx" in sys.modules and view.in_class:
         resource = registered.view_class  # type: ignore[union-attr]
         yield from _restx(restx_doc(resource, view.method.lower()), view)
 
-    if "flask_openapi3" in sys.modules:
-        yield from _openapi3(unwrap(view.function))
-
-
-def _openapi3(function: Any) -> Iterator[tuple[str, Any]]:
-    places = {"query", "body", "form"} & getattr(function, "__annotations__", {}).keys()
-
-    for place in sorted(places):
-        if is_pydantic_model(model := get_type_hints(function)[place]):
+    for place, model in _openapi3_models(view).items():
+        if place != "path":
             kinds = [field.annotation for field in model.model_fields.values()]
             yield "files" if any(map(_holds_file, kinds)) else place, model
+
+
+def _openapi3_models(view: View) -> dict[str, Any]:
+    """Return the view's pydantic models, by the parameter names that place them."""
+    function = unwrap(view.function)
+    annotated = getattr(function, "__annotations__", {})
+    places = [each for each in ("path", "query", "body", "form") if each in annotated]
+
+    if "flask_openapi3" not in sys.modules or not places:
+        return {}
+
+    try:
+        hints = get_type_hints(function)
+    except NameError:  # flask-openapi3 would have failed too, so it is not its view.
+        return {}
+
+    return {each: hints[each] for each in places if is_pydantic_model(hints[each])}
 
 
 def _holds_file(kind: Any) -> bool:
@@ -142,13 +165,18 @@ def _documented(params: dict[str, Any], view: View) -> Iterator[Any]:
             kind = getattr(kind, "__name__", str(kind))
             yield Argument(
                 name,
-                type=types.get(kind, str),
+                type=types.get(kind, _as_text),
                 location="files" if kind == "file" else location,
                 required=bool(param.get("required")),
                 default=param.get("default"),
                 choices=param.get("enum", ()),
                 help=param.get("description"),
             )
+
+
+def _as_text(value: Any) -> str:
+    """Unlike ``str``, this type takes a number too. Many a ``page`` has no type."""
+    return str(value)
 
 
 def _restx_place(argument: Any, as_json: bool) -> str | None:

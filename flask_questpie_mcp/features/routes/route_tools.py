@@ -28,7 +28,7 @@ from .arguments import Layout, Parts
 from .declarations import RouteDeclaration
 from .dispatch import Dispatcher, Hook, Misrouted
 from .environ import FORM, JSON, PREFER_JSON, RouteRequest, url_encoded
-from .frameworks import inferred_schemas, view_description
+from .frameworks import inferred_schemas, inferred_variables, view_description
 from .paths import addresses, bad_path, choose
 from .rejection_warnings import warn_of_bare_400
 from .responses import read_reply, render_reply
@@ -115,6 +115,7 @@ class _Route:
         if declared.options.get("infer"):
             stated = any(declared.options.get(k) is not None for k in ("body", "form"))
             schemas |= inferred_schemas(dispatcher.app, view, name, has_body=stated)
+            self._variables = inferred_variables(view, self._variables)
 
         if (query := declared.options.get("query")) is not None:
             schemas["query"] = [query]

@@ -176,11 +176,13 @@ def test_restx_arguments_go_to_their_locations():
 
 def test_restx_documentation_of_the_class_and_of_parameters_is_read():
     wire = restx_view(
-        lambda api: api.doc(params={"id": "Its id.", "page": {"type": int}}),
+        lambda api: api.doc(
+            params={"id": "Its id.", "page": {"type": int}, "n": "Any."}
+        ),
         lambda api: api.doc(post={"expect": [(pet_model(api), "The pet.")]}),
     )
-    assert wire.value("view", {"id": 1, "page": "2", "name": "Rex"}) == {
-        "query": {"page": "2"},
+    assert wire.value("view", {"id": 1, "page": "2", "n": 5, "name": "Rex"}) == {
+        "query": {"page": "2", "n": "5"},
         "form": {},
         "json": {"name": "Rex"},
     }
