@@ -12,7 +12,9 @@ NEW_MODULES = """
 import importlib.metadata, sys
 from flask.cli import cli
 
-importlib.metadata.entry_points(group="flask.commands")
+# Flask imports every installed plugin, and APIFlask's imports much.
+ours = importlib.metadata.entry_points(group="flask.commands", name="mcp")
+importlib.metadata.entry_points = lambda group: ours
 before = set(sys.modules)
 cli.main(sys.argv[1:], standalone_mode=False)
 print(*set(sys.modules) - before)
