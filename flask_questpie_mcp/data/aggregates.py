@@ -34,7 +34,7 @@ from .db.value_sizes import MAX_VALUE_BYTES, allow_null
 from .fields import Field
 from .filter_parser import Step
 from .input_errors import invalid
-from .kinds import INTEGER, TEXT, Kind
+from .kinds import INTEGER, TEXT_OR_DIGITS, Kind
 from .ordering import read_directions, term_of
 from .paths import Paths
 from .read_budget import ReadBudget
@@ -167,7 +167,9 @@ class _Query:
         field = term.fields[0]
 
         if function in PERIODS:
-            return _computed(self._carry(period(field, function, dialect)), TEXT)
+            return _computed(
+                self._carry(period(field, function, dialect)), TEXT_OR_DIGITS
+            )
 
         if term.operator or function in ("sum", "avg"):
             number = number_of(term.fields, term.operator, dialect)
@@ -200,6 +202,8 @@ class _Query:
 class _HavingParser(WhereParser):
     """The grammar of ``where``, with terms in place of fields."""
 
+    example = '{"count()": {"gt": 1}}'
+
     def __init__(self, query: _Query) -> None:
         super().__init__(query.view)
         self._query = query
@@ -215,7 +219,13 @@ class _HavingParser(WhereParser):
 
 
 def _read_terms(given: Any, path: str, maximum: int) -> tuple[str, ...]:
-    if len(terms := read_names(given, path)) > maximum:
+    try:
+        terms = read_names(given, path)
+    except ToolError:
+        help = GROUP_HELP if path == "group_by" else MEASURE_HELP
+        raise invalid(path, f"Must be a list of strings. {help}") from None
+
+    if len(terms) > maximum:
         raise invalid(path, f"Give at most {maximum} terms.")
 
     return terms

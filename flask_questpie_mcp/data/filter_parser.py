@@ -38,12 +38,14 @@ class Step:
 class FilterParser(ABC):
     """Parses filters on one model. A bad filter raises ``ToolError``."""
 
+    example = '{"field": "value"}'
+
     def parse(self, group: Any, path: str, level: int = 1) -> list[Node]:
         """Return the clauses of a group, which must all be true."""
         group = self.decode(group)
 
         if not isinstance(group, Mapping):
-            raise invalid(path, 'Must be an object, such as {"field": "value"}.')
+            raise invalid(path, f"Must be an object, such as {self.example}.")
 
         self.check_size(len(group), level, path)
         return [

@@ -123,6 +123,10 @@ TEXT = Kind(
     operators=(*EQUALITY, *RANGES, *PATTERNS, *NULL_TESTS),
     parsed=str,
 )
+#: An argument that is text, but that a model may send as a number, such as a year.
+TEXT_OR_DIGITS = replace(
+    TEXT, python_only=(int,), fit=lambda value: value_checks.storable_text(str(value))
+)
 INTEGER = Kind(
     "integer",
     {"type": "integer"},

@@ -98,10 +98,7 @@ class Paths:
         return statement
 
     def _usable(self, view: View) -> Mapping[str, Field]:
-        if not self._in_terms:
-            return view.readable
-
-        return {n: f for n, f in view.readable.items() if not f.masked}
+        return _unmasked(view) if self._in_terms else view.readable
 
     def _match(self, name: str, known: Collection[str]) -> str | None:
         if name in known:
@@ -147,17 +144,38 @@ def unknown_name(
     view: View, name: str, fields: Collection[str], path: str
 ) -> ToolError:
     """Return the error for a name that is neither a field nor starts a path."""
+    error = unknown("field", name, fields, path)
+
+    if "(" in name:
+        return _adding(
+            error,
+            "Only an aggregate's group_by, measures, having and sort take functions. To"
+            " filter by a period, use gte and lt.",
+        )
+
     if not (relations := view.relations("list")):
-        return unknown("field", name, fields, path)
+        return error
 
     head, dot, _ = name.partition(".")
-    listed = ", ".join(list(relations)[:40])
+
+    for step, (relation, far) in relations.items():
+        known = far.relations("list") if dot else _unmasked(far)
+
+        if not relation.many and head in known:
+            return _adding(error, f"Or follow a relation: '{step}.{name[:100]}'.")
 
     if dot or (suggest(head, relations) and not suggest(head, fields)):
         return unknown("relation", head, relations, path)
 
-    message = unknown("field", name, fields, path).message
-    return ToolError(f"{message} Relations: {listed}.", "invalid_input")
+    return _adding(error, f"Relations: {', '.join(list(relations)[:40])}.")
+
+
+def _adding(error: ToolError, hint: str) -> ToolError:
+    return ToolError(f"{error.message} {hint}", error.code)
+
+
+def _unmasked(view: View) -> dict[str, Field]:
+    return {name: field for name, field in view.readable.items() if not field.masked}
 
 
 def check_path_length(relations: int, path: str) -> None:

@@ -13,7 +13,7 @@ from ..errors import ToolError
 from .db.value_sizes import MAX_VALUE_BYTES
 from .entities import Relation
 from .fields import Field
-from .input_errors import unknown
+from .input_errors import invalid, unknown
 from .ordering import relation_order, stored, terms_of
 from .read_budget import ReadBudget
 from .records import Record, Shape, cached_plan, read_names
@@ -41,6 +41,13 @@ def read_with(view: View, given: Any) -> Followed:
 
     for name in read_names(given, "with"):
         if (found := view.follow(name)) is None:
+            if "." in name:
+                raise invalid(
+                    "with",
+                    f"{name[:64]!r} is a path, and 'with' doesn't nest. List the"
+                    " related collection, with paths in its 'columns'.",
+                )
+
             raise unknown("relation", name, view.relations(), "with")
 
         followed.append(found)

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from .db.comparisons import Condition
 from .db.word_matching import contains_word, fold
 from .input_errors import invalid
-from .kinds import TEXT
+from .kinds import TEXT_OR_DIGITS
 from .visibility import View
 
 MAX_WORDS = 8
@@ -21,7 +21,7 @@ def read_search(view: View, given: Any) -> list[Condition]:
     if given is None:
         return []
 
-    if len(text := TEXT.read(given, "search")) > MAX_LENGTH:
+    if len(text := TEXT_OR_DIGITS.read(given, "search")) > MAX_LENGTH:
         raise invalid("search", f"Give at most {MAX_LENGTH} characters.")
 
     if not (words := dict.fromkeys(fold(text).split())):

@@ -164,6 +164,9 @@ def test_spellings(lite):
         "having": '{"sum(price * units)": {"gt": 5}, "month(day)": "2025-03"}',
         "sort": ["sum(price *units) DESC"],
     }
+    assert table(wire, group_by=["year(day)"], having={"year(day)": 2025}) == [
+        ("2025", 1)
+    ]
     assert wire.value("sales_aggregate", arguments)["groups"] == [
         {
             "Month ( DAY )": "2025-03",

@@ -1,11 +1,14 @@
 """Dotted names, and some, none and every."""
 
+import json
+
 import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.ext.hybrid import hybrid_property
 
 from .blog import Post, User, is_ann, open_blog, serve_blog
+from .shop import MODELS, serve_shop
 from .site import ALL, ids, walk
 
 READS = ["list", "count", "get", "aggregate"]
@@ -290,6 +293,9 @@ def test_errors(lite):
             {"sort": ["author.age"]},
             "in 'author.age': Unknown field 'age'. Use one of: id,",
         ),
+        ({"sort": ["name"]}, "Or follow a relation: 'author.name'."),
+        ({"where": {"year(author.id)": 1}}, "To filter by a period, use gte and lt."),
+        ({"with": ["replies.author"]}, "'with' doesn't nest"),
         ({"sort": ["age"]}, "Relations: author, parent, replies, tags."),
         (
             {"where": {"tags.label": "a"}},
@@ -345,3 +351,13 @@ def test_descriptions_name_what_a_key_points_to(lite):
 
     assert "author_id (users.id); parent_id (posts.id)." in description("1")
     assert "author_id (integer); parent_id (posts.id)." in description("2")
+
+
+@pytest.mark.parametrize(
+    ("operations", "released"), [(["get"], 3_267), (["list"], 6_771), (ALL, 20_492)]
+)
+def test_an_existing_catalog_barely_grows(lite, operations, released):
+    """``released`` is the size of the same catalog before it told of paths and keys."""
+    changes = {name: {"search": ()} for name in MODELS}
+    wire = serve_shop(lite, changes, dict.fromkeys(MODELS, operations))
+    assert len(json.dumps(wire.tools())) <= 1.02 * released
