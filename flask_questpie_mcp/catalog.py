@@ -17,7 +17,7 @@ from .data.db.sessions import Database
 from .data.declarations import Declaration
 from .data.registry import Registry
 from .errors import ConfigurationError, suggest
-from .features.collections import Releases, crud_tools
+from .features.collections import Releases, build_toolset, runs_members
 from .features.prompts import Prompt, Provider
 from .features.resources import Resource
 from .features.routes import RouteDeclaration, route_tools
@@ -25,6 +25,7 @@ from .features.schema_resources import schema_resources
 from .features.tool_flags import ToolFlags
 from .features.tools import Tool
 from .settings import Settings
+from .tables.storage import Tables
 
 T = TypeVar("T")
 
@@ -66,6 +67,8 @@ class Catalog:
     """All that one app offers, to anyone. Who sees what is decided on each request."""
 
     tools: Mapping[str, Tool]
+    #: The single tools that only shared tools run, under ``MCP_SHARED_TOOLS``.
+    replaced: Mapping[str, Tool]
     #: Fixed URIs before templates, which is the order in which they are tried.
     resources: Sequence[Resource]
     prompts: Mapping[str, Prompt]
@@ -85,6 +88,7 @@ class Catalog:
         settings: Settings,
         database: Database,
         flags: ToolFlags,
+        tables: Tables,
     ) -> Catalog:
         entities = [
             replace(each, dialect=database.dialect_for(each.model))
@@ -95,11 +99,13 @@ class Catalog:
             app, declared.routes, settings, database, declared.before_route
         )
         releases = Releases(registry, settings)
-        generated = [*crud_tools(releases, settings), *routes]
+        toolset = build_toolset(releases, settings, flags, tables)
+        generated = [*toolset.listed, *routes]
         tools = _by_name([*generated, *declared.tools.values()])
         resources = dict(declared.resources)
+        described = [*toolset.replaced, *generated]
 
-        for each in schema_resources(generated, releases, settings, flags):
+        for each in schema_resources(described, releases, settings, flags):
             add_unique(resources, each.uri, each, "resources")
 
         _check_count(len(tools), settings.max_tools, "tools")
@@ -111,6 +117,7 @@ class Catalog:
         }
         catalog = cls(
             tools=MappingProxyType(tools),
+            replaced=MappingProxyType(_by_name(toolset.replaced)),
             resources=tuple(sorted(resources.values(), key=lambda r: r.is_template)),
             prompts=MappingProxyType(dict(declared.prompts)),
             providers=tuple(declared.providers.values()),
@@ -138,9 +145,14 @@ class Catalog:
 
         return dict(sorted(uses.items()))
 
+    def single_tools(self) -> list[Tool]:
+        """Return the tools that have rules and scopes of their own, listed or not."""
+        tools = (*self.replaced.values(), *self.tools.values())
+        return [tool for tool in tools if not runs_members(tool)]
+
     def _accesses(self) -> Iterator[tuple[str, Access]]:
-        for name, tool in self.tools.items():
-            yield name, tool.operation.access
+        for tool in self.single_tools():
+            yield tool.name, tool.operation.access
 
         for resource in self.resources:
             yield resource.uri, resource.operation.access
@@ -163,9 +175,10 @@ def _by_name(tools: Iterable[Tool]) -> dict[str, Tool]:
 
 def _check_count(count: int, limit: int, kind: str) -> None:
     if count > limit:
+        shared = " set MCP_SHARED_TOOLS," if kind == "tools" else ""
         raise ConfigurationError(
             f"The app releases {count} {kind}, and MCP_MAX_{kind.upper()} is {limit}."
-            " Release fewer, or raise the limit."
+            f" Release fewer,{shared} or raise the limit."
         )
 
 

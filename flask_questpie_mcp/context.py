@@ -123,6 +123,7 @@ class Services(Protocol):
     def session(self) -> Session: ...
     def collections(self, ctx: Context) -> Any: ...
     def globals(self, ctx: Context) -> Any: ...
+    def after_commit(self, function: Callable[[], object]) -> None: ...
 
 
 class Peer(Protocol):
@@ -223,6 +224,13 @@ class Context:
     def globals(self) -> Any:
         """The declared globals, by attribute or by name, under their rules."""
         return self._services.globals(self)
+
+    def after_commit(self, function: Callable[[], object]) -> None:
+        """Run ``function()`` once the call has been stored, and never if it was not."""
+        if not callable(function):
+            raise TypeError("'ctx.after_commit' takes a function with no parameters.")
+
+        self._services.after_commit(function)
 
     def progress(
         self, done: float, total: float | None = None, message: str | None = None

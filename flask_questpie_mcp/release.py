@@ -134,6 +134,16 @@ def tool_name(name: str, operation: str) -> str:
     return name if operation == "execute" else "_".join((name, operation))
 
 
+def shared_tool_name(operation: str) -> str:
+    """Return the name of the shared tool that runs a collection's operation."""
+    is_read = COLLECTION_OPERATIONS[operation].read_only
+    return tool_name("collections", operation if is_read else "write")
+
+
+#: Every tool that takes a collection as an argument.
+SHARED_TOOLS = {"collections_describe", *map(shared_tool_name, COLLECTION_OPERATIONS)}
+
+
 def possible_tools(names: Mapping[str, Iterable[str]]) -> dict[str, str]:
     """Return every tool that could be released for these names, with its kind."""
     return {

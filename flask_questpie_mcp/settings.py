@@ -26,6 +26,7 @@ BUDGETS = {
     "max_tools": (512, 2_048),
     "max_resources": (512, 2_048),
     "max_page_size": (100, 100_000),
+    "max_write_rows": (500, 100_000),
     "max_streams": (100, 100_000),
     "max_streams_per_principal": (4, 100_000),
     "audit_days": (90, 36_500),
@@ -43,7 +44,7 @@ SET_IT_SOONER = (
     "Set it before 'QuestpieMCP(app)' or 'mcp.init_app(app)', which reads it."
 )
 
-_TABLE_FEATURES = ("MCP_TABLES", "MCP_AUDIT")
+_TABLE_FEATURES = ("MCP_TABLES", "MCP_AUDIT", "MCP_BATCH_WRITES")
 
 LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
 
@@ -70,6 +71,8 @@ class Settings:
     rate_limit: str | None
     #: Whether MCP_TABLES is set, or any feature that needs the tables is on.
     tables: bool
+    batch_writes: bool
+    shared_tools: bool
     audit: bool
     audit_days: int
     task_tools: bool
@@ -93,6 +96,7 @@ class Settings:
     max_tools: int
     max_resources: int
     max_page_size: int
+    max_write_rows: int
     #: ``None`` unless set, because the defaults depend on the server's threads.
     max_streams: int | None
     max_streams_per_principal: int | None
@@ -129,6 +133,8 @@ class Settings:
             storage_uri=_text(config, "MCP_STORAGE_URI"),
             rate_limit=_text(config, "MCP_RATE_LIMIT"),
             tables=any(_flag(config, key) for key in _TABLE_FEATURES),
+            batch_writes=_flag(config, "MCP_BATCH_WRITES"),
+            shared_tools=_flag(config, "MCP_SHARED_TOOLS"),
             audit=_flag(config, "MCP_AUDIT"),
             task_tools=_flag(config, "MCP_TASK_TOOLS"),
             release=release,

@@ -111,6 +111,13 @@ class Access:
     def rules_allow(self, ctx: Context) -> bool:
         return passes(self.release_rule, ctx) and allows(self.rule, ctx)
 
+    def denied_by(self, ctx: Context) -> str | None:
+        """Return ``"rule"`` or ``"scopes"``, or ``None`` if the caller may use it."""
+        if not self.rules_allow(ctx):
+            return "rule"
+
+        return None if holds(self.scopes, ctx) else "scopes"
+
     def allows(self, ctx: Context) -> bool:
         return holds(self.scopes, ctx) and self.rules_allow(ctx)
 

@@ -15,7 +15,7 @@ from logging.handlers import BufferingHandler
 
 from ..auth.rules import allows, passes
 from ..context import Context
-from ..data.row_rules import verdict
+from ..data.row_rules import link_verdict, verdict
 from ..errors import ConfigurationError
 from ..server.state import State
 from ..transports.inprocess import LocalClient
@@ -86,11 +86,14 @@ def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:
             for action in entity.declared.access:
                 yield name, partial(verdict, entity, action)
 
+            for relation in entity.declared.linkable:
+                yield f"{name}.{relation}", partial(link_verdict, entity, relation)
+
             for field, rules in entity.declared.field_access.items():
                 for rule in rules.values():
                     yield f"{name}.{field}", partial(passes, rule)
 
-    for things in (catalog.tools.values(), catalog.prompts.values(), catalog.resources):
+    for things in (catalog.single_tools(), catalog.prompts.values(), catalog.resources):
         for thing in things:
             name, access = thing.operation.name, thing.operation.access
             yield name, partial(passes, access.release_rule)

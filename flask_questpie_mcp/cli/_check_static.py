@@ -11,10 +11,10 @@ from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_geven
 from ..data.entities import Entity
 from ..data.fields import model_field
 from ..errors import ConfigurationError
-from ..features.collections import Released
+from ..features.collections import Released, runs_members
 from ..features.routes.frameworks import can_infer
 from ..features.routes.url_rules import find_view
-from ..release import OPERATIONS
+from ..release import OPERATIONS, SHARED_TOOLS
 from ..schema.profile import portability_problems
 from ..server.state import State
 from ..settings import SET_IT_SOONER
@@ -24,6 +24,8 @@ from ._output import Finding
 from ._secret_names import looks_secret
 
 Check = Callable[[State], Iterator[Finding]]
+
+_MANY_TOOLS = 60
 
 
 def unknown_names(state: State) -> Iterator[Finding]:
@@ -162,6 +164,21 @@ def portability(state: State) -> Iterator[Finding]:
             )
 
 
+def many_tools(state: State) -> Iterator[Finding]:
+    tools = state.runtime.catalog.tools.values()
+    count = sum(tool.kind == "collection" and not runs_members(tool) for tool in tools)
+
+    if len(tools) > _MANY_TOOLS and count > len(SHARED_TOOLS):
+        yield Finding(
+            "warning",
+            "many-tools",
+            f"The app releases {len(tools)} tools, {count} of them for collections."
+            " Models choose worse among so many, and some hosts drop the rest.",
+            "Set MCP_SHARED_TOOLS = True to serve every collection through"
+            f" {len(SHARED_TOOLS)} tools.",
+        )
+
+
 def descriptions(state: State) -> Iterator[Finding]:
     catalog = state.runtime.catalog
     things: list[tuple[str, str, Any]] = [
@@ -227,6 +244,7 @@ STATIC_CHECKS: Sequence[Check] = (
     unfiltered_without_caller,
     arguments_to_infer,
     portability,
+    many_tools,
     descriptions,
     pool,
     driver,

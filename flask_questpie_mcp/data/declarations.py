@@ -16,7 +16,7 @@ from sqlalchemy.orm import Mapper
 
 from ..context import Context
 from ..errors import ConfigurationError
-from ..policy import Rule, check_keys, check_names, check_rule
+from ..policy import Rule, check_keys, check_names, check_rule, takes
 from ..release import operations_of
 from ..schema import is_model
 
@@ -40,6 +40,9 @@ class CollectionOptions(TypedDict, total=False):
     field_access: Mapping[str, Mapping[str, Rule]] | None
     relations: Mapping[str, str] | None
     search: Collection[str]
+    linkable: Mapping[str, Rule] | None
+    confirm: Collection[str]
+    perform: Mapping[str, Callable[[Any, Context], object]] | None
     before_write: Hook | None
     after_commit: Hook | None
     description: str | None
@@ -59,6 +62,10 @@ class Declaration:
     field_access: Mapping[str, Mapping[str, Rule]]
     relations: Mapping[str, str]
     search: tuple[str, ...]
+    #: Many-to-many relations, each with the rule for the rows that may be linked.
+    linkable: Mapping[str, Rule]
+    confirm: tuple[str, ...]
+    perform: Mapping[str, Callable[[Any, Context], object]]
     before_write: Hook | None
     after_commit: Hook | None
     description: str | None
@@ -129,6 +136,9 @@ def declare(
         ),
         relations=_relations(options.get("relations") or {}, f"'relations' {of}"),
         search=check_names(options.get("search") or (), f"'search' {of}"),
+        linkable=_linkable(options.get("linkable") or {}, kind, f"'linkable' {of}"),
+        confirm=_confirm(options.get("confirm") or (), kind, f"'confirm' {of}"),
+        perform=_perform(options.get("perform") or {}, kind, f"'perform' {of}"),
         before_write=_function(
             options.get("before_write"), f"'before_write' {of}", "row, operation, ctx"
         ),
@@ -177,6 +187,42 @@ def _relations(value: Any, where: str) -> dict[str, str]:
         )
 
     return {str.__str__(name): str.__str__(target) for name, target in value.items()}
+
+
+def _linkable(value: Any, kind: Kind, where: str) -> dict[str, Rule]:
+    if value and kind == "globals":
+        raise ConfigurationError(f"{where} is not supported. Only collections link.")
+
+    if not isinstance(value, Mapping):
+        raise ConfigurationError(
+            f"{where} must map relations to the rule for the rows that may be linked,"
+            " such as {'tags': True}."
+        )
+
+    return {
+        name: check_rule(value[name], f"{where}, for {name!r},")
+        for name in check_names(list(value), f"The keys of {where}")
+    }
+
+
+def _confirm(value: Any, kind: Kind, where: str) -> tuple[str, ...]:
+    links = ("link", "unlink") if kind == "collections" else ()
+    names = dict.fromkeys(check_names(value, where))
+    return tuple(check_keys(names, (*_writes(kind), *links), where))
+
+
+def _perform(value: Any, kind: Kind, where: str) -> dict[str, Any]:
+    for name, function in check_keys(value, _writes(kind), where).items():
+        if not (callable(function) and takes(function, "row", "ctx")):
+            raise ConfigurationError(
+                f"{where}, for {name!r}, must be a plain function of (row, ctx)."
+            )
+
+    return dict(value)
+
+
+def _writes(kind: Kind) -> list[str]:
+    return [name for name, each in operations_of(kind).items() if not each.read_only]
 
 
 def _function(value: Any, where: str, parameters: str) -> Any:

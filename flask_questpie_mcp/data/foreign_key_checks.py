@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
@@ -43,10 +44,11 @@ def check_references(
     return incomplete
 
 
-def flush_checking(
+@contextmanager
+def checking_defaults(
     view: View, row: Any, incomplete: Sequence[Reference], written: Collection[str]
-) -> None:
-    """Flush, then check the composite keys that a column's default has completed."""
+) -> Iterator[None]:
+    """Around a flush: check the composite keys that a column's default completes."""
     partial = [
         reference
         for reference in incomplete
@@ -57,7 +59,7 @@ def flush_checking(
     error = _missing_row_error(view, partial[0], written) if partial else None
 
     try:
-        view.session.flush()
+        yield
     except IntegrityError as e:
         if error is None:
             raise

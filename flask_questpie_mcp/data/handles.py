@@ -11,6 +11,13 @@ from typing import Any, Generic, TypeVar
 
 from ..errors import suggest
 from .aggregates import aggregate_records
+from .bulk_writes import (
+    check_row_count,
+    delete_matching,
+    read_expected_count,
+    update_matching,
+)
+from .links import change_links, read_ids
 from .reads import count_records, get_record, list_records
 from .records import Record
 from .singletons import get_global, update_global
@@ -53,8 +60,9 @@ class Handles(Generic[T]):
 class Collection:
     """One collection, for one caller. A failed operation raises ``ToolError``."""
 
-    def __init__(self, view: Callable[[], View]) -> None:
+    def __init__(self, view: Callable[[], View], max_write_rows: int) -> None:
         self._view = view
+        self._max_write_rows = max_write_rows
 
     def list(
         self,
@@ -101,12 +109,57 @@ class Collection:
     def create(self, data: Data) -> Record:
         return create_record(self._view(), data)
 
-    def update(self, id: Any, data: Data, *, expected_version: Any = None) -> Record:
-        """Change the given fields. ``None`` sets NULL."""
+    def update(
+        self,
+        id: Any = None,
+        data: Data | None = None,
+        *,
+        expected_version: Any = None,
+        where: Data | None = None,
+        expected_count: int | None = None,
+    ) -> Record:
+        """Change the given fields. ``None`` sets NULL.
+
+        With ``where`` in place of ``id``, change all the records that match, if there
+        are ``expected_count`` of them, and return ``{"count": n}``.
+        """
+        if self._is_bulk(id, where, expected_count):
+            return update_matching(self._view(), where, expected_count, data)
+
         return update_record(self._view(), id, data, expected_version)
 
-    def delete(self, id: Any, *, expected_version: Any = None) -> Record:
+    def delete(
+        self,
+        id: Any = None,
+        *,
+        expected_version: Any = None,
+        where: Data | None = None,
+        expected_count: int | None = None,
+    ) -> Record:
+        """Delete one record, or as in :meth:`update`, all that match ``where``."""
+        if self._is_bulk(id, where, expected_count):
+            return delete_matching(self._view(), where, expected_count)
+
         return delete_record(self._view(), id, expected_version)
+
+    def link(self, id: Any, relation: str, ids: Sequence[Any]) -> Record:
+        """Add records to a ``linkable`` relation. Return the record that has it."""
+        check_row_count(len(read_ids(ids)), self._max_write_rows)
+        return change_links(self._view(), id, relation, ids, add=True)
+
+    def unlink(self, id: Any, relation: str, ids: Sequence[Any]) -> Record:
+        check_row_count(len(read_ids(ids)), self._max_write_rows)
+        return change_links(self._view(), id, relation, ids, add=False)
+
+    def _is_bulk(self, id: Any, where: Data | None, count: int | None) -> bool:
+        if where is None and count is None:
+            return False
+
+        if id is not None:
+            raise TypeError("Give either 'id', or 'where' and 'expected_count'.")
+
+        check_row_count(read_expected_count(count), self._max_write_rows)
+        return True
 
 
 class Global:

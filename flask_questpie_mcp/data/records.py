@@ -153,21 +153,21 @@ def read_names(given: Any, path: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, map(str.strip, given))))
 
 
-def read_id(entity: Entity, given: Any) -> list[Any]:
+def read_id(entity: Entity, given: Any, path: str = "id") -> list[Any]:
     """Return the key values that ``id`` stands for."""
     if given is None:
-        raise invalid("id", "Missing data for required field.")
+        raise invalid(path, "Missing data for required field.")
 
     if len(entity.key) == 1:
-        return [entity.key[0].operand(given, "id")]
+        return [entity.key[0].operand(given, path)]
 
     given, names = decode_text(given), [field.name for field in entity.key]
 
     if not isinstance(given, Mapping) or given.keys() != set(names):
-        raise invalid("id", f"Must be an object with exactly: {', '.join(names)}.")
+        raise invalid(path, f"Must be an object with exactly: {', '.join(names)}.")
 
     return [
-        field.operand(given[field.name], f"id.{field.name}") for field in entity.key
+        field.operand(given[field.name], f"{path}.{field.name}") for field in entity.key
     ]
 
 

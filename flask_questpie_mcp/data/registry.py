@@ -19,6 +19,7 @@ class Registry:
         #: By kind, then by name.
         self.entities: dict[str, dict[str, Entity]] = {"collections": {}, "globals": {}}
         self._whole: dict[Entity, Exposure] = {}
+        self._max_write_rows = settings.max_write_rows
 
         for declared in declarations:
             entity = self.entities[declared.kind][declared.name] = resolve(declared)
@@ -30,12 +31,14 @@ class Registry:
                 settings.max_value_nodes,
             )
 
-        for entity in self._whole:
-            link(entity, self.entities["collections"])
+        link(self._whole, self.entities["collections"])
 
     def collections(self, ctx: Context) -> Handles[Collection]:
         known = self.entities["collections"]
-        return Handles(known, lambda n: Collection(partial(self._view, known[n], ctx)))
+        limit = self._max_write_rows
+        return Handles(
+            known, lambda n: Collection(partial(self._view, known[n], ctx), limit)
+        )
 
     def globals(self, ctx: Context) -> Handles[Global]:
         known = self.entities["globals"]

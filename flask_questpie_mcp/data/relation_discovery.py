@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,16 +11,30 @@ from sqlalchemy.exc import NoReferenceError
 from sqlalchemy.orm import MANYTOONE, Mapper, RelationshipProperty
 from sqlalchemy.sql import operators, visitors
 
+from ..auth.rule_source import check_rule_source
 from ..errors import ConfigurationError, suggest
 from .entities import Entity, Reference, Relation, attributes_of
 from .hops import Hop
 
 
-def link(entity: Entity, collections: Mapping[str, Entity]) -> None:
-    for name, target in entity.declared.relations.items():
-        entity.relations[name] = _relation(entity, name, target, collections)
+def link(entities: Iterable[Entity], collections: Mapping[str, Entity]) -> None:
+    """Fill in the relations and references of each entity."""
+    by_table: dict[Any, list[Entity]] = {}
 
-    entity.references.extend(_references(entity.mapper, collections.values()))
+    for each in collections.values():
+        columns = [c for prop in each.mapper.column_attrs for c in prop.columns]
+
+        for table in {c.table for c in columns if isinstance(c, sa.Column)}:
+            by_table.setdefault(table, []).append(each)
+
+    for entity in entities:
+        for name, target in entity.declared.relations.items():
+            entity.relations[name] = _relation(entity, name, target, collections)
+
+        for name in entity.declared.linkable:
+            _check_linkable(entity, name)
+
+        entity.references.extend(_references(entity.mapper, by_table))
 
 
 def _relation(
@@ -73,6 +87,31 @@ def _relation(
     )
 
 
+def _check_linkable(entity: Entity, name: str) -> None:
+    where = f"The linkable {name!r} of {entity.declared}"
+
+    if name not in entity.relations:
+        raise ConfigurationError(
+            f"{where} must be in 'relations' too, which names its collection."
+            f"{suggest(name, entity.relations)}"
+        )
+
+    relationship = entity.mapper.relationships[name]
+
+    if (
+        relationship.secondary is None
+        or relationship.viewonly
+        or not relationship.uselist
+    ):
+        raise ConfigurationError(
+            f"{where} must be a many-to-many relationship that is not 'viewonly'. To"
+            " change any other, make its foreign key writable."
+        )
+
+    models = [each.class_ for each in entity.mapper.registry.mappers]
+    check_rule_source(entity.declared.linkable[name], where, models)
+
+
 def _order(relationship: RelationshipProperty[Any]) -> tuple[tuple[str, bool], ...]:
     """Return the relationship's ``order_by``, if it is plain columns of its target."""
     order = []
@@ -93,7 +132,7 @@ def _order(relationship: RelationshipProperty[Any]) -> tuple[tuple[str, bool], .
 
 
 def _references(
-    mapper: Mapper[Any], collections: Collection[Entity]
+    mapper: Mapper[Any], by_table: Mapping[Any, list[Entity]]
 ) -> Iterator[Reference]:
     found = {}
 
@@ -107,7 +146,7 @@ def _references(
 
         targets = tuple(
             (target, tuple(map(target.field_for, names)))
-            for target in collections
+            for target in by_table.get(getattr(referred[0], "table", None), ())
             if len(names := attributes_of(target.mapper, referred)) == len(pairs)
         )
 

@@ -11,6 +11,7 @@ from sqlalchemy.orm import QueryableAttribute
 from ..auth.rules import evaluate
 from ..context import Context
 from ..errors import ToolError, logger
+from ..policy import Rule
 from .entities import Entity
 from .rule_filters import filter_condition
 from .sql_conditions import UnsafeCondition, checked_condition
@@ -24,8 +25,18 @@ _RESULT_TYPES = (sa.ColumnElement, QueryableAttribute, Mapping)
 
 def verdict(entity: Entity, action: str, ctx: Context) -> Verdict:
     """Return the rows on which the caller may take an action."""
-    rule = entity.declared.access[action]
+    return _apply(entity.declared.access[action], entity, ctx, action, entity)
 
+
+def link_verdict(owner: Entity, relation: str, ctx: Context) -> Verdict:
+    """Return the related rows that the caller may link and unlink."""
+    rule, target = owner.declared.linkable[relation], owner.relations[relation].target
+    return _apply(rule, target, ctx, "linkable", owner)
+
+
+def _apply(
+    rule: Rule, entity: Entity, ctx: Context, name: str, owner: Entity
+) -> Verdict:
     if ctx.access_mode == "system":
         return rule is not False
 
@@ -36,8 +47,8 @@ def verdict(entity: Entity, action: str, ctx: Context) -> Verdict:
     except UnsafeCondition as error:
         logger.warning(
             "The %s rule of %s returned %s, so it denies (correlation id %s).",
-            action,
-            entity.declared,
+            name,
+            owner.declared,
             error,
             ctx.correlation_id,
         )

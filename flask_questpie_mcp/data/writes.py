@@ -20,9 +20,10 @@ from .app_faults import blaming_assign, blaming_columns, fetch_rows
 from .db.commit_callbacks import after_commit
 from .db.comparisons import Condition
 from .db.locks import atomic, locked
-from .foreign_key_checks import check_references, flush_checking
+from .foreign_key_checks import check_references, checking_defaults
 from .instances import Values, as_operands, build, columns_of, keep_nulls, put
 from .payloads import read_assigned, read_data
+from .perform import perform, perform_save
 from .records import Record, Shape, equal_to, key_record, not_found, read_id
 from .sql_conditions import defines_names
 from .visibility import View
@@ -61,22 +62,7 @@ def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
         if (row := lock_row(view, key, "delete", version)) is None:
             raise not_found(view.entity)
 
-        identity = _key_of(view, row)
-        _before_write(view, row, "delete")
-        view.session.delete(row)
-
-        try:
-            view.session.flush()
-        except IntegrityError as error:
-            # This may be a NOT NULL error: the ORM first clears the children's keys.
-            raise ToolError(
-                "Other records still refer to this one. Delete or move them first.",
-                "conflict",
-            ) from error
-
-        _after_commit(view, row, "delete")
-
-    return {"deleted": True, "id": _record_write(view, identity)}
+        return {"deleted": True, "id": remove(view, row)}
 
 
 def read_version(view: View, given: Any) -> Any:
@@ -95,20 +81,7 @@ def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) ->
     rows = view.rows(action)
     check_separately = not isinstance(rows, bool) and defines_names(rows)
     rule = sa.true() if check_separately else _rule_as_column(view, action)
-    statement: Any = (
-        sa.select(entity.model, rule)
-        .where(*key, *view.conditions("read"))
-        .order_by(*(field.expression for field in entity.key))
-        .limit(1)
-        .options(lazyload("*"))
-        .execution_options(populate_existing=True)
-    )
-    found = fetch_rows(
-        view.session,
-        entity,
-        locked(view, statement),
-        lambda: {each.key: each.class_attribute for each in entity.mapper.column_attrs},
-    )
+    found = select_for_write(view, [*key, *view.conditions("read")], rule)
 
     if not found:
         return None
@@ -117,7 +90,7 @@ def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) ->
 
     if check_separately:
         own_key = equal_to(entity.key, _key_of(view, row), view.dialect)
-        allowed = _rule_admits(view, own_key, action)
+        allowed = rule_admits(view, own_key, action)
 
     if not allowed:
         raise ToolError(f"You may not {action} this record.", "access_denied")
@@ -129,6 +102,27 @@ def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) ->
             raise stale()
 
     return row
+
+
+def select_for_write(
+    view: View, conditions: Sequence[Condition], *extra: sa.ColumnElement[Any]
+) -> Sequence[Any]:
+    """Lock and load the first row that meets the conditions, applying no rule."""
+    entity = view.entity
+    statement: Any = (
+        sa.select(entity.model, *extra)
+        .where(*conditions)
+        .order_by(*(field.expression for field in entity.key))
+        .limit(1)
+        .options(lazyload("*"))
+        .execution_options(populate_existing=True)
+    )
+    return fetch_rows(
+        view.session,
+        entity,
+        locked(view, statement),
+        lambda: {each.key: each.class_attribute for each in entity.mapper.column_attrs},
+    )
 
 
 def stale() -> ToolError:
@@ -145,13 +139,22 @@ def insert(
         row = build(view, values, assigned)
         # A hybrid's setter may have written a foreign key for the caller.
         written = {k for k, v in columns_of(view, row).items() if v is not None}
-        view.session.add(row)
+
+        if action != "create" or action not in view.entity.declared.perform:
+            view.session.add(row)
 
     with blaming_assign(view.entity, assigned):
-        return _store(view, row, values, written - assigned.keys(), action)
+        identity = _store(view, row, values, written - assigned.keys(), action)
+
+    return _read_back(view, identity)
 
 
 def change(view: View, row: Any, values: Values) -> Record:
+    return _read_back(view, store_changes(view, row, values))
+
+
+def store_changes(view: View, row: Any, values: Values) -> list[Any]:
+    """Update a locked row, and return its key."""
     with view.session.no_autoflush:
         before = columns_of(view, row)
         put(view, row, values)
@@ -162,56 +165,91 @@ def change(view: View, row: Any, values: Values) -> Record:
     return _store(view, row, values, written | (values.keys() - seen), "update")
 
 
+def remove(view: View, row: Any) -> Any:
+    """Delete a locked row, and return its id."""
+    identity = _key_of(view, row)
+    _before_write(view, row, "delete")
+
+    try:
+        if "delete" in view.entity.declared.perform:
+            perform(view, row, "delete")
+        else:
+            view.session.delete(row)
+
+        view.session.flush()
+    except IntegrityError as error:
+        # This may be a NOT NULL error: the ORM first clears the children's keys.
+        raise ToolError(
+            "Other records still refer to this one. Delete or move them first.",
+            "conflict",
+        ) from error
+
+    _after_commit(view, row, "delete")
+    return _record_write(view, identity)
+
+
 def _store(
     view: View,
     row: Any,
     values: Mapping[str, Any],
     written: Collection[str],
     action: str,
-) -> Record:
+) -> list[Any]:
     session, entity = view.session, view.entity
+    is_performed = action in entity.declared.perform
 
     with session.no_autoflush:
         unchecked = check_references(view, row, entity.references, written)
         _before_write(view, row, action)
         unchecked = check_references(view, row, unchecked, written)
-        keep_nulls(view, row, values, creating=not sa.inspect(row).has_identity)
+
+        if not is_performed:
+            keep_nulls(view, row, values, creating=not sa.inspect(row).has_identity)
 
     with blaming_columns(entity, row, values):
-        flush_checking(view, row, unchecked, written)
+        with checking_defaults(view, row, unchecked, written):
+            if is_performed:
+                row = perform_save(view, row, values, action)
+
+            session.flush()
 
     identity = _key_of(view, row)
     key = equal_to(entity.key, identity, view.dialect)
 
-    if view.rows(action) is not True and not _rule_admits(view, key, action):
+    if not rule_admits(view, key, action):
         raise ToolError(
             f"You may not {action} a record with these values.", "access_denied"
         )
 
     _after_commit(view, row, action)
     _record_write(view, identity)
-    return key_record(entity, identity) | _read_back(view, key)
+    return identity
 
 
-def _read_back(view: View, key: Sequence[Condition]) -> Record:
-    """Return the fields of the row that the caller can read, which may be none."""
+def _read_back(view: View, identity: Sequence[Any]) -> Record:
+    """Return the row's key, and its fields that the caller can read, if any."""
+    record = key_record(view.entity, identity)
     exposure = view.reach(view.entity, "get", view.ctx)
 
     if exposure is None or view.rows("read") is False:
-        return {}
+        return record
 
+    key = equal_to(view.entity.key, identity, view.dialect)
     shape = Shape(view.entity, tuple(view.readable.values()))
     statement = shape.statement.where(*key, *view.conditions("read"))
     records = shape.records(shape.fetch(view.session, locked(view, statement)))
-    return records[0] if records else {}
+    return record | records[0] if records else record
 
 
 def _key_of(view: View, row: Any) -> list[Any]:
     return as_operands(view, view.entity.key, sa.inspect(row).identity)
 
 
-def _rule_admits(view: View, key: Sequence[Condition], action: str) -> bool:
+def rule_admits(view: View, key: Sequence[Condition], action: str) -> bool:
     """Whether the rule admits the row with this key, or all of them if it is shared."""
+    if view.rows(action) is True:
+        return True
+
     check = (
         sa.select(_rule_as_column(view, action))
         .select_from(view.entity.model)

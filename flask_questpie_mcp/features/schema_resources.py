@@ -13,7 +13,7 @@ import msgspec
 from ..auth.rules import Access
 from ..context import Context
 from ..policy import Scopes
-from ..release import COLLECTION_OPERATIONS
+from ..release import COLLECTION_OPERATIONS, shared_tool_name
 from ..settings import Settings
 from .collections import Releases, describe_entity
 from .resources import Resource, resource
@@ -38,7 +38,8 @@ def schema_resources(
         }
 
         if readable:
-            yield from _Schemas(kind, readable, releases, flags).resources()
+            is_shared = kind == "collections" and settings.shared_tools
+            yield from _Schemas(kind, readable, releases, flags, is_shared).resources()
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class _Schemas:
     tools: Mapping[str, Sequence[Tool]]
     releases: Releases
     flags: ToolFlags
+    is_shared: bool
 
     def resources(self) -> Iterator[Resource]:
         root = f"questpie://schema/{self.kind}"
@@ -106,7 +108,11 @@ class _Schemas:
         else:
             described = describe_entity(self.releases, self.kind, name, ctx)
 
-        return described | {"operations": {tool.verb: tool.name for tool in tools}}
+        operations = {
+            tool.verb: shared_tool_name(tool.verb) if self.is_shared else tool.name
+            for tool in tools
+        }
+        return described | {"operations": operations}
 
 
 def _when(visible: Callable[[Context], object]) -> Access:

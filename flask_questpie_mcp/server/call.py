@@ -11,7 +11,9 @@ from flask import Request
 from ..concurrency import Deadline, Event, Release, Signal
 from ..context import Answer, Context, Identity, Principal, Transport
 from ..errors import ConfigurationError, logger, new_correlation_id
+from ..features.collections import Phase
 from ..features.operation import Result
+from ..features.tools import Tool
 from ..protocol.messages import Message, encode, is_id, notification, response
 from ..protocol.notifications import LOG_LEVELS, Subscription, progress_notification
 from ..protocol.replies import InputRequired, Reply, error_reply
@@ -87,6 +89,15 @@ class Client:
     def invoke(self, call: Call, handler: Callable[..., Any], arguments: Any) -> Any:
         """Call an operation's handler."""
         return handler(arguments, call.context)
+
+    def authorize_member(
+        self, call: Call, tool: Tool, phase: Phase, denied_by: str | None
+    ) -> bool:
+        """Like :meth:`authorize`, for a tool that a shared tool or a batch runs."""
+        return denied_by is None
+
+    def invoke_member(self, call: Call, tool: Tool, handler: Callable[[], Any]) -> Any:
+        return handler()
 
     def is_disconnected(self) -> bool:
         return False
@@ -270,6 +281,12 @@ class Call:
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
         return self._get_questions().request_input(requests)
+
+    def authorize_member(self, tool: Tool, phase: Phase, denied_by: str | None) -> bool:
+        return self.client.authorize_member(self, tool, phase, denied_by)
+
+    def invoke_member(self, tool: Tool, handler: Callable[[], Any]) -> Any:
+        return self.client.invoke_member(self, tool, handler)
 
     def _get_questions(self) -> Questions:
         if self.method not in HANDLER_METHODS or not self.has_permit:

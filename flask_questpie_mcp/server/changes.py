@@ -11,7 +11,7 @@ from ..catalog import Declarations
 from ..context import CONTEXT_KEY, peer_of
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..features.tool_flags import flag_fields
-from ..release import possible_tools
+from ..release import SHARED_TOOLS, possible_tools
 from .call import Call
 from .state import State
 
@@ -77,12 +77,14 @@ class ToolHandle:
 
 def _tool_names(declared: Declarations, states: Sequence[State]) -> Collection[str]:
     if states and all(state.in_use for state in states):
-        return {name for state in states for name in state.runtime.catalog.tools}
+        catalogs = [state.runtime.catalog for state in states]
+        return {name for each in catalogs for name in (*each.tools, *each.replaced)}
 
     # Resolving a catalog here would end the declaring, which may still be going on.
     routes = [n for state in states for n in state.settings.release.entries["routes"]]
     entities = {"collections": declared.collections, "globals": declared.globals}
-    return {*declared.tools, *possible_tools({**entities, "routes": routes})}
+    names = {*declared.tools, *possible_tools({**entities, "routes": routes})}
+    return names | set(SHARED_TOOLS) if declared.collections else names
 
 
 def notify_subscribers(state: State, topic: str, message: bytes) -> None:

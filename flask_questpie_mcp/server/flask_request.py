@@ -18,6 +18,7 @@ from ..compat import current_request
 from ..context import Context, Identity
 from ..data.db.statement_guard import StatementGuard
 from ..errors import ToolError, failure, logger
+from ..features.collections import MemberDenied
 from ..protocol.replies import Reply, error_reply
 from ..protocol.rpc_errors import INTERNAL_ERROR, RPCError
 from ..subrequest import Environ, Subrequest
@@ -164,14 +165,14 @@ def set_caller(call: Call, identity: Identity, request: Request) -> None:
 
 def _fail(call: Call, error: BaseException) -> Reply:
     """Fail the call. An interrupted query, or the rule that it broke, is a timeout."""
-    if isinstance(error, SQLAlchemyError | Denied | RPCError):
+    if isinstance(error, SQLAlchemyError | Denied | MemberDenied | RPCError):
         try:
             call.signal.check()
         except ToolError as stopped:
             error = stopped
 
     # A host offers to sign in only after a 401.
-    if isinstance(error, Unknown) and call.state.settings.oauth_issuer:
+    if isinstance(error, Unknown | MemberDenied) and call.state.settings.oauth_issuer:
         if call.transport == "http" and call.context.principal is None:
             error = _sign_in(call)
 

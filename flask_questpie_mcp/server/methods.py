@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..features.budgets import check_output_bytes
+from ..features.collections import MemberDenied
 from ..protocol.messages import encode
 from ..protocol.notifications import check_log_level
 from ..protocol.replies import InputRequired, Reply
@@ -91,6 +92,11 @@ def _call_tool(call: Call) -> Reply:
     except Denied as denied:
         challenge = scope_challenge(denied, call.context, call.state.settings)
         raise challenge or unknown("tool") from None
+    except MemberDenied as denied:
+        challenge = scope_challenge(
+            Denied(denied.scopes), call.context, call.state.settings
+        )
+        raise challenge or denied from None
 
 
 def _list(call: Call) -> Reply:

@@ -10,7 +10,6 @@ from collections.abc import Callable
 from math import ceil
 from typing import Any, TypeVar
 
-from ..auth.rules import holds
 from ..context import Context
 from ..data.db.transaction import Transaction
 from ..errors import ToolError
@@ -77,12 +76,8 @@ def run_function(call: Call, function: Callable[[Context], T], given: Any = None
 def check_access(call: Call, operation: Operation) -> None:
     """Raise ``Denied`` unless the rules, the scopes and the client all allow."""
     call.signal.check()
-    access, denied_by = operation.access, None
-
-    if not access.rules_allow(call.context):
-        denied_by = "rule"
-    elif not holds(access.scopes, call.context):
-        denied_by = "scopes"
+    access = operation.access
+    denied_by = access.denied_by(call.context)
 
     if not call.client.authorize(call, denied_by) or denied_by:
         raise Denied(access.scopes.needed if denied_by == "scopes" else ())

@@ -15,6 +15,7 @@ from ..auth.callers import Callers
 from ..catalog import Catalog, Declarations
 from ..concurrency import Permits, PerProcess, is_patched
 from ..context import Context
+from ..data.db.commit_callbacks import after_call
 from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
 from ..data.db.sessions import Database
 from ..errors import ConfigurationError, logger
@@ -113,6 +114,9 @@ class State:
     def globals(self, ctx: Context) -> Any:
         return self.runtime.catalog.registry.globals(ctx)
 
+    def after_commit(self, function: Callable[[], object]) -> None:
+        after_call(self.database, function)
+
     def _resolve(self) -> Runtime:
         app, settings = self.app, self.settings
         extensions = {id: build(self) for id, build in self.declared.extensions.items()}
@@ -122,7 +126,9 @@ class State:
             declared = replace(declared, tools={**declared.tools, **each.tools})
             tool_handlers.update(each.tool_handlers)
 
-        catalog = Catalog.resolve(app, declared, settings, self.database, self.flags)
+        catalog = Catalog.resolve(
+            app, declared, settings, self.database, self.flags, self.tables
+        )
         concurrency = Concurrency.resolve(settings, self.database.pool_capacity())
         keys = _secret_keys(app)
         local_signer = Signer(keys or [secrets.token_bytes()], settings)

@@ -96,3 +96,10 @@ task_leases = _table(
     sa.Column("ends_at", sa.BigInteger),
     sa.Column("progress", sa.Text),
 )
+
+idempotency_keys = _table(
+    "mcp_idempotency_keys",
+    # The digest of the steps. The id is that of the principal, the client and the key.
+    sa.Column("request", sa.String(64), nullable=False),
+    sa.Column("result", sa.JSON, nullable=False),
+)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from sqlalchemy import event
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
-from ...errors import logger
-from .transaction import roll_back, unguarded
+from .sessions import Database
+from .transaction import active_transaction, run_callbacks
 
 _CALLBACKS = "questpie_mcp.after_commit"
 
@@ -21,6 +22,19 @@ def after_commit(session: Session, callback: Callable[[], object]) -> None:
         event.listen(session, "after_transaction_end", _finish_transaction)
 
     session.info[_CALLBACKS].setdefault(_innermost(session), []).append(callback)
+
+
+def after_call(database: Database, callback: Callable[[], object]) -> None:
+    """Run ``callback`` once the whole call is stored, or in a view, at its commit."""
+    transaction, session = active_transaction(), database.existing_session()
+
+    if transaction is None:
+        after_commit(database.session(), callback)
+    elif session is not None and session.in_nested_transaction():
+        # It belongs to one write, which may be undone while the call goes on.
+        after_commit(session, partial(transaction.callbacks.append, callback))
+    else:
+        transaction.callbacks.append(callback)
 
 
 def _innermost(session: Session) -> SessionTransaction:
@@ -53,15 +67,5 @@ def _finish_transaction(session: Session, ended: SessionTransaction) -> None:
 
 
 def _run_callbacks(session: Session) -> None:
-    can_roll_back = not session.in_transaction()
-
-    # The rows are stored, so their callbacks must run even after the deadline.
-    with unguarded():
-        for callback in session.info[_CALLBACKS].pop(None, ()):
-            try:
-                callback()
-            except Exception:
-                logger.exception("An 'after_commit' hook failed.")
-
-                if can_roll_back:
-                    roll_back(session)
+    callbacks = session.info[_CALLBACKS].pop(None, ())
+    run_callbacks(callbacks, None if session.in_transaction() else session)

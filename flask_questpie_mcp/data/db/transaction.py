@@ -7,7 +7,7 @@ variable, so it does nothing for other requests, or for the app's hooks around a
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -40,6 +40,7 @@ class Transaction:
     _active = False
     _committing = False
     _committed = False
+    _succeeded = False
     _reports_commits = True
 
     def __init__(self, database: Sessions, deadline: Deadline, read_only: bool) -> None:
@@ -47,6 +48,8 @@ class Transaction:
         self._deadline = deadline
         self._read_only = read_only
         self._statements = statement_guard.StatementGuard(deadline)
+        #: Run at the end, if the call has been stored.
+        self.callbacks: list[Callable[[], object]] = []
 
     def __enter__(self) -> Transaction:
         self._active = True
@@ -59,6 +62,7 @@ class Transaction:
         self._deadline.check()
 
         if self._read_only:
+            self._succeeded = True
             return
 
         session = self._database.existing_session()
@@ -67,7 +71,7 @@ class Transaction:
             self._committing = True
             session.commit()
 
-        self._committed = True
+        self._committed = self._succeeded = True
 
     def _allow_commit(self) -> bool:
         if self._reports_commits:
@@ -89,6 +93,9 @@ class Transaction:
 
         if session is not None:
             roll_back(session)
+
+        if self._succeeded and self.callbacks:
+            run_callbacks(self.callbacks, self._database.existing_session())
 
         if isinstance(error, SQLAlchemyError):
             # Each driver reports an interrupted statement differently.
@@ -116,16 +123,32 @@ def unguarded() -> Iterator[None]:
         _current.reset(token)
 
 
+def run_callbacks(
+    callbacks: Iterable[Callable[[], object]], session: Session | None
+) -> None:
+    """Run functions after a commit. Log a failure, and roll back ``session``."""
+    # The rows are stored, so their callbacks must run even after the deadline.
+    with unguarded():
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                logger.exception("An 'after_commit' hook failed.")
+
+                if session is not None:
+                    roll_back(session)
+
+
 def report_commits(report: bool) -> None:
     """Choose whether commits from now on set the call's ``may_have_committed``."""
-    if (transaction := _active_transaction()) is not None:
+    if (transaction := active_transaction()) is not None:
         transaction._reports_commits = report
         transaction._statements.wrote = False
 
 
 def has_written() -> bool:
     """Whether SQL may have written since :func:`report_commits`, or a flush would."""
-    if (transaction := _active_transaction()) is None:
+    if (transaction := active_transaction()) is None:
         return False
 
     session = transaction._database.existing_session()
@@ -135,7 +158,7 @@ def has_written() -> bool:
 
 def require_writable() -> None:
     """Raise if the current call is ``read_only``, as the write would be lost."""
-    if (transaction := _active_transaction()) is not None and transaction._read_only:
+    if (transaction := active_transaction()) is not None and transaction._read_only:
         raise ConfigurationError(
             "A 'read_only' call tried to write. Remove 'read_only' from the tool, or"
             " the write from its handler."
@@ -172,7 +195,7 @@ def listen() -> None:
         write_watch.listen()
 
 
-def _active_transaction() -> Transaction | None:
+def active_transaction() -> Transaction | None:
     transaction = _current.get()
     return transaction if transaction is not None and transaction._active else None
 
@@ -182,7 +205,7 @@ def _before_savepoint(connection: Connection, name: str | None) -> None:
 
     Its driver begins a transaction before a write, but not before a savepoint.
     """
-    if _active_transaction() is None or connection.dialect.name != "sqlite":
+    if active_transaction() is None or connection.dialect.name != "sqlite":
         return
 
     driver: Any = connection.connection.driver_connection
@@ -192,7 +215,7 @@ def _before_savepoint(connection: Connection, name: str | None) -> None:
 
 
 def _before_commit(connection: Connection) -> None:
-    if (transaction := _active_transaction()) is None or connection.invalidated:
+    if (transaction := active_transaction()) is None or connection.invalidated:
         return
 
     if write_watch.discards_commits():
@@ -215,7 +238,7 @@ def _before_twophase(
     connection: Connection, xid: Any, is_prepared: bool = False
 ) -> None:
     # A prepared transaction must be completed, or it outlives its connection.
-    if (transaction := _active_transaction()) is None or is_prepared:
+    if (transaction := active_transaction()) is None or is_prepared:
         return
 
     if write_watch.discards_commits():

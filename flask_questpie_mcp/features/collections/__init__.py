@@ -1,7 +1,16 @@
 """The tools that collections and globals generate."""
 
-from .collection_tools import crud_tools
 from .descriptions import describe_entity
+from .members import MemberDenied, Phase, runs_members
 from .released import Released, Releases
+from .toolset import build_toolset
 
-__all__ = ["Released", "Releases", "crud_tools", "describe_entity"]
+__all__ = [
+    "MemberDenied",
+    "Phase",
+    "runs_members",
+    "Released",
+    "Releases",
+    "build_toolset",
+    "describe_entity",
+]

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...data.aggregates import aggregate_records
+from ...data.bulk_writes import delete_matching, update_matching
 from ...data.fields import Field
 from ...data.input_errors import invalid, unknown
 from ...data.json_columns import JSONText
@@ -124,10 +125,19 @@ def run_update(view: View, arguments: Arguments, settings: Settings) -> Record:
     if view.entity.declared.kind == "globals":
         return update_global(view, data, version)
 
+    # Only a step of a batch takes 'where'.
+    if "where" in arguments:
+        return update_matching(
+            view, arguments["where"], arguments["expected_count"], data
+        )
+
     return update_record(view, arguments["id"], data, version)
 
 
 def run_delete(view: View, arguments: Arguments, settings: Settings) -> Record:
+    if "where" in arguments:
+        return delete_matching(view, arguments["where"], arguments["expected_count"])
+
     return delete_record(view, arguments["id"], arguments.get("expected_version"))
 
 

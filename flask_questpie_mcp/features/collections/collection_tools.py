@@ -53,7 +53,7 @@ def _tool(
     def handler(arguments: Arguments, ctx: Context) -> Any:
         view = releases.admitted_view(released, verb, ctx)
         record = call(view, arguments, settings)
-        return _NotedResult(record, " ".join(view.notes))
+        return NotedResult(record, " ".join(view.notes))
 
     return Tool(
         operation=Operation(
@@ -62,7 +62,7 @@ def _tool(
             normalize=normalize,
             load=load,
             handler=handler,
-            render=_render,
+            render=render_record,
             read_only=declared.read_only,
             workload=released.entry.workload.get(verb),
         ),
@@ -76,7 +76,7 @@ def _tool(
     )
 
 
-class _NotedResult(dict[str, Any]):
+class NotedResult(dict[str, Any]):
     """A result that is JSON already. It is a dict, as a workload's handoff sees it."""
 
     def __init__(self, record: Mapping[str, Any], note: str) -> None:
@@ -84,8 +84,8 @@ class _NotedResult(dict[str, Any]):
         self.note = note
 
 
-def _render(value: Any, settings: Settings) -> Result:
-    if isinstance(value, _NotedResult):
+def render_record(value: Any, settings: Settings) -> Result:
+    if isinstance(value, NotedResult):
         return structured(value, settings, value.note)
 
     return render(value, settings)

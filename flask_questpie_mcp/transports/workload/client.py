@@ -48,6 +48,8 @@ class WorkloadClient(InProcessClient):
         }
         #: For each call that is in a request, the authorization of its tool.
         self._authorizations: dict[Call, Authorization] = {}
+        #: Likewise, those of the members that its tool is going to run, by name.
+        self._members: dict[Call, dict[str, Authorization]] = {}
 
     def run(self, call: Call) -> Outcome:
         call.context = Context(call.runtime.callers.nobody(), call, self.state)
@@ -92,6 +94,30 @@ class WorkloadClient(InProcessClient):
     def invoke(self, call: Call, handler: Callable[..., Any], arguments: Any) -> Any:
         run_handler = partial(handler, arguments, call.context)
         return self._authorizations[call].hand_off(run_handler)
+
+    def authorize_member(
+        self, call: Call, tool: Tool, phase: Phase, denied_by: str | None
+    ) -> bool:
+        if tool.operation.workload is None:
+            return False
+
+        authorization = Authorization(self._workload, _facts(tool), phase, call)
+
+        if (principal := authorization.authenticate()) is None:
+            return False
+
+        # One request, and one transaction, can't act for two principals.
+        if reason := denied_by if principal == call.context.principal else "binder":
+            authorization.deny(reason)
+            return False
+
+        if phase == "call":
+            self._members.setdefault(call, {})[tool.name] = authorization
+
+        return authorization.allow()
+
+    def invoke_member(self, call: Call, tool: Tool, handler: Callable[[], Any]) -> Any:
+        return self._members[call][tool.name].hand_off(handler)
 
     def _call_tool(self, call: Call) -> Outcome:
         check_rate_limit(call)
@@ -143,6 +169,7 @@ class WorkloadClient(InProcessClient):
             return call.fail(call.auth_error)
         finally:
             del self._authorizations[call]
+            self._members.pop(call, None)
             authorization.deny("request")
 
 

@@ -1,0 +1,166 @@
+"""Run ``collections_write``: all of its steps are stored, or none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...context import Context
+from ...data.bulk_writes import check_row_count
+from ...data.db.app_commits import deferring_commits
+from ...data.entities import Entity
+from ...data.input_errors import invalid
+from ...data.links import change_links
+from ...data.records import Record
+from ...errors import ToolError
+from ...schema.arguments import decode_text
+from ...settings import Settings
+from ...tables.idempotency_keys import IdempotencyKey
+from ...tables.storage import Tables
+from ..operation import Arguments
+from .calls import check_names
+from .collection_tools import NotedResult
+from .confirmation import Change, confirm
+from .members import CallerMembers, Members
+from .step_references import resolve_references
+from .steps import LINKS, Step, naming_step, read_steps
+
+MAX_KEY_LENGTH = 255
+
+
+def normalize_batch(given: Arguments) -> Arguments:
+    """Decode steps that were sent as text or alone, and drop empty arguments."""
+    arguments = {name: each for name, each in given.items() if each not in (None, "")}
+
+    if "steps" not in arguments and "operation" in arguments:
+        step, arguments = arguments, {}
+
+        if "idempotency_key" in step:
+            arguments["idempotency_key"] = step.pop("idempotency_key")
+
+        arguments["steps"] = [step]
+    elif "steps" in arguments:
+        steps = decode_text(arguments["steps"])
+        steps = [steps] if isinstance(steps, dict) else steps
+        is_list = isinstance(steps, list)
+        arguments["steps"] = list(map(decode_text, steps)) if is_list else steps
+
+    return given if arguments == given else arguments
+
+
+@dataclass(frozen=True)
+class Batches:
+    members: Members
+    settings: Settings
+    tables: Tables
+
+    def run(self, arguments: Arguments, ctx: Context) -> Record:
+        is_batch = self.settings.batch_writes
+        known = ["steps", "idempotency_key"] if is_batch else ["steps"]
+        check_names(arguments, known, ["steps"])
+        caller = CallerMembers(self.members, ctx)
+        steps = read_steps(arguments["steps"], caller, is_batch)
+        rows = sum(max(step.count, 1) for step in steps)
+        check_row_count(rows, self.settings.max_write_rows)
+        key = self._read_key(arguments.get("idempotency_key"), steps, ctx)
+
+        if key is not None and (first := key.claim()) is not None:
+            return first | {"replayed": True}
+
+        confirm((Change(s.entity, s.operation, s.count) for s in steps), ctx)
+        result = _run_steps(steps, caller)
+
+        if key is not None:
+            key.save(result)
+
+        return result
+
+    def _read_key(
+        self, given: Any, steps: Sequence[Step], ctx: Context
+    ) -> IdempotencyKey | None:
+        path = "idempotency_key"
+
+        if given is None:
+            return None
+
+        if type(given) not in (str, int) or len(str(given)) > MAX_KEY_LENGTH:
+            raise invalid(path, f"Must be text of up to {MAX_KEY_LENGTH} characters.")
+
+        if ctx.principal is None and ctx.access_mode != "system":
+            raise invalid(path, "Only a signed-in caller can use one. Leave it out.")
+
+        for step in steps:
+            bind = ctx.db_session.get_bind(step.entity.mapper)
+
+            if bind.engine is not self.tables.engine:
+                raise invalid(
+                    path,
+                    f"It can't be used with {step.entity.name}, which is in another"
+                    " database. Leave it out.",
+                )
+
+        request = [[s.entity.name, s.operation, s.arguments] for s in steps]
+        return IdempotencyKey(self.tables, ctx, str(given), request)
+
+
+def _run_steps(steps: Sequence[Step], caller: CallerMembers) -> Record:
+    session = caller.ctx.db_session
+    created: dict[int, tuple[Entity, Record]] = {}
+    results, notes = [], []
+
+    for step in steps:
+        # A hook that commits must not store the steps so far.
+        with naming_step(step.index), deferring_commits(session):
+            record = _run_step(step, caller, created)
+
+        if step.operation == "create":
+            created[step.index] = step.entity, record
+
+        if isinstance(record, NotedResult) and record.note:
+            notes.append(f"Step {step.index}: {record.note}")
+
+        results.append(_summarize(step, record))
+        # As in a call of its own, the next step's hooks must see what this one wrote.
+        session.flush()
+        session.expire_all()
+
+    return NotedResult({"results": results}, "\n".join(notes))
+
+
+def _run_step(
+    step: Step, caller: CallerMembers, created: dict[int, tuple[Entity, Record]]
+) -> Record:
+    ctx, records = caller.ctx, list[Record]()
+
+    def handler() -> Record:
+        view = caller.members.view(step.entity.name, step.tool.verb, ctx)
+        arguments = resolve_references(view, step.arguments, created)
+
+        if step.operation in LINKS:
+            id, relation, ids = (arguments[n] for n in ("id", "relation", "ids"))
+            record = change_links(view, id, relation, ids, add=step.operation == "link")
+        else:
+            record = step.tool.operation.handler(arguments, ctx)
+
+        records.append(record)
+        return record
+
+    caller.invoke(step.tool, handler)
+
+    # A workload's handoff may return without running it.
+    if not records:
+        raise ToolError("The step was not run.")
+
+    return records[0]
+
+
+def _summarize(step: Step, record: Record) -> Record:
+    if "where" in step.arguments:
+        return {"count": record["count"]}
+
+    if step.operation == "delete":
+        return {"id": record["id"]}
+
+    key = {field.name: record[field.name] for field in step.entity.key}
+    return {"id": key if len(key) > 1 else key.popitem()[1]}

@@ -1,0 +1,127 @@
+"""``collections_describe``: what the single tools' definitions would have said."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from ...context import Context
+from ...data.fields import Field
+from ...data.input_errors import unknown
+from ...data.links import linkable_relations
+from ...data.payloads import clearable
+from ...data.records import read_names
+from ...release import COLLECTION_OPERATIONS
+from ...settings import Settings
+from ..operation import Arguments, Operation
+from ..results import render
+from ..tools import Tool, without_none
+from .calls import check_names
+from .definitions import about
+from .members import CallerMembers, MemberDenied, Members
+from .shared_tools import READS
+
+_DEFINITION = {
+    "name": "collections_describe",
+    "description": (
+        "Start here. With no names, list the collections that you can use. With names,"
+        " give their fields, relations and operations, for the other collections_"
+        " tools."
+    ),
+    "inputSchema": {
+        "type": "object",
+        "properties": {"names": {"type": "array", "items": {"type": "string"}}},
+        "additionalProperties": False,
+    },
+    "annotations": COLLECTION_OPERATIONS["get"].annotations,
+}
+
+
+def describe_tool(members: Members, settings: Settings) -> Tool:
+    return Tool(
+        operation=Operation(
+            name="collections_describe",
+            access=members.access(COLLECTION_OPERATIONS),
+            handler=partial(_run, members, settings),
+            render=render,
+            read_only=True,
+            workload=members.workload(COLLECTION_OPERATIONS),
+        ),
+        definition=_DEFINITION,
+        kind="collection",
+        verb="describe",
+    )
+
+
+def _run(
+    members: Members, settings: Settings, arguments: Arguments, ctx: Context
+) -> dict[str, Any]:
+    check_names(arguments, ["names"], ())
+    caller = CallerMembers(members, ctx)
+    names = read_names(arguments.get("names"), "names")
+
+    if not names:
+        index = caller.collections(COLLECTION_OPERATIONS)
+        return {"collections": [_summary(caller, name) for name in index]}
+
+    for name in names:
+        if not caller.operations(name):
+            known = caller.collections(COLLECTION_OPERATIONS)
+            raise MemberDenied(unknown("collection", name, known, "names"), ())
+
+    return {"collections": [_describe(caller, name, settings) for name in names]}
+
+
+def _summary(caller: CallerMembers, name: str) -> dict[str, Any]:
+    return without_none(
+        name=name,
+        description=about(caller.members.released(name)),
+        operations=caller.operations(name),
+    )
+
+
+def _describe(caller: CallerMembers, name: str, settings: Settings) -> dict[str, Any]:
+    usable = caller.operations(name)
+    view = caller.members.view(name, usable[0], caller.ctx)
+    entity, reads = view.entity, not set(READS).isdisjoint(usable)
+    readable = view.readable if reads else {}
+    writable = view.writable() if {"create", "update"} & set(usable) else {}
+    references = view.references() if reads else {}
+    relations = {
+        each: {"collection": target.entity.name, "many": relation.many}
+        for each, (relation, target) in (view.relations() if reads else {}).items()
+    }
+
+    if settings.batch_writes and "update" in usable:
+        for each in linkable_relations(view):
+            relations.setdefault(each, {"many": True})["linkable"] = True
+
+    described = _summary(caller, name) | without_none(
+        key=[field.name for field in entity.key],
+        fields={
+            each: _field(field, each in readable, each in writable)
+            | without_none(references=references.get(each))
+            for each, field in {**readable, **writable}.items()
+        },
+        relations=relations,
+        search=[field.name for field in view.searchable() if reads] or None,
+    )
+
+    if entity.version is not None and {"update", "delete"} & set(usable):
+        described["version"] = entity.version.name
+
+    return described
+
+
+def _field(field: Field, readable: bool, writable: bool) -> dict[str, Any]:
+    """Leave out what is false, since a model reads every word of this."""
+    has_choices = "enum" in field.json_schema
+    return without_none(
+        type=field.kind.name,
+        description=field.description,
+        schema=field.json_schema if writable or has_choices else None,
+        nullable=(field.nullable if readable else clearable(field)) or None,
+        writable=writable or None,
+        required=(writable and field.required) or None,
+        writeOnly=not readable or None,
+    )

@@ -1,0 +1,94 @@
+"""The read tools of ``MCP_SHARED_TOOLS``, which take the collection as an argument.
+
+Their definitions name no collection, so their size doesn't grow with the app.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from ...context import Context
+from ...release import COLLECTION_OPERATIONS, shared_tool_name
+from ..operation import Arguments, Operation
+from ..tools import Tool
+from .calls import normalize
+from .collection_tools import render_record
+from .definitions import ToolView, input_schema
+from .members import CallerMembers, Members
+from .write_tool import KEY_SCHEMA
+
+READS = tuple(name for name, each in COLLECTION_OPERATIONS.items() if each.read_only)
+
+_PATHS = (
+    'A field may be a path through relations to one record, as "album.artist.name". In'
+    " where, a relation to many takes {rel: {some|none|every: {..}}}."
+)
+#: The arguments whose schemas depend on the collection. The rest are the single tool's.
+_GENERIC: Mapping[str, Mapping[str, Any]] = {
+    "id": KEY_SCHEMA | {"description": "The record's key; an object if it has parts."},
+    "with": {
+        "type": "array",
+        "items": {"type": "string"},
+        "description": "Relations whose records to add.",
+    },
+    "search": {
+        "type": "string",
+        "description": "Words to find, if the collection has search fields.",
+    },
+}
+
+
+def shared_read_tools(members: Members) -> Iterator[Tool]:
+    for verb in READS:
+        if members.select([verb]):
+            definition = _define(members, verb)
+            yield Tool(
+                operation=Operation(
+                    name=definition["name"],
+                    access=members.access([verb]),
+                    normalize=normalize,
+                    handler=partial(_run, members, verb),
+                    render=render_record,
+                    read_only=True,
+                    workload=members.workload([verb]),
+                ),
+                definition=definition,
+                kind="collection",
+                verb=verb,
+            )
+
+
+def _run(members: Members, verb: str, given: Arguments, ctx: Context) -> Any:
+    caller, arguments = CallerMembers(members, ctx), dict(given)
+
+    tool = caller.require(arguments.pop("collection", None), verb)
+    loaded = tool.operation.load(arguments, ctx)
+    return caller.invoke(tool, partial(tool.operation.handler, loaded, ctx))
+
+
+def _define(members: Members, verb: str) -> dict[str, Any]:
+    declared = COLLECTION_OPERATIONS[verb]
+    tools = members.select([verb])
+    # Any member will do: with no fields or relations, nothing of its own is left.
+    blank = ToolView(members.released(str(tools[0].entity)), {}, {}, (), [verb])
+    schema = input_schema(blank, verb)
+    used = {name for t in tools for name in t.definition["inputSchema"]["properties"]}
+    known = {**schema["properties"], **_GENERIC}
+    properties = {name: known[name] for name in declared.arguments if name in used}
+    summary = declared.summary.format(name="records", record="a record")
+
+    if "where" in properties:
+        summary += f" {_PATHS}"
+
+    return {
+        "name": shared_tool_name(verb),
+        "description": f"{summary} collections_describe has the names to use.",
+        "inputSchema": schema
+        | {
+            "properties": {"collection": {"type": "string"}, **properties},
+            "required": ["collection", *schema.get("required", ())],
+        },
+        "annotations": declared.annotations,
+    }

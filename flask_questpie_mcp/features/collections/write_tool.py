@@ -1,0 +1,165 @@
+"""``collections_write`` as ``tools/list`` shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from ...context import Context
+from ...data.links import linkable_relations
+from ...settings import Settings
+from ...tables.storage import Tables
+from ..operation import Operation
+from ..tools import Tool
+from .batches import Batches, normalize_batch
+from .collection_tools import render_record
+from .members import CallerMembers, Members
+from .steps import LINKS, WRITES
+
+NAME = "collections_write"
+KEY_SCHEMA = {"anyOf": [{"type": "integer"}, {"type": "string"}, {"type": "object"}]}
+
+# Past these, the names would make some hosts cut the description or strip the schema.
+_MAX_NAMES_LENGTH = 2_000
+_MAX_LINKS_LENGTH = 800
+
+
+def write_tool(members: Members, settings: Settings, tables: Tables) -> Tool:
+    everything = {
+        name: list(members.released(name).exposure.entity.declared.linkable)
+        for name, tools in members.tools.items()
+        if tools.keys() & set(WRITES)
+    }
+    return Tool(
+        operation=Operation(
+            name=NAME,
+            access=members.access(WRITES),
+            normalize=normalize_batch,
+            handler=Batches(members, settings, tables).run,
+            render=render_record,
+            workload=members.workload(WRITES),
+        ),
+        definition=_define(settings, everything),
+        definition_for=None
+        if settings.shared_tools
+        else partial(_definition_for, members, settings),
+        kind="collection",
+        verb="write",
+    )
+
+
+def _definition_for(
+    members: Members, settings: Settings, ctx: Context
+) -> Mapping[str, Any]:
+    caller = CallerMembers(members, ctx)
+    links = {
+        name: list(linkable_relations(members.view(name, "update", ctx)))
+        if caller.can_use(members.tools[name].get("update"))
+        else []
+        for name in caller.collections(WRITES)
+    }
+    return _define(settings, links)
+
+
+def _define(settings: Settings, links: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    """:param links: The collections that can be written, with linkable relations."""
+    is_batch, is_shared = settings.batch_writes, settings.shared_tools
+    relations = [f"{each} of {name}" for name in links for each in links[name]]
+    has_links = is_batch and (is_shared or bool(relations))
+    fields = "collections_describe" if is_shared else "the collection's own tools"
+    step: dict[str, Any] = {
+        "collection": {"type": "string"},
+        "operation": {"type": "string", "enum": [*WRITES, *(LINKS * has_links)]},
+        "id": KEY_SCHEMA | {"description": "The record's key. Not for create."},
+        "data": {
+            "type": "object",
+            "description": f"For create and update: values, not formulas, for the"
+            f" fields in {fields}. Those left out or null stay as they are.",
+        },
+        "clear": _array({"type": "string"}, "For update: fields to set to null."),
+        "expected_version": {
+            "anyOf": KEY_SCHEMA["anyOf"][:2],
+            "description": "If the collection has versions: the one you last read.",
+        },
+    }
+    steps = {"type": "array", "items": _object(step, "collection", "operation")}
+    properties: dict[str, Any] = {"steps": steps}
+
+    if not is_shared and links and len('","'.join(links)) <= _MAX_NAMES_LENGTH:
+        step["collection"]["enum"] = list(links)
+
+    if has_links:
+        step["relation"] = {"type": "string", "description": "For link and unlink."}
+        step["ids"] = _array(KEY_SCHEMA, "For link and unlink: the related keys.")
+
+    if is_batch:
+        description = _batch_description(settings, has_links, relations)
+        step["where"] = {
+            "type": "object",
+            "description": "For update and delete, in place of id: every record that"
+            " matches, with a filter as for listing.",
+        }
+        step["expected_count"] = {
+            "type": "integer",
+            "description": "Required with where: how many match. Count them first.",
+        }
+        properties["idempotency_key"] = {
+            "type": "string",
+            "description": "A new, unique text. Retrying the same steps with it within"
+            " a day returns the first result and writes nothing.",
+        }
+    else:
+        description = "Create, update or delete one record. Give exactly one step."
+        properties["steps"] = steps | {"maxItems": 1}
+
+    return {
+        "name": NAME,
+        "description": description,
+        "inputSchema": _object(properties, "steps"),
+        "annotations": {
+            "readOnlyHint": False,
+            "destructiveHint": True,
+            "openWorldHint": False,
+        },
+    }
+
+
+def _batch_description(
+    settings: Settings, has_links: bool, relations: Sequence[str]
+) -> str:
+    text = (
+        "Create, update and delete records in one transaction: all steps are stored,"
+        f" or none. At most {settings.max_write_rows} records in a call. In place of a"
+        ' key or foreign key, {"step": 0} is the key of the record that the first step'
+        ' created: {"collection": "lines", "operation": "create", "data": {"order_id":'
+        ' {"step": 0}}}. Returns each step\'s id, or its count for where.'
+    )
+
+    if not has_links:
+        return text
+
+    text += " link and unlink add and remove the records in ids, in a relation of id"
+
+    if settings.shared_tools:
+        return f"{text}. collections_describe marks such relations linkable."
+
+    listed = ", ".join(relations)
+
+    if len(listed) > _MAX_LINKS_LENGTH:
+        return f"{text}."
+
+    return f"{text}. The relations are: {listed}."
+
+
+def _array(items: Mapping[str, Any], description: str) -> dict[str, Any]:
+    return {"type": "array", "items": items, "description": description}
+
+
+def _object(properties: Mapping[str, Any], *required: str) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(required),
+        "additionalProperties": False,
+    }
