@@ -11,6 +11,7 @@ import flask_sqlalchemy_lite
 import marshmallow as ma
 import pytest
 import sqlalchemy as sa
+import wtforms
 from flask import Flask, session
 from flask_wtf import FlaskForm
 from gunicorn.config import Config
@@ -313,3 +314,14 @@ def test_gunicorn_worker():
     worker.alive = False
     assert found.retiring
     assert compat.gunicorn_worker() is None
+
+
+def test_wtforms_names_and_values():
+    class Form(wtforms.Form):
+        count = wtforms.IntegerField(default=0)
+        tags = wtforms.FieldList(wtforms.StringField(), separator="_", min_entries=1)
+
+    form = Form(prefix="a")
+    assert compat.form_prefix(form) + "count" == form.count.name
+    assert f"a-tags{compat.list_separator(form.tags)}0" == form.tags[0].name
+    assert f'value="{compat.rendered_value(form.count)}"' in form.count()

@@ -11,6 +11,7 @@ from flask import Flask
 
 from ..errors import ConfigurationError
 from ..features.routes import RouteDeclaration
+from ..features.routes.frameworks import can_infer
 from ..features.routes.smorest import declared_schemas
 from ..features.routes.url_rules import View, views_of
 from ..schema import adapt
@@ -104,6 +105,9 @@ def _draft(
     try:
         if declared_schemas(view.function, view.rule.endpoint):
             is_complete = True
+        elif can_infer(app, view):
+            arguments.append("infer=True")
+            is_complete = True
         elif specs:
             adapt(specs[0], f"The {key} of {view.rule.endpoint!r}")
             name = _name_of(specs[0], view, namespace)
@@ -113,10 +117,15 @@ def _draft(
         yield f"# {error}"
 
     # An API's GET answers with data, and has no form to prefill from.
-    if found.forms and any(
-        each.method == "GET" != view.method and not _inputs(app, each).forms
-        for each in views_of(app, view.rule.endpoint)
-        if each.rule is view.rule
+    if (
+        key == "form"
+        and found.forms
+        and not can_infer(app, view)
+        and any(
+            each.method == "GET" != view.method and not _inputs(app, each).forms
+            for each in views_of(app, view.rule.endpoint)
+            if each.rule is view.rule
+        )
     ):
         arguments.append("prefill=False")
 

@@ -320,6 +320,19 @@ def test_views_are_drafted(tmp_path):
     )
 
 
+def test_declared_arguments_are_inferred(tmp_path):
+    (tmp_path / "app.py").write_text("""
+import apiflask
+app = apiflask.APIFlask(__name__)
+
+@app.post("/pets")
+@app.input({"name": apiflask.fields.String()})
+def add(json_data): ...
+""")
+    draft = 'mcp.expose_endpoint("add", "add", access=False, method="POST", infer=True)'
+    assert draft in scaffold(tmp_path).splitlines()
+
+
 def test_what_looks_secret(tmp_path):
     """A secret is recognised by a whole word of its name, in any naming style."""
     secret = """password hashed_password PasswordHash pwhash passwd api_key APIKey

@@ -14,11 +14,14 @@ import flask_openapi3
 import flask_restx
 import flask_smorest
 import pydantic
+import wtforms
 from flask import Flask, request
 from flask_restx import fields as restx
 from flask_restx import inputs, reqparse
+from flask_wtf import FlaskForm
 from marshmallow import Schema, fields, validate
 from pydantic import Field
+from wtforms.validators import DataRequired, Length, NumberRange, Optional
 
 from flask_questpie_mcp import JSONSchema
 
@@ -307,3 +310,35 @@ def restx_parser_in_a_body(app, mcp, keep):
 @kind(lacks=["weight", "address"])
 def restx_parser_in_a_tool(app, mcp, keep):
     tool(mcp, keep, order_parser())
+
+
+class AddressForm(wtforms.Form):
+    floor = wtforms.IntegerField(validators=[DataRequired()])
+
+
+class OrderForm(FlaskForm):
+    name = wtforms.StringField(
+        validators=[DataRequired(), Length(max=10)], description="Who it is for."
+    )
+    count = wtforms.IntegerField(validators=[Optional(), NumberRange(1, 99)])
+    weight = wtforms.FloatField(validators=[Optional(), NumberRange(0.001)])
+    gift = wtforms.BooleanField()
+    size = wtforms.SelectField(choices=["small", "big"], default="small")
+    rate = wtforms.RadioField(choices=["10", "20"], coerce=int, default=10)
+    due = wtforms.DateTimeLocalField(format="%d/%m/%Y %H:%M %z")
+    codes = wtforms.FieldList(wtforms.IntegerField())
+    address = wtforms.FormField(AddressForm, default={"floor": 1})
+
+
+@kind()
+def wtforms_tool(app, mcp, keep):
+    tool(mcp, keep, OrderForm)
+
+
+@kind()
+def wtforms_route(app, mcp, keep):
+    @app.post("/orders")
+    @mcp.expose(access=True, form=OrderForm)
+    def order():
+        form = OrderForm()
+        return keep(form.data) if form.validate_on_submit() else "The form again."

@@ -168,7 +168,9 @@ class _RouteCall:
     def needs_login(self, response: Response) -> bool:
         return self.refused or (
             300 <= response.status_code < 400
-            and is_login(self.app, self._request, response.location or "")
+            and is_login(
+                self.app, self._request, response.location or "", bool(self.form)
+            )
         )
 
     def check_body(self, body: bytearray) -> None:

@@ -11,9 +11,9 @@ from werkzeug.exceptions import HTTPException
 from ...auth.login import manager_of
 
 #: Common endings of a login view's endpoint or path, for apps without Flask-Login.
-_USUAL_NAMES = frozenset(
-    {"login", "log_in", "log-in", "signin", "sign_in", "sign-in", "authenticate"}
-)
+_USUAL_NAMES = frozenset({"login", "log_in", "log-in", "signin", "sign_in", "sign-in"})
+#: After a form, a redirect that is not recognised would be reported as a success.
+_NAMES_AFTER_FORM = _USUAL_NAMES | {"authenticate"}
 
 
 def on_refusal(app: Flask, receiver: Callable[..., object]) -> None:
@@ -25,7 +25,7 @@ def on_refusal(app: Flask, receiver: Callable[..., object]) -> None:
         user_needs_refresh.connect(receiver, app)
 
 
-def is_login(app: Flask, request: Request, location: str) -> bool:
+def is_login(app: Flask, request: Request, location: str, after_form: bool) -> bool:
     """Whether a redirect from ``request`` leads to a login view."""
     target = urlsplit(urljoin(request.url, location))
     path = unquote(target.path).removeprefix(request.root_path)
@@ -44,4 +44,5 @@ def is_login(app: Flask, request: Request, location: str) -> bool:
             pass
 
     endings = {path.rstrip("/").rpartition("/")[2], names[-1].rpartition(".")[2]}
-    return not (named.isdisjoint(names) and _USUAL_NAMES.isdisjoint(endings))
+    usual = _NAMES_AFTER_FORM if after_form else _USUAL_NAMES
+    return not (named.isdisjoint(names) and usual.isdisjoint(endings))

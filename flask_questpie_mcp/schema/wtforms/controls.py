@@ -2,7 +2,6 @@
 
 A form's ``__init__`` may need arguments or a request, so each field is bound alone.
 """
-# mypy: disable-error-code="import-untyped"
 
 from __future__ import annotations
 

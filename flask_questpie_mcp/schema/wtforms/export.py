@@ -1,5 +1,4 @@
 """The JSON Schema of a WTForms class's fields and validators."""
-# mypy: disable-error-code="import-untyped"
 
 from __future__ import annotations
 

@@ -1,5 +1,4 @@
 """Reads a form that a view has built: the values that it shows, and its errors."""
-# mypy: disable-error-code="import-untyped"
 
 from __future__ import annotations
 

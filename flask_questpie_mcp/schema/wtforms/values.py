@@ -97,10 +97,19 @@ def _moment(control: Control, value: Any) -> str:
             f"Not a valid {kind}. Write it as {_EXAMPLES[kind]}."
         ) from None
 
+    zone = getattr(field, "tz", None)
+
     if any("%z" in each for each in field.format):
-        moment = moment.replace(tzinfo=moment.tzinfo or dt.timezone.utc)
-    elif moment.tzinfo and isinstance(zone := getattr(field, "tz", None), dt.tzinfo):
-        moment = moment.astimezone(zone)
+        zone, moment = (
+            dt.timezone.utc,
+            moment.replace(tzinfo=moment.tzinfo or dt.timezone.utc),
+        )
+
+    if moment.tzinfo and isinstance(zone, dt.tzinfo):
+        try:
+            moment = moment.astimezone(zone)
+        except OverflowError:
+            raise ValueError(f"Not a valid {kind}.") from None
     elif moment.utcoffset() and kind in ("time", "datetime"):
         raise ValueError("The form has no time zone. Give the time without an offset.")
 
