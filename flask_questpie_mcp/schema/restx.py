@@ -29,7 +29,6 @@ _PYTHON_TYPES: dict[Any, Node] = {
     dict: {"type": "object"},
     Decimal: {"type": ["string", "number"]},
 }
-_SCALAR = {"type": ["string", "number", "boolean"]}
 
 
 class ModelAdapter(Adapter):
@@ -184,7 +183,7 @@ class ParserAdapter(Adapter):
 
         self._schema |= {"additionalProperties": False, "$defs": definitions}
         checked = {
-            name: _SCALAR if _parses_itself(self._arguments[name]) else node
+            name: _to_check(self._arguments[name], node)
             for name, node in self._schema["properties"].items()
         }
         self._validator = Validator(self._schema | {"properties": checked}, where)
@@ -199,9 +198,7 @@ class ParserAdapter(Adapter):
 
     def coercer(self) -> Coercer:
         properties = {
-            name: node | {COERCER: _false_as_empty}
-            if self._arguments[name].type is bool and node["type"] == "boolean"
-            else node
+            name: _with_coercer(self._arguments[name], node)
             for name, node in self._schema["properties"].items()
         }
         return generated_coercer(self._schema | {"properties": properties})
@@ -248,8 +245,10 @@ def _argument(argument: Argument, definitions: dict[str, Node]) -> Node:
         node = _reference(kind, "load", definitions)
     elif isinstance(kind, type) and kind in _PYTHON_TYPES:
         node = dict(_PYTHON_TYPES[kind])
-    else:
-        node = _from_swagger(getattr(kind, "__schema__", {"type": "string"}))
+    elif hasattr(kind, "__schema__"):
+        node = _from_swagger(kind.__schema__)
+    else:  # The app's own function, which gets text unless it reads only JSON.
+        node = {} if argument.location == "json" else {"type": "string"}
 
     if argument.choices and argument.action == "split":
         note(node, f"Each one of: {', '.join(map(str, argument.choices))}.")
@@ -269,13 +268,30 @@ def _argument(argument: Argument, definitions: dict[str, Node]) -> Node:
     return node
 
 
-def _parses_itself(argument: Argument) -> bool:
-    """Whether the argument may accept more than its JSON Schema says."""
-    kind = argument.type
-    stated = hasattr(kind, "__schema__") or kind in _PYTHON_TYPES
-    plain = argument.case_sensitive and not argument.trim and kind is not bool
-    nested = argument.action != "store" or isinstance(kind, ModelBase)
-    return not (nested or kind in (list, dict) or (stated and plain))
+def _to_check(argument: Argument, node: Node) -> Node:
+    """Leave out what the parser itself checks, after it has converted a value."""
+    if "items" in node:
+        return node | {"items": _to_check(argument, node["items"])}
+
+    if argument.type is bool:
+        return {}
+
+    return {key: value for key, value in node.items() if key != "enum"}
+
+
+def _with_coercer(argument: Argument, node: Node) -> Node:
+    if "items" in node:
+        return node | {"items": _with_coercer(argument, node["items"])}
+
+    if node.get("type") == "string" and "format" not in node:
+        return node | {COERCER: _number_as_text}
+
+    return node | {COERCER: _false_as_empty} if argument.type is bool else node
+
+
+def _number_as_text(value: Any, path: Path, problems: Problems) -> Any:
+    """Text is a parser's default type, and many a ``page`` states no other."""
+    return str(value) if type(value) in (int, float) else value
 
 
 def _false_as_empty(value: Any, path: Path, problems: Problems) -> Any:

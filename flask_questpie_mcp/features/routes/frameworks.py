@@ -165,18 +165,13 @@ def _documented(params: dict[str, Any], view: View) -> Iterator[Any]:
             kind = getattr(kind, "__name__", str(kind))
             yield Argument(
                 name,
-                type=types.get(kind, _as_text),
+                type=types.get(kind, str),
                 location="files" if kind == "file" else location,
                 required=bool(param.get("required")),
                 default=param.get("default"),
                 choices=param.get("enum", ()),
                 help=param.get("description"),
             )
-
-
-def _as_text(value: Any) -> str:
-    """Unlike ``str``, this type takes a number too. Many a ``page`` has no type."""
-    return str(value)
 
 
 def _restx_place(argument: Any, as_json: bool) -> str | None:

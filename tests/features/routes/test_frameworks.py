@@ -174,6 +174,22 @@ def test_restx_arguments_go_to_their_locations():
     assert wire.error("view", {"id": 1, "ids": "1,x"})[1].startswith("ids: ")
 
 
+def test_a_restx_parser_converts_before_it_checks_choices():
+    parser = reqparse.RequestParser()
+    parser.add_argument("size", choices=["S", "M"], case_sensitive=False, dest="s")
+    parser.add_argument("code", type=lambda text: text.zfill(3), default="000")
+    parser.add_argument("ids", type=lambda ids: sorted(ids), location="json")
+    probe = Probe(parser)
+
+    assert probe.loads({"size": "m", "ids": [2, 1]}) == {
+        "s": "m",
+        "code": "000",
+        "ids": [1, 2],
+    }
+    assert probe.loads({"code": 7})["code"] == "007"
+    assert probe.refuses({"size": "XL"}) == "size: Must be one of: s, m."
+
+
 def test_restx_documentation_of_the_class_and_of_parameters_is_read():
     wire = restx_view(
         lambda api: api.doc(
