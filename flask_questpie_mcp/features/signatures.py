@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
@@ -222,10 +222,16 @@ def _alternatives(kind: Any) -> list[Any]:
 
 
 def _may_be(hint: _Hint, actual: type) -> bool:
-    kinds = [get_origin(each) or each for each in _alternatives(hint.type)]
+    alternatives = _alternatives(hint.type)
 
-    for kind in kinds:
-        if kind is Literal:
+    for each in alternatives:
+        kind = get_origin(each) or each
+
+        # A dict of arguments is a collection, but only of strings.
+        if kind is Literal or (
+            kind in (Iterable, Collection)
+            and get_args(each) not in ((), (str,), (Any,))
+        ):
             continue
 
         if kind is Any or not isinstance(kind, type):
@@ -237,7 +243,7 @@ def _may_be(hint: _Hint, actual: type) -> bool:
         except TypeError:  # A protocol, which can't be tested.
             return True
 
-    return kinds == [_NONE]
+    return alternatives == [_NONE]
 
 
 def _fits_args_and_ctx(parameters: list[Parameter], hints: dict[str, _Hint]) -> bool:

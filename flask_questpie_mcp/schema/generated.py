@@ -145,7 +145,9 @@ def _join_alternatives(node: Node, direction: Direction) -> Node:
             note(node, only["description"])
 
         node = only | node
-        return nullable(node) if optional and node.keys() - _ANNOTATIONS else node
+        # Clients drop a tool whose mirrored argument has more than one type.
+        typed = node.keys() - _ANNOTATIONS and "x-mcp-header" not in node
+        return nullable(node) if optional and typed else node
 
     # Among alternatives, a naive datetime is not found and given its offset.
     for each in others if direction == "dump" else ():

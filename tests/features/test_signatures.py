@@ -7,7 +7,7 @@ import datetime as dt
 import functools
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Optional, TypedDict
 
 import mcp_types
@@ -193,6 +193,21 @@ def test_the_context_goes_to_its_annotation_or_its_name():
         wire = serve(handler)
         assert list(arguments_of(wire)) == ["text"]
         assert wire.value("tool", {"text": "x"}) == {"value": ["x", "ann"]}
+
+
+def test_an_iterable_of_numbers_is_not_args():
+    def total(items: Iterable[int], ctx: Context):
+        return sum(items)
+
+    assert serve(total).value("tool", {"items": [1, "2"]}) == {"value": 3}
+
+
+def test_an_optional_argument_may_be_mirrored_in_a_header():
+    header = Field(json_schema_extra={"x-mcp-header": "Region"})
+
+    def handler(region: Annotated[str | None, header] = None): ...
+
+    assert arguments_of(serve(handler))["region"]["type"] == "string"
 
 
 def test_a_handler_may_take_nothing():
