@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from logging.handlers import BufferingHandler
 from typing import Any
@@ -17,7 +17,7 @@ from sqlalchemy.exc import CompileError, SQLAlchemyError
 from ..context import Context
 from ..data.entities import Entity
 from ..data.query_filters import query_filter
-from ..data.row_rules import verdict
+from ..data.row_rules import Verdict, link_verdict, verdict
 from ..errors import suggest
 from ._check_rules import log_message
 from ._options import CallerOptions, caller_options, json_option, load_state
@@ -67,19 +67,34 @@ def rules(caller: CallerOptions, name: str | None, as_json: bool) -> None:
 
 
 def _reports(entities: Sequence[Entity], ctx: Context) -> list[dict[str, Any]]:
-    return [
-        _report(entity, action, ctx)
-        for entity in entities
-        for action in entity.declared.access
-    ]
+    reports = []
+
+    for entity in entities:
+        for action in entity.declared.access:
+            rule = partial(verdict, entity, action)
+            reports.append(_report(entity, action, rule, entity, ctx))
+
+        for name in entity.declared.linkable:
+            rule = partial(link_verdict, entity, name)
+            target = entity.relations[name].target
+            reports.append(_report(entity, f"link {name}", rule, target, ctx))
+
+    return reports
 
 
-def _report(entity: Entity, action: str, ctx: Context) -> dict[str, Any]:
+def _report(
+    owner: Entity,
+    action: str,
+    rule: Callable[[Context], Verdict],
+    entity: Entity,
+    ctx: Context,
+) -> dict[str, Any]:
+    """:param entity: The collection whose rows the rule admits."""
     log = BufferingHandler(sys.maxsize)
     log.setLevel(logging.WARNING)
 
     with redirect_log(log):
-        rows = verdict(entity, action, ctx)
+        rows = rule(ctx)
 
     session = ctx.db_session
     errors = [log_message(record, ctx) for record in log.buffer if rows is False]
@@ -106,8 +121,8 @@ def _report(entity: Entity, action: str, ctx: Context) -> dict[str, Any]:
         errors.append(f"The rows could not be counted. {describe_error(error)}")
 
     return {
-        "kind": entity.declared.kind.removesuffix("s"),
-        "name": entity.name,
+        "kind": owner.declared.kind.removesuffix("s"),
+        "name": owner.name,
         "action": action,
         "result": rows if isinstance(rows, bool) else None,
         "sql": sql,

@@ -85,20 +85,23 @@ def _far_rows(
         .options(lazyload("*"))
         .limit(1)
     )
+    # Apart from the read rule, since both may define a CTE of the same name.
     rule = _conditions(link_verdict(view.entity, name, view.ctx))
+    linkable = sa.select(target.key[0].expression).select_from(target.model).limit(1)
 
     for index, key in enumerate(keys):
-        statement = readable.where(*equal_to(target.key, key, view.dialect))
+        has_key = equal_to(target.key, key, view.dialect)
 
-        if (row := session.scalar(statement.where(*rule))) is not None:
-            rows[id(row)] = row
-        elif session.scalar(statement) is None:
+        if (row := session.scalar(readable.where(*has_key))) is None:
             raise ToolError(f"ids[{index}]: {not_found(target).message}", "not_found")
-        else:
+
+        if rule and not session.execute(linkable.where(*has_key, *rule)).first():
             raise ToolError(
                 f"ids[{index}]: You may not link or unlink this record.",
                 "access_denied",
             )
+
+        rows[id(row)] = row
 
     return list(rows.values())
 

@@ -209,6 +209,20 @@ def test_input_as_models_send_it(small):
     assert wire.error(WRITE, {"steps": []})[0] == "invalid_input"
 
 
+def test_budgets_apply_to_decoded_text(small):
+    deep = '{"NOT":' * 40 + "{}" + "}" * 40
+    assert refuse(small, delete(where=deep, expected_count=1))[0] == "input_too_large"
+
+
+def test_link_rules_with_ctes(blog):
+    def rule(ctx):
+        return Tag.id.in_(sa.select(sa.select(Tag.id).cte("mine")))
+
+    tags = {"access": {"read": rule}}
+    serve_batches(blog, posts={"linkable": {"tags": rule}}, tags=tags)
+    assert write(blog, link(2, [1])) == [{"id": 2}]
+
+
 def test_each_step_needs_its_release(small):
     serve_batches(small, {"posts": ["create"], "users": {"operations": ["list"]}})
 
@@ -309,6 +323,17 @@ def test_link_checks_both_rows(blog):
     assert refuse(blog, link(3, [1]))[0] == "access_denied"
     assert refuse(blog, link(2, [2])) == refuse(blog, link(2, [99]))
     assert refuse(blog, link(4, [1])) == refuse(blog, link(99, [1]))
+
+
+def test_rules_command_shows_the_link_rule(small):
+    serve_batches(small, posts={"linkable": {"tags": lambda ctx: {"label": "news"}}})
+    arguments = ["mcp", "rules", "posts", "--user", "1", "--json"]
+    report = json.loads(small.app.test_cli_runner().invoke(args=arguments).stdout)[-1]
+    assert (report["action"], report["admitted"], report["total"]) == (
+        "link tags",
+        1,
+        2,
+    )
 
 
 def test_link_is_an_update(blog):

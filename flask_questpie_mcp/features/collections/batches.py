@@ -19,12 +19,13 @@ from ...settings import Settings
 from ...tables.idempotency_keys import IdempotencyKey
 from ...tables.storage import Tables
 from ..operation import Arguments
+from ..tools import without_none
 from .calls import check_names
 from .collection_tools import NotedResult
 from .confirmation import Change, confirm
 from .members import CallerMembers, Members
 from .step_references import resolve_references
-from .steps import LINKS, Step, naming_step, read_steps
+from .steps import LINKS, Step, naming_step, normalize_step, read_steps
 
 MAX_KEY_LENGTH = 255
 
@@ -34,17 +35,14 @@ def normalize_batch(given: Arguments) -> Arguments:
     arguments = {name: each for name, each in given.items() if each not in (None, "")}
 
     if "steps" not in arguments and "operation" in arguments:
-        step, arguments = arguments, {}
+        key = arguments.pop("idempotency_key", None)
+        arguments = without_none(steps=arguments, idempotency_key=key)
 
-        if "idempotency_key" in step:
-            arguments["idempotency_key"] = step.pop("idempotency_key")
+    steps = decode_text(arguments.get("steps"))
 
-        arguments["steps"] = [step]
-    elif "steps" in arguments:
-        steps = decode_text(arguments["steps"])
+    if isinstance(steps, dict | list):
         steps = [steps] if isinstance(steps, dict) else steps
-        is_list = isinstance(steps, list)
-        arguments["steps"] = list(map(decode_text, steps)) if is_list else steps
+        arguments["steps"] = list(map(normalize_step, steps))
 
     return given if arguments == given else arguments
 

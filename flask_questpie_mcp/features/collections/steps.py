@@ -41,6 +41,15 @@ class Step:
     count: int
 
 
+def normalize_step(given: Any) -> Any:
+    """Decode a step, and its arguments as the single tool would."""
+    if not isinstance(step := decode_text(given), dict):
+        return given
+
+    step = normalize(step)
+    return step | {"ids": decode_text(step["ids"])} if "ids" in step else step
+
+
 def read_steps(given: Any, caller: CallerMembers, is_batch: bool) -> list[Step]:
     """Return the steps, each one authorized.
 
@@ -99,12 +108,12 @@ def naming_step(index: int) -> Iterator[None]:
 
 
 def _read_step(index: int, given: Any, caller: CallerMembers, is_batch: bool) -> Step:
-    if not isinstance(given := decode_text(given), Mapping):
+    if not isinstance(given, Mapping):
         raise ToolError(
             "A step is an object with 'collection' and 'operation'.", "invalid_input"
         )
 
-    arguments = dict(normalize(dict(given)))
+    arguments = dict(given)
     name, operation = (
         arguments.pop("collection", None),
         arguments.pop("operation", None),
