@@ -2,8 +2,9 @@
 
 ``Post.published_at is not None`` and ``Post.status not in {...}`` are plain ``True``,
 and call nothing that could be observed. A module's constants are built before any rule
-runs. :mod:`.truth_tests` catches the rest. None of the app's code is run here, and a
-name whose value can't be determined is assumed not to be SQL.
+runs. :mod:`.filter_source` finds the like for filters, and :mod:`.truth_tests` catches
+the rest. None of the app's code is run here, and a name whose value can't be determined
+is assumed not to be SQL.
 """
 
 from __future__ import annotations
@@ -21,11 +22,13 @@ from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import QueryableAttribute
 
 from ..errors import ConfigurationError
+from .filter_source import FilterSource
 from .static_names import (
     Names,
     assignment,
     attribute_of,
     bind_arguments,
+    classes_of,
     definitions_of,
     is_a,
     local_names,
@@ -43,7 +46,7 @@ _AND_FIX = "Join conditions with '&', '|' and '~', each in parentheses."
 def check_rule_source(rule: object, where: str, models: Sequence[type] = ()) -> None:
     """Raise if the rule, or a function that it calls, has one of those mistakes.
 
-    :param models: The classes in which to look for a method of ``ctx.user``.
+    :param models: The classes that a filter may be about, and ``ctx.user`` be one of.
     """
     _Reader(where, models).read_call(rule, [None], {})
 
@@ -94,8 +97,12 @@ class _Reader:
 
     def _read_tree(self, tree: ast.AST, names: Names, function: FunctionType) -> None:
         file = function.__code__.co_filename
+        filters = FilterSource(tree, names, self._models)
 
         for node in ast.walk(tree):
+            if isinstance(node, ast.expr) and (fix := filters.fix_for(node)):
+                raise self._error(ast.unparse(node), file, node.lineno, fix)
+
             match node:
                 case ast.Compare() if fix := _comparison_fix(node, names):
                     if not _checks_for_column(node, tree, names, function.__globals__):
@@ -114,19 +121,13 @@ class _Reader:
 
     def _read_attribute(self, base: ast.expr, name: str, names: Names) -> None:
         """Read a hybrid, or a method of an object of which only the class is known."""
-        owner, classes = value_of(base, names), []
+        owner = value_of(base, names)
 
         if is_a(hybrid := attribute_of(owner, name), hybrid_property):
             if is_a(owner, type) and not hybrid.custom_comparator:
                 self.read_call(hybrid.expr or hybrid.fget, [owner], {})
 
-        match base:
-            case ast.Call(func=constructor):
-                classes = [value_of(constructor, names)]
-            case ast.Attribute(attr="user") | ast.Name(id="user" | "current_user"):
-                classes = list(self._models)
-
-        for each in classes:
+        for each in classes_of(base, names, self._models):
             method = attribute_of(each, name)
             self.read_call(method.fget if is_a(method, property) else method, [], {})
 

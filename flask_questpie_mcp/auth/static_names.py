@@ -10,7 +10,7 @@ import inspect
 import linecache
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from importlib.util import resolve_name
@@ -63,6 +63,17 @@ def attribute_of(owner: Any, name: str) -> Any:
             return MethodType(value, owner)
 
     return value
+
+
+def classes_of(node: ast.expr, names: Names, models: Sequence[type]) -> Sequence[Any]:
+    """Return the classes that a new object, or the user, may be an instance of."""
+    match node:
+        case ast.Call(func=constructor):
+            return [value_of(constructor, names)]
+        case ast.Attribute(attr="user") | ast.Name(id="user" | "current_user"):
+            return models
+
+    return []
 
 
 def is_a(value: object, *kinds: type) -> bool:
