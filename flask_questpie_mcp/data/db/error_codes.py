@@ -23,7 +23,16 @@ _RACE = "conflict", "Another change was made at the same time. Try again."
 _MISSING = "invalid_input", "A required value is missing."
 _CHECK = "invalid_input", "A value is not one that the database allows."
 _BAD_VALUE = "invalid_input", "A value is too long, out of range or of the wrong type."
-_LOCKED = "busy", "The database is busy. Try again shortly."
+_LOCKED = (
+    "busy",
+    "Another transaction held a database lock for longer than this call may wait."
+    " Try again in a few seconds, and send writes one at a time.",
+)
+_NO_CONNECTION = (
+    "busy",
+    "All of the app's database connections are in use. Try again in a few seconds,"
+    " with fewer calls at once.",
+)
 
 _SQLSTATES = {
     "23502": _MISSING,
@@ -75,6 +84,10 @@ def public_failure(error: BaseException) -> ToolError | None:
     return None if found is None else ToolError(found[1], found[0])
 
 
+def lock_timeout() -> ToolError:
+    return ToolError(_LOCKED[1], _LOCKED[0])
+
+
 def is_stored_data_error(error: BaseException) -> bool:
     """Whether a SELECT failed on a value that is stored, or is computed from one."""
     if not isinstance(error, exc.DBAPIError) or _classify(error) is not _BAD_VALUE:
@@ -113,7 +126,7 @@ def _classify(error: BaseException) -> tuple[str, str] | None:
         return _STALE
 
     if isinstance(error, exc.TimeoutError):
-        return _LOCKED  # The pool had no free connection.
+        return _NO_CONNECTION
 
     # SQLite's driver raises this one itself, and SQLAlchemy doesn't wrap it.
     if isinstance(error, OverflowError) and "SQLite INTEGER" in str(error):

@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
-from ...errors import failure
 from ..visibility import View
 from .comparisons import MYSQL
-from .error_codes import public_failure
+from .error_codes import lock_timeout, public_failure
 from .transaction import require_writable, sqlite_needs_begin
 
 S = TypeVar("S", bound=sa.GenerativeSelect)
@@ -81,7 +80,7 @@ def sole_creator(view: View) -> Iterator[None]:
 
     try:
         if not connection.scalar(sa.select(sa.func.get_lock(name, _WAIT_SECONDS))):
-            raise failure("busy")
+            raise lock_timeout()
 
         yield
     finally:

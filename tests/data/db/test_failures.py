@@ -117,7 +117,37 @@ def test_empty_pool_is_busy(sqlite_url):
     site.tool(name="read")(lambda args, ctx: ctx.db_session.scalar(sa.select(1)))
 
     with site.engine.connect():
-        assert site.fail("read")["code"] == "busy"
+        error = site.fail("read")
+
+    assert error["code"] == "busy"
+    assert "connections are in use" in error["text"]
+    assert "fewer calls at once" in error["text"]
+
+
+def test_held_lock_is_busy(site):
+    """A call that gives up on a lock says so, and what to do."""
+    no_wait = {
+        "sqlite": "PRAGMA busy_timeout = 0",
+        "postgresql": "SET LOCAL lock_timeout = 1",
+    }.get(site.engine.dialect.name, "SET SESSION innodb_lock_wait_timeout = 0")
+
+    @site.tool()
+    def write(args, ctx):
+        ctx.db_session.execute(sa.text(no_wait))
+        ctx.db_session.execute(sa.update(Note).values(stars=2))
+
+    with site.engine.begin() as connection:
+        connection.execute(sa.insert(Note).values(text="a"))
+
+    other = sa.create_engine(site.engine.url, poolclass=sa.NullPool)
+
+    with other.begin() as connection:
+        connection.execute(sa.update(Note).values(stars=1))
+        error = site.fail("write")
+
+    assert error["code"] == "busy"
+    assert "held a database lock" in error["text"]
+    assert "one at a time" in error["text"]
 
 
 def test_lost_connection(site):
