@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -46,6 +46,17 @@ class Alias:
         model = mapper.class_
         key = [mapper.get_property_by_column(c).key for c in mapper.primary_key]
         same = [getattr(model, name) == getattr(self.entity, name) for name in key]
+
+        # Otherwise a hidden row would pass as a visible one that has the same key.
+        if not has_unique_key(mapper):
+            same += [
+                as_text(model, each.key).is_not_distinct_from(
+                    as_text(self.entity, each.key)
+                )
+                for each in mapper.column_attrs
+                if each.key not in key and isinstance(each.expression, sa.Column)
+            ]
+
         rows = sa.select(selected).select_from(model).where(*same)
         return rows.correlate(self.entity)
 
@@ -84,13 +95,8 @@ class Hop:
 
         pairs = relationship.local_remote_pairs or ()
         remote = {column for _, column in pairs}
-        keys = [set(self.far.primary_key)] + [
-            set(each.columns)
-            for table in self.far.tables
-            for each in getattr(table, "constraints", ())
-            if isinstance(each, sa.PrimaryKeyConstraint | sa.UniqueConstraint)
-        ]
-        return any(key and key <= remote for key in keys)
+        keys = [set(self.far.primary_key), *_unique_columns(self.far)]
+        return any(key <= remote for key in keys)
 
     def target(self, source: Alias | None) -> Alias | None:
         """Return the related rows' alias. ``None`` stands for the model itself."""
@@ -134,6 +140,28 @@ class Hop:
             and _is_plain(self.far)
             and set(self.near.tables).isdisjoint(self.far.tables)
         )
+
+
+@lru_cache(maxsize=1024)
+def has_unique_key(mapper: Mapper[Any]) -> bool:
+    """Whether a constraint backs the key, unlike one that only the mapper has."""
+    key = set(mapper.primary_key)
+    return any(columns <= key for columns in _unique_columns(mapper))
+
+
+def as_text(entity: Any, attribute: str) -> sa.ColumnElement[str]:
+    """Return a column in a form that can be compared, even if its type can't."""
+    return sa.cast(getattr(entity, attribute), sa.Text)
+
+
+def _unique_columns(mapper: Mapper[Any]) -> list[set[Any]]:
+    return [
+        set(each.columns)
+        for table in mapper.tables
+        for each in getattr(table, "constraints", ())
+        if isinstance(each, sa.PrimaryKeyConstraint | sa.UniqueConstraint)
+        and len(each.columns)
+    ]
 
 
 def _is_plain(mapper: Mapper[Any]) -> bool:

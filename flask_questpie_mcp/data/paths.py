@@ -18,7 +18,7 @@ from .db.comparisons import Condition
 from .db.value_sizes import allow_null
 from .entities import Relation
 from .fields import Field
-from .hops import Alias
+from .hops import Alias, has_unique_key
 from .input_errors import invalid, unknown
 from .ordering import relation_order, term_of, total_order
 from .records import read_names
@@ -223,10 +223,12 @@ def _first_row_join(
         .limit(1)
         .correlate(near)
     )
-    return sa.and_(
-        *(
-            alias.value_of(key)
-            == rows.add_columns(inner.value_of(key)).scalar_subquery()
-            for key in entity.key
-        )
-    )
+    same = [
+        alias.value_of(key) == rows.add_columns(inner.value_of(key)).scalar_subquery()
+        for key in entity.key
+    ]
+
+    if not has_unique_key(entity.mapper):
+        same.append(_visible_join(near, relation, target, alias))
+
+    return sa.and_(*same)

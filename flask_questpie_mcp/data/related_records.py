@@ -11,8 +11,9 @@ from sqlalchemy.orm import aliased
 
 from ..errors import ToolError
 from .db.value_sizes import MAX_VALUE_BYTES
-from .entities import Relation
+from .entities import Entity, Relation
 from .fields import Field
+from .hops import as_text, has_unique_key
 from .input_errors import invalid, unknown
 from .ordering import relation_order, stored, terms_of
 from .read_budget import ReadBudget
@@ -34,6 +35,8 @@ class _Plan:
     owner_key: Sequence[Any]
     #: Selects the shape's columns, and each row's place among its owner's rows.
     ranked: sa.Select[Any]
+    #: Whether owners may share a key, and so each bring the same related rows.
+    may_repeat: bool
 
 
 def read_with(view: View, given: Any) -> Followed:
@@ -57,7 +60,17 @@ def read_with(view: View, given: Any) -> Followed:
 
 def owner_keys(view: View) -> list[Any]:
     """Return the columns by which :func:`attach` finds a record's related rows."""
-    return [stored(field.expression, view.dialect) for field in view.entity.key]
+    key = [stored(field.expression, view.dialect) for field in view.entity.key]
+    return key + _join_values(view.entity, view.entity.model)
+
+
+def _join_values(entity: Entity, owner: Any) -> list[Any]:
+    """Return what tells apart the relations of rows that share a key, if any can."""
+    if has_unique_key(entity.mapper):
+        return []
+
+    names = {name for relation in entity.relations.values() for name in relation.local}
+    return [as_text(owner, name) for name in sorted(names)]
 
 
 def attach(
@@ -107,6 +120,10 @@ def _load(
         (view.dialect.name, relation, fields),
         lambda: _build_plan(view, relation, target, fields),
     )
+
+    def key_of(row: Any) -> Key:
+        return tuple(row[index] for index in plan.shape.extra)
+
     statement = _statement(plan, view, target, keys, limit)
     # How many rows each owner has is not known yet. So its nth row may take 1/n of a
     # share: that adds up to a few shares, and admits any evenly sized result that fits.
@@ -126,6 +143,10 @@ def _load(
 
         # A row ends with its size, if it has capped values, and then its place.
         rows = [row for row in found if row[-1] <= limit]
+
+        if plan.may_repeat:
+            rows = list({(key_of(row), row[-1]): row for row in rows}.values())
+
         sizes = [row[-2] for row in rows] if plan.shape.capped else []
         budget.require(total := sum(sizes))
         needed = max((size * row[-1] for size, row in zip(sizes, rows)), default=0)  # noqa: B905
@@ -137,9 +158,6 @@ def _load(
 
     budget.spend(total)
     groups: dict[Key, list[Record]] = {}
-
-    def key_of(row: Any) -> Key:
-        return tuple(row[index] for index in plan.shape.extra)
 
     for row, record in zip(rows, plan.shape.records(rows), strict=True):
         groups.setdefault(key_of(row), []).append(record)
@@ -156,27 +174,29 @@ def _build_plan(
         stored(getattr(owner, field.attribute), view.dialect)
         for field in view.entity.key
     ]
-    shape = Shape(target.entity, fields, owner_key, view.dialect)
+    group = owner_key + _join_values(view.entity, owner)
+    may_repeat = not has_unique_key(view.entity.mapper)
+    shape = Shape(target.entity, fields, group, view.dialect)
     terms = terms_of(target.entity, relation_order(relation, target), view.dialect)
-    rank = sa.func.row_number().over(
-        partition_by=owner_key, order_by=[term.clause for term in terms]
+    rank = (sa.func.dense_rank() if may_repeat else sa.func.row_number()).over(
+        partition_by=group, order_by=[term.clause for term in terms]
     )
     ranked = (
         sa.select(*shape.columns, rank.label("place"))
         .select_from(owner)
         .join(getattr(owner, relation.name))
     )
-    return _Plan(shape, owner_key, ranked)
+    return _Plan(shape, owner_key, ranked, may_repeat)
 
 
 def _statement(
     plan: _Plan, view: View, target: View, keys: Sequence[Key], limit: int
 ) -> sa.Select[Any]:
     """Select each key's first ``limit`` rows, and one more to show that it has more."""
-    if len(plan.owner_key) == 1:
+    if (width := len(plan.owner_key)) == 1:
         wanted = plan.owner_key[0].in_([key[0] for key in keys])
     else:
-        wanted = sa.tuple_(*plan.owner_key).in_(keys)
+        wanted = sa.tuple_(*plan.owner_key).in_([key[:width] for key in keys])
 
     ranked = plan.ranked.where(wanted, *target.conditions("read")).subquery()
     columns: list[Any] = list(ranked.c)
