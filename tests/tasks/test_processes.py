@@ -76,6 +76,7 @@ def rq(url):
         yield command, partial(queue.enqueue, queues.run_mcp_task, job_timeout=-1)
 
 
+@pytest.mark.interop
 @pytest.mark.parametrize("recipe", [celery, rq])
 def test_queue_worker(new_site, database_url, recipe):
     site = new_site(**CONFIG)
