@@ -183,9 +183,10 @@ class View:
 
     def _view_of(self, entity: Entity, need: Need) -> View | None:
         if (entity, need) not in self._related:
-            view = None
+            # A caller who may list a collection may see its single records too.
+            view = self._view_of(entity, "list") if need == "get" else None
 
-            if (exposure := self.reach(entity, need, self.ctx)) is not None:
+            if view is None and (exposure := self.reach(entity, need, self.ctx)):
                 view = View(exposure, self.ctx, self.reach)
                 view._related = self._related
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import orm
 
-from flask_questpie_mcp import Principal, ToolError
+from flask_questpie_mcp import Grant, Principal, ToolError, Workload
 from tests.support.apps import make_app
 
 from .shop import open_shop, serve_shop
@@ -246,6 +246,25 @@ def test_needs_list(lite, entry):
     client = lite.mcp.test_client(lite.app, Principal("1", scopes=scopes))
     names = [tool.name for tool in client.list_tools().tools]
     assert ("lines_aggregate" in names, "orders_aggregate" in names) == (True, False)
+
+
+@pytest.mark.parametrize(("listing", "runs"), [("shop", True), ("admin", False)])
+def test_a_workload_needs_the_capabilities_of_list(lite, listing, runs):
+    policies = {
+        "aggregate": {"capabilities": ["shop"]},
+        "list": {"capabilities": [listing]},
+    }
+    entry = {"operations": list(policies), "workload": policies}
+    serve_shop(open_shop(lite, orders=5), release={"orders": entry})
+    workload = Workload(
+        envelope="job",
+        authorize=lambda request: Grant("job"),
+        bind=lambda grant, tool: Principal("1"),
+    )
+    message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
+    message["params"] = {"name": "orders_aggregate"}
+    reply = lite.mcp.workload_server(lite.app, workload).handle(message)
+    assert ("groups" in reply.get("result", {}).get("structuredContent", {})) is runs
 
 
 def test_another_bind(dispose_engines):

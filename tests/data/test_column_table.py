@@ -11,7 +11,7 @@ from sqlalchemy.orm import DeclarativeBase
 from flask_questpie_mcp import ConfigurationError, public_error_code
 
 from .column_table import ABSTRACT, CASES, LITE, MY, PG, Level
-from .site import ids
+from .site import ALL, ids
 
 #: Columns in a table: as many as one ``where`` can test.
 WIDTH = 16
@@ -81,7 +81,7 @@ def test_round_trip(site, declared_by):
     tables = {
         f"t{n}": dict(listed[n : n + WIDTH]) for n in range(0, len(listed), WIDTH)
     }
-    mcp = site.serve(list(tables))
+    mcp = site.serve(dict.fromkeys(tables, (*ALL, "aggregate")))
 
     for name, cases in tables.items():
         model = model_of(cases)
@@ -139,6 +139,7 @@ def check_table(wire, name, cases, schema, by_schema):
 
         if not by_schema:
             check_paging(wire, name, column)
+            check_aggregates(wire, name, column, [row[column] for row in rows])
 
     changed = wire.value(f"{name}_update", {"id": 1, "data": rows[1]})
     assert changed == {"id": 1, **rows[1]}
@@ -159,6 +160,26 @@ def check_paging(wire, name, column):
     first = result["structuredContent"]
     second = wire.value(f"{name}_list", {**arguments, "cursor": first["nextCursor"]})
     assert sorted(ids(first) + ids(second)) == [1, 2], column
+
+
+def check_aggregates(wire, name, column, values):
+    """A term is refused, or it runs. Groups and extremes are values of the column."""
+
+    def groups(**arguments):
+        result = wire.call(f"{name}_aggregate", arguments)
+        assert (
+            not result.get("isError") or public_error_code(result) == "invalid_input"
+        ), (column, arguments)
+        return result.get("structuredContent", {}).get("groups", [])
+
+    for group in groups(group_by=[column], measures=[f"count_distinct({column})"]):
+        assert group[column] in values, column
+
+    for group in groups(measures=[f"max({column})"]):
+        assert group[f"max({column})"] in values, column
+
+    groups(measures=[f"avg({column} - id)", f"sum({column})"])
+    groups(group_by=[f"week({column})"])
 
 
 def test_refused(site):

@@ -28,6 +28,7 @@ PERIODS = {
 }
 
 _NUMBERS = ("integer", "decimal", "number")
+_NUMERIC = (sa.Integer, sa.Numeric, sa.Float, sa.types.NullType)
 _OPERATORS: dict[str | None, Callable[[Any, Any], Any]] = {
     "*": operator.mul,
     "+": operator.add,
@@ -46,8 +47,7 @@ def is_number(field: Field) -> bool:
     while isinstance(own, sa.TypeDecorator) and not _converts(own):
         own = own.impl_instance
 
-    plain = isinstance(own, sa.Integer | sa.Numeric | sa.Float | sa.types.NullType)
-    return plain and field.kind.name in _NUMBERS
+    return isinstance(own, _NUMERIC) and field.kind.name in _NUMBERS
 
 
 def can_bucket(field: Field) -> bool:
@@ -58,8 +58,14 @@ def can_bucket(field: Field) -> bool:
 
 def can_compare(field: Field) -> bool:
     """Whether every database has ``min`` and ``max`` for it."""
+    name = field.kind.name
+
+    # MySQL's BIT is shown as a number, but its 'max' is not one.
+    if name in _NUMBERS and not isinstance(base_type(field.expression.type), _NUMERIC):
+        return False
+
     names = (*_NUMBERS, "text", "date", "datetime", "time", "seconds")
-    return field.kind.name in names and "gt" in field.operators
+    return name in names and "gt" in field.operators
 
 
 def _converts(decorator: Any) -> bool:

@@ -75,10 +75,11 @@ def run_aggregate(view: View, arguments: Arguments, settings: Settings) -> Recor
     names = COLLECTION_OPERATIONS["aggregate"].arguments
     result = aggregate_records(view, *map(arguments.get, names))
 
-    if result["more"] and "limit" not in arguments:
+    # A caller who got as many as it asked for needs no advice.
+    if result["more"] and str(arguments.get("limit")) != str(len(result["groups"])):
         view.notes.append(
-            f"There are more groups. Raise 'limit' (to at most"
-            f" {view.exposure.page_size}), or narrow 'where' or 'having'."
+            f"There are more groups. 'limit' may be up to {view.exposure.page_size}."
+            " Past that, narrow 'where' or 'having'."
         )
 
     return result

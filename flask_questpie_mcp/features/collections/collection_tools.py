@@ -17,7 +17,8 @@ from .calls import check_names, normalize
 from .definitions import ToolView, define, describes_fields
 from .released import Released, Releases
 
-_OPTIONAL = ("with", "clear", "search")
+#: How many ways of seeing one tool are kept.
+_MAX_DEFINITIONS = 16
 
 
 def crud_tools(releases: Releases, settings: Settings) -> Iterator[Tool]:
@@ -37,17 +38,27 @@ def _tool(
         {name: field for name, field in fields.items() if field.write_rule},
         list(exposure.relations),
         [verb for verb, access in released.access.items() if access.rule is not False],
-        {name: each.target.name for name, each in exposure.relations.items()},
+        {name: each.target.name for name, each in exposure.relations.items()}
+        if "sort" in declared.arguments
+        else {},
     )
     definition = define(everything, verb)
     required = definition["inputSchema"].get("required", ())
     # Known to every caller alike, so that an error reveals nothing hidden.
     known = [*definition["inputSchema"]["properties"]]
-    known += [name for name in declared.arguments if name in _OPTIONAL]
+    known += [name for name in declared.arguments if name in ("with", "clear")]
+
+    if not any(
+        fields[n].read_rule is True for n in fields.keys() & entity.declared.search
+    ):
+        known = [name for name in known if name != "search"]
+
     known, call = list(dict.fromkeys(known)), getattr(calls, f"run_{verb}")
 
     def load(arguments: Arguments, ctx: Context) -> Arguments:
-        check_names(arguments, known, required)
+        # Whether this caller has a search is for the operation to say.
+        searching = "search" in arguments and "search" in declared.arguments
+        check_names(arguments, [*known, "search"] if searching else known, required)
         return arguments
 
     def handler(arguments: Arguments, ctx: Context) -> Any:
@@ -67,7 +78,7 @@ def _tool(
             workload=released.entry.workload.get(verb),
         ),
         definition=definition,
-        definition_for=partial(_definition_for, releases, everything, verb)
+        definition_for=partial(_definition_for, releases, everything, verb, {})
         if _varies(everything, verb)
         else None,
         kind="global" if entity.declared.kind == "globals" else "collection",
@@ -108,7 +119,11 @@ def _varies(shown: ToolView, verb: str) -> bool:
 
 
 def _definition_for(
-    releases: Releases, everything: ToolView, verb: str, ctx: Context
+    releases: Releases,
+    everything: ToolView,
+    verb: str,
+    kept: dict[Any, Mapping[str, Any]],
+    ctx: Context,
 ) -> Mapping[str, Any]:
     view = releases.view(everything.released, verb, ctx)
     arguments = COLLECTION_OPERATIONS[verb].arguments
@@ -119,8 +134,17 @@ def _definition_for(
         list(view.relations()) if "with" in arguments else (),
         everything.verbs,
         {name: far.entity.name for name, (_, far) in view.relations("list").items()}
-        if "where" in arguments and verb != "count"
+        if everything.paths
         else {},
         view.references() if describes_fields(everything, verb) else {},
     )
-    return define(shown, verb)
+    names = (shown.readable, shown.writable, shown.relations, shown.paths)
+    key = (*map(tuple, names), *shown.references.items())
+
+    if (definition := kept.get(key)) is None:
+        if len(kept) >= _MAX_DEFINITIONS:
+            kept.clear()
+
+        definition = kept[key] = define(shown, verb)
+
+    return definition
