@@ -24,6 +24,7 @@ from .features.routes import RouteDeclaration, route_tools
 from .features.schema_resources import schema_resources
 from .features.tool_flags import ToolFlags
 from .features.tools import Tool
+from .features.views import view_resources, with_built_in_view
 from .settings import Settings
 from .tables.storage import Tables
 
@@ -71,6 +72,8 @@ class Catalog:
     replaced: Mapping[str, Tool]
     #: Fixed URIs before templates, which is the order in which they are tried.
     resources: Sequence[Resource]
+    #: Whether any tool has an MCP App.
+    has_views: bool
     prompts: Mapping[str, Prompt]
     providers: Sequence[Provider]
     registry: Registry
@@ -101,8 +104,13 @@ class Catalog:
         releases = Releases(registry, settings)
         toolset = build_toolset(releases, settings, flags, tables)
         generated = [*toolset.listed, *routes]
+
+        if settings.views:
+            generated = [with_built_in_view(tool) for tool in generated]
+
         tools = _by_name([*generated, *declared.tools.values()])
-        resources = dict(declared.resources)
+        views = view_resources(tools.values(), declared.resources)
+        resources = declared.resources | views
         described = [*toolset.replaced, *generated]
 
         for each in schema_resources(described, releases, settings, flags):
@@ -119,6 +127,7 @@ class Catalog:
             tools=MappingProxyType(tools),
             replaced=MappingProxyType(_by_name(toolset.replaced)),
             resources=tuple(sorted(resources.values(), key=lambda r: r.is_template)),
+            has_views=bool(views),
             prompts=MappingProxyType(dict(declared.prompts)),
             providers=tuple(declared.providers.values()),
             registry=registry,

@@ -152,6 +152,7 @@ class Declarer:
         name: str | None = None,
         description: str | None = None,
         mime_type: str | None = None,
+        meta: Mapping[str, Any] | None = None,
         complete: Completers | None = None,
     ) -> Callable[[F], F]:
         """Release ``handler(args, ctx)`` as a resource, or a URI template of them."""
@@ -165,6 +166,7 @@ class Declarer:
                 name=_name(name, handler),
                 description=description or docstring(handler),
                 mime_type=mime_type,
+                meta=meta,
                 complete=complete,
             )
             add_unique(self._open().resources, uri, declared, "resources")

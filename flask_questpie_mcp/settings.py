@@ -75,6 +75,7 @@ class Settings:
     shared_tools: bool
     audit: bool
     audit_days: int
+    views: bool
     task_tools: bool
     max_tasks_per_principal: int
     #: ``None`` unless set, since the default depends on the process limit.
@@ -136,6 +137,7 @@ class Settings:
             batch_writes=_flag(config, "MCP_BATCH_WRITES"),
             shared_tools=_flag(config, "MCP_SHARED_TOOLS"),
             audit=_flag(config, "MCP_AUDIT"),
+            views=_flag(config, "MCP_VIEWS"),
             task_tools=_flag(config, "MCP_TASK_TOOLS"),
             release=release,
             warnings=(*_misspelt_keys(config), *release.warnings),

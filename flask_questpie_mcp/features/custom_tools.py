@@ -15,6 +15,7 @@ from ..schema.output import Output
 from .operation import Operation
 from .results import render
 from .signatures import typed_handler, with_output_schema
+from .tool_ui import with_view
 from .tools import (
     Tool,
     ToolOptions,
@@ -71,7 +72,7 @@ def custom_tool(
     if output_schema is not None:
         output = Output(output_schema, f"The output schema of {name!r}")
 
-    return Tool(
+    tool = Tool(
         operation=Operation(
             name=name,
             access=access,
@@ -87,3 +88,4 @@ def custom_tool(
             name, options, arguments.json_schema, output.json_schema if output else None
         ),
     )
+    return with_view(tool, options.get("ui"))

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+import msgspec
+
 from ..auth.rules import Access
 from ..context import Context
 from ..errors import ConfigurationError, ToolError, failure
@@ -23,6 +25,8 @@ from .operation import Arguments, Operation, Result
 from .signatures import TypedHandler, typed_handler
 from .tools import to_builtins, without_none
 
+Matcher = Callable[[str], Mapping[str, Any] | None]
+
 _HAS_SCHEME = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:\S*")
 
 
@@ -32,13 +36,14 @@ class Resource:
     uri: str
     is_template: bool
     #: Returns a URI's variables, or ``None`` if the URI is not this resource's.
-    match: Callable[[str], Mapping[str, Any] | None]
+    match: Matcher
     #: As ``resources/list`` or ``resources/templates/list`` shows it.
     definition: Mapping[str, Any]
     #: Reads ``{"uri": uri}``.
     operation: Operation
     completion: Operation
     completes: bool
+    is_listed: bool = True
 
 
 def resource(
@@ -49,9 +54,12 @@ def resource(
     name: str,
     description: str | None = None,
     mime_type: str | None = None,
+    meta: Mapping[str, Any] | None = None,
     complete: Completers | None = None,
+    matcher: Matcher | None = None,
 ) -> Resource:
-    match, variables = _parse(uri)
+    match, variables = (matcher, []) if matcher else _parse(uri)
+    described = {} if meta is None else {"_meta": _checked_meta(meta, uri)}
 
     if typed := typed_handler(handler, uri):
         handler = _with_typed_variables(typed, uri, variables)
@@ -75,7 +83,7 @@ def resource(
         if mime_type:
             contents["mimeType"] = str.__str__(mime_type)
 
-        return {"contents": [contents]}
+        return {"contents": [contents | described]}
 
     definition = without_none(name=name, description=description, mimeType=mime_type)
 
@@ -89,7 +97,7 @@ def resource(
         is_template=bool(variables),
         match=match,
         definition=to_builtins(
-            {"uriTemplate" if variables else "uri": uri} | definition
+            {"uriTemplate" if variables else "uri": uri} | definition | described
         ),
         operation=Operation(
             name=name, access=access, handler=read, render=render, read_only=True
@@ -97,6 +105,13 @@ def resource(
         completion=completion(name, access, complete, variables),
         completes=bool(complete),
     )
+
+
+def _checked_meta(meta: Mapping[str, Any], uri: str) -> dict[str, Any]:
+    try:
+        return msgspec.convert(to_builtins(meta), dict[str, Any])
+    except (TypeError, ValueError, msgspec.ValidationError) as e:
+        raise ConfigurationError(f"'meta' of {uri!r} must be a JSON object: {e}") from e
 
 
 def _with_typed_variables(
@@ -128,7 +143,7 @@ def _with_typed_variables(
     return handler
 
 
-def _parse(uri: str) -> tuple[Callable[[str], Mapping[str, Any] | None], list[str]]:
+def _parse(uri: str) -> tuple[Matcher, list[str]]:
     if not isinstance(uri, str) or not _HAS_SCHEME.fullmatch(uri):
         raise ConfigurationError(
             f"{uri!r} can't name a resource. Use a URI with a scheme, such as"

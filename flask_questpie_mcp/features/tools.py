@@ -34,6 +34,8 @@ class Tool:
     entity: str | None = None
     #: The operation, as the release names it.
     verb: str = "execute"
+    #: The URI of the view that shows its result.
+    ui: str | None = None
 
     @property
     def name(self) -> str:
@@ -61,6 +63,7 @@ class ToolOptions(TypedDict, total=False):
     #: Each is an ``mcp_types.Icon``, or a dict with its wire names.
     icons: Sequence[Any] | None
     meta: Mapping[str, Any] | None
+    ui: str | None
     timeout_ms: int | None
     workload: Mapping[str, Any] | None
 

@@ -70,8 +70,9 @@ class _ToolGroup:
 def build_listings(catalog: Catalog, flags: ToolFlags) -> dict[str, Operation]:
     groups = _ByAccess(_group_tools(catalog.tools.values()))
     prompts = _ByAccess(catalog.prompts.values())
-    fixed = _ByAccess(each for each in catalog.resources if not each.is_template)
-    templates = _ByAccess(each for each in catalog.resources if each.is_template)
+    resources = [each for each in catalog.resources if each.is_listed]
+    fixed = _ByAccess(each for each in resources if not each.is_template)
+    templates = _ByAccess(each for each in resources if each.is_template)
     operations = [
         open_operation(
             "tools/list", partial(_list_tools, groups, flags), check_catalog_size

@@ -6,6 +6,7 @@ from functools import partial
 
 from ..features.budgets import check_input
 from ..features.operation import Result
+from ..features.views import APPS_EXTENSION_ID
 from ..protocol.messages import encode, is_id
 from ..protocol.notifications import Subscription, check_log_level
 from ..protocol.replies import Reply
@@ -64,8 +65,17 @@ def _describe_server(call: Call, *, can_notify: bool) -> Result:
     if capabilities:
         capabilities["logging"] = {}
 
+    extensions: list[str] = []
+
     if call.message.modern and "extensions" in features:
-        capabilities["extensions"] = {id: {} for id in call.runtime.extensions}
+        extensions += call.runtime.extensions
+
+    # Unlike the others, this one is for every revision.
+    if call.runtime.catalog.has_views and "resources" in features:
+        extensions.append(APPS_EXTENSION_ID)
+
+    if extensions:
+        capabilities["extensions"] = {id: {} for id in extensions}
 
     result: Result = {"capabilities": capabilities}
 

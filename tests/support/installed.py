@@ -10,6 +10,7 @@ from mcp import Client, StdioServerParameters
 package = Path(str(files("flask_questpie_mcp")))
 assert package.is_relative_to(sys.prefix), f"Imported from {package}."
 assert (package / "py.typed").exists()
+assert (package / "features/view.html").exists()
 
 
 async def main():

@@ -18,6 +18,7 @@ from ...release import Entry
 from ...schema import is_form_class
 from ...settings import Settings
 from ..operation import Arguments, Operation
+from ..tool_ui import with_view
 from ..tools import (
     Tool,
     check_tool_options,
@@ -168,7 +169,7 @@ class _Route:
             schema = self._layout.json_schema(self._fixed_in_listing(ctx))
             return definition | {"inputSchema": schema}
 
-        return Tool(
+        tool = Tool(
             operation=Operation(
                 name=name,
                 access=Access(
@@ -189,6 +190,7 @@ class _Route:
             kind="route",
             entity=name,
         )
+        return with_view(tool, options.get("ui"))
 
     def _fixed(self, ctx: Context) -> Mapping[str, Any]:
         """Return the path variables that the app fills for this caller."""
