@@ -43,7 +43,7 @@ class Declarer:
         before_task: Callable[[Any, Context], object] | None = None,
         **options: Unpack[ToolOptions],
     ) -> Callable[[F], F]:
-        """Release ``handler(args, ctx)`` as a tool.
+        """Release ``handler(args, ctx)``, or a function with type hints, as a tool.
 
         :param access: Who may use it: ``True``, ``False`` or a function of ``ctx``.
         :param scopes: What a token must hold: a scope, a list, or ``False`` for none.
