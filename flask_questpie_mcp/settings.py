@@ -78,8 +78,7 @@ class Settings:
     views: bool
     task_tools: bool
     max_tasks_per_principal: int
-    #: ``None`` unless set, since the default depends on the process limit.
-    max_task_workers: int | None
+    max_task_workers: int
     task_lease_ms: int
     task_wait_ms: int
     task_keep_ms: int
@@ -195,9 +194,7 @@ def _budgets(config: Mapping[str, Any]) -> dict[str, Any]:
         if config.get(key) is not None:
             budgets[name] = check_budget(config[key], name, key)
         else:
-            derived = name.startswith(
-                ("max_concurrency", "max_streams", "max_task_workers")
-            )
+            derived = name.startswith(("max_concurrency", "max_streams"))
             budgets[name] = None if derived else default
 
     return budgets

@@ -22,8 +22,6 @@ from .run import cancel_topic, run_task
 from .saved_request import bearer_token, save_request
 from .state import TaskState
 
-_MAX_DEFAULT_WORKERS = 8
-
 
 def start(task_state: TaskState, call: Call, name: str) -> Task:
     """Store a task for a valid call, and queue it. If that fails, none is left."""
@@ -166,13 +164,14 @@ def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
     state = call.state
 
     if (runner := state.declared.task_runner) is None:
-        default = min(_MAX_DEFAULT_WORKERS, call.runtime.concurrency.process // 2) or 1
         # Only the app's loader knows whether it has revoked a token, and only by seeing
         # it again. So the token stays with the job, in memory.
         checks_again = state.declared.loaders.token and task.owner_key
         token = bearer_token(call) if checks_again else None
         job = partial(_run_embedded, task_state, task.id, token)
-        workers = state.settings.max_task_workers or default
+        # The other permits stay free for polls and ordinary calls.
+        half = call.runtime.concurrency.process // 2
+        workers = min(state.settings.max_task_workers, half) or 1
         return task_state.pool.get().submit(task.id, job, workers)
 
     try:

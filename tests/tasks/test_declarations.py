@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from datetime import date, timedelta
 
 import pytest
 from flask import Flask
@@ -9,6 +10,7 @@ from flask_sqlalchemy import SQLAlchemy
 
 from flask_questpie_mcp import (
     ConfigurationError,
+    Context,
     Grant,
     Principal,
     QuestpieMCP,
@@ -122,3 +124,15 @@ def test_before_task(new_site):
     assert site.sql("SELECT id FROM mcp_tasks") == []
     task = client.wait(call(client, YES)["taskId"])
     assert task["result"]["structuredContent"] == {"sure": True}
+
+
+def test_arguments_from_a_signature_are_coerced_again(new_site):
+    site = new_site()
+
+    @site.tool()
+    def next_day(day: date, ctx: Context, days: int = 1) -> str:
+        return f"{day + timedelta(days)} for {ctx.user.id}"
+
+    client = site.client()
+    task_id = client.call("next_day", {"day": "2025-01-31", "days": "2"})["taskId"]
+    assert "2025-02-02 for ann" in str(client.wait(task_id)["result"])
