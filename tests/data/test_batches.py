@@ -291,6 +291,12 @@ def test_where(blog):
     assert [row[0] for row in stored(blog)[0]] == [3, 4]
 
 
+def test_where_with_paths(blog):
+    where = {"author.name": "ann", "tags": {"none": {}}}
+    assert write(blog, delete(where=where, expected_count=1)) == [{"count": 1}]
+    assert [row[0] for row in stored(blog)[0]] == [1, 3, 4]
+
+
 def test_where_keeps_rows_inside_the_rule(small):
     access = {"read": True, "update": lambda ctx: {"views": {"lt": 10}}}
     serve_batches(small, posts={"access": access})

@@ -5,6 +5,8 @@ import sqlalchemy as sa
 from flask import abort
 from marshmallow import fields
 from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm import scoped_session
+from werkzeug.exceptions import Conflict
 
 from flask_questpie_mcp import ToolError
 from tests.support.apps import make_app
@@ -112,6 +114,26 @@ def test_create_may_return_another_row(lite, caplog):
     assert wire.value("posts_create", {"data": {"title": "a"}})["title"] == "A"
     assert wire.error("posts_create", {"data": {"title": "lost"}})[0] == "internal"
     assert "did not store the row" in caplog.text
+
+
+def test_scoped_session(lite):
+    """The app's own ``Session.commit()`` is joined too, and is restored afterwards."""
+    scoped = open_blog(lite).sessions = scoped_session(lite.sessions)
+
+    def perform(row, ctx):
+        row.title = "archived"
+        scoped.commit()
+        abort(409)
+
+    serve_batches(lite, posts={"perform": {"delete": perform}})
+
+    with lite.context() as ctx, pytest.raises(Conflict):
+        ctx.collections.posts.delete(1)
+
+    scoped.get(Post, 2).title = "own"
+    scoped.commit()
+    scoped.remove()
+    assert titles(lite)[:2] == ["Hello", "own"]
 
 
 def test_in_a_view(lite):
