@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import click
@@ -12,13 +12,14 @@ import sqlalchemy as sa
 from flask import Flask
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from ..data.declarations import declare
+from ..data.declarations import Declaration, declare
 from ..data.entities import resolve
 from ..errors import ConfigurationError
 from ..server.state import EXTENSION_KEY
 from ._options import load_app
 from ._output import echo_err, result_writer
 from ._scaffold_models import NO_MODELS, Namespace, find_models, table_of
+from ._scaffold_options import draft_linkable, draft_relations, draft_search
 from ._scaffold_views import view_drafts
 from ._secret_names import looks_secret
 
@@ -64,7 +65,7 @@ def scaffold(names: Sequence[str]) -> None:
 
         if not (found := find_models(names)):
             echo_err(NO_MODELS)
-            write(_script(app, [], (), skeleton=True))
+            write(_script(app, [], {}, skeleton=True))
             return
 
         state = app.extensions.get(EXTENSION_KEY)
@@ -85,7 +86,7 @@ def scaffold(names: Sequence[str]) -> None:
 def _script(
     app: Flask,
     models: Sequence[type[Any]],
-    taken: Collection[str],
+    declared: Mapping[str, Declaration],
     *,
     views: bool = True,
     skeleton: bool = False,
@@ -97,7 +98,7 @@ def _script(
     named: dict[str, type[Any]] = {}
 
     for model in models:
-        named[_collection_name(model, [*taken, *named])] = model
+        named[_collection_name(model, [*declared, *named])] = model
 
     release = _release(app, app_name, named)
 
@@ -116,7 +117,9 @@ def _script(
         head = f"# Paste this {place} {namespace.module!r}."
         setup = f"{release}\n{mcp} = QuestpieMCP({app_name}{session})"
 
-    declarations = [_declaration(mcp, *each, namespace) for each in named.items()]
+    names = {d.model: name for name, d in declared.items() if d.kind == "collections"}
+    names |= {model: name for name, model in named.items()}
+    declarations = [_declaration(mcp, model, names, namespace) for model in models]
     body = [_ADVICE, *declarations] if models else []
 
     if skeleton:
@@ -146,13 +149,19 @@ def _release(app: Flask, app_name: str, collections: Collection[str]) -> str:
     return f'{app_name}.config["MCP_ROUTES"] = []'
 
 
-def _declaration(mcp: str, name: str, model: type[Any], namespace: Namespace) -> str:
+def _declaration(
+    mcp: str, model: type[Any], names: Mapping[Any, str], namespace: Namespace
+) -> str:
     attributes = sa.inspect(model).column_attrs
     secret = [key for key, each in attributes.items() if _is_secret(key, each.columns)]
     unsupported = [key for key in attributes.keys() if _problem(model, [key])]
     fields = [key for key in attributes.keys() if key not in (*secret, *unsupported)]
     found = namespace.find(lambda value: value is model, [model.__module__])
-    lines = [f"{mcp}.collection(", f'    "{name}",', f"    {found or model.__name__},"]
+    lines = [
+        f"{mcp}.collection(",
+        f'    "{names[model]}",',
+        f"    {found or model.__name__},",
+    ]
 
     if secret:
         lines.append(f"    # Left out because they look secret: {', '.join(secret)}")
@@ -162,17 +171,35 @@ def _declaration(mcp: str, name: str, model: type[Any], namespace: Namespace) ->
             f"    # Left out because they have no JSON form: {', '.join(unsupported)}"
         )
 
-    return "\n".join([*lines, *_fields(fields), "    access=False,", ")"])
+    lines += _option("fields", "[]", map(_quote, fields))
+
+    if search := draft_search(model, fields):
+        lines += _option("search", "[]", map(_quote, search))
+
+    if relations := draft_relations(model, names):
+        pairs = (f"{_quote(key)}: {_quote(name)}" for key, name in relations.items())
+        lines += _option("relations", "{}", pairs)
+
+    if linkable := draft_linkable(model, relations):
+        lines.append("    # Replace False with a rule for the rows that may be linked.")
+        lines += _option(
+            "linkable", "{}", (f"{_quote(key)}: False" for key in linkable)
+        )
+
+    return "\n".join([*lines, "    access=False,", ")"])
 
 
-def _fields(names: Sequence[str]) -> Iterator[str]:
-    quoted = [json.dumps(name, ensure_ascii=False) for name in names]
-    line = f"    fields=[{', '.join(quoted)}],"
+def _quote(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
 
-    if len(line) <= _WIDTH:
-        yield line
-    else:
-        yield from ("    fields=[", *(f"        {each}," for each in quoted), "    ],")
+
+def _option(name: str, brackets: str, items: Iterable[str]) -> list[str]:
+    start, end, items = f"    {name}={brackets[0]}", f"{brackets[1]},", list(items)
+
+    if len(line := f"{start}{', '.join(items)}{end}") <= _WIDTH:
+        return [line]
+
+    return [start, *(f"        {each}," for each in items), f"    {end}"]
 
 
 def _is_secret(attribute: str, columns: Sequence[Any]) -> bool:

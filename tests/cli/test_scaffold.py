@@ -346,3 +346,45 @@ def test_what_looks_secret(tmp_path):
     assert f"# Left out because they look secret: {', '.join(secret)}\n" in code
     fields = re.search(r"fields=\[(.*?)\]", code, re.S)[1]
     assert re.findall(r"\w+", fields) == ["id", *plain.split()]
+
+
+RELATED = """
+labels = db.Table(
+    "labels",
+    db.Column("note_id", db.ForeignKey("note.id")),
+    db.Column("tag_id", db.ForeignKey("tag.id")),
+)
+
+class Tag(db.Model):
+    id = db.Column(db.Integer, primary_key=True)
+    text = db.Column(db.String)
+
+class Note(db.Model):
+    id = db.Column(db.Integer, primary_key=True)
+    title = db.Column(db.String)
+    state = db.Column(db.String)
+    user_id = db.Column(db.ForeignKey("user.id"))
+    user = db.relationship(User)
+    tags = db.relationship(Tag, secondary=labels)
+    seen = db.relationship(Tag, secondary=labels, viewonly=True)
+
+with site.app_context():
+    db.create_all()
+    db.session.merge(Note(id=1, title="Café", user_id=1))
+    db.session.commit()
+"""
+
+
+def test_relations_and_search(tmp_path):
+    """Relations lead only to drafted models, and nothing can be linked as pasted."""
+    (tmp_path / "app.py").write_text(source := FLASK_SQLALCHEMY + RELATED, "utf-8")
+    assert 'relations={"user": "user"},\n    access' in scaffold(
+        tmp_path, "note", "user"
+    )
+    code = scaffold(tmp_path)
+    assert 'search=["title"]' in code and 'search=["text"]' in code
+    assert 'linkable={"tags": False},' in code
+    (tmp_path / "app.py").write_text(source + opened(code), "utf-8")
+    arguments = '{"search": "cafe", "columns": ["user.name"], "with": ["tags"]}'
+    ran = forked(tmp_path, "mcp", "call", "note_list", arguments, "--anonymous")
+    assert ran.json["docs"] == [{"user.name": "ann", "tags": []}]
