@@ -12,7 +12,7 @@ from pathlib import Path
 
 import httpx2
 from blog import create_app
-from blog.seed import seed
+from blog.seed import password_file, seed
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types import ElicitResult
@@ -74,6 +74,13 @@ def print_settings(app, url, token):
         print(f"\nTo connect your own client as ann, over {transport}:")
         print(json.dumps({"mcpServers": {"blog": settings}}, indent=2))
 
+    if app.config.get("MCP_SIGN_IN"):
+        print(f"\nOr give your client only {url}, and it will ask you to log in.")
+        print(
+            f"Log in as ann or bob, with the password {password_file(app).read_text()}"
+        )
+        print(f"See and revoke your connections at {url}/connections")
+
 
 def main():
     parser = argparse.ArgumentParser(prog="examples/run", description=__doc__)
@@ -85,13 +92,18 @@ def main():
     logging.getLogger("werkzeug").setLevel(logging.WARNING)
     # There is one process, which lets older clients be asked questions too.
     os.environ.setdefault("FLASK_MCP_STORAGE_URI", "memory://")
-    app = create_app()
-    tokens = seed(app)
+    server = make_server("127.0.0.1", options.port, None, threaded=True)
+    url = f"http://127.0.0.1:{server.port}/mcp"
 
-    server = make_server("127.0.0.1", options.port, app, threaded=True)
+    if sys.version_info >= (3, 11):  # Sign-in needs it.
+        os.environ.update(
+            FLASK_MCP_SIGN_IN="true", FLASK_MCP_AUDIT="true", FLASK_MCP_PUBLIC_URL=url
+        )
+
+    server.app = app = create_app()
+    tokens = seed(app)
     serving = threading.Thread(target=server.serve_forever, daemon=True)
     serving.start()
-    url = f"http://127.0.0.1:{server.port}/mcp"
     print(f"The blog is at {url}")
 
     asyncio.run(visit(url, "ann", tokens["ann"], their_post=3, their_draft=4))

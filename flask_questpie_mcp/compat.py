@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from flask import Request, g, request
+from flask import session as flask_session
 from marshmallow import Schema, fields
 from sqlalchemy import (
     BinaryExpression,
@@ -68,6 +69,14 @@ def set_login_user(user: object) -> None:
     ``login_user`` would also write the session and send signals.
     """
     g._login_user = user
+
+
+def session_login_id() -> object:
+    """Return the id of the user whom Flask-Login has logged in to this session.
+
+    Its public API doesn't tell such a user from one that a ``request_loader`` found.
+    """
+    return flask_session.get("_user_id")
 
 
 def mark_csrf_valid() -> None:

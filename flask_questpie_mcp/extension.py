@@ -12,7 +12,7 @@ from .cli import mcp as commands
 from .context import Context, Principal
 from .declaring import Declarer
 from .errors import ConfigurationError, ToolError
-from .server.blueprint import register_blueprint
+from .server.blueprint import create_blueprint
 from .server.changes import ToolHandle, notify_subscribers
 from .server.pending_changes import PROMPTS, RESOURCES
 from .server.state import EXTENSION_KEY, State, state_of
@@ -51,7 +51,14 @@ class QuestpieMCP(Declarer):
             )
 
         state = State(app, self._declared, self._db_session)
-        register_blueprint(state)
+        blueprint = create_blueprint(state)
+
+        if state.settings.sign_in:
+            from .signin.routes import init_sign_in
+
+            init_sign_in(state, blueprint)
+
+        app.register_blueprint(blueprint)
         init_subrequests(app)
         app.extensions[EXTENSION_KEY] = state
         app.wsgi_app = MCPMiddleware(state)  # type: ignore[method-assign]
@@ -102,6 +109,23 @@ class QuestpieMCP(Declarer):
         from .tasks.state import task_state_of
 
         run_task(task_state_of(self._state_of(current_app)), task_id)
+
+    def revoke_connections(self, user: Any) -> int:
+        """End all of a user's connections and personal tokens, and count them.
+
+        Call it when a password is reset. Codes not yet exchanged end too.
+
+        :param user: The app's user, or their principal's id.
+        """
+        count = 0
+
+        for state in self._current_states():
+            if state.settings.sign_in:
+                from .signin.connections import revoke_user
+
+                count += revoke_user(state, user)
+
+        return count
 
     def test_client(self, app: Flask, principal: Principal | None = None) -> TestClient:
         """A client for tests, which calls as ``principal``."""

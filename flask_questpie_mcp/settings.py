@@ -44,7 +44,7 @@ SET_IT_SOONER = (
     "Set it before 'QuestpieMCP(app)' or 'mcp.init_app(app)', which reads it."
 )
 
-_TABLE_FEATURES = ("MCP_TABLES", "MCP_AUDIT", "MCP_BATCH_WRITES")
+_TABLE_FEATURES = ("MCP_TABLES", "MCP_AUDIT", "MCP_BATCH_WRITES", "MCP_SIGN_IN")
 
 LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
 
@@ -67,6 +67,12 @@ class Settings:
     oauth_issuer: str | None
     oauth_jwks_url: str | None
     oauth_audience: tuple[str, ...]
+    sign_in: bool
+    login_view: str | None
+    scope_descriptions: Mapping[str, str]
+    #: The pinned documents by URL, or ``None`` if documents are off.
+    client_documents: Mapping[str, Any] | None
+    refresh_grace_seconds: int
     storage_uri: str | None
     rate_limit: str | None
     #: Whether MCP_TABLES is set, or any feature that needs the tables is on.
@@ -115,6 +121,9 @@ class Settings:
                 " see it, such as 'https://example.com/mcp'."
             )
 
+        if sign_in := _flag(config, "MCP_SIGN_IN"):
+            _check_sign_in(public_url, issuer, _url_path(config))
+
         return cls(
             url_path=_url_path(config),
             http=_flag(config, "MCP_HTTP", True),
@@ -130,6 +139,11 @@ class Settings:
             oauth_issuer=issuer,
             oauth_jwks_url=_url(config, "MCP_OAUTH_JWKS_URL"),
             oauth_audience=_audience(config.get("MCP_OAUTH_AUDIENCE") or public_url),
+            sign_in=sign_in,
+            login_view=_text(config, "MCP_LOGIN_VIEW"),
+            scope_descriptions=_scope_descriptions(config),
+            client_documents=_client_documents(config),
+            refresh_grace_seconds=_refresh_grace_seconds(config),
             storage_uri=_text(config, "MCP_STORAGE_URI"),
             rate_limit=_text(config, "MCP_RATE_LIMIT"),
             tables=any(_flag(config, key) for key in _TABLE_FEATURES),
@@ -146,6 +160,21 @@ class Settings:
     @cached_property
     def server_info(self) -> dict[str, str]:
         return {"name": self.name, "version": self.version}
+
+    @cached_property
+    def path_prefix(self) -> str:
+        """The path that the app is served under, going by ``MCP_PUBLIC_URL``."""
+        path = urlsplit(self.public_url or "").path.rstrip("/")
+        own = self.url_path.rstrip("/")
+        return path.removesuffix(own) if path.endswith(own) else ""
+
+    @cached_property
+    def issuer(self) -> str | None:
+        """Where clients sign in: at the app's own root URL, another's, or nowhere."""
+        if self.sign_in and self.public_url:
+            return origin_of(self.public_url) + self.path_prefix
+
+        return self.oauth_issuer
 
     def late_changes(self, config: Mapping[str, Any], app_name: str) -> list[str]:
         """A sentence for each key that has been set since these were read."""
@@ -288,6 +317,73 @@ def _audience(value: object) -> tuple[str, ...]:
         return (value,)
 
     return check_names(value or (), "MCP_OAUTH_AUDIENCE")
+
+
+def _check_sign_in(public_url: str | None, issuer: str | None, path: str) -> None:
+    if issuer:
+        raise ConfigurationError(
+            "Set MCP_SIGN_IN or MCP_OAUTH_ISSUER, not both. With MCP_SIGN_IN the app is"
+            " its own issuer."
+        )
+
+    url = urlsplit(public_url or "")
+
+    if url.scheme != "https" and url.hostname not in LOOPBACK_HOSTS:
+        raise ConfigurationError(
+            "MCP_SIGN_IN needs MCP_PUBLIC_URL, the endpoint's URL as clients see it,"
+            " such as 'https://example.com/mcp'. Only localhost may use 'http://'."
+        )
+
+    if (
+        url.query
+        or "@" in url.netloc
+        or not url.path.rstrip("/").endswith(path.rstrip("/"))
+    ):
+        raise ConfigurationError(
+            f"With MCP_SIGN_IN, MCP_PUBLIC_URL must end with MCP_URL_PATH, {path!r},"
+            " and have no user or query."
+        )
+
+
+def _scope_descriptions(config: Mapping[str, Any]) -> dict[str, str]:
+    value = config.get("MCP_SCOPE_DESCRIPTIONS") or {}
+
+    if not isinstance(value, Mapping) or not all(
+        isinstance(scope, str) and isinstance(text, str)
+        for scope, text in value.items()
+    ):
+        raise ConfigurationError(
+            "MCP_SCOPE_DESCRIPTIONS must be a dict of each scope to its description."
+        )
+
+    return dict(value)
+
+
+def _client_documents(config: Mapping[str, Any]) -> dict[str, Any] | None:
+    value = config.get("MCP_CLIENT_DOCUMENTS")
+
+    if isinstance(value, Mapping):
+        return dict(value)
+
+    if value not in (True, False, None):
+        raise ConfigurationError(
+            "MCP_CLIENT_DOCUMENTS must be True, False, or a dict of each URL to its"
+            f" document, not {value!r}."
+        )
+
+    return {} if value is None or value else None
+
+
+def _refresh_grace_seconds(config: Mapping[str, Any]) -> int:
+    value = config.get("MCP_REFRESH_GRACE_SECONDS")
+
+    if value is not None and (type(value) is not int or not 0 <= value <= 86_400):
+        raise ConfigurationError(
+            "MCP_REFRESH_GRACE_SECONDS must be an integer from 0 to 86,400, not"
+            f" {value!r}."
+        )
+
+    return 600 if value is None else value
 
 
 def _misspelt_keys(config: Mapping[str, Any]) -> list[str]:

@@ -5,7 +5,11 @@ from sqlalchemy import Engine
 
 from tests.support import databases, wire
 
-pytest_plugins = ["tests.store.fixtures", "tests.support.selection"]
+pytest_plugins = [
+    "tests.store.fixtures",
+    "tests.support.browser",
+    "tests.support.selection",
+]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -90,6 +90,19 @@ def test_set_login_user():
         assert flask_login.current_user.is_anonymous
 
 
+def test_session_login_id():
+    """A user whom the request loader found has none."""
+    app, user = Flask(__name__), flask_login.UserMixin()
+    app.secret_key, user.id = "test", 7
+    flask_login.LoginManager(app).request_loader(lambda request: user)
+
+    with app.test_request_context():
+        assert flask_login.current_user.is_authenticated
+        assert compat.session_login_id() is None
+        flask_login.login_user(user)
+        assert compat.session_login_id() == "7"
+
+
 def test_mark_csrf_valid():
     app = Flask(__name__)
     app.secret_key = "test"

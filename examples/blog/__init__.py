@@ -23,7 +23,10 @@ def create_app(data=None):
     app.config.update(
         SECRET_KEY=_secret_key(data / "secret_key"),
         SQLALCHEMY_DATABASE_URI="sqlite:///blog.sqlite",
+        SESSION_COOKIE_SAMESITE="Lax",
         MCP_NAME="blog",
+        # Where sign-in sends a visitor. 'tour.py' turns it on, once it knows the URL.
+        MCP_LOGIN_VIEW="blog.log_in",
         # The release. What is left out, such as deleting unasked, doesn't exist.
         MCP_COLLECTIONS={
             "posts": ["list", "count", "get", "create", "update"],

@@ -5,6 +5,8 @@ import secrets
 from datetime import datetime
 from pathlib import Path
 
+from werkzeug.security import generate_password_hash
+
 from .models import Format, Post, User, db, digest
 
 POSTS = [
@@ -23,23 +25,38 @@ def seed(app):
     """Fill the database, unless that has been done. Gives each user's API token."""
     saved = Path(app.instance_path, "tokens.json")
 
-    if not saved.exists():
-        tokens = {name: f"blog_{secrets.token_urlsafe()}" for name in ("ann", "bob")}
-
-        with app.app_context():
+    with app.app_context():
+        if not (saved.exists() and password_file(app).exists()):
+            tokens = {
+                name: f"blog_{secrets.token_urlsafe()}" for name in ("ann", "bob")
+            }
+            password = secrets.token_hex(6)
             db.drop_all()
             db.create_all()
-            db.session.add_all(_rows(tokens))
+            db.session.add_all(_rows(tokens, generate_password_hash(password)))
             db.session.commit()
+            password_file(app).write_text(password)
+            saved.write_text(json.dumps(tokens))
 
-        saved.write_text(json.dumps(tokens))
+        db.create_all()  # Sign-in's tables, if it has been turned on since.
 
     return json.loads(saved.read_text())
 
 
-def _rows(tokens):
+def password_file(app):
+    """The file with the password that both users have."""
+    return Path(app.instance_path, "password")
+
+
+def _rows(tokens, password_hash):
     users = {
-        name: User(id=id, name=name, is_editor=id == 1, token_digest=digest(token))
+        name: User(
+            id=id,
+            name=name,
+            is_editor=id == 1,
+            password_hash=password_hash,
+            token_digest=digest(token),
+        )
         for id, (name, token) in enumerate(tokens.items(), 1)
     }
 

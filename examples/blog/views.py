@@ -1,8 +1,11 @@
-"""The blog's ordinary web API, which knows nothing of MCP."""
+"""The blog's ordinary views, which know nothing of MCP."""
 
-from flask import Blueprint
-from flask_login import LoginManager, current_user, login_required
+import re
+
+from flask import Blueprint, abort, redirect, render_template, request
+from flask_login import LoginManager, current_user, login_required, login_user
 from sqlalchemy import extract, func, select
+from werkzeug.security import check_password_hash
 
 from .models import Post, User, db
 
@@ -27,6 +30,25 @@ def load_user_by_token(request):
 def index():
     published = select(Post.title).filter_by(status="published").order_by(Post.id)
     return {"posts": db.session.scalars(published).all()}
+
+
+@blog.route("/login", methods=["GET", "POST"])
+def log_in():
+    if request.method != "POST":
+        return render_template("login.html")
+
+    if request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin":
+        abort(403)
+
+    user = db.session.scalar(select(User).filter_by(name=request.form["name"]))
+
+    if not (user and check_password_hash(user.password_hash, request.form["password"])):
+        return render_template("login.html", failed=True), 400
+
+    login_user(user)
+    # Only to a path of this site.
+    target = request.args.get("next", "")
+    return redirect(target if re.fullmatch(r"(/[\w-]+)+", target) else "/")
 
 
 @blog.get("/reports/<int(min=1, max=9999):year>")

@@ -72,6 +72,15 @@ class Callers:
 
         raise Unauthenticated(bad_token=True)
 
+    def is_revoked(self, principal: Principal | None) -> bool:
+        """Whether work that outlasts its request must stop. This needs no request.
+
+        It needs the principal's claims, but not its token, which may have expired.
+        """
+        return principal is not None and any(
+            each.is_revoked and each.is_revoked(principal) for each in self._verifiers
+        )
+
     def from_principal(self, principal: Principal | None) -> Identity:
         """Identify a caller that the transport has already authenticated."""
         if principal is None:

@@ -24,12 +24,12 @@ def metadata(settings: Settings, scopes: Iterable[str]) -> dict[str, Any]:
     document: dict[str, Any] = {
         "resource": settings.public_url,
         "resource_name": settings.name,
-        "authorization_servers": [settings.oauth_issuer],
+        "authorization_servers": [settings.issuer],
         "bearer_methods_supported": ["header"],
     }
 
     # Given an empty list, clients send "scope=", which issuers reject.
-    if supported := _advertised(scopes):
+    if supported := advertised_scopes(scopes):
         document["scopes_supported"] = supported
 
     return document
@@ -40,7 +40,7 @@ def sign_in_scopes(scopes: Iterable[str]) -> list[str]:
 
     A list too long for a header is left out, and clients then read the metadata.
     """
-    names = _advertised(scopes)
+    names = advertised_scopes(scopes)
     return names if len(" ".join(names)) <= _MAX_SCOPE_LENGTH else []
 
 
@@ -50,14 +50,23 @@ def challenge(
     """Return the ``WWW-Authenticate`` header."""
     parameters = {"error": error, "scope": " ".join(scopes)}
 
-    if settings.oauth_issuer and settings.public_url:
-        url = origin_of(settings.public_url) + metadata_paths(settings)[0]
-        parameters["resource_metadata"] = url
+    if settings.issuer:
+        parameters["resource_metadata"] = _metadata_url(settings)
 
     stated = ", ".join(f'{key}="{value}"' for key, value in parameters.items() if value)
     return "WWW-Authenticate", "Bearer " + (stated or 'realm="mcp"')
 
 
-def _advertised(scopes: Iterable[str]) -> list[str]:
+def advertised_scopes(scopes: Iterable[str]) -> list[str]:
     # The specification keeps this one out: it is about refresh tokens, not resources.
     return [scope for scope in scopes if scope != "offline_access"]
+
+
+def _metadata_url(settings: Settings) -> str:
+    paths = metadata_paths(settings)
+
+    # Below the app's own root URL, so that a path prefix needs no other proxy route.
+    if settings.sign_in:
+        return f"{settings.issuer}{paths[-1]}"
+
+    return origin_of(settings.public_url or "") + paths[0]

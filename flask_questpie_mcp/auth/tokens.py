@@ -21,10 +21,13 @@ class TokenVerifier:
         ``busy`` ``ToolError`` if the token can't be checked now.
     :param local_ids: Whether its principals' ids are the app's own user ids, which
         Flask-Login's user loader can look up.
+    :param is_revoked: Whether the grant behind one of its principals has ended. It
+        returns ``False`` for any other principal, and needs no request or app context.
     """
 
     verify: TokenLoader
     local_ids: bool = True
+    is_revoked: Callable[[Principal], bool] | None = None
 
 
 def configured_verifiers(

@@ -28,6 +28,7 @@ COMMANDS = {
     "scaffold": "Print declarations for the app's models and views, ready to paste.",
     "scopes": "List the OAuth scopes and what each one allows.",
     "stdio": "Serve MCP on standard input and output.",
+    "token": "Create personal tokens, and list and revoke connections.",
     "tools": "List the tools that a caller can see.",
 }
 

@@ -53,7 +53,7 @@ def anonymous_request(state: State) -> Iterator[Finding]:
 
 
 def oauth_metadata(state: State) -> Iterator[Finding]:
-    if not (state.settings.oauth_issuer and state.settings.http):
+    if not (state.settings.issuer and state.settings.http):
         return
 
     path = metadata_paths(state.settings)[0]
@@ -102,6 +102,13 @@ def tables(state: State) -> Iterator[Finding]:
             yield Finding("error", "tables", text, CREATE_TABLES)
 
 
+def sign_in(state: State) -> Iterator[Finding]:
+    if state.settings.sign_in:
+        from ._check_sign_in import check_sign_in
+
+        yield from check_sign_in(state)
+
+
 def _intercepted(response: RequestIntercepted, state: State) -> Finding:
     if response.location is None:
         # Only a warning: the hook may accept tokens and rightly refuse other callers.
@@ -124,4 +131,10 @@ def _intercepted(response: RequestIntercepted, state: State) -> Finding:
     return Finding("error", "hook", message, fix)
 
 
-REQUEST_CHECKS: Sequence[Check] = (anonymous_request, oauth_metadata, database, tables)
+REQUEST_CHECKS: Sequence[Check] = (
+    anonymous_request,
+    oauth_metadata,
+    database,
+    tables,
+    sign_in,
+)

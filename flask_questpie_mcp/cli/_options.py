@@ -21,7 +21,7 @@ from ..transports.inprocess import Authority, LocalClient
 from ._output import describe_error
 
 # Flask fills options from environment variables, which must not choose the caller.
-_option = partial(click.option, allow_from_autoenv=False)
+caller_option = partial(click.option, allow_from_autoenv=False)
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 strict_option = click.option("--strict", is_flag=True, help="Exit 1 on a warning too.")
@@ -104,16 +104,16 @@ class CallerOptions:
 def caller_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the caller options to a command, passed to it as ``caller``."""
 
-    @_option("--user", metavar="ID", help="Act as the user with this id.")
-    @_option(
+    @caller_option("--user", metavar="ID", help="Act as the user with this id.")
+    @caller_option(
         "--scope",
         "scopes",
         multiple=True,
         metavar="SCOPE",
         help="Limit the user to this scope. Can be repeated.",
     )
-    @_option("--anonymous", is_flag=True, help="Act as an anonymous caller.")
-    @_option(
+    @caller_option("--anonymous", is_flag=True, help="Act as an anonymous caller.")
+    @caller_option(
         "--trusted-maintenance",
         is_flag=True,
         help="Skip access rules and scopes. Only released tools are available.",

@@ -190,21 +190,31 @@ def _http_server(
         url = f"http://127.0.0.1:5000{settings.url_path}"
         echo_err("MCP_PUBLIC_URL is not set, so this is the address of 'flask run'.")
 
-    needs_token = loaders.token and not (settings.oauth_issuer or caller.anonymous)
-    needs_nothing = settings.oauth_issuer or settings.allow_anonymous
+    needs_token = loaders.token and not (settings.issuer or caller.anonymous)
+    needs_nothing = settings.issuer or settings.allow_anonymous
 
     if format.token is None:
         if urlsplit(url).hostname in LOOPBACK_HOSTS or not needs_nothing:
             raise click.ClickException(
                 "Claude Desktop reaches a URL from the cloud, and signs in by OAuth."
-                " Give it a public URL and set MCP_OAUTH_ISSUER, or use stdio."
+                " Give it a public URL and set MCP_SIGN_IN or MCP_OAUTH_ISSUER, or use"
+                " stdio."
             )
     elif needs_token:
         return {"url": url, "headers": {"Authorization": f"Bearer {format.token}"}}
     elif not needs_nothing:
         echo_err(
             "These settings will get 401, as they have no credentials. Add an"
-            " '@mcp.token_loader' or set MCP_OAUTH_ISSUER, and run this again."
+            " '@mcp.token_loader', or set MCP_SIGN_IN or MCP_OAUTH_ISSUER, and run this"
+            " again."
+        )
+
+    if settings.sign_in:
+        from ..signin.urls import public_url
+
+        echo_err(
+            "The client will open a browser for you to log in. Users can find these"
+            f" steps at {public_url(settings, 'connections')}."
         )
 
     return {"url": url}

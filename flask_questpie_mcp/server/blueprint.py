@@ -5,12 +5,7 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import urlsplit
 
-from flask import (
-    Blueprint,
-    Flask,
-    Response,
-    jsonify,
-)
+from flask import Blueprint, Response, jsonify
 
 from ..auth.oauth_discovery import metadata, metadata_paths
 from ..errors import ConfigurationError, ToolError
@@ -18,10 +13,10 @@ from .flask_request import endpoint_view, error_view
 from .state import State
 
 
-def register_blueprint(state: State) -> None:
-    app, settings = state.app, state.settings
+def create_blueprint(state: State) -> Blueprint:
+    settings = state.settings
     blueprint = Blueprint("mcp", __name__, cli_group=None)
-    placement = _placement(app, urlsplit(settings.public_url or "").netloc)
+    placement = rule_placement(state)
     blueprint.add_url_rule(
         settings.url_path,
         "endpoint",
@@ -39,15 +34,17 @@ def register_blueprint(state: State) -> None:
         response.headers["Access-Control-Allow-Headers"] = "*"
         return response
 
-    if settings.oauth_issuer and settings.http:
+    if settings.issuer and settings.http:
         for path in metadata_paths(settings):
             blueprint.add_url_rule(path, "metadata", describe, **placement)
 
-    app.register_blueprint(blueprint)
+    return blueprint
 
 
-def _placement(app: Flask, host: str) -> dict[str, Any]:
+def rule_placement(state: State) -> dict[str, Any]:
     """The options that put a rule on the public host, if the app routes by host."""
+    app, host = state.app, urlsplit(state.settings.public_url or "").netloc
+
     if app.url_map.host_matching:
         if not host:
             raise ConfigurationError(

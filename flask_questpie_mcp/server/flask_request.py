@@ -134,7 +134,7 @@ def error_view(error: ToolError) -> Response:
 
 
 def _sign_in(call: Call) -> Unauthenticated:
-    scopes = call.runtime.catalog.scopes() if call.state.settings.oauth_issuer else ()
+    scopes = call.runtime.catalog.scopes() if call.state.settings.issuer else ()
     return Unauthenticated(scopes=sign_in_scopes(scopes))
 
 
@@ -172,7 +172,7 @@ def _fail(call: Call, error: BaseException) -> Reply:
             error = stopped
 
     # A host offers to sign in only after a 401.
-    if isinstance(error, Unknown | MemberDenied) and call.state.settings.oauth_issuer:
+    if isinstance(error, Unknown | MemberDenied) and call.state.settings.issuer:
         if call.transport == "http" and call.context.principal is None:
             error = _sign_in(call)
 

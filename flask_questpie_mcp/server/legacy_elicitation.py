@@ -76,6 +76,9 @@ def ask_legacy_client(
                     "timeout",
                 )
 
+            if call.runtime.callers.is_revoked(call.principal):
+                raise failure("access_denied")
+
             yield None
             wakeup.wait(min(left, KEEP_ALIVE_SECONDS))
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from flask import Flask
 
 from ..auth.callers import Callers
+from ..auth.tokens import TokenVerifier
 from ..catalog import Catalog, Declarations
 from ..concurrency import Permits, PerProcess, is_patched
 from ..context import Context
@@ -86,6 +87,8 @@ class State:
         self.store = open_store(self.settings)
         self.rates = parse_rates(self.settings.rate_limit)
         self.flags = ToolFlags(self.store, declared.initial_flags)
+        #: Tried before the app's ``token_loader`` or issuer.
+        self.verifiers: list[TokenVerifier] = []
         #: ``app.wsgi_app`` as it was before the extension wrapped it.
         self.wsgi_app = app.wsgi_app
         self._runtime: Runtime | None = None
@@ -155,7 +158,7 @@ class State:
             extensions=extensions,
             tool_handlers=tool_handlers,
             concurrency=concurrency,
-            callers=Callers(app, settings, self.declared.loaders),
+            callers=Callers(app, settings, self.declared.loaders, self.verifiers),
             sessions=Sessions(self.store, signer),
             signer=signer,
             local_signer=local_signer,

@@ -97,6 +97,9 @@ def stream_changes(
 
         while not stop.cancelled and (left := subscription.expires - time()) > 0:
             if monotonic() >= keep_alive_at:
+                if call.runtime.callers.is_revoked(call.principal):
+                    break
+
                 yield None
                 keep_alive_at = monotonic() + KEEP_ALIVE_SECONDS
 

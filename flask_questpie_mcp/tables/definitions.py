@@ -103,3 +103,49 @@ idempotency_keys = _table(
     sa.Column("request", sa.String(64), nullable=False),
     sa.Column("result", sa.JSON, nullable=False),
 )
+
+# The id is the digest of the client's. A client that has had a grant never expires.
+clients = _table(
+    "mcp_clients",
+    sa.Column("client_id", sa.Text, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("redirect_uris", sa.JSON, nullable=False),
+    # NULL for a public client.
+    sa.Column("secret_hash", sa.String(64)),
+    # When its metadata document must be fetched again. NULL for a registered client.
+    sa.Column("stale_at", sa.BigInteger),
+)
+
+# One consent, or one personal token. Deleting the row revokes its tokens.
+connections = _table(
+    "mcp_connections",
+    # "pending" until its code is exchanged, then "oauth". Or "personal".
+    sa.Column("kind", sa.String(16), nullable=False),
+    sa.Column("principal_key", sa.String(64), nullable=False),
+    sa.Column("principal_id", sa.Text, nullable=False),
+    sa.Column("client_id", sa.Text, nullable=False),
+    # The digest of the endpoint's URL.
+    sa.Column("resource_key", sa.String(64), nullable=False),
+    # Separated by spaces.
+    sa.Column("scopes", sa.Text, nullable=False),
+    # The client's name and its redirect's host, as the user saw them.
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("destination", sa.Text),
+    sa.Column("last_used_at", sa.BigInteger),
+    sa.Index("ix_mcp_connections_principal", "principal_key", "created_at"),
+)
+
+# The id is the token's digest. There is no foreign key, so that revoking and pruning
+# lock no token. A token without a connection is invalid, and expires like any other.
+tokens = _table(
+    "mcp_tokens",
+    # "code", "access" or "refresh".
+    sa.Column("kind", sa.String(16), nullable=False),
+    sa.Column("connection_id", sa.String(64), nullable=False),
+    sa.Column("scopes", sa.Text, nullable=False),
+    # When a refresh token was first rotated.
+    sa.Column("used_at", sa.BigInteger),
+    # A code's S256 challenge, and the redirect URI if its request had one.
+    sa.Column("code_challenge", sa.String(128)),
+    sa.Column("redirect_uri", sa.Text),
+)

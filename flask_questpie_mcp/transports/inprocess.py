@@ -83,9 +83,7 @@ def base_url(state: State) -> str:
 
     if settings.public_url:
         url = urlsplit(settings.public_url)
-        path, own = url.path.rstrip("/"), settings.url_path.rstrip("/")
-        prefix = path.removesuffix(own) if path.endswith(own) else ""
-        return f"{url.scheme}://{url.netloc}{prefix}"
+        return f"{url.scheme}://{url.netloc}{settings.path_prefix}"
 
     trusted = config.get("TRUSTED_HOSTS") or ["localhost"]
     host = config.get("SERVER_NAME") or (

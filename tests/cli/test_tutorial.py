@@ -10,6 +10,14 @@ from .running import forked, invoke
 PAGE = ROOT / "docs/tutorial.md"
 COMMAND = re.compile(r"^\$ flask mcp (.+)\n((?:(?!\$ ).*\n)*)", re.M)
 ADDRESS = "http://127.0.0.1:5000"
+#: From here on the page needs the 'oauth' extra, and is tested with sign-in.
+SIGN_IN_STEP = "## 7."
+
+
+def commands_in(text):
+    """Return each command's arguments, with the output that the page shows."""
+    fences = [b for b in FENCE.finditer(text) if b["language"] == "console"]
+    return [step for fence in fences for step in COMMAND.findall(fence["code"])]
 
 
 def shows(shown, printed):
@@ -20,8 +28,7 @@ def shows(shown, printed):
 
 def test_tutorial(tmp_path, monkeypatch):
     """A reader who follows the page gets the output that it shows."""
-    fences = [b for b in FENCE.finditer(PAGE.read_text()) if b["language"] == "console"]
-    (first, draft), *steps = [s for b in fences for s in COMMAND.findall(b["code"])]
+    (first, draft), *steps = commands_in(PAGE.read_text().partition(SIGN_IN_STEP)[0])
     blocks = [block["code"] for block in python_blocks(PAGE)]
     source = tmp_path / "app.py"
     source.write_text(blocks[0])

@@ -9,8 +9,12 @@ from mcp import Client, StdioServerParameters
 
 package = Path(str(files("flask_questpie_mcp")))
 assert package.is_relative_to(sys.prefix), f"Imported from {package}."
-assert (package / "py.typed").exists()
-assert (package / "features/view.html").exists()
+
+for name in (
+    *("py.typed", "features/view.html"),
+    *("signin/sign-in.css", "signin/templates/mcp/consent.html"),
+):
+    assert (package / name).exists(), name
 
 
 async def main():

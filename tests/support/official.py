@@ -29,11 +29,31 @@ async def connect(url, token=None, **options):
 
 def run_node(program, *args, env=None):
     """Run ``node`` 22, or a program from ``package.json``, and give its output."""
+    return run(_NODE_PROGRAMS / program, *args, env=_node_env() | (env or {}))
+
+
+@contextlib.contextmanager
+def start_node(program, *args):
+    """Like ``run_node``, but give the output as a stream while the program runs."""
+    with subprocess.Popen(
+        [_NODE_PROGRAMS / program, *args],
+        env=os.environ | _node_env(),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+    ) as process:
+        try:
+            yield process.stdout
+        finally:
+            process.kill()
+
+
+def _node_env():
     if not (_NODE_PROGRAMS / "node").exists():
         pytest.skip("Needs Node 22, which tests/run installs where there is npm.")
 
-    path = f"{_NODE_PROGRAMS}{os.pathsep}{os.environ['PATH']}"
-    return run(_NODE_PROGRAMS / program, *args, env={"PATH": path} | (env or {}))
+    return {"PATH": f"{_NODE_PROGRAMS}{os.pathsep}{os.environ['PATH']}"}
 
 
 def run_mcp1(script, *args):

@@ -1,5 +1,7 @@
 """A pytest plugin that decides which tests need ``--all``, and how many run at once."""
 
+import sys
+
 import pytest
 
 #: Fixtures that start a server.
@@ -9,6 +11,12 @@ _PARAMETERS = {"postgresql", "mariadb", "redis"}
 
 
 def pytest_itemcollected(item):
+    if item.path.parent.name == "signin":
+        item.add_marker("sign_in")
+
+    if "chromium" in item.fixturenames:
+        item.add_marker("interop")
+
     params = item.callspec.params.values() if hasattr(item, "callspec") else ()
 
     if (
@@ -17,6 +25,13 @@ def pytest_itemcollected(item):
         or _PARAMETERS.intersection(each for each in params if isinstance(each, str))
     ):
         item.add_marker("integration")
+
+
+def pytest_collection_modifyitems(config, items):
+    if sys.version_info < (3, 11):
+        left_out = [item for item in items if item.get_closest_marker("sign_in")]
+        items[:] = [item for item in items if not item.get_closest_marker("sign_in")]
+        config.hook.pytest_deselected(items=left_out)
 
 
 @pytest.hookimpl(wrapper=True, optionalhook=True)

@@ -44,7 +44,8 @@ async def _steps(target: Target, origin: str | None) -> AsyncIterator[Finding]:
             yield found
 
         if document is not None:
-            yield await check_issuer(target, document)
+            async for finding in check_issuer(target, document):
+                yield finding
 
         async for finding in check_origins(target, origin):
             yield finding

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from time import time
 from typing import Any
 
@@ -22,6 +22,11 @@ from .target import NoResponse, Response, Target
 Document = Mapping[str, Any]
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
+_EMPTY_REQUEST_ERRORS = ("invalid_request", "invalid_client", "unsupported_grant_type")
+_SIGN_IN_FIX = (
+    "Make the proxy forward the Host header, /.well-known/ and every path under the"
+    " endpoint. Let them through the app's request hooks (request.blueprint == 'mcp')."
+)
 
 
 def check_challenge(target: Target, response: Response) -> Finding:
@@ -80,24 +85,44 @@ async def check_metadata(
     return Finding("ok", "metadata", f"It names the resource {resource}."), document
 
 
-async def check_issuer(target: Target, document: Document) -> Finding:
+async def check_issuer(target: Target, document: Document) -> AsyncIterator[Finding]:
     named = document["authorization_servers"][0]
     message = f"{target.quote(named)} publishes no metadata for OAuth."
     fix = "Set MCP_OAUTH_ISSUER to the issuer's URL, exactly as its metadata has it."
 
+    if target.is_own(named):
+        fix = _SIGN_IN_FIX
+
     for url in issuer_urls(named, target.url):
         try:
-            stated = (await target.fetch("GET", url)).json.get("issuer")
+            metadata = (await target.fetch("GET", url)).json
         except NoResponse as error:
-            return Finding("error", "issuer", str(error), fix)
+            message = str(error)
+            break
 
-        if stated == named:
-            return Finding("ok", "issuer", f"{target.quote(named)} responds.")
+        if (stated := metadata.get("issuer")) == named:
+            yield Finding("ok", "issuer", f"{target.quote(named)} responds.")
+
+            if target.is_own(endpoint := str(metadata.get("token_endpoint"))):
+                yield await _check_token_endpoint(target, endpoint)
+
+            return
 
         if stated is not None:
             message = f"{target.quote(named)} calls itself {target.quote(stated)}."
 
-    return Finding("error", "issuer", message, fix)
+    yield Finding("error", "issuer", message, fix)
+
+
+async def _check_token_endpoint(target: Target, url: str) -> Finding:
+    """Send the app's own token endpoint an empty request, which stores nothing."""
+    response = await target.fetch("POST", url)
+
+    if response.json.get("error") in _EMPTY_REQUEST_ERRORS:
+        return Finding("ok", "sign-in", "The app signs users in, and issues tokens.")
+
+    message = f"{target.quote(url)} returns {response.status}, without an OAuth error."
+    return Finding("error", "sign-in", message, _SIGN_IN_FIX)
 
 
 def check_token(
@@ -126,7 +151,7 @@ def check_token(
             "token",
             "The server responds as if no token was sent.",
             "Make the proxy forward the Authorization header. The app needs"
-            " MCP_OAUTH_ISSUER or an '@mcp.token_loader' to read it.",
+            " MCP_SIGN_IN, MCP_OAUTH_ISSUER or an '@mcp.token_loader' to read it.",
         )
 
     return _diagnose_jwt(target, document) or Finding(

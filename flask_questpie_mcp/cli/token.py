@@ -1,0 +1,130 @@
+"""``flask mcp token``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import click
+import msgspec
+
+from ..context import Principal
+from ..errors import suggest
+from ..server.state import State
+from ..signin.clients import clean_name
+from ..signin.connections import list_connections, revoke_connection, revoke_user
+from ..signin.permissions import grantable_scopes
+from ..signin.tokens import MAX_PERSONAL_DAYS, create_personal_token
+from ._options import CallerOptions, caller_option, json_option, load_state
+from ._output import echo_err, format_json, format_table, pluralize, result_writer
+
+_HEADINGS = ("ID", "USER", "KIND", "NAME", "LAST USED", "EXPIRES", "SCOPES")
+
+
+@click.group()
+def token() -> None:
+    """Create personal tokens, and list and revoke connections."""
+
+
+@token.command()
+@caller_option("--user", metavar="ID", required=True, help="The token's user.")
+@caller_option(
+    "--scope",
+    "scopes",
+    multiple=True,
+    metavar="SCOPE",
+    help="Give it this scope. Can be repeated. The default is every scope.",
+)
+@click.option("--name", default="Command line", help="What the user sees it listed as.")
+@click.option(
+    "--days",
+    type=click.IntRange(1, MAX_PERSONAL_DAYS),
+    default=30,
+    show_default=True,
+    help="When it expires.",
+)
+def create(user: str, scopes: Sequence[str], name: str, days: int) -> None:
+    """Print a new personal token."""
+    with result_writer() as write:
+        state = _load_state()
+        CallerOptions(user, (), False, False).connect(state)  # The user must exist.
+        known = grantable_scopes(state, Principal(user))
+        chosen = " ".join(scopes).split() if scopes else known
+
+        for scope in chosen:
+            if scope not in known:
+                raise click.UsageError(
+                    f"There is no scope {scope!r}.{suggest(scope, known)}"
+                    " 'flask mcp scopes' lists them."
+                )
+
+        if not (name := clean_name(name)):
+            raise click.UsageError("--name can't be empty.")
+
+        with state.app.app_context():
+            write(create_personal_token(state, user, name, chosen, days))
+
+        echo_err(f"It expires in {pluralize(days, 'day')}, and won't be shown again.")
+
+
+@token.command("list")
+@caller_option("--user", metavar="ID", help="List only this user's.")
+@json_option
+def list_(user: str | None, as_json: bool) -> None:
+    """List personal tokens and OAuth connections. No secret is printed."""
+    with result_writer() as write:
+        state = _load_state()
+
+        with state.app.app_context():
+            found = list_connections(state, user)
+
+        if as_json:
+            write(format_json(msgspec.to_builtins(found)))
+        elif found:
+            rows = [
+                (
+                    *(each.id, each.principal_id, each.kind, each.name),
+                    *map(_format_time, (each.last_used_at, each.expires_at)),
+                    " ".join(each.scopes) or "-",
+                )
+                for each in found
+            ]
+            write(format_table([_HEADINGS, *rows]))
+        else:
+            echo_err("There are no tokens or connections.")
+
+
+@token.command()
+@click.argument("id", required=False)
+@caller_option("--user", metavar="ID", help="Revoke all of this user's.")
+def revoke(id: str | None, user: str | None) -> None:
+    """Revoke a token or a connection, by the ID that 'list' shows."""
+    if (id is None) == (user is None):
+        raise click.UsageError("Give either an ID or --user.")
+
+    with result_writer() as write:
+        state = _load_state()
+
+        with state.app.app_context():
+            if id is None:
+                count = revoke_user(state, user)
+            elif not (count := revoke_connection(state, id, None)):
+                # Not echoed, in case it is the token itself.
+                raise click.ClickException(
+                    "No connection has that ID. 'flask mcp token list' shows them."
+                )
+
+        write(f"Revoked {pluralize(int(count), 'connection')}.")
+
+
+def _load_state() -> State:
+    state = load_state()
+
+    if not state.settings.sign_in:
+        raise click.ClickException("This command needs MCP_SIGN_IN = True.")
+
+    return state
+
+
+def _format_time(time: datetime | None) -> str:
+    return "-" if time is None else f"{time:%Y-%m-%d %H:%M}Z"

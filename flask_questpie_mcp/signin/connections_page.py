@@ -1,0 +1,136 @@
+"""The page where a user sees and revokes connections, and makes personal tokens."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+from flask import redirect, request
+from flask.typing import ResponseReturnValue
+
+from ..server.state import State
+from ..tables.audit_records import read_audit
+from .clients import MAX_NAME_LENGTH, clean_name, publisher_of
+from .connections import MAX_CONNECTIONS, has_room, list_connections, revoke_connection
+from .pages import PageError, check_form_token, new_form_token, page, render
+from .people import Person, current_person, logged_out, send_to_login
+from .permissions import describe_scopes, grantable_scopes, usable_tools
+from .tokens import MAX_PERSONAL_DAYS, PERSONAL, create_personal_token
+from .urls import public_path
+
+_FORM = "connections"
+_MAX_ACTIVITY = 20
+_UNITS = (("day", 86_400), ("hour", 3600), ("minute", 60))
+
+
+@page
+def connections(state: State) -> ResponseReturnValue:
+    person, own_url = current_person(state), public_path(state.settings, "connections")
+
+    if request.method != "POST":
+        # "?confirm" is where the token form sends a user whose login is not fresh.
+        if person is None or ("confirm" in request.args and not person.fresh):
+            return send_to_login(state, person)
+
+        return _render(state, person, revoked="revoked" in request.args)
+
+    if person is None:
+        raise logged_out(own_url)
+
+    check_form_token(state, person.principal, _FORM, own_url)
+
+    if "revoke" not in request.form:
+        if not person.fresh:
+            raise logged_out(f"{own_url}?confirm")
+
+        return _create_token(state, person)
+
+    if not revoke_connection(state, request.form["revoke"], person.principal.id):
+        raise PageError(
+            404,
+            "You have no such connection",
+            "It may have expired or been revoked already. Nothing changed.",
+            link=("See your connections", own_url),
+        )
+
+    return redirect(f"{own_url}?revoked", 303)
+
+
+def _create_token(state: State, person: Person) -> ResponseReturnValue:
+    principal, name = person.principal, clean_name(request.form.get("name", ""))
+    scopes, days = request.form.getlist("scope"), request.form.get("days", 0, int)
+    existing = list_connections(state, principal.id)
+    errors = {}
+
+    if not name:
+        errors["name"] = "Give the token a name."
+    elif any(each.kind == PERSONAL and each.name == name for each in existing):
+        # This is also what keeps a reload of the page from making a second token.
+        errors["name"] = "You already have a token with this name."
+    elif not has_room(state, principal.id):
+        errors["name"] = f"You have {MAX_CONNECTIONS} connections. Revoke one first."
+
+    if not 1 <= days <= MAX_PERSONAL_DAYS:
+        errors["days"] = f"Choose from 1 to {MAX_PERSONAL_DAYS} days."
+
+    if not set(scopes) <= set(grantable_scopes(state, principal)):
+        errors["scope"] = "Choose only from these permissions."
+
+    if errors:
+        draft = {"name": name, "days": days, "scopes": scopes}
+        return _render(state, person, 400, errors=errors, draft=draft)
+
+    token = create_personal_token(state, principal.id, name, scopes, days)
+    return _render(state, person, new_token={"name": name, "value": token})
+
+
+def _render(
+    state: State, person: Person, status: int = 200, **extra: Any
+) -> ResponseReturnValue:
+    principal, settings = person.principal, state.settings
+    tools = usable_tools(state, principal)
+    listed = list_connections(state, principal.id)
+    offered = grantable_scopes(state, principal)
+    scopes = {*offered, *(scope for each in listed for scope in each.scopes)}
+    described = describe_scopes(state, sorted(scopes), tools)
+    activity = None
+
+    if settings.audit:
+        activity = read_audit(state.tables, principal.id, _MAX_ACTIVITY)
+
+    def granted(scopes: Sequence[str]) -> list[Any]:
+        return [each for each in described if each.scope in scopes]
+
+    return render(
+        state,
+        "connections",
+        status,
+        user_name=person.name,
+        server_url=settings.public_url,
+        server_name=re.sub(r"[^a-z0-9]+", "-", settings.name.lower()).strip("-")
+        or "app",
+        clients=[each for each in listed if each.kind != PERSONAL],
+        tokens=[each for each in listed if each.kind == PERSONAL],
+        client_names={each.client_id: each.name for each in listed},
+        activity=activity,
+        permissions=granted(offered),
+        can_create=person.fresh,
+        max_name_length=MAX_NAME_LENGTH,
+        form_token=new_form_token(state, principal, _FORM),
+        describe=granted,
+        publisher_of=publisher_of,
+        ago=_ago,
+        **({"revoked": False, "new_token": None, "errors": {}, "draft": None} | extra),
+    )
+
+
+def _ago(time: datetime) -> str:
+    seconds = (datetime.now(timezone.utc) - time).total_seconds()
+
+    for unit, length in _UNITS:
+        if (count := int(seconds // length)) > 0:
+            return f"{count} {unit}{'s' * (count != 1)} ago"
+
+    return "just now"

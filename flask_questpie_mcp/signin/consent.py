@@ -1,0 +1,223 @@
+"""The authorization endpoint, where a user allows or denies a client."""
+
+from __future__ import annotations
+
+import secrets
+from urllib.parse import urlencode
+
+from flask import Response, redirect, request
+from flask.typing import ResponseReturnValue
+
+from ..context import Principal
+from ..server.state import State
+from . import redirect_uris
+from .client_documents import DocumentUnavailable, current_client
+from .clients import Client, InvalidMetadata, publisher_of
+from .connections import MAX_CONNECTIONS, has_room
+from .pages import PageError, check_form_token, new_form_token, page, render
+from .people import current_person, logged_out, send_to_login
+from .permissions import (
+    consented_scopes,
+    describe_scopes,
+    grantable_scopes,
+    unscoped_tools,
+    usable_tools,
+)
+from .urls import public_path
+
+_RESUME_SECONDS = 3600
+#: A browser keeps cookies of up to 4 KB, and a server takes a header of up to 8.
+_RESUME_COOKIES, _COOKIE_LENGTH = ("mcp_resume", "mcp_resume_2"), 3500
+
+_INVALID_REQUEST = "This sign-in request is not valid"
+_NOTHING_SHARED = "Nothing was shared. Go back to your client and connect again."
+
+
+@page
+def authorize(state: State) -> ResponseReturnValue:
+    query = urlencode(list(request.args.items(multi=True)))
+    own_url = f"{public_path(state.settings, 'authorize')}?{query}"
+    person = current_person(state)
+
+    if person is None or not person.fresh:
+        if request.method == "POST":
+            raise logged_out(own_url)
+
+        return _save_for_after_login(state, query)
+
+    from .authorization_server import Authorization, AuthorizationRefused
+
+    principal = person.principal
+
+    if request.method == "POST":
+        check_form_token(state, principal, query, own_url)
+
+    client = _find_client(state, principal)
+
+    try:
+        authorization = Authorization(state, client, principal)
+    except AuthorizationRefused as error:
+        return _refuse(str(error), error.location)
+
+    uri = authorization.redirect_uri
+    offered = grantable_scopes(
+        state, principal, " ".join(request.args.getlist("scope"))
+    )
+
+    if request.method != "POST":
+        caller = Principal(principal.id, scopes=offered, client_id=client.id)
+        tools = usable_tools(state, caller)
+        return render(
+            state,
+            "consent",
+            user_name=person.name,
+            client_name=client.name,
+            publisher=publisher_of(client.id),
+            destination=redirect_uris.destination(uri),
+            is_local=redirect_uris.is_local(uri),
+            permissions=describe_scopes(state, offered, tools),
+            unscoped_tools=unscoped_tools(tools),
+            form_action=own_url,
+            form_token=new_form_token(state, principal, query),
+        )
+
+    match request.form.getlist("decision"):
+        case ["allow"]:
+            _check_room(state, principal)
+            scopes = consented_scopes(offered, request.form.getlist("scope"))
+            return _leave(state, client, authorization.allow(scopes), allowed=True)
+        case ["deny"]:
+            return _leave(state, client, authorization.deny(), allowed=False)
+
+    raise PageError(
+        400, "Choose Allow or Deny", "Nothing changed.", link=("Start again", own_url)
+    )
+
+
+@page
+def resume(state: State, key: str) -> ResponseReturnValue:
+    """Take a visitor to the login and, when they return, back to their request."""
+    signed = "".join(request.cookies.get(name, "") for name in _RESUME_COOKIES)
+    query = state.runtime.signer.read(signed, "resume", key, _RESUME_SECONDS)
+
+    if query is None:
+        raise PageError(
+            400,
+            "This sign-in request has expired",
+            f"It may also have begun in another browser. {_NOTHING_SHARED}",
+        )
+
+    person = current_person(state)
+
+    if person is None or not person.fresh:
+        return send_to_login(state, person)
+
+    return redirect(f"{public_path(state.settings, 'authorize')}?{query}", 303)
+
+
+def _save_for_after_login(state: State, query: str) -> ResponseReturnValue:
+    """Move the request into cookies, so that the login's ``next`` is a short path.
+
+    They are not the session's, which a login may clear, and are sent to one URL only.
+    """
+    key = secrets.token_hex(8)
+    path = f"{public_path(state.settings, 'resume')}/{key}"
+    signed = state.runtime.signer.sign(query, "resume", key)
+    parts = [
+        signed[n : n + _COOKIE_LENGTH] for n in range(0, len(signed), _COOKIE_LENGTH)
+    ]
+
+    if len(parts) > len(_RESUME_COOKIES):
+        detail = "The request is too long."
+        raise PageError(400, _INVALID_REQUEST, _NOTHING_SHARED, detail=detail)
+
+    response = redirect(path, 303)
+
+    for name, part in zip(_RESUME_COOKIES, parts, strict=False):
+        response.set_cookie(
+            name,
+            part,
+            _RESUME_SECONDS,
+            path=path,
+            secure=str(state.settings.issuer).startswith("https:"),
+            httponly=True,
+            samesite="Lax",
+        )
+
+    return response
+
+
+def _find_client(state: State, principal: Principal) -> Client:
+    try:
+        client = current_client(state, request.args.get("client_id", ""), principal.id)
+    except InvalidMetadata as error:
+        raise PageError(
+            400, "This client can't be used", _NOTHING_SHARED, detail=str(error)
+        ) from None
+    except DocumentUnavailable:
+        # The cause is only logged, since it would tell what the private network has.
+        raise PageError(
+            502,
+            "This client can't be identified",
+            "Its description could not be fetched. Nothing was shared. Try again in a"
+            " few minutes.",
+        ) from None
+
+    if client is None:
+        raise PageError(
+            400,
+            "This client is not registered",
+            "Nothing was shared. Remove this server from your client, and add it"
+            " again.",
+            detail="The 'client_id' is missing, unknown or expired.",
+        )
+
+    return client
+
+
+def _check_room(state: State, principal: Principal) -> None:
+    if not has_room(state, principal.id):
+        raise PageError(
+            409,
+            "You have too many connections",
+            f"The limit is {MAX_CONNECTIONS}. Revoke one, then connect again.",
+            link=("See your connections", public_path(state.settings, "connections")),
+        )
+
+
+def _refuse(detail: str, location: str | None) -> ResponseReturnValue:
+    """Report an invalid request.
+
+    Anyone can register a redirect URI, so a browser is given a link to it. Redirecting
+    would let a link to this site lead anywhere (RFC 9700, section 4.11.2).
+    """
+    if location is None:
+        raise PageError(400, _INVALID_REQUEST, _NOTHING_SHARED, detail=detail)
+
+    if not _is_navigation():
+        return redirect(location, 303)
+
+    link = (f"Return to {redirect_uris.destination(location)}", location)
+    raise PageError(400, _INVALID_REQUEST, _NOTHING_SHARED, detail=detail, link=link)
+
+
+def _leave(
+    state: State, client: Client, location: str, *, allowed: bool
+) -> ResponseReturnValue:
+    """Deliver the decision to the client, by a GET.
+
+    A browser applies the CSP's ``form-action`` to every redirect that follows a form,
+    and the app or its proxy may set one. So a browser gets a page that refreshes.
+    """
+    if not _is_navigation():
+        return redirect(location, 303)
+
+    response: Response = render(
+        state, "redirect", client_name=client.name, location=location, allowed=allowed
+    )
+    response.headers["Refresh"] = f"0; url={location}"
+    return response
+
+
+def _is_navigation() -> bool:
+    return request.headers.get("Sec-Fetch-Mode") == "navigate"

@@ -1,0 +1,129 @@
+"""The views that clients call. They read no cookie, so any origin may call them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import wraps
+from math import ceil
+from typing import Any
+
+from flask import Response, current_app, jsonify, request
+from werkzeug.exceptions import RequestEntityTooLarge
+
+from ..auth.oauth_discovery import advertised_scopes
+from ..errors import ToolError
+from ..server.state import State, state_of
+from ..store.rates import Rate
+from .clients import (
+    AUTH_METHODS,
+    GRANT_TYPES,
+    InvalidMetadata,
+    parse_metadata,
+    register_client,
+)
+from .urls import OPENID_METADATA, public_url
+
+#: For each address. A hosted client registers for all of its users from a few.
+REGISTRATION_RATES = [Rate(60, 60), Rate(600, 3600)]
+
+
+def _endpoint(view: Callable[[State], Response]) -> Callable[[], Response]:
+    @wraps(view)
+    def wrapper() -> Response:
+        try:
+            if request.method == "OPTIONS":
+                response = Response(status=204)
+            else:
+                response = view(state_of(current_app))
+        except RequestEntityTooLarge:
+            response = _error(413, "invalid_request", "The request is too large.")
+        except ToolError as error:
+            if error.code != "busy":
+                raise
+
+            response = _error(503, "temporarily_unavailable", error.message)
+
+        response.headers["Cache-Control"] = "no-store"
+        response.headers["Access-Control-Allow-Origin"] = "*"
+        # The wildcard doesn't cover this header.
+        response.headers["Access-Control-Allow-Headers"] = "Authorization, *"
+        return response
+
+    # Flask would answer a preflight itself, without these headers.
+    wrapper.provide_automatic_options = False  # type: ignore[attr-defined]
+    wrapper.required_methods = {"OPTIONS"}  # type: ignore[attr-defined]
+    return wrapper
+
+
+@_endpoint
+def server_metadata(state: State) -> Response:
+    settings = state.settings
+    document: dict[str, Any] = {
+        "issuer": settings.issuer,
+        "authorization_endpoint": public_url(settings, "authorize"),
+        "token_endpoint": public_url(settings, "token"),
+        "registration_endpoint": public_url(settings, "register"),
+        "revocation_endpoint": public_url(settings, "revoke"),
+        "response_types_supported": ["code"],
+        "response_modes_supported": ["query"],
+        "grant_types_supported": GRANT_TYPES,
+        "code_challenge_methods_supported": ["S256"],
+        "token_endpoint_auth_methods_supported": AUTH_METHODS,
+        "revocation_endpoint_auth_methods_supported": AUTH_METHODS,
+        "authorization_response_iss_parameter_supported": True,
+        "client_id_metadata_document_supported": settings.client_documents is not None,
+    }
+
+    if scopes := advertised_scopes(state.runtime.catalog.scopes()):
+        document["scopes_supported"] = scopes
+
+    if request.path == OPENID_METADATA:  # Clients require these members there.
+        document["jwks_uri"] = public_url(settings, "keys")
+        document["subject_types_supported"] = ["public"]
+        document["id_token_signing_alg_values_supported"] = []
+
+    return jsonify(document)
+
+
+@_endpoint
+def keys(state: State) -> Response:
+    """Return an empty key set. Tokens are opaque, so nothing is signed."""
+    return jsonify(keys=[])
+
+
+@_endpoint
+def register(state: State) -> Response:
+    bucket = f"sign-in:registrations:{request.remote_addr}"
+
+    if (seconds := state.store.throttle(bucket, REGISTRATION_RATES)) is not None:
+        response = _error(429, "temporarily_unavailable", "Too many registrations.")
+        response.headers["Retry-After"] = str(ceil(seconds))
+        return response
+
+    try:
+        response = jsonify(register_client(state, parse_metadata(request.get_data())))
+    except InvalidMetadata as error:
+        return _error(400, error.error, str(error))
+
+    response.status_code = 201
+    return response
+
+
+@_endpoint
+def token(state: State) -> Response:
+    from .authorization_server import token_response
+
+    return token_response(state)
+
+
+@_endpoint
+def revoke(state: State) -> Response:
+    from .authorization_server import revocation_response
+
+    return revocation_response(state)
+
+
+def _error(status: int, error: str, description: str) -> Response:
+    response = jsonify(error=error, error_description=description)
+    response.status_code = status
+    return response

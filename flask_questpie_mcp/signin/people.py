@@ -1,0 +1,117 @@
+"""Finds the person at the browser, or sends them to the app's own login."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from flask import redirect, request, url_for
+from flask.typing import ResponseReturnValue
+
+from ..auth import login
+from ..auth.callers import Unauthenticated
+from ..compat import session_login_id
+from ..context import Principal
+from ..errors import ConfigurationError
+from ..server.state import State
+from .pages import PageError
+
+NO_LOGIN = "MCP_SIGN_IN can't tell who is logged in."
+NO_LOGIN_FIX = "Set up Flask-Login, or register an '@mcp.principal_loader'."
+
+
+@dataclass(frozen=True)
+class Person:
+    principal: Principal
+    #: What to call them on a page, if their user has a name.
+    name: str | None
+    #: Whether they logged in recently enough to grant access.
+    fresh: bool
+
+
+def can_find_people(state: State) -> bool:
+    return bool(state.declared.loaders.principal or login.manager_of(state.app))
+
+
+def has_login_page(state: State) -> bool:
+    manager = login.manager_of(state.app)
+    return bool(
+        state.settings.login_view
+        or (manager and (manager.login_view or manager.unauthorized_callback))
+    )
+
+
+def current_person(state: State) -> Person | None:
+    """Return who is logged in. A token or an API key must not be able to grant more."""
+    if not can_find_people(state):
+        raise ConfigurationError(f"{NO_LOGIN} {NO_LOGIN_FIX}")
+
+    manager = login.manager_of(state.app)
+    user = login.logged_in_user() if manager else None
+
+    # Then it was Flask-Login's 'request_loader' that found the user.
+    if user is not None and str(session_login_id()) != _login_id(manager, user):
+        return None
+
+    # A 'principal_loader' may read the header, and doesn't say whether it did.
+    scheme = request.headers.get("Authorization", "").lstrip()[:6].lower()
+
+    if state.declared.loaders.principal is not None and scheme == "bearer":
+        return None
+
+    try:
+        identity = state.runtime.callers.from_request()
+    except Unauthenticated:
+        raise PageError(
+            403, "Your account is not active", "It can't be used to connect a client."
+        ) from None
+
+    if identity.principal is None or identity.principal.client_id is not None:
+        return None
+
+    fresh = user is None or _is_fresh(manager)
+    return Person(identity.principal, _name_of(identity.user), fresh)
+
+
+def send_to_login(state: State, person: Person | None) -> ResponseReturnValue:
+    """Redirect to the app's login, which comes back to the current request's path."""
+    manager = login.manager_of(state.app)
+    response: ResponseReturnValue
+
+    if person is not None:
+        response = manager.needs_refresh()
+    elif view := state.settings.login_view:
+        next_path = state.settings.path_prefix + request.path
+        response = redirect(url_for(view, next=next_path), 303)
+    elif has_login_page(state):
+        response = manager.unauthorized()
+    else:
+        raise PageError(
+            403,
+            "Log in first",
+            f"Log in to {state.settings.name} in another tab, then reload this page.",
+        )
+
+    return response
+
+
+def logged_out(page_url: str) -> PageError:
+    """Return the error for a form whose sender must log in again."""
+    message = "Your login has expired, so nothing changed."
+    return PageError(403, "Log in again", message, link=("Log in", page_url))
+
+
+def _login_id(manager: Any, user: Any) -> str:
+    return str(getattr(user, getattr(manager, "id_attribute", "get_id"))())
+
+
+def _is_fresh(manager: Any) -> bool:
+    from flask_login import login_fresh
+
+    can_refresh = manager.refresh_view or manager.needs_refresh_callback
+    return not can_refresh or bool(login_fresh())
+
+
+def _name_of(user: object) -> str | None:
+    names = (getattr(user, key, None) for key in ("username", "email", "name"))
+    return next((name for name in names if isinstance(name, str) and name), None)

@@ -1,0 +1,246 @@
+"""Issues codes and tokens. Only their hashes are stored.
+
+A token is valid only while its connection's row exists. So revoking is one DELETE, and
+no token survives it, even one that is being issued at that moment.
+"""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import sqlalchemy as sa
+
+from ..server.state import State
+from ..tables.definitions import (
+    DAY,
+    VERSION,
+    clients,
+    connections,
+    digest,
+    now,
+    tokens,
+)
+from .clients import Client
+from .redirect_uris import destination
+from .transactions import begin
+from .urls import resource_of
+
+#: The kinds of token. Each is also the token's prefix, for secret scanners.
+CODE, ACCESS, REFRESH = "code", "access", "refresh"
+#: The kinds of connection. A pending one becomes OAuth when its code is exchanged.
+PENDING, OAUTH, PERSONAL = "pending", "oauth", "personal"
+
+CODE_LIFETIME = 300_000
+ACCESS_LIFETIME = 3_600_000
+#: A connection ends when it has not been refreshed for this long.
+REFRESH_LIFETIME = 90 * DAY
+MAX_PERSONAL_DAYS = 365
+
+_FORMAT = re.compile(r"qmcp_(code|access|refresh)_[A-Za-z0-9_-]{43}")
+_FIND = (
+    sa.select(
+        tokens.c.id,
+        tokens.c.kind,
+        tokens.c.expires_at,
+        tokens.c.used_at,
+        tokens.c.scopes,
+        tokens.c.code_challenge,
+        tokens.c.redirect_uri,
+        tokens.c.connection_id,
+        connections.c.principal_id,
+        connections.c.client_id,
+        connections.c.last_used_at,
+    )
+    .join_from(tokens, connections, tokens.c.connection_id == connections.c.id)
+    .where(
+        tokens.c.id == sa.bindparam("token"),
+        tokens.c.version <= VERSION,
+        tokens.c.expires_at > sa.bindparam("now"),
+        connections.c.resource_key == sa.bindparam("resource"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class Token:
+    """An unexpired code or token, with its connection."""
+
+    id: str
+    kind: str
+    expires_at: int
+    used_at: int | None
+    #: Separated by spaces.
+    scopes: str
+    code_challenge: str | None
+    redirect_uri: str | None
+    connection_id: str
+    principal_id: str
+    client_id: str
+    last_used_at: int | None
+
+
+def new_token(kind: str) -> str:
+    return f"qmcp_{kind}_{secrets.token_urlsafe(32)}"
+
+
+def is_own(token: str) -> bool:
+    return _FORMAT.fullmatch(token) is not None
+
+
+def find_token(connection: sa.Connection, resource: str, token: str) -> Token | None:
+    """Look a token up, with one read by primary key."""
+    parameters = {"token": digest(token), "now": now(), "resource": digest(resource)}
+    row = connection.execute(_FIND, parameters).first()
+    return None if row is None else Token(*row)
+
+
+def is_past_grace(state: State, token: Token) -> bool:
+    """Whether a refresh token was rotated too long ago to be used again."""
+    grace = state.settings.refresh_grace_seconds * 1000
+    return token.used_at is not None and token.used_at <= now() - grace
+
+
+def save_code(
+    state: State,
+    code: str,
+    *,
+    principal_id: str,
+    client: Client,
+    scopes: Iterable[str],
+    code_challenge: str,
+    redirect_uri: str | None,
+) -> None:
+    """Record a user's consent. ``redirect_uri`` is ``None`` if the client sent none."""
+    keep_client = clients.update().where(
+        clients.c.id == digest(client.id), clients.c.expires_at.is_not(None)
+    )
+
+    with begin(state, clients, connections, tokens) as connection:
+        connection.execute(keep_client.values(expires_at=None))
+        shared = {"expires_at": now() + CODE_LIFETIME, "scopes": _join(scopes)}
+        id = _add_connection(
+            state,
+            connection,
+            principal_id,
+            kind=PENDING,
+            client_id=client.id,
+            name=client.name,
+            destination=destination(redirect_uri or client.redirect_uris[0]),
+            **shared,
+        )
+        _add_token(
+            state,
+            connection,
+            code,
+            kind=CODE,
+            connection_id=id,
+            code_challenge=code_challenge,
+            redirect_uri=redirect_uri,
+            **shared,
+        )
+
+
+def exchange(
+    state: State, spent: Token, access: str, refresh: str, scopes: Iterable[str]
+) -> bool:
+    """Spend a code or a refresh token, and store its successors, in one transaction.
+
+    Return ``False`` if it can't be spent. ``scopes`` are the access token's.
+    """
+    own = connections.c.id == spent.connection_id
+    expires_at = now() + REFRESH_LIFETIME
+    # This locks the connection, so racing exchanges run one after another.
+    renew = (
+        connections.update()
+        .where(own, connections.c.kind == (PENDING if spent.kind == CODE else OAUTH))
+        .values(kind=OAUTH, expires_at=expires_at)
+    )
+
+    with begin(state, connections, tokens) as connection:
+        if not connection.execute(renew).rowcount:
+            return False
+
+        if spent.kind == REFRESH and not _rotate(state, connection, spent):
+            connection.execute(connections.delete().where(own))
+            return False
+
+        for token, kind, until, held in (
+            (access, ACCESS, now() + ACCESS_LIFETIME, _join(scopes)),
+            (refresh, REFRESH, expires_at, spent.scopes),
+        ):
+            _add_token(
+                state,
+                connection,
+                token,
+                kind=kind,
+                connection_id=spent.connection_id,
+                expires_at=until,
+                scopes=held,
+            )
+
+    return True
+
+
+def create_personal_token(
+    state: State, principal_id: str, name: str, scopes: Iterable[str], days: int
+) -> str:
+    token = new_token(ACCESS)
+    shared = {"expires_at": now() + days * DAY, "scopes": _join(scopes)}
+
+    with begin(state, connections, tokens) as connection:
+        id = _add_connection(
+            state,
+            connection,
+            principal_id,
+            kind=PERSONAL,
+            # Each is a client of its own, so that the audit trail tells them apart.
+            client_id=f"personal:{secrets.token_hex(8)}",
+            name=name,
+            **shared,
+        )
+        _add_token(state, connection, token, kind=ACCESS, connection_id=id, **shared)
+
+    return token
+
+
+def _rotate(state: State, connection: sa.Connection, token: Token) -> bool:
+    """Mark a refresh token as used. Return ``False`` if its grace period is over."""
+    used_at = tokens.c.used_at
+    usable: sa.ColumnElement[bool] = used_at.is_(None)
+
+    if grace := state.settings.refresh_grace_seconds:
+        usable |= used_at > now() - grace * 1000
+
+    statement = tokens.update().where(tokens.c.id == token.id, usable)
+    first_use = sa.func.coalesce(used_at, now())
+    return bool(connection.execute(statement.values(used_at=first_use)).rowcount)
+
+
+def _add_connection(
+    state: State, connection: sa.Connection, principal_id: str, **values: Any
+) -> str:
+    id = secrets.token_hex(16)
+    state.tables.insert(
+        connection,
+        connections,
+        id=id,
+        principal_key=digest(principal_id),
+        principal_id=principal_id,
+        resource_key=digest(resource_of(state.settings)),
+        **values,
+    )
+    return id
+
+
+def _add_token(
+    state: State, connection: sa.Connection, token: str, **values: Any
+) -> None:
+    state.tables.insert(connection, tokens, id=digest(token), **values)
+
+
+def _join(scopes: Iterable[str]) -> str:
+    return " ".join(sorted(set(scopes)))

@@ -1,0 +1,150 @@
+"""Sign-in's config keys, and what the ``flask mcp`` commands make of it."""
+
+import sys
+
+import pytest
+from flask import abort, request
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
+
+from flask_questpie_mcp import ConfigurationError
+from flask_questpie_mcp.signin import routes
+from tests.cli.running import invoke
+from tests.support.issuer import serve_in_thread
+from tests.support.official import run
+
+from .site import ORIGIN, READ, SCOPES, create_site
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"MCP_PUBLIC_URL": None}, "needs MCP_PUBLIC_URL"),
+        ({"MCP_PUBLIC_URL": "http://notes.example/mcp"}, "https://"),
+        ({"MCP_PUBLIC_URL": f"{ORIGIN}/api"}, "MCP_URL_PATH"),
+        ({"MCP_PUBLIC_URL": f"{ORIGIN}/mcp?a"}, "MCP_URL_PATH"),
+        ({"SECRET_KEY": None}, "needs SECRET_KEY"),
+        ({"MCP_OAUTH_ISSUER": "https://id.example"}, "not both"),
+        ({"MCP_SIGN_IN": "false"}, "True or False"),
+        ({"MCP_CLIENT_DOCUMENTS": "no"}, "MCP_CLIENT_DOCUMENTS"),
+        ({"MCP_SCOPE_DESCRIPTIONS": {READ: 1}}, "MCP_SCOPE_DESCRIPTIONS"),
+        ({"MCP_REFRESH_GRACE_SECONDS": -1}, "MCP_REFRESH_GRACE_SECONDS"),
+    ],
+)
+def test_bad_config_fails_at_start(config, message):
+    with pytest.raises(ConfigurationError, match=message):
+        create_site(**config)
+
+
+def test_old_authlib_names_the_extra(monkeypatch):
+    monkeypatch.setattr(routes, "version", lambda name: "1.9.12")
+
+    with pytest.raises(ConfigurationError, match=r"\[oauth\]"):
+        create_site()
+
+
+@pytest.mark.parametrize("config", [{"MCP_SIGN_IN": False}, {"MCP_HTTP": False}])
+def test_off_means_no_routes(app):
+    rules = {rule.endpoint for rule in app.url_map.iter_rules()}
+    assert rules == {"static", "login", "mcp.endpoint"}
+    assert app.mcp.revoke_connections("ann") == 0
+
+
+@pytest.mark.integration
+def test_imports_wait_until_needed():
+    program = """
+import sys
+from tests.signin.site import create_site
+create_site(MCP_SIGN_IN=False)
+print("flask_questpie_mcp.signin" in sys.modules)
+create_site()
+print(sorted({"authlib", "jwt", "httpx2", "pydantic"} & set(sys.modules)))
+"""
+    assert run(sys.executable, "-c", program).split() == ["False", "[]"]
+
+
+def test_token_commands(app, client, ann):
+    created = invoke(app, "token", "create", "--user", "bob", "--scope", READ)
+    (token,) = created.out.splitlines()
+    assert client.whoami(token)["scopes"] == [READ]
+    every = invoke(app, "token", "create", "--user", "ann").out.strip()
+    assert client.whoami(every)["scopes"] == SCOPES
+    client.connect(ann)
+
+    listed = invoke(app, "token", "list")
+    assert len(listed.rows) == 4 and "qmcp_" not in listed.out
+    (entry,) = invoke(app, "token", "list", "--user", "bob", "--json").json
+    assert invoke(app, "token", "revoke", entry["id"]).out == "Revoked 1 connection.\n"
+    assert client.whoami(token) is None
+    assert (
+        invoke(app, "token", "revoke", "--user", "ann").out
+        == "Revoked 2 connections.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["create", "--user", "cat"], "no active user"),
+        (["create", "--user", "ann", "--scope", READ + "s"], f"Did you mean '{READ}'"),
+        (["create", "--user", "ann", "--days", "366"], "--days"),
+        (["revoke"], "either an ID or --user"),
+        (["revoke", "0" * 32], "No connection"),
+    ],
+)
+def test_token_command_errors(app, rows, args, message):
+    ran = invoke(app, "token", *args)
+    assert ran.code != 0 and ran.out == "" and message in ran.err
+    assert rows()["mcp_tokens"] == []
+
+
+def block_posts():
+    if request.method == "POST" and request.path != "/mcp":
+        abort(403)
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "message"),
+    [
+        ({}, None, None),
+        ({"create_tables": False}, None, "mcp_tokens"),
+        ({"MCP_LOGIN_VIEW": "logn"}, None, "Did you mean 'login'"),
+        ({"MCP_SCOPE_DESCRIPTIONS": {"notes": "Notes"}}, None, "nothing needs"),
+        ({}, lambda app: setattr(app.login_manager, "login_view", None), "login page"),
+        ({}, lambda app: delattr(app, "login_manager"), "who is logged in"),
+        ({}, lambda app: app.before_request(block_posts), "POST /mcp/oauth/token"),
+    ],
+)
+def test_check(app, change, message):
+    if change:
+        change(app)
+
+    found = [
+        each["message"] for each in invoke(app, "check", "--json").json["findings"]
+    ]
+    assert [message in each for each in found] == [True] * (message is not None)
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_doctor(tmp_path, dispose_engines, blocked):
+    front = DispatcherMiddleware(None)
+
+    with serve_in_thread(front) as origin:
+        url = f"{origin}/mcp"
+        front.app = app = create_site(f"sqlite:///{tmp_path}/db", MCP_PUBLIC_URL=url)
+
+        if blocked:
+            app.before_request(block_posts)
+
+        token = invoke(app, "token", "create", "--user", "ann").out.strip()
+        ran = invoke(app, "doctor", url, "--token", token)
+
+    assert ran.code == blocked
+    assert f"{'error' if blocked else 'ok'} sign-in" in " ".join(ran.rows)
+
+
+def test_config_needs_only_the_url(app):
+    app.mcp.token_loader(lambda token: None)
+    ran = invoke(app, "config", "claude-code", "--http")
+    assert ran.json["mcpServers"] == {"Notes": {"type": "http", "url": f"{ORIGIN}/mcp"}}
+    assert f"{ORIGIN}/mcp/connections" in ran.err
+    assert invoke(app, "config", "claude-desktop", "--http").out == f"{ORIGIN}/mcp\n"
