@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 
 from ..context import Context
 from ..errors import logger
@@ -61,9 +62,10 @@ def evaluate(rule: Rule, ctx: Context, also: type | tuple[type, ...] = ()) -> ob
         return result
 
     logger.warning(
-        "The rule %s returned %s, not True or False, so it denies (correlation id %s).",
+        "The rule %s returned %s, not %s, so it denies (correlation id %s).",
         _name(rule),
         type(result).__name__,
+        "True, False, a filter or a SQL condition" if also else "True or False",
         ctx.correlation_id,
     )
     return False
@@ -123,6 +125,9 @@ class Access:
 
 
 def _name(rule: object) -> str:
+    while isinstance(rule, partial):
+        rule = rule.func
+
     name = getattr(rule, "__qualname__", type(rule).__qualname__)
     code = getattr(rule, "__code__", None)
     return f"{name} ({code.co_filename}:{code.co_firstlineno})" if code else name

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..errors import ToolError
 from .db.comparisons import ANY_CHARACTER, ANY_TEXT, Condition, Pattern
 from .fields import Field
 from .filter_sql import And, Comparison, Constant, Node, NotTrue, Or, Related
@@ -229,6 +230,10 @@ class FilterParser(ABC):
 
         for name, operand in given.items():
             if not isinstance(name, str) or name not in OPERATORS:
+                # Probably a JSON column's own value, and no operator at all.
+                if "eq" not in field.operators:
+                    raise _takes_only(field, path)
+
                 raise unknown("operator", name, field.operators, path)
 
             yield self._test(steps, field, name, operand, f"{path}.{name}")
@@ -243,7 +248,7 @@ class FilterParser(ABC):
             name, operand = "isNull", name == "eq"
 
         if name not in field.operators:
-            raise invalid(path, f"This field takes only: {', '.join(field.operators)}.")
+            raise _takes_only(field, path)
 
         if operand is None:
             raise invalid(path, "Must not be null. To find nulls, use isNull.")
@@ -290,6 +295,10 @@ def _through(steps: Sequence[Step], node: Node) -> Node:
         node = Related(step.hop, step.visible, node)
 
     return node
+
+
+def _takes_only(field: Field, path: str) -> ToolError:
+    return invalid(path, f"This field takes only: {', '.join(field.operators)}.")
 
 
 def _null_test(steps: Sequence[Step], field: Field, wanted: bool) -> Node:

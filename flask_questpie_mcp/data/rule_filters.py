@@ -11,7 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
-from sqlalchemy.orm import Mapper, Session
+from sqlalchemy.orm import Mapper, QueryableAttribute, Session
 
 from ..errors import ConfigurationError
 from .db.comparisons import Condition
@@ -57,6 +57,14 @@ class _RuleParser(FilterParser):
         self.mapper = mapper
         self.session = session
         self.dialect = dialect
+
+    def parse(self, group: Any, path: str, level: int = 1) -> list[Node]:
+        if isinstance(group, sa.ColumnElement | QueryableAttribute):
+            raise invalid(
+                path, "A filter can't hold a SQL condition. Write the rule in one form."
+            )
+
+        return super().parse(group, path, level)
 
     def has_field(self, name: str) -> bool:
         return isinstance(self._attribute(name), Field)

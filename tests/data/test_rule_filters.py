@@ -4,6 +4,7 @@ import datetime as dt
 import enum
 import uuid
 from decimal import Decimal
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -140,6 +141,20 @@ def test_no_limits(lite):
     )
 
 
+def test_query_in_place_of_a_filter(lite, caplog):
+    """The log names the rule, even behind a partial, and what it may return."""
+
+    def query(model, ctx):
+        return sa.select(model)
+
+    site = open_blog(lite)
+    rule = partial(query, Post)
+    site.serve(["rows"]).collection("rows", Post, fields=["id"], access=rule)
+    assert not site.wire().tools()
+    assert f"query ({__file__}:" in caplog.text
+    assert "Select, not True, False, a filter or a SQL condition" in caplog.text
+
+
 def test_invalid_filters(lite, caplog):
     """One bad clause denies the whole rule, and the log says where it is."""
     probe = Probe(open_blog(lite), Post)
@@ -166,7 +181,7 @@ def test_invalid_filters(lite, caplog):
         ({"id": {"equals": 1}}, "Unknown operator"),
         ({Post.id: 1}, "A key must be a string"),
         (True, "Must be an object"),
-        (Post.id > 0, "Must be an object"),
+        (Post.id > 0, "A filter can't hold a SQL condition"),
         ('{"id": 1}', "Must be an object"),
         (endless, "nested too deeply"),
         ({"id": "1"}, "Must be int, not str"),

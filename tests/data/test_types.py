@@ -338,3 +338,21 @@ def test_filters_on_a_set(site):
     ]:
         page = site.wire().value("shirts_list", {"where": {"sizes": test}})
         assert ids(page) == expected
+
+
+def test_json_value_in_where(lite):
+    """An object that a result showed is not reported as a misspelt operator."""
+
+    class Own(DeclarativeBase):
+        pass
+
+    class Event(Own):
+        __tablename__ = "event"
+        id = sa.Column(sa.Integer, primary_key=True)
+        extra = sa.Column(sa.JSON)
+
+    lite.create(Own)
+    mcp = lite.serve(["events"])
+    mcp.collection("events", Event, fields=["id", "extra"], access=True)
+    error = lite.wire().error("events_list", {"where": {"extra": {"size": 1}}})
+    assert error[1] == "where.extra: This field takes only: isNull, isNotNull."
