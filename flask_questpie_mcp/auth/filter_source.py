@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import FunctionType, MethodType
 
 from .static_names import (
@@ -18,6 +18,7 @@ from .static_names import (
     classes_of,
     definitions_of,
     is_a,
+    is_library,
     local_names,
     outer_names,
     value_of,
@@ -37,8 +38,8 @@ class FilterSource:
     tree: ast.AST
     names: Names
     models: Sequence[type]
-    #: The expressions that are being resolved, so that a recursion ends.
-    pending: tuple[ast.expr, ...] = ()
+    #: Each expression is resolved once, which also ends a recursion.
+    known: dict[ast.expr, set[Keys]] = field(default_factory=dict)
 
     def fix_for(self, node: ast.expr) -> str | None:
         """Return how to fix the expression, if it drops a filter."""
@@ -78,24 +79,24 @@ class FilterSource:
         return len(set(keys)) < len(keys) and bool(self._as_filter(keys))
 
     def _keys(self, node: ast.expr) -> Keys:
-        return Keys().union(*self._results(node))
+        """Return the keys that the expression always has."""
+        return frozenset.intersection(*self._results(node))
 
-    def _results(self, node: ast.expr) -> list[Keys]:
+    def _results(self, node: ast.expr) -> set[Keys]:
         """Return the keys of each value that the expression may have."""
-        if node in self.pending:
-            return [Keys()]
+        if node not in self.known:
+            self.known[node] = {Keys()}
+            found = [source._results(each) for source, each in self._origins(node)]
+            self.known[node] = set().union(*found) or {self._own_keys(node)}
 
-        inner = replace(self, pending=(*self.pending, node))
-        found = [source._results(each) for source, each in inner._origins(node)]
+        return self.known[node]
 
-        if found:
-            return [keys for results in found for keys in results]
-
+    def _own_keys(self, node: ast.expr) -> Keys:
         if type(value := value_of(node, self.names)) is dict:
-            return [self._as_filter(value)]
+            return self._as_filter(value)
 
         written, merged = _parts(node)
-        return [self._as_filter(set(written).union(*map(inner._keys, merged)))]
+        return self._as_filter(set(written).union(*map(self._keys, merged)))
 
     def _origins(self, node: ast.expr) -> Iterator[tuple[FilterSource, ast.expr]]:
         """Yield the other expressions from which this one gets its value."""
@@ -104,7 +105,7 @@ class FilterSource:
                 yield from ((self, body), (self, other))
             case ast.BoolOp(values=values):
                 yield from ((self, each) for each in values)
-            case ast.Name(id=name):
+            case ast.Name(id=name) if self._times_set(name) == 1:
                 for assigned in map(assignment, ast.walk(self.tree)):
                     if assigned and assigned[0] == name:
                         yield self, assigned[1]
@@ -115,13 +116,20 @@ class FilterSource:
                     for each in classes_of(callee.value, self.names, self.models):
                         yield from self._returned(attribute_of(each, callee.attr))
 
+    def _times_set(self, name: str) -> int:
+        return sum(
+            isinstance(node.ctx, ast.Store)
+            for node in ast.walk(self.tree)
+            if isinstance(node, ast.Name) and node.id == name
+        )
+
     def _returned(self, callee: object) -> Iterator[tuple[FilterSource, ast.expr]]:
         function = attribute_of(callee, "__wrapped__") or callee
 
         if type(function) is MethodType:
             function = function.__func__
 
-        if type(function) is not FunctionType:
+        if type(function) is not FunctionType or is_library(function):
             return
 
         outer = outer_names(function)

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import ast
 import dis
-import sys
 from collections.abc import Sequence
 from functools import partial
 from types import CodeType, FunctionType, MethodType
@@ -31,13 +30,13 @@ from .static_names import (
     classes_of,
     definitions_of,
     is_a,
+    is_library,
     local_names,
     outer_names,
     parse_file,
     value_of,
 )
 
-_LIBRARIES = {*sys.stdlib_module_names, "flask", "flask_questpie_mcp", "sqlalchemy"}
 _IS_FIX = "Use '.is_(None)', '.is_not(None)', '==' or '!='."
 _IN_FIX = "Use '.in_()' or '.not_in()'."
 _AND_FIX = "Join conditions with '&', '|' and '~', each in parentheses."
@@ -77,11 +76,10 @@ class _Reader:
         self, function: FunctionType, args: list[Any], kwargs: Names
     ) -> None:
         code = function.__code__
-        module = str(function.__globals__.get("__name__"))
         arguments = bind_arguments(function, args, kwargs)
         call = (function, *(id(v) for v in arguments.values()))
 
-        if call in self._seen or module.partition(".")[0] in _LIBRARIES:
+        if call in self._seen or is_library(function):
             return
 
         self._seen.add(call)

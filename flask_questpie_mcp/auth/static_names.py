@@ -24,6 +24,8 @@ from sqlalchemy.orm import aliased
 Names = Mapping[str, Any]
 Function = ast.FunctionDef | ast.Lambda
 
+_LIBRARIES = {*sys.stdlib_module_names, "flask", "flask_questpie_mcp", "sqlalchemy"}
+
 
 def value_of(node: ast.expr, names: Names) -> Any:
     """Return what an expression refers to, or ``None`` if that is unknown."""
@@ -79,6 +81,10 @@ def classes_of(node: ast.expr, names: Names, models: Sequence[type]) -> Sequence
 def is_a(value: object, *kinds: type) -> bool:
     """Unlike ``isinstance``, this doesn't resolve a proxy such as ``current_user``."""
     return issubclass(type(value), kinds)
+
+
+def is_library(function: FunctionType) -> bool:
+    return str(function.__globals__.get("__name__")).partition(".")[0] in _LIBRARIES
 
 
 def bind_arguments(

@@ -75,6 +75,23 @@ def asks_first(ctx):
     return False
 
 
+def built_in_steps(ctx):
+    found = tenant(ctx)
+
+    if ctx.principal.claims:
+        found = found | {"OR": [{"id": 2}]}
+    else:
+        found = found | {"OR": [OPEN]}
+
+    return found
+
+
+def reused_variable(ctx):
+    found = tenant(ctx)
+    found = found["org"] == "1"
+    return found and {"id": 1}
+
+
 def recursive(ctx, depth=1):
     return recursive(ctx, depth - 1) if depth else ctx.principal
 
@@ -136,6 +153,8 @@ def test_dropped_filter_is_refused(site, rule):
         lambda ctx: profile(ctx) and PLANS and {"id": 1},
         lambda ctx: recursive(ctx) and {"id": 1},
         asks_first,
+        built_in_steps,
+        reused_variable,
     ],
 )
 def test_sound_rule_works(site, rule):
