@@ -338,3 +338,17 @@ def test_wtforms_names_and_values():
     assert compat.form_prefix(form) + "count" == form.count.name
     assert f"a-tags{compat.list_separator(form.tags)}0" == form.tags[0].name
     assert f'value="{compat.rendered_value(form.count)}"' in form.count()
+
+
+def test_correlated_locally():
+    """The innermost SELECT keeps a table that the outermost has too."""
+    outer, near, far = (sa.table(name, sa.column("id")) for name in "abc")
+    rule = sa.exists().where(far.c.id == near.c.id, far.c.id == outer.c.id)
+    rule = rule.correlate_except(far)
+
+    def sql(condition):
+        hop = sa.select(near.c.id).where(condition).exists()
+        return " ".join(str(sa.select(outer.c.id).where(hop)).split())
+
+    assert "FROM c WHERE" in sql(rule)
+    assert "FROM c, a WHERE" in sql(compat.correlated_locally(rule))
