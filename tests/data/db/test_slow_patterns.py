@@ -34,6 +34,7 @@ class Page(Base):
         {"body": {"ilike": f"%_{SLOW}"}},
         {"NOT": {"body": {"notIlike": f"%{SLOW}%"}}},
         {"OR": [{"OR": [{"body": {"contains": SLOW}}] * 8}] * 8},
+        SLOW[-200:],
     ],
     ids=lambda where: str(where)[:28],
 )
@@ -49,6 +50,7 @@ def test_few_matches_run_after_the_signal(sqlite_url, where):
     def count_matches(driver, record):
         driver.create_function("like", 3, match)
         driver.create_function("glob", 2, match)
+        driver.create_function("regexp", 2, match)
 
     def rule(ctx):
         signals.append(ctx.signal)
@@ -64,8 +66,11 @@ def test_few_matches_run_after_the_signal(sqlite_url, where):
         MCP_COLLECTIONS={"pages": ["count"]},
         MCP_INLINE=True,
     )
-    mcp.collection("pages", Page, fields=["id", "body"], access={"read": rule})
+    mcp.collection(
+        "pages", Page, fields=["id", "body"], search=["body"], access={"read": rule}
+    )
     client = mcp.test_client(app, Principal("ann", scopes=["collections:pages:read"]))
-    result = client.call_tool("pages_count", {"where": where})
+    argument = "search" if isinstance(where, str) else "where"
+    result = client.call_tool("pages_count", {argument: where})
     assert public_error_code(result) == "cancelled"
     assert 0 < len(matches) <= MAX_LATE_MATCHES
