@@ -12,6 +12,8 @@ from tests.support.wire import Wire
 
 from .shop import make_shop
 
+pytestmark = pytest.mark.usefixtures("dispose_engines")
+
 OPEN = {"access": True, "scopes": False}
 EXTENSION = "io.modelcontextprotocol/ui"
 MIME_TYPE = "text/html;profile=mcp-app"
