@@ -2,65 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, TypeVar
 
 from flask import Flask
 
-from .auth.callers import Loaders
 from .auth.rule_source import check_rule_source
 from .auth.rules import Access, umbrella
-from .context import Context
 from .data.db.sessions import Database
-from .data.declarations import Declaration
 from .data.registry import Registry
+from .declared import Declarations, add_unique
 from .errors import ConfigurationError, suggest
-from .features.collections import Releases, build_toolset, runs_members
+from .features.collections.members import runs_members
+from .features.collections.released import Releases
+from .features.collections.toolset import build_toolset
 from .features.prompts import Prompt, Provider
 from .features.resources import Resource
-from .features.routes import RouteDeclaration, route_tools
+from .features.routes.route_tools import route_tools
 from .features.schema_resources import schema_resources
 from .features.tool_flags import ToolFlags
 from .features.tools import Tool
 from .features.views import view_resources, with_built_in_view
 from .settings import Settings
 from .tables.storage import Tables
-
-T = TypeVar("T")
-
-
-@dataclass
-class Declarations:
-    """All that code has declared on one extension. Its apps share this."""
-
-    tools: dict[str, Tool] = field(default_factory=dict)
-    collections: dict[str, Declaration] = field(default_factory=dict)
-    globals: dict[str, Declaration] = field(default_factory=dict)
-    routes: list[RouteDeclaration] = field(default_factory=list)
-    resources: dict[str, Resource] = field(default_factory=dict)
-    prompts: dict[str, Prompt] = field(default_factory=dict)
-    providers: dict[str, Provider] = field(default_factory=dict)
-    loaders: Loaders = field(default_factory=Loaders)
-    before_route: list[Callable[[Context], object]] = field(default_factory=list)
-    sinks: list[Callable[[Any], object]] = field(default_factory=list)
-    #: By its id, what builds a ``ProtocolExtension`` from an app's state.
-    extensions: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
-    task_runner: Callable[[str], object] | None = None
-    needs_tables: bool = False
-    #: What tool handles changed before there was an app. Every app starts from it.
-    initial_flags: dict[str, str] = field(default_factory=dict)
-    in_use: bool = False
-
-
-def add_unique(known: dict[str, T], name: str, thing: T, kind: str) -> None:
-    if name in known:
-        raise ConfigurationError(
-            f"There are two {kind} named {name!r}. Give one of them another name."
-        )
-
-    known[name] = thing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from .catalog import Declarations, add_unique
 from .context import Context, Principal
 from .data.declarations import CollectionOptions, declare
+from .declared import Declarations, add_unique
 from .errors import ConfigurationError
 from .features.completion import Completers
 from .features.custom_tools import check_handler, custom_tool, declared_access
 from .features.prompts import Provider, prompt
 from .features.resources import resource
-from .features.routes import RouteOptions, declare_route
+from .features.routes.declarations import RouteOptions, declare_route
 from .features.tools import ToolOptions, docstring
 from .policy import Rule, check_keys
 from .server.diagnostics import Sink

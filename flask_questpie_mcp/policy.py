@@ -6,12 +6,14 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .context import Context
 from .errors import ConfigurationError, suggest
 
 Rule = bool | Callable[[Context], Any]
+#: Whether a workload is listing a tool or calling it.
+Phase = Literal["discovery", "call"]
 
 # RFC 6749's scope-token, which is also safe inside a quoted header value.
 _SCOPE = re.compile(r"[\x21\x23-\x5b\x5d-\x7e]+")

@@ -11,7 +11,8 @@ from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_geven
 from ..data.entities import Entity
 from ..data.fields import model_field
 from ..errors import ConfigurationError
-from ..features.collections import Released, runs_members
+from ..features.collections.members import runs_members
+from ..features.collections.released import Released
 from ..features.routes.frameworks import can_infer
 from ..features.routes.url_rules import find_view
 from ..release import OPERATIONS, SHARED_TOOLS

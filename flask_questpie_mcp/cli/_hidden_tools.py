@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ..auth.rules import allows, holds, passes
 from ..context import Context
-from ..features.collections import runs_members
+from ..features.collections.members import runs_members
 from ..features.tool_flags import Flags
 from ..features.tools import Tool
 from ..release import possible_tools, shared_tool_name

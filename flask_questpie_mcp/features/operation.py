@@ -8,6 +8,7 @@ from typing import Any
 
 from ..auth.rules import Access
 from ..context import Context
+from ..errors import ToolError
 from ..policy import WorkloadPolicy
 from ..settings import Settings
 from .budgets import check_output_bytes
@@ -19,6 +20,17 @@ Result = dict[str, Any]
 
 def _unchanged(arguments: Arguments, ctx: Context | None = None) -> Arguments:
     return arguments
+
+
+class MemberDenied(ToolError):
+    """A tool that a shared or batch tool would run is missing or hidden.
+
+    ``scopes`` is set if only they deny it.
+    """
+
+    def __init__(self, error: ToolError, scopes: tuple[str, ...]) -> None:
+        super().__init__(error.message, error.code)
+        self.scopes = scopes
 
 
 @dataclass(frozen=True, kw_only=True)

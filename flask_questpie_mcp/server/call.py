@@ -11,9 +11,9 @@ from flask import Request
 from ..concurrency import Deadline, Event, Release, Signal
 from ..context import Answer, Context, Identity, Principal, Transport
 from ..errors import ConfigurationError, logger, new_correlation_id
-from ..features.collections import Phase
 from ..features.operation import Result
 from ..features.tools import Tool
+from ..policy import Phase
 from ..protocol.messages import Message, encode, is_id, notification, response
 from ..protocol.notifications import LOG_LEVELS, Subscription, progress_notification
 from ..protocol.replies import InputRequired, Reply, error_reply

@@ -7,8 +7,8 @@ from functools import partial
 
 from flask import has_request_context, request
 
-from ..catalog import Declarations
 from ..context import CONTEXT_KEY, peer_of
+from ..declared import Declarations
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..features.tool_flags import flag_fields
 from ..release import SHARED_TOOLS, possible_tools

@@ -18,7 +18,7 @@ from ..compat import current_request
 from ..context import Context, Identity
 from ..data.db.statement_guard import StatementGuard
 from ..errors import ToolError, failure, logger
-from ..features.collections import MemberDenied
+from ..features.operation import MemberDenied
 from ..protocol.replies import Reply, error_reply
 from ..protocol.rpc_errors import INTERNAL_ERROR, RPCError
 from ..subrequest import Environ, Subrequest

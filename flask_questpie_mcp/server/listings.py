@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import msgspec
 
 from ..auth.rules import Access
-from ..catalog import Catalog
 from ..context import Context
 from ..errors import ToolError
 from ..features.budgets import check_output_bytes
@@ -26,6 +25,9 @@ from ..features.tools import Tool
 from ..policy import Scopes
 from ..protocol.messages import encode
 from ..settings import Settings
+
+if TYPE_CHECKING:
+    from ..catalog import Catalog
 
 _ANYONE = Access(True, Scopes())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..features.budgets import check_output_bytes
-from ..features.collections import MemberDenied
+from ..features.operation import MemberDenied
 from ..protocol.messages import encode
 from ..protocol.notifications import check_log_level
 from ..protocol.replies import InputRequired, Reply

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from ..catalog import Catalog
 from ..context import Context
 from ..features.operation import Operation
 from ..protocol.replies import Reply
@@ -13,6 +13,9 @@ from .call import Call
 from .failures import Denied, error_code, scope_challenge, unknown
 from .listings import provided_prompts
 from .pipeline import run_function, run_operation
+
+if TYPE_CHECKING:
+    from ..catalog import Catalog
 
 
 def get_prompt(call: Call) -> Reply:

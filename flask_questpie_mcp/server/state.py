@@ -13,12 +13,12 @@ from flask import Flask
 
 from ..auth.callers import Callers
 from ..auth.tokens import TokenVerifier
-from ..catalog import Catalog, Declarations
 from ..concurrency import Permits, PerProcess, is_patched
 from ..context import Context
 from ..data.db.commit_callbacks import after_call
 from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
 from ..data.db.sessions import Database
+from ..declared import Declarations
 from ..errors import ConfigurationError, logger
 from ..features.operation import Operation
 from ..features.tool_flags import ToolFlags
@@ -36,6 +36,8 @@ from .signing import Signer
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
+
+    from ..catalog import Catalog
 
 #: The key of the state in ``app.extensions``.
 EXTENSION_KEY = "questpie_mcp"
@@ -121,6 +123,9 @@ class State:
         after_call(self.database, function)
 
     def _resolve(self) -> Runtime:
+        # This is half of the package, and a process that serves no agent needs none.
+        from ..catalog import Catalog
+
         app, settings = self.app, self.settings
         extensions = {id: build(self) for id, build in self.declared.extensions.items()}
         declared, tool_handlers = self.declared, {}

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from ..catalog import Declarations, add_unique
 from ..context import Context
+from ..declared import Declarations, add_unique
 from ..errors import ConfigurationError
 from ..features.custom_tools import check_handler
 from ..features.tools import Tool

@@ -101,11 +101,9 @@ def test_timeout(blog):
     assert stored(blog) == before
 
 
+@pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
 def test_deadlock(blog):
     """Of two batches that lock rows in opposite orders, one is stored whole."""
-    if blog.kind == "sqlite":
-        pytest.skip("SQLite has one writer at a time.")
-
     both_locked = threading.Barrier(2)
 
     def meet(row, operation, ctx):

@@ -464,10 +464,9 @@ def test_types(site):
     )
 
 
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_postgresql_types(site):
     """Arrays, and a type that no collection could expose."""
-    if site.kind != "postgresql":
-        pytest.skip("Only PostgreSQL has these types.")
 
     class Own(DeclarativeBase):
         pass

@@ -103,10 +103,8 @@ def test_only_text_fields_can_be_declared(lite, name, expected):
         ctx.collections.customers.count()
 
 
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_the_manuals_index_is_used(site):
-    if site.kind != "postgresql":
-        pytest.skip("Only PostgreSQL can index a search.")
-
     manual = (Path(__file__).parents[2] / "docs/queries.md").read_text("utf-8")
     wire = serve_shop(open_shop(site, orders=5), {"customers": {"search": ["last"]}})
     wire.tools()

@@ -312,10 +312,9 @@ def test_arrays(site):
     assert "arrayOverlaps" in str(wire.tools()["rows_list"])
 
 
+@pytest.mark.parametrize("database_url", ["mariadb"], indirect=True)
 def test_filters_on_a_set(site):
     """An operand is a list of members or their text."""
-    if site.kind != "mariadb":
-        pytest.skip("Only MySQL has SET.")
 
     class Own(DeclarativeBase):
         pass

@@ -13,12 +13,12 @@ from ...data.payloads import clearable
 from ...data.records import read_names
 from ...release import COLLECTION_OPERATIONS
 from ...settings import Settings
-from ..operation import Arguments, Operation
+from ..operation import Arguments, MemberDenied, Operation
 from ..results import render
 from ..tools import Tool, without_none
 from .calls import check_names
 from .definitions import about
-from .members import CallerMembers, MemberDenied, Members
+from .members import CallerMembers, Members
 from .shared_tools import READS
 
 _DEFINITION = {

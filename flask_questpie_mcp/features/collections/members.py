@@ -9,27 +9,18 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Protocol, cast
+from typing import Any, Protocol, cast
 
 from ...auth.rules import Access
 from ...context import Context, peer_of
 from ...data.input_errors import invalid, unknown
 from ...data.visibility import View
 from ...errors import ToolError
-from ...policy import Scopes, WorkloadPolicy
+from ...policy import Phase, Scopes, WorkloadPolicy
+from ..operation import MemberDenied
 from ..tool_flags import Flags, ToolFlags
 from ..tools import Tool
 from .released import Released, Releases
-
-Phase = Literal["discovery", "call"]
-
-
-class MemberDenied(ToolError):
-    """A member is missing or hidden. ``scopes`` is set if only they deny it."""
-
-    def __init__(self, error: ToolError, scopes: tuple[str, ...]) -> None:
-        super().__init__(error.message, error.code)
-        self.scopes = scopes
 
 
 def runs_members(tool: Tool) -> bool:

@@ -17,10 +17,10 @@ from ...errors import STATUS_CODES, ToolError, failure
 from ...protocol.rpc_errors import RPCError
 from ...release import COLLECTION_OPERATIONS
 from ...schema.arguments import decode_text
-from ..operation import Arguments
+from ..operation import Arguments, MemberDenied
 from ..tools import Tool
 from .calls import check_names, normalize
-from .members import CallerMembers, MemberDenied
+from .members import CallerMembers
 
 WRITES = tuple(n for n, each in COLLECTION_OPERATIONS.items() if not each.read_only)
 LINKS = ("link", "unlink")

@@ -14,9 +14,8 @@ from typing import Any, Literal
 from ...concurrency import Signal
 from ...context import Principal
 from ...errors import ConfigurationError, logger
+from ...policy import Phase
 from ...server.call import Call
-
-Phase = Literal["discovery", "call"]
 
 
 @dataclass(frozen=True)

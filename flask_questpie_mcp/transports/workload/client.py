@@ -12,6 +12,7 @@ from ...context import Context, Identity, Principal
 from ...errors import ToolError, logger
 from ...features.tool_flags import Flags
 from ...features.tools import Tool
+from ...policy import Phase
 from ...protocol.replies import Reply
 from ...server.call import Call, Outcome
 from ...server.failures import unknown
@@ -20,7 +21,7 @@ from ...server.pipeline import acquire_caller_permit, check_access, check_rate_l
 from ...server.state import State
 from ...subrequest import SkipHooks
 from ..inprocess import InProcessClient
-from .authorization import Authorization, Phase, ToolFacts, Workload
+from .authorization import Authorization, ToolFacts, Workload
 
 
 class WorkloadClient(InProcessClient):

@@ -245,7 +245,7 @@ def test_marker_reaches_no_error_or_diagnostic():
     def crash(args, ctx):
         raise RuntimeError(MARKER, ctx.principal.claims)
 
-    token = Principal(MARKER, client_id=MARKER, claims={"token": MARKER})
+    token = Principal("job", client_id="runner", claims={"token": MARKER})
     port = jobs.port(bind=lambda grant, tool: token)
     results = [
         port.call_custom_tool("crash"),
@@ -262,3 +262,5 @@ def test_marker_reaches_no_error_or_diagnostic():
         "access_denied",
     ]
     assert_silent(jobs, results, jobs.audited, jobs.workload())
+    first = jobs.diagnostics[0]
+    assert (first.principal_id, first.client_id) == ("job", "runner")

@@ -1,0 +1,50 @@
+"""What code has declared, before config has released any of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from .auth.callers import Loaders
+from .context import Context
+from .data.declarations import Declaration
+from .errors import ConfigurationError
+from .features.prompts import Prompt, Provider
+from .features.resources import Resource
+from .features.routes.declarations import RouteDeclaration
+from .features.tools import Tool
+
+T = TypeVar("T")
+
+
+@dataclass
+class Declarations:
+    """All that code has declared on one extension. Its apps share this."""
+
+    tools: dict[str, Tool] = field(default_factory=dict)
+    collections: dict[str, Declaration] = field(default_factory=dict)
+    globals: dict[str, Declaration] = field(default_factory=dict)
+    routes: list[RouteDeclaration] = field(default_factory=list)
+    resources: dict[str, Resource] = field(default_factory=dict)
+    prompts: dict[str, Prompt] = field(default_factory=dict)
+    providers: dict[str, Provider] = field(default_factory=dict)
+    loaders: Loaders = field(default_factory=Loaders)
+    before_route: list[Callable[[Context], object]] = field(default_factory=list)
+    sinks: list[Callable[[Any], object]] = field(default_factory=list)
+    #: By its id, what builds a ``ProtocolExtension`` from an app's state.
+    extensions: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
+    task_runner: Callable[[str], object] | None = None
+    needs_tables: bool = False
+    #: What tool handles changed before there was an app. Every app starts from it.
+    initial_flags: dict[str, str] = field(default_factory=dict)
+    in_use: bool = False
+
+
+def add_unique(known: dict[str, T], name: str, thing: T, kind: str) -> None:
+    if name in known:
+        raise ConfigurationError(
+            f"There are two {kind} named {name!r}. Give one of them another name."
+        )
+
+    known[name] = thing
