@@ -115,6 +115,8 @@ class Identity:
     user: Any = _NOT_LOADED
     system: bool = False
     pinned: bool = True
+    #: Whether ``Callers.is_revoked`` knows the caller's kind of token.
+    revocable: bool = False
 
 
 class Services(Protocol):

@@ -68,7 +68,9 @@ class Callers:
         for verifier in self._verifiers if token else ():
             if (principal := verifier.verify(token)) is not None:
                 load = self._load_user if verifier.local_ids else self._loaders.user
-                return _identify(principal, load, by_token=True)
+                identity = _identify(principal, load, by_token=True)
+                identity.revocable = verifier.is_revoked is not None
+                return identity
 
         raise Unauthenticated(bad_token=True)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..context import Context
+from ..context import Context, identity_of
 from ..data.db.transaction import unguarded
 from ..errors import ToolError, logger
 from ..protocol.messages import encode
@@ -164,10 +164,7 @@ def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
     state = call.state
 
     if (runner := state.declared.task_runner) is None:
-        # Only the app's loader knows whether it has revoked a token, and only by seeing
-        # it again. So the token stays with the job, in memory.
-        checks_again = state.declared.loaders.token and task.owner_key
-        token = bearer_token(call) if checks_again else None
+        token = _token_to_verify(call) if task.owner_key else None
         job = partial(_run_embedded, task_state, task.id, token)
         # The other permits stay free for polls and ordinary calls.
         half = call.runtime.concurrency.process // 2
@@ -184,6 +181,17 @@ def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
         raise ToolError(
             "The task could not be queued. Try again shortly.", "busy"
         ) from error
+
+
+def _token_to_verify(call: Call) -> str | None:
+    """Return a token that only the app's loader can find revoked, by seeing it again.
+
+    It stays with the waiting job, in memory.
+    """
+    if call.state.declared.loaders.token and not identity_of(call.context).revocable:
+        return bearer_token(call)
+
+    return None
 
 
 def _run_embedded(task_state: TaskState, task_id: str, token: str | None) -> None:

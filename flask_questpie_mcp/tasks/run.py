@@ -11,6 +11,7 @@ import msgspec
 from ..concurrency import Event, Release
 from ..errors import ToolError, logger
 from ..protocol.replies import Reply
+from ..server.failures import Denied
 from ..server.supervisor import drain, supervise
 from ..tables.definitions import digest, now
 from ..workers import spawn
@@ -173,7 +174,9 @@ def _ending(call: TaskCall, reply: Reply) -> tuple[str, Any]:
     if call.succeeded:
         return rows.COMPLETED, {"result": call.result}
 
-    if reply.code == "cancelled":
+    if call.revoked:
+        reply = call.fail(Denied())
+    elif reply.code == "cancelled":
         return rows.CANCELLED, None
 
     body = msgspec.json.decode(reply.body)
@@ -181,6 +184,7 @@ def _ending(call: TaskCall, reply: Reply) -> tuple[str, Any]:
     if "error" in body:
         return rows.FAILED, {"error": body["error"]}
 
-    is_own = call.admitted and reply.code not in ("internal", "timeout")
+    is_own = call.admitted and not call.revoked
+    is_own = is_own and reply.code not in ("internal", "timeout")
     status = rows.COMPLETED if is_own else rows.FAILED
     return status, {"result": plain_result(body["result"])}

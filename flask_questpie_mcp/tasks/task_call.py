@@ -13,6 +13,7 @@ from flask import request, session
 from werkzeug.local import LocalProxy
 
 from ..auth import login
+from ..auth.callers import Unauthenticated
 from ..compat import set_login_user
 from ..concurrency import Deadline
 from ..context import Identity
@@ -85,6 +86,9 @@ class TaskClient(Client):
         if self.principal is None:
             return callers.nobody(system=self.saved.system)
 
+        if callers.is_revoked(self.principal):
+            raise Unauthenticated
+
         if self._token is not None:
             return callers.from_token(self._token)
 
@@ -111,6 +115,7 @@ class TaskCall(Call):
     needed: InputRequired | None = None
     #: Whether the app's hooks and the tool's rule have let the call through.
     admitted = False
+    revoked = False
 
     def __init__(self, client: TaskClient, task: Task, timeout_ms: int) -> None:
         saved = client.saved
@@ -145,7 +150,10 @@ class TaskCall(Call):
             self.heartbeat.progress = "".join(printable)
 
     def _check(self, owns_task: bool) -> None:
-        if self.result is None and not owns_task:
+        if self.result is None and owns_task:
+            self.revoked = self.runtime.callers.is_revoked(self.client.principal)
+
+        if self.result is None and (self.revoked or not owns_task):
             self.signal.cancel()
 
 
