@@ -14,6 +14,7 @@ from examples.blog.models import db
 from examples.blog.seed import seed
 from tests.support.official import run
 from tests.support.wire import Wire
+from tests.tasks.app import poll
 
 
 @pytest.fixture
@@ -70,6 +71,15 @@ def test_blog_refuses_strangers(blog, token):
     stranger = Wire(blog, token)
     assert "error" in stranger.send("tools/list")
     assert stranger.response.status_code == 401
+
+
+def test_blog_counts_words_in_a_task(blog):
+    """The task reads only the posts that its caller can."""
+    bob = Wire(blog, seed(blog)["bob"])
+    task = {"taskId": bob.value("common_words")["taskId"]}
+    result = poll(lambda: "words" in (got := bob.value("mcp_task_get", task)) and got)
+    assert result["posts"] == bob.value("posts_count")["count"]
+    assert result["words"]["moths"] == 1
 
 
 def test_blog_is_still_a_site(blog):

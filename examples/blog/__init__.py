@@ -27,6 +27,8 @@ def create_app(data=None):
         MCP_NAME="blog",
         # Where sign-in sends a visitor. 'tour.py' turns it on, once it knows the URL.
         MCP_LOGIN_VIEW="blog.log_in",
+        # So that hosts without the Tasks extension can follow 'common_words'.
+        MCP_TASK_TOOLS=True,
         # The release. What is left out, such as deleting unasked, doesn't exist.
         MCP_COLLECTIONS={
             "posts": ["list", "count", "get", "create", "update"],

@@ -1,5 +1,8 @@
 """What agents may do on the blog. The app's config says how much of it is released."""
 
+import re
+from collections import Counter
+
 from marshmallow import fields
 from sqlalchemy import select
 
@@ -68,6 +71,34 @@ def delete_post(args, ctx):
         raise ToolError("The user chose to keep the post.")
 
     return ctx.collections.posts.delete(post["id"])
+
+
+@mcp.tool(
+    access=authenticated,
+    scopes="collections:posts:read",
+    read_only=True,
+    task=True,
+    timeout_ms=3_600_000,
+)
+def common_words(args, ctx):
+    """Read every post that you can see, and find the ten commonest words."""
+    posts, words, done, cursor = ctx.collections.posts, Counter(), 0, None
+    total = posts.count()["count"]
+
+    while True:
+        page = posts.list(columns=["title", "body"], cursor=cursor)
+
+        for post in page["docs"]:
+            text = f"{post['title']} {post['body']}"
+            words.update(re.findall(r"\w{4,}", text.lower()))
+
+        done += len(page["docs"])
+        ctx.progress(done, total, "Reading posts")
+
+        if not (cursor := page.get("nextCursor")):
+            break
+
+    return {"posts": done, "words": dict(words.most_common(10))}
 
 
 def list_formats(ctx):
