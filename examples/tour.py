@@ -53,6 +53,7 @@ async def visit(url, name, token, their_post, their_draft):
             tools = (await client.list_tools()).tools
             print(f"\n{name} has the tools {', '.join(tool.name for tool in tools)}")
             await show(client, "posts_list", columns=["title", "status"])
+            await show(client, "posts_aggregate", group_by=["author.name"])
             post = await show(client, "posts_create", data={"title": f"By {name}"})
             await show(client, "posts_get", id=their_draft)
             await show(client, "posts_update", id=their_post, data={"title": "Mine"})

@@ -82,6 +82,17 @@ def test_blog_counts_words_in_a_task(blog):
     assert result["words"]["moths"] == 1
 
 
+def test_blog_has_a_chart(blog):
+    """Posts by author come with a view, and count only what the caller can read."""
+    bob = Wire(blog, seed(blog)["bob"])
+    uri = bob.tools()["posts_aggregate"]["_meta"]["ui"]["resourceUri"]
+    assert bob.result("resources/read", {"uri": uri})["contents"]
+    assert bob.value("posts_aggregate", {"group_by": ["author.name"]})["groups"] == [
+        {"author.name": "ann", "count()": 1},
+        {"author.name": "bob", "count()": 2},
+    ]
+
+
 def test_blog_is_still_a_site(blog):
     """The ordinary views show published posts, and keep their own login."""
     bearer = {"Authorization": f"Bearer {seed(blog)['bob']}"}

@@ -29,9 +29,11 @@ def create_app(data=None):
         MCP_LOGIN_VIEW="blog.log_in",
         # So that hosts without the Tasks extension can follow 'common_words'.
         MCP_TASK_TOOLS=True,
+        # In a host with MCP Apps, "posts by author" is a chart, and a list a table.
+        MCP_VIEWS=True,
         # The release. What is left out, such as deleting unasked, doesn't exist.
         MCP_COLLECTIONS={
-            "posts": ["list", "count", "get", "create", "update"],
+            "posts": ["list", "count", "aggregate", "get", "create", "update"],
             "users": ["list", "get"],
         },
         MCP_GLOBALS={"site": ["get", "update"]},

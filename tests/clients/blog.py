@@ -18,7 +18,7 @@ USER_IDS = {"ann": 1, "bob": 2}
 TOOLS = {
     *("posts_list", "posts_count", "posts_get", "posts_create", "posts_update"),
     *("users_list", "users_get", "site_get", "yearly_report", "delete_post"),
-    *("common_words", "mcp_task_get", "mcp_task_cancel"),
+    *("posts_aggregate", "common_words", "mcp_task_get", "mcp_task_cancel"),
 }
 
 
