@@ -1,6 +1,6 @@
 """A background job that calls tools through the workload port.
 
-The job has no cookie and no token. It has a ticket, and the app decides afresh on every
+The job has no cookie and no token. It has a ticket, and the app decides again on every
 call what that ticket allows. Sending goes through a handoff, which lends the handler
 the mail account of the job's owner for the length of one call.
 """

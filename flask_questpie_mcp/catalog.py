@@ -1,4 +1,4 @@
-"""Code declares, config releases, and the two resolve into one catalog for each app."""
+"""Build one app's catalog from its declarations and its config."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from .tables.storage import Tables
 
 @dataclass(frozen=True, kw_only=True)
 class Catalog:
-    """All that one app offers, to anyone. Who sees what is decided on each request."""
+    """Everything that one app offers. Access is checked later, on each request."""
 
     tools: Mapping[str, Tool]
     #: The single tools that only shared tools run, under ``MCP_SHARED_TOOLS``.
@@ -108,7 +108,7 @@ class Catalog:
         return catalog
 
     def scopes(self) -> dict[str, list[str]]:
-        """Every scope that opens something here, wider ones too, with what it opens."""
+        """Map each scope, including the wider ones, to the operations that need it."""
         uses: dict[str, list[str]] = {}
 
         for name, access in self._accesses():

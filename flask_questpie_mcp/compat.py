@@ -258,7 +258,7 @@ def query_class(session: Session) -> Any:
 
 
 def has_compile_listeners(query_class: Any) -> bool:
-    """Whether queries of this class have ``before_compile`` listeners."""
+    """Return whether queries of this class have ``before_compile`` listeners."""
     return bool(query_class.dispatch._for_class(query_class).before_compile)
 
 
@@ -317,7 +317,7 @@ def form_prefix(form: Any) -> str:
 
 
 def list_separator(field: Any) -> str:
-    """Return what stands between a ``FieldList``'s name and an entry's index."""
+    """Return the separator between a ``FieldList``'s name and an entry's index."""
     return str(field._separator)
 
 

@@ -19,7 +19,7 @@ from .errors import ToolError, failure
 
 T = TypeVar("T")
 
-#: Returns a permit. It never raises, and calling it again does nothing.
+#: Releases a permit. It never raises, and calling it again does nothing.
 Release = Callable[[], None]
 
 
@@ -188,7 +188,7 @@ class _GreenletSleeper:
 
 
 class Signal:
-    """Tells work that it should stop. Any thread or greenlet may use it."""
+    """A cancellation signal with an optional deadline. Thread and greenlet safe."""
 
     __slots__ = ("_expires", "_lock", "_reason", "_watchers")
 

@@ -1,4 +1,4 @@
-"""What a rule or a handler knows about the call that it serves."""
+"""The ``Context`` that rules and handlers receive, and the caller's identity."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ _NOT_LOADED: Any = object()
 
 @dataclass(frozen=True, init=False)
 class Principal:
-    """Who a call acts for.
+    """The authenticated caller.
 
-    :param id: Identifies the user. Limits are counted by it.
-    :param scopes: The scopes that a token holds, or ``False`` for a caller whom scopes
-        don't gate. Left out, it means ``False``; a ``token_loader`` must state it.
+    :param id: Identifies the user. Rate and concurrency limits are counted by it.
+    :param scopes: The token's scopes, or ``False`` (the default) if scopes don't limit
+        this caller. A ``token_loader`` must pass it explicitly.
     :param client_id: The OAuth client that holds the token.
-    :param claims: Anything else that rules may want to know.
+    :param claims: Any other data that rules need.
     """
 
     id: str
@@ -89,13 +89,13 @@ def _read_scopes(scopes: object) -> frozenset[str]:
 
 
 def states_scopes(principal: Principal) -> bool:
-    """Whether ``scopes`` was given, as opposed to left out."""
+    """Return whether ``scopes`` was passed explicitly."""
     return principal._states_scopes
 
 
 @dataclass(frozen=True)
 class Answer:
-    """The reply to ``ctx.ask``. ``data`` is ``None`` unless the user accepted."""
+    """The result of ``ctx.ask``. ``data`` is ``None`` unless the user accepted."""
 
     action: Literal["accept", "decline", "cancel"]
     data: Any = None
@@ -103,11 +103,11 @@ class Answer:
 
 @dataclass(slots=True)
 class Identity:
-    """A caller, as a transport established it.
+    """A caller, as identified by a transport.
 
-    ``load_user`` gives the app's user for the current request, and is ``None`` when
-    the app has no way to. ``user`` is what it gave. ``system`` is maintenance mode.
-    ``pinned`` is false where the app's own login already knows the caller.
+    ``load_user`` returns the app's user for the current request, and is ``None`` if the
+    app has no user loader. ``user`` caches its result. ``system`` is maintenance mode.
+    ``pinned`` is false if the app's own login already knows the caller.
     """
 
     principal: Principal | None
@@ -120,7 +120,7 @@ class Identity:
 
 
 class Services(Protocol):
-    """The app's database, as higher layers provide it."""
+    """Access to the app's database, implemented by a higher layer."""
 
     def session(self) -> Session: ...
     def collections(self, ctx: Context) -> Any: ...
@@ -129,7 +129,7 @@ class Services(Protocol):
 
 
 class Peer(Protocol):
-    """The call and the client at its other end, as higher layers provide them."""
+    """The current call and its client, implemented by a higher layer."""
 
     @property
     def transport(self) -> Transport: ...
@@ -164,12 +164,12 @@ class Context:
 
     @property
     def principal(self) -> Principal | None:
-        """Who the call acts for; ``None`` for anonymous and maintenance callers."""
+        """The authenticated caller, or ``None`` if anonymous or in maintenance mode."""
         return self._identity.principal
 
     @property
     def user(self) -> Any:
-        """The app's user for the principal; ``None`` if there is no principal."""
+        """The app's user object, or ``None`` if there is no principal."""
         identity = self._identity
 
         if identity.user is _NOT_LOADED:
@@ -190,6 +190,7 @@ class Context:
 
     @property
     def transport(self) -> Transport:
+        """How the call arrived: ``"http"``, ``"stdio"`` or ``"workload"``."""
         return self._peer.transport
 
     @property
@@ -199,12 +200,12 @@ class Context:
 
     @property
     def correlation_id(self) -> str:
-        """Ties together this call's error, log records and diagnostic."""
+        """The id shared by this call's error, log records and diagnostic."""
         return self._peer.correlation_id
 
     @property
     def client_capabilities(self) -> Mapping[str, Any]:
-        """What the client declared, as on the wire."""
+        """The capabilities that the client declared, with the protocol's key names."""
         return self._peer.client_capabilities
 
     @property
@@ -219,16 +220,16 @@ class Context:
 
     @property
     def collections(self) -> Any:
-        """The declared collections, by attribute or by name, under their rules."""
+        """The declared collections, by attribute or by name. Their rules apply."""
         return self._services.collections(self)
 
     @property
     def globals(self) -> Any:
-        """The declared globals, by attribute or by name, under their rules."""
+        """The declared globals, by attribute or by name. Their rules apply."""
         return self._services.globals(self)
 
     def after_commit(self, function: Callable[[], object]) -> None:
-        """Run ``function()`` once the call has been stored, and never if it was not."""
+        """Run ``function()`` after the call commits. It is skipped on a rollback."""
         if not callable(function):
             raise TypeError("'ctx.after_commit' takes a function with no parameters.")
 
@@ -247,8 +248,8 @@ class Context:
     def ask(self, key: str, message: str, schema: Any) -> Answer:
         """Ask the user to fill in a form.
 
-        Without the answer the call rolls back here, and the handler runs again from
-        the top once the client has it.
+        If there is no answer yet, the call is rolled back. The handler runs again from
+        the beginning once the user has answered.
         """
         return self._peer.ask(key, message, schema)
 
@@ -262,7 +263,7 @@ def identity_of(ctx: Context) -> Identity:
 
 
 def notes_of(ctx: Context) -> dict[object, Any]:
-    """What one step of a request leaves for a later step of the same request."""
+    """Return a dict for passing values between the steps of one request."""
     return ctx._notes
 
 
@@ -271,7 +272,7 @@ def peer_of(ctx: Context) -> Peer:
 
 
 def for_inner_request(ctx: Context) -> Context:
-    """The same caller and call, for a request that has a database session of its own.
+    """Copy the context for a nested request, which has its own database session.
 
     The user is loaded again there, since the outer one belongs to the outer session.
     """

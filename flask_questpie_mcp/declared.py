@@ -1,4 +1,4 @@
-"""What code has declared, before config has released any of it."""
+"""The declarations made on an extension, before config is applied."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 @dataclass
 class Declarations:
-    """All that code has declared on one extension. Its apps share this."""
+    """Everything declared on one extension, shared by all of its apps."""
 
     tools: dict[str, Tool] = field(default_factory=dict)
     collections: dict[str, Declaration] = field(default_factory=dict)
@@ -32,11 +32,11 @@ class Declarations:
     loaders: Loaders = field(default_factory=Loaders)
     before_route: list[Callable[[Context], object]] = field(default_factory=list)
     sinks: list[Callable[[Any], object]] = field(default_factory=list)
-    #: By its id, what builds a ``ProtocolExtension`` from an app's state.
+    #: By extension id, a function that builds a ``ProtocolExtension`` for an app.
     extensions: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
     task_runner: Callable[[str], object] | None = None
     needs_tables: bool = False
-    #: What tool handles changed before there was an app. Every app starts from it.
+    #: Changes made through tool handles before there was an app. Applied to every app.
     initial_flags: dict[str, str] = field(default_factory=dict)
     in_use: bool = False
 

@@ -1,4 +1,4 @@
-"""The extension's methods for declaring things. They need no app."""
+"""The extension's decorators and declaration methods. They need no app."""
 
 from __future__ import annotations
 
@@ -43,10 +43,10 @@ class Declarer:
         before_task: Callable[[Any, Context], object] | None = None,
         **options: Unpack[ToolOptions],
     ) -> Callable[[F], F]:
-        """Release ``handler(args, ctx)``, or a function with type hints, as a tool.
+        """Register ``handler(args, ctx)``, or a function with type hints, as a tool.
 
-        :param access: Who may use it: ``True``, ``False`` or a function of ``ctx``.
-        :param scopes: What a token must hold: a scope, a list, or ``False`` for none.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes: one, a list, or ``False`` for none.
         :param task: Whether it may run in the background, or ``"required"`` if it must.
         :param before_task: Called with ``(args, ctx)`` in the request, before a task is
             stored. It can refuse the call, or ask the user first.
@@ -87,7 +87,7 @@ class Declarer:
         access: Any = _REQUIRED,
         **options: Unpack[CollectionOptions],
     ) -> None:
-        """Declare a model's rows, for ``MCP_COLLECTIONS`` to release.
+        """Declare a model as a collection. ``MCP_COLLECTIONS`` releases its tools.
 
         :param access: One rule, or one each for ``read``, ``create``, ``update`` and
             ``delete``. Here a rule may also return a filter or a SQL condition.
@@ -105,7 +105,7 @@ class Declarer:
         access: Any = _REQUIRED,
         **options: Unpack[CollectionOptions],
     ) -> None:
-        """Like :meth:`collection` for a table of one row, and ``MCP_GLOBALS``."""
+        """Like :meth:`collection`, for a one-row table. ``MCP_GLOBALS`` releases it."""
         _require("global_", access=access)
         check_keys(options, CollectionOptions.__annotations__, "'mcp.global_'")
         declared = declare("globals", _text(name), model, access=access, **options)
@@ -119,7 +119,7 @@ class Declarer:
         scopes: ScopeSpec | None = None,
         **options: Unpack[RouteOptions],
     ) -> Callable[[F], F]:
-        """Declare a view or a ``MethodView`` method, for ``MCP_ROUTES`` to release."""
+        """Declare a view or ``MethodView`` method as a tool, for ``MCP_ROUTES``."""
         _require("expose", access=access)
 
         def decorator(view: F) -> F:
@@ -155,7 +155,7 @@ class Declarer:
         meta: Mapping[str, Any] | None = None,
         complete: Completers | None = None,
     ) -> Callable[[F], F]:
-        """Release ``handler(args, ctx)`` as a resource, or a URI template of them."""
+        """Register ``handler(args, ctx)`` as a resource. ``uri`` may be a template."""
         _require("resource", access=access, scopes=scopes)
 
         def decorator(handler: F) -> F:
@@ -184,7 +184,7 @@ class Declarer:
         arguments: Any = None,
         complete: Completers | None = None,
     ) -> Callable[[F], F]:
-        """Release ``handler(args, ctx)`` as a prompt. ``arguments`` is a schema."""
+        """Register ``handler(args, ctx)`` as a prompt. ``arguments`` is a schema."""
         _require("prompt", access=access, scopes=scopes)
 
         def decorator(handler: F) -> F:
@@ -211,7 +211,7 @@ class Declarer:
         list: Callable[[Context], Iterable[Mapping[str, Any]]],
         get: Callable[[str, dict[str, Any], Context], Any],
     ) -> None:
-        """Release prompts that ``list`` and ``get`` look up on every request."""
+        """Register dynamic prompts, which ``list`` and ``get`` find on each request."""
         _require("prompts", access=access, scopes=scopes)
         provider = Provider(name, declared_access(access, scopes, name), list, get)
         add_unique(self._open().providers, name, provider, "prompt providers")
@@ -227,7 +227,7 @@ class Declarer:
     def principal_loader(
         self, function: Callable[[], Principal | None]
     ) -> Callable[[], Principal | None]:
-        """Register a function that finds a request's principal, after its hooks."""
+        """Register a function that returns the principal, after the app's hooks."""
         check_handler(function, "principal_loader")
         self._open().loaders.principal = function
         return function
@@ -252,7 +252,7 @@ class Declarer:
         return sink
 
     def task_runner(self, function: F) -> F:
-        """Register ``function(task_id)``, which has a worker call ``run_task``."""
+        """Register ``function(task_id)``, which queues a call to :meth:`run_task`."""
         check_handler(function, "task_runner", "task_id")
         self._declared.task_runner = function
         return function

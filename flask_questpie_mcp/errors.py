@@ -42,7 +42,7 @@ DEFAULT_TEXTS = {
     "internal": "Internal error.",
 }
 
-#: The code that an HTTP status stands for, in ``abort()`` or a view's reply.
+#: The error code for each HTTP status, from ``abort()`` or a view's response.
 STATUS_CODES = {
     400: "invalid_input",
     401: "access_denied",
@@ -56,11 +56,11 @@ STATUS_CODES = {
 
 
 class ConfigurationError(RuntimeError):
-    """A declaration or a config key is wrong. The message names the fix."""
+    """A declaration or a config key is invalid. The message says how to fix it."""
 
 
 class ToolError(Exception):
-    """A failure that the caller is meant to read.
+    """An expected error. Its message is sent to the caller.
 
     :param message: Text for the model. It is sent as written.
     :param code: One of the public error codes.
@@ -112,7 +112,7 @@ def _letters(name: str) -> str:
 
 
 def public_error_code(value: object) -> str | None:
-    """Read the public error code from a result or an exception.
+    """Return the public error code of a result or an exception.
 
     Takes this package's exceptions, the official client's, ``mcp_types`` results and
     errors, and the same as plain dicts. Returns ``None`` if there is no code.

@@ -28,9 +28,9 @@ if TYPE_CHECKING:
 
 
 class QuestpieMCP(Declarer):
-    """Makes a Flask app a Model Context Protocol server.
+    """Make a Flask app a Model Context Protocol server.
 
-    :param app: The app. Leave it out to call :meth:`init_app` later, for any number.
+    :param app: The app. Omit it to call :meth:`init_app` later, on any number of apps.
     :param db_session: A ``scoped_session`` or a ``sessionmaker``. The default is the
         app's Flask-SQLAlchemy or Flask-SQLAlchemy-Lite session, if it has one.
     """
@@ -44,7 +44,7 @@ class QuestpieMCP(Declarer):
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
-        """Read the app's config, and give it the endpoint and ``flask mcp``."""
+        """Read the app's config, and register the endpoint and ``flask mcp``."""
         if EXTENSION_KEY in app.extensions:
             raise ConfigurationError(
                 f"The app {app.name!r} already has a QuestpieMCP. Use that one."
@@ -77,11 +77,11 @@ class QuestpieMCP(Declarer):
         return metadata
 
     def context(self) -> Context:
-        """The ``ctx`` of the current request, so that a view can share the rules."""
+        """Return a ``ctx`` for the current request, so a view can use the rules."""
         return view_context(self._state_of(current_app))
 
     def scopes(self, app: Flask | None = None) -> list[str]:
-        """Every OAuth scope that opens something in the app's catalog."""
+        """Return every OAuth scope that the app's catalog uses."""
         states = self._current_states() if app is None else [self._state_of(app)]
 
         if len(states) != 1:
@@ -90,30 +90,30 @@ class QuestpieMCP(Declarer):
         return list(states[0].runtime.catalog.scopes())
 
     def get_tool(self, name: str) -> ToolHandle:
-        """A handle that enables, disables, removes or rewords a tool."""
+        """Return a handle to enable, disable, remove or update a tool."""
         return ToolHandle(name, self._declared, self._current_states)
 
     def resource_updated(self, uri: str) -> None:
-        """Tell the subscribers who may read a resource that it has changed."""
+        """Notify the subscribers who may read a resource that it has changed."""
         for state in self._current_states():
             notify_subscribers(state, RESOURCES, uri.encode())
 
     def prompts_changed(self) -> None:
-        """Tell subscribers that a provider's list of prompts has changed."""
+        """Notify subscribers that the list of prompts has changed."""
         for state in self._current_states():
             notify_subscribers(state, PROMPTS, b"")
 
     def run_task(self, task_id: str) -> None:
-        """Run a queued task, in an app context. A second delivery does nothing."""
+        """Run a queued task. Needs an app context. Running it twice does nothing."""
         from .tasks.run import run_task
         from .tasks.state import task_state_of
 
         run_task(task_state_of(self._state_of(current_app)), task_id)
 
     def revoke_connections(self, user: Any) -> int:
-        """End all of a user's connections and personal tokens, and count them.
+        """Revoke a user's connections and personal tokens, and return how many.
 
-        Call it when a password is reset. Codes not yet exchanged end too.
+        Call this when a password is reset. Pending authorization codes are revoked too.
 
         :param user: The app's user, or their principal's id.
         """
@@ -128,7 +128,7 @@ class QuestpieMCP(Declarer):
         return count
 
     def test_client(self, app: Flask, principal: Principal | None = None) -> TestClient:
-        """A client for tests, which calls as ``principal``."""
+        """Return a test client that calls as ``principal``, or else anonymously."""
         if not (isinstance(app, Flask) and isinstance(principal, Principal | None)):
             raise ConfigurationError(
                 "The test client takes a Principal, after the app:"
@@ -140,13 +140,13 @@ class QuestpieMCP(Declarer):
         return TestClient(self._state_of(app), principal)
 
     def workload_port(self, app: Flask, workload: Workload) -> WorkloadPort:
-        """The custom tools that opt in to workloads, as plain method calls."""
+        """Return a port for calling the custom tools that opt in to workloads."""
         from .transports.workload.port import WorkloadPort
 
         return WorkloadPort(self._state_of(app), workload)
 
     def workload_server(self, app: Flask, workload: Workload) -> WorkloadServer:
-        """An MCP server with every tool that opts in to workloads."""
+        """Return an MCP server with every tool that opts in to workloads."""
         from .transports.workload.port import WorkloadServer
 
         return WorkloadServer(self._state_of(app), workload)
@@ -166,7 +166,7 @@ class QuestpieMCP(Declarer):
         return state
 
     def _current_states(self) -> list[State]:
-        """The current app's state; outside an app context, every app's."""
+        """Return the current app's state, or every app's outside an app context."""
         current = (
             current_app.extensions.get(EXTENSION_KEY) if has_app_context() else None
         )

@@ -156,10 +156,10 @@ def possible_tools(names: Mapping[str, Iterable[str]]) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Entry:
-    """What is released of one collection, global or route.
+    """The released operations and fields of one collection, global or route.
 
-    ``operations`` has only real operations that are not ruled out by ``False``.
-    ``scopes`` and ``workload`` have the operations for which one was stated.
+    ``operations`` omits unknown operations and those set to ``False``. ``scopes`` and
+    ``workload`` have only the operations for which the config sets one.
     """
 
     operations: Mapping[str, Rule]

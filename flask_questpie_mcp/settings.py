@@ -37,7 +37,7 @@ BUDGETS = {
     "task_keep_ms": (86_400_000, 2_592_000_000),
 }
 
-#: The most that one message may take, on any transport.
+#: The maximum size of one message, on any transport.
 MAX_MESSAGE_BYTES = 2 << 20
 
 SET_IT_SOONER = (
@@ -163,21 +163,21 @@ class Settings:
 
     @cached_property
     def path_prefix(self) -> str:
-        """The path that the app is served under, going by ``MCP_PUBLIC_URL``."""
+        """The path that the app is served under, according to ``MCP_PUBLIC_URL``."""
         path = urlsplit(self.public_url or "").path.rstrip("/")
         own = self.url_path.rstrip("/")
         return path.removesuffix(own) if path.endswith(own) else ""
 
     @cached_property
     def issuer(self) -> str | None:
-        """Where clients sign in: at the app's own root URL, another's, or nowhere."""
+        """The authorization server's URL: the app's own, an external one, or none."""
         if self.sign_in and self.public_url:
             return origin_of(self.public_url) + self.path_prefix
 
         return self.oauth_issuer
 
     def late_changes(self, config: Mapping[str, Any], app_name: str) -> list[str]:
-        """A sentence for each key that has been set since these were read."""
+        """Return a message for each key that has changed since these were read."""
         try:
             now = Settings.from_config(config, app_name)._by_key()
         except ConfigurationError as error:
@@ -186,7 +186,7 @@ class Settings:
         return [
             f"{key} is set too late to count."
             for key, value in self._by_key().items()
-            # A value that follows from another key is not one that anybody set.
+            # Skip a value that is only derived from another key.
             if value != now[key] and key in config
         ]
 
@@ -208,7 +208,7 @@ def check_budget(value: object, name: str, where: str) -> int:
 
 
 def origin_of(url: str) -> str:
-    """The origin as a browser writes it: in lower case, without a default port."""
+    """Return the origin as a browser writes it: lower case, no default port."""
     parts = urlsplit(url.lower())
     default_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
     return f"{parts.scheme}://{parts.netloc.removesuffix(default_port)}"
@@ -232,7 +232,7 @@ def _budgets(config: Mapping[str, Any]) -> dict[str, Any]:
 def _flag(config: Mapping[str, Any], key: str, default: bool = False) -> bool:
     value = config.get(key, default)
 
-    # The string "false" is true to Python, which would open what was meant shut.
+    # The string "false" is truthy, so it would enable the feature by mistake.
     if value not in (True, False, None):
         raise ConfigurationError(f"{key} must be True or False, not {value!r}.")
 
@@ -273,7 +273,7 @@ def _url(config: Mapping[str, Any], key: str) -> str | None:
 
 
 def _split(url: str) -> SplitResult:
-    """The parts of a URL, all empty if its host or its port can't be read."""
+    """Split a URL. All parts are empty if its host or its port is invalid."""
     try:
         parts = urlsplit(url)
         return urlsplit("") if parts.port == 0 else parts

@@ -27,7 +27,7 @@ _KEY = "questpie_mcp.subrequest"
 
 
 class SkipHooks(BaseException):
-    """Raised in ``before_hooks`` to end the request. Of the app, only teardown runs.
+    """Raised in ``before_hooks`` to end the request. Only the teardown still runs.
 
     No error handler can catch it, and it comes out of :meth:`Subrequest.send`.
     """
@@ -46,7 +46,7 @@ class Subrequest:
     status: str = "500 Internal Server Error"
     headers: Headers = field(default_factory=list)
     body: bytearray = field(default_factory=bytearray)
-    #: The exception that no error handler took, which Flask turned into a 500.
+    #: The unhandled exception, which Flask turned into a 500.
     error: BaseException | None = None
 
     def send(self, app: Flask, wsgi_app: WSGIApp, environ: Environ) -> None:

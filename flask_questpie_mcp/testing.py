@@ -28,7 +28,7 @@ _CAPABILITIES: dict[str, Any] = {
 
 
 class TestClient:
-    """Speaks MCP to an app through Flask's test client, as one principal.
+    """Makes MCP requests through Flask's test client, as one principal.
 
     Methods return ``mcp_types`` results. A JSON-RPC error raises ``mcp.MCPError``, as
     it does in the official client.
@@ -43,6 +43,7 @@ class TestClient:
         self._ids = count(1)
 
     def list_tools(self) -> mcp_types.ListToolsResult:
+        """List the tools that the principal can see."""
         return cast(mcp_types.ListToolsResult, self.request("tools/list"))
 
     def call_tool(
@@ -64,9 +65,11 @@ class TestClient:
         return self.request("tools/call", params)
 
     def read_resource(self, uri: str) -> Any:
+        """Read a resource."""
         return self.request("resources/read", {"uri": uri})
 
     def get_prompt(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        """Get a prompt's messages."""
         return self.request("prompts/get", {"name": name, "arguments": arguments or {}})
 
     def request(self, method: str, params: Mapping[str, Any] | None = None) -> Any:

@@ -118,7 +118,7 @@ class _Thread:
 
 
 def _run_job(worker: _Greenlet | _Thread) -> None:
-    """A function of its own, so that an idle worker holds no reference to its job."""
+    """Run the job in its own frame, so an idle worker keeps no reference to it."""
     job, worker._job = worker._job, None
     assert job is not None
 

@@ -46,7 +46,7 @@ def log_in():
         return render_template("login.html", failed=True), 400
 
     login_user(user)
-    # Only to a path of this site.
+    # Redirect only to a path on this site.
     target = request.args.get("next", "")
     return redirect(target if re.fullmatch(r"(/[\w-]+)+", target) else "/")
 

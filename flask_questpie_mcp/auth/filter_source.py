@@ -64,7 +64,7 @@ class FilterSource:
         if sum(ast.dump(each) == ast.dump(operand) for each in ast.walk(node)) > 1:
             return False
 
-        # A helper may return a filter or False, and a rule may ask which it was.
+        # A helper may return a filter or False, and a rule may test which it was.
         tests = (getattr(each, "test", None) for each in ast.walk(self.tree))
         asks = isinstance(getattr(node, "op", None), ast.Or) or any(
             node in ast.walk(test) for test in tests if test

@@ -73,7 +73,7 @@ class JWTVerifier:
         """
         try:
             header, claims = _decode_unverified(token)
-            # The claims come first, so that a token for someone else causes no fetch.
+            # The claims come first, so that a token for another server causes no fetch.
             self._check_claims(claims)
             _check_type(header, claims)
             self._check_signature(token, header)

@@ -2,7 +2,7 @@
 
 ``Post.published_at is not None`` and ``Post.status not in {...}`` are plain ``True``,
 and call nothing that could be observed. A module's constants are built before any rule
-runs. :mod:`.filter_source` finds the like for filters, and :mod:`.truth_tests` catches
+runs. :mod:`.filter_source` does the same for filters, and :mod:`.truth_tests` catches
 the rest. None of the app's code is run here, and a name whose value can't be determined
 is assumed not to be SQL.
 """

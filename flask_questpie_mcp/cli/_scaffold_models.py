@@ -45,7 +45,7 @@ def find_models(names: Sequence[str]) -> list[type[Any]]:
 
 
 def table_of(model: type[Any]) -> str | None:
-    """The name of the model's table, unless it shares its parent's."""
+    """Return the name of the model's table, unless it shares its parent's."""
     mapper = sa.inspect(model)
     table = mapper.local_table
     return table.name if isinstance(table, sa.Table) and not mapper.single else None

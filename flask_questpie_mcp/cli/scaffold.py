@@ -246,7 +246,7 @@ def _is_extension(value: object) -> bool:
 
 
 def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> str:
-    """``db_session=``, for an app whose session the extension can't find by itself."""
+    """Return ``db_session=``, if the extension can't find the app's session itself."""
     if "sqlalchemy" in app.extensions:
         return ""
 

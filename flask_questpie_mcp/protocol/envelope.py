@@ -26,7 +26,7 @@ class _IdMember(msgspec.Struct):
 
 
 def recover_message(pieces: Iterable[bytes], error: RPCError) -> Message:
-    """Return a request with ``error``, or a response that says the client failed."""
+    """Return a request with ``error`` set, or an error response from the client."""
     id, is_response = None, False
 
     for member in _members(pieces):

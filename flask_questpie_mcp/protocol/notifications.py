@@ -68,7 +68,7 @@ class Subscription:
 
     @property
     def meta(self) -> dict[str, Any]:
-        """What marks a message as part of this subscription."""
+        """Return the ``_meta`` that marks a message as part of this subscription."""
         return {} if self.id is None else {"_meta": {_SUBSCRIPTION_KEY: self.id}}
 
     def acknowledgment(self) -> bytes:

@@ -1,7 +1,7 @@
-"""Messages that hold far more values than any budget would pass.
+"""Detect messages with far more values than any budget allows, without decoding.
 
-Two mebibytes can spell 700,000 empty lists, and building them would stall the process
-for a second, before the caller is even known. So they are counted first, as bytes.
+Two mebibytes can hold 700,000 empty lists. Building them would block the process for a
+second, before the caller is even authenticated. So the bytes are counted first.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _decode = msgspec.json.Decoder(_Envelope).decode
 
 
 def outline(data: bytes) -> tuple[str | int | None, bytes]:
-    """A message's id and its undecoded arguments. Raises for what is not JSON."""
+    """Return a message's id and its undecoded arguments. Raise if it isn't JSON."""
     try:
         envelope = _decode(data)
     except msgspec.ValidationError:
@@ -34,11 +34,11 @@ def outline(data: bytes) -> tuple[str | int | None, bytes]:
 
 
 def surely_exceeds(data: bytes, values: int) -> bool:
-    """Whether JSON has more than so many values. If not, it has at most twice that."""
+    """Return whether JSON exceeds this many values. If not, it has at most double."""
     if len(data) <= values:
         return False
 
-    # Bulk is dense, so its start is usually enough to tell.
+    # A flood of values is dense, so its start is usually enough to tell.
     start = data[: 16 * values]
     return _exceeds(start, values) or (start != data and _exceeds(data, values))
 
@@ -53,7 +53,7 @@ def _exceeds(data: bytes, values: int) -> bool:
     if unescaped.count(b'"') > 4 * values:
         return True
 
-    # What is in strings doesn't count.
+    # Punctuation inside strings doesn't count.
     return _fewest_values(b"".join(unescaped.split(b'"')[::2])) > values
 
 

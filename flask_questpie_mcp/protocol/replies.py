@@ -22,7 +22,7 @@ _MIN_ERROR_BYTES = 4096
 
 @dataclass(slots=True)
 class Reply:
-    """``body`` is empty for a message that takes no answer."""
+    """A response to send. ``body`` is empty if the message needs none."""
 
     body: bytes = b""
     status: int = 200

@@ -36,13 +36,13 @@ from .state import FEATURES, State
 if TYPE_CHECKING:
     from .elicitation import Questions
 
-#: A reply, or something that holds the request open before there is one.
+#: A reply, or a subscription or questions that keep the request open until then.
 Outcome = Reply | Subscription | InputRequired
 Handler = Callable[["Call"], Outcome]
 
 
 class Client:
-    """Who sends messages, and over what. Each transport has a subclass.
+    """The sender of messages. Each transport has a subclass.
 
     The server calls these methods without knowing which kind of client it has.
     """
@@ -79,7 +79,7 @@ class Client:
         return f"user:{principal.id}" if principal else f"address:{request.remote_addr}"
 
     def owner(self, ctx: Context) -> str:
-        """Return whom signed state is bound to. Not the address, which may change."""
+        """Return the key that signed state is bound to. It omits the IP address."""
         return f"{ctx.access_mode}:{ctx.principal.id if ctx.principal else ''}"
 
     def authorize(self, call: Call, denied_by: str | None) -> bool:
@@ -103,11 +103,11 @@ class Client:
         return False
 
     def is_retiring(self) -> bool:
-        """Whether the process that serves it is waiting to exit."""
+        """Return whether the process that serves this client is waiting to exit."""
         return False
 
     def stream_limits(self) -> StreamLimits:
-        """A client that has the process to itself needn't leave streams for others."""
+        """Return the stream limits. A process's only client needn't share them."""
         process = StreamLimits.resolve(self.state.settings).process
         return StreamLimits(process, process)
 

@@ -27,7 +27,7 @@ class ToolHandle:
         self._states = states
         known = _tool_names(declared, states())
 
-        # Until there is an app, the names of routes can't be known.
+        # Route names are unknown until there is an app.
         if name not in known and (states() or not declared.routes):
             raise ConfigurationError(
                 f"There is no tool {name!r}.{suggest(name, known)}"
@@ -42,13 +42,13 @@ class ToolHandle:
         self._change(flag_fields(self.name, disabled="1"))
 
     def remove(self) -> None:
-        """Like :meth:`disable`, but for as long as the store lasts."""
+        """Like :meth:`disable`, but it can't be undone while the store lasts."""
         self._change(flag_fields(self.name, removed="1"))
 
     def update(
         self, *, title: str | None = None, description: str | None = None
     ) -> None:
-        """Change the text that clients see. ``None`` leaves one as it is."""
+        """Change the text that clients see. ``None`` leaves a value unchanged."""
         given = {"title": title, "description": description}
         texts = {key: text for key, text in given.items() if text is not None}
 
@@ -80,7 +80,7 @@ def _tool_names(declared: Declarations, states: Sequence[State]) -> Collection[s
         catalogs = [state.runtime.catalog for state in states]
         return {name for each in catalogs for name in (*each.tools, *each.replaced)}
 
-    # Resolving a catalog here would end the declaring, which may still be going on.
+    # Resolving a catalog here would block later declarations.
     routes = [n for state in states for n in state.settings.release.entries["routes"]]
     entities = {"collections": declared.collections, "globals": declared.globals}
     names = {*declared.tools, *possible_tools({**entities, "routes": routes})}

@@ -14,7 +14,7 @@ from .call import Call
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """How one call ended.
+    """The outcome of one call.
 
     ``operation`` is the name of the tool, prompt or resource, or else the method.
     ``code`` is the public error code, or ``None``.

@@ -148,7 +148,7 @@ class Questions:
 
 
 def _required_capability(request: Mapping[str, Any]) -> tuple[str, str | None]:
-    """The capability that a request needs, and the feature within it, if any."""
+    """Return the capability that a request needs, and its sub-feature, if any."""
     name, params = _CAPABILITIES[request["method"]], request.get("params", {})
 
     if name == "elicitation":

@@ -1,4 +1,4 @@
-"""What a caller is told about a failure. What is hidden must look nonexistent."""
+"""Turns exceptions into public errors. A hidden operation must look nonexistent."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def error_code(error: BaseException) -> str:
 
 
 def unknown(kind: str) -> RPCError:
-    """The error for a tool or a prompt that is missing or hidden."""
+    """Return the error for a tool or a prompt that is missing or hidden."""
     return Unknown(
         INVALID_PARAMS, f"The {kind} is unknown, or not open to you.", "access_denied"
     )

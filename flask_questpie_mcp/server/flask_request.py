@@ -104,7 +104,8 @@ def endpoint_view() -> Response:
         _authenticate_by_login(call, request)
 
     if (auth_error := call.auth_error) is not None:
-        # The app's error handlers see a loader's crash too, but can't answer for it.
+        # The app's error handlers see a loader's crash too, but can't replace the
+        # reply.
         if not _is_crash(auth_error):
             call.auth_error = None
 

@@ -22,7 +22,7 @@ def dispatch(call: Call) -> Outcome:
     """Answer a message whose caller is known."""
     message = call.message
 
-    # Not said any sooner, so that an unauthenticated client hears only that.
+    # Reported only now, so that an unauthenticated client gets only the 401.
     if message.error is not None:
         return call.fail(message.error)
 

@@ -84,7 +84,7 @@ def check_access(call: Call, operation: Operation) -> None:
 
 
 def check_rate_limit(call: Call) -> None:
-    """Count the call, once. Do so before looking up a name, so that none is free."""
+    """Count the call, once. This precedes the name lookup, so unknown names count."""
     if call.counted or not call.state.rates:
         return
 

@@ -27,7 +27,7 @@ def get_prompt(call: Call) -> Reply:
         try:
             return call.reply(run_operation(call, operation, arguments))
         except Denied as denied:
-            # A provider that wasn't asked may not have the name at all.
+            # A provider that wasn't called may not have the name at all.
             if declared and operation is declared.operation:
                 challenge = scope_challenge(denied, call.context, call.state.settings)
         except Exception as error:

@@ -1,4 +1,4 @@
-"""How an optional package adds to the server."""
+"""The interface through which an optional package extends the server."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The methods that introduce the server, and those of a legacy client's session."""
+"""``initialize``, ``server/discover`` and the methods of a legacy session."""
 
 from __future__ import annotations
 

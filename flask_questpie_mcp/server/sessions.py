@@ -1,8 +1,9 @@
 """Sessions, which legacy clients need when one of their requests depends on another.
 
-The id is signed, bound to the caller, and holds what ``initialize`` said, so any worker
-accepts it and starting one stores nothing. The log level and the subscriptions are
-records in the store, which expire, and each caller has a limited number of them.
+The id is signed, bound to the caller, and holds the parameters of ``initialize``, so
+any worker accepts it and starting one stores nothing. The log level and the
+subscriptions are records in the store, which expire, and each caller has a limited
+number of them.
 """
 
 from __future__ import annotations
@@ -45,7 +46,8 @@ class Session:
     def start(cls, version: str, capabilities: object) -> Session:
         kept = capabilities if isinstance(capabilities, dict) else {}
 
-        # They travel in a header, so of a long list only what questions need is kept.
+        # They travel in a header, so a long list is cut to those that elicitation
+        # needs.
         if len(encode(kept)) > _MAX_CAPABILITY_BYTES:
             kept = {
                 name: {k: {} for k in ("form", "url", "tools") if k in kept[name]}
@@ -57,11 +59,11 @@ class Session:
 
     @property
     def key(self) -> str:
-        """Names the session's record, and the topic on which it announces changes."""
+        """The name of the session's record, and of the topic for its changes."""
         return f"session:{self.id}"
 
     def topic(self, kind: str, id: RequestId) -> str:
-        """Where an ``answer`` to a question, or a ``cancel`` for a request, arrives."""
+        """Return the topic for a question's ``answer`` or a request's ``cancel``."""
         return f"{self.key}:{kind}:{id!r}"
 
 
@@ -91,7 +93,7 @@ class Sessions:
 
     def subscriptions(self, session: Session) -> set[str]:
         self._read(session)
-        # A record of their own, since every request reads the session's.
+        # These have their own record, since every request reads the session's.
         return set(self._store.read(f"{session.key}:uris"))
 
     def set_subscribed(
@@ -104,7 +106,7 @@ class Sessions:
 
     @contextmanager
     def question(self, session: Session, id: str, listener: Listener) -> Iterator[None]:
-        """Keep a question open. After a gap, look for its ``stored_answer``."""
+        """Mark a question as open. After lost messages, check its ``stored_answer``."""
         key = session.topic("answer", id)
         stop = self._store.subscribe(key, listener)
 
@@ -120,7 +122,7 @@ class Sessions:
     def answer(self, session: Session, id: RequestId, answer: bytes) -> None:
         key = session.topic("answer", id)
 
-        # Only what was asked for is kept, or a client could fill the store.
+        # Store only an answer to an open question, or a client could fill the store.
         if self._store.read(key).keys() == {"open"}:
             self._store.write(key, {"answer": answer.decode()}, QUESTION_SECONDS)
 
@@ -150,7 +152,7 @@ class Sessions:
     def end(self, session: Session, bucket: str) -> bool:
         """Delete a session's records, and cancel the calls that await its answers.
 
-        Return whether its id is refused from now on, which takes a record too.
+        Return whether its id is rejected from now on, which also needs a record.
         """
         ended = self._store.throttle(f"ended-sessions:{bucket}", [_END_RATE]) is None
         self._store.write(_index(bucket), {session.id: None})
@@ -190,7 +192,7 @@ class Sessions:
 
 
 def _index(bucket: str) -> str:
-    """Name the record that has when each of a caller's sessions was last written."""
+    """Return the name of the record with each session's last write time."""
     return f"sessions:{bucket}"
 
 

@@ -1,4 +1,4 @@
-"""State that travels through the client, and that any worker can trust afterwards."""
+"""Signs state that travels through the client, so that any worker can trust it."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Signer:
         return bool(self._keys)
 
     def sign(self, value: Any, purpose: str, bound_to: Any) -> str:
-        """``bound_to`` is not sent, but must be the same when the state is read."""
+        """Sign a value. ``bound_to`` is not included, but must match in ``read``."""
         if not self._keys:
             raise ConfigurationError(
                 "Questions to the client need SECRET_KEY, to sign the answers that"

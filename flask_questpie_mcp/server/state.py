@@ -123,7 +123,7 @@ class State:
         after_call(self.database, function)
 
     def _resolve(self) -> Runtime:
-        # This is half of the package, and a process that serves no agent needs none.
+        # This is half of the package, which a process that serves no MCP never needs.
         from ..catalog import Catalog
 
         app, settings = self.app, self.settings

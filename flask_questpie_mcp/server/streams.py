@@ -1,4 +1,4 @@
-"""Requests that stay open with nothing running, so with no permit or connection."""
+"""Streams: open requests that run nothing, so hold no call permit or connection."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ KEEP_ALIVE_SECONDS = 5.0
 
 _RETRY_SECONDS = 0.2
 
-#: Returns the changes that a subscriber may hear of now. Raises if it may hear none.
+#: Returns the changes that a subscriber may see now. Raises if it has lost access.
 Recheck = Callable[[Call, Subscription], Subscription]
 
 

@@ -1,7 +1,7 @@
 """Runs a call in a worker, so that the server's thread can reply at the deadline.
 
-A worker is never killed. It keeps its permits until it ends, which bounds the number
-of workers, and releases them before the supervisor hears that it has ended.
+A worker is never killed. It keeps its permits until it ends, which bounds the number of
+workers, and releases them before it wakes the supervisor.
 """
 
 from __future__ import annotations
@@ -116,7 +116,7 @@ def _run_in_worker(call: Call, release: Release) -> Events[Outcome]:
         if not call.done or call.outbox:
             yield from _wait(call)
     finally:
-        # If the supervisor was killed, nobody would learn of a commit.
+        # If the supervisor was killed, a commit could never be reported.
         if not call.done:
             call.signal.cancel()
 
@@ -218,7 +218,7 @@ def _ask_and_rerun(call: Call, needed: InputRequired) -> Events[Reply | Subscrip
 
 
 def _recheck(call: Call, changes: Subscription) -> Subscription:
-    """Run a subscriber's request again, and return the changes that it may hear of."""
+    """Run a subscriber's request again, and return the changes that it may see."""
     seconds = call.state.settings.timeout_ms / 1000
     release = call.runtime.rechecks.get().acquire(call.waiting, seconds)
     handler = partial(keep_readable, changes)

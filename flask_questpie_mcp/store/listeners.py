@@ -40,7 +40,7 @@ class Listeners:
         _notify(listeners, message)
 
     def report_gap(self) -> None:
-        """Tell every listener that messages may have been lost."""
+        """Notify every listener that messages may have been lost."""
         with self._lock:
             listeners = [
                 each for topic in self._topics.values() for each in topic.values()

@@ -1,4 +1,4 @@
-"""The store of a single process."""
+"""The in-memory store, for a single process."""
 
 from __future__ import annotations
 

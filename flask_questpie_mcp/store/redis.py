@@ -1,4 +1,4 @@
-"""The store that many processes share."""
+"""The Redis store, shared between processes."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The ways in. Each turns its input into a ``Message`` and a ``Client``."""
+"""Transports. Each turns its input into a ``Message`` and a ``Client``."""

@@ -1,4 +1,4 @@
-"""Keeps the standard streams for the protocol, whatever the app prints or runs."""
+"""Reserves stdin and stdout for the protocol, whatever the app prints or runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 @contextmanager
 def claim_stdout() -> Iterator[BinaryIO]:
-    """Yield the real output, and send all else that is written to it to stderr."""
+    """Yield the real stdout, and redirect all other output to stderr."""
     stdout = sys.stdout
     stdout.flush()
 
@@ -35,7 +35,7 @@ def claim_stdout() -> Iterator[BinaryIO]:
 
 @contextmanager
 def claim_stdin() -> Iterator[BinaryIO]:
-    """Yield the real input, and leave none for a child process to swallow."""
+    """Yield the real stdin, and keep child processes from reading it."""
     if sys.stdin is not sys.__stdin__:
         yield sys.stdin.buffer
         return

@@ -45,7 +45,7 @@ _WITHOUT_STORE = FEATURES - {"subscriptions"}
 
 @dataclass(frozen=True)
 class TestCaller:
-    """No header becomes one of these, so nothing from the network can pass as one."""
+    """The test client's caller. No header can produce one, so it can't be forged."""
 
     principal: Principal | None
 
@@ -137,7 +137,7 @@ class HTTPClient(Client):
             if error.code != "busy":
                 raise Unauthenticated(bad_token=True) from error
 
-            # The token may be good, so the client must not throw it away.
+            # The token may be valid, so the client must not discard it.
             raise RPCError(
                 INTERNAL_ERROR,
                 error.message,

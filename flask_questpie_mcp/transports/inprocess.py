@@ -1,4 +1,4 @@
-"""Clients inside this process. Their messages still enter the app as requests."""
+"""In-process clients. Their messages still enter the app as requests."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Authority:
 
 
 class InProcessClient(Client):
-    """A client that outlasts a message, and so always has a session."""
+    """A client that stays connected between messages, so it always has a session."""
 
     def __init__(self, state: State, *, can_stream: bool) -> None:
         self.state = state

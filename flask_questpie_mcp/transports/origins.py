@@ -16,7 +16,7 @@ _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
 def check_origin(
     environ: Environ, start_response: StartResponse, settings: Settings
 ) -> StartResponse:
-    """Raise if a web page may not call. Return ``start_response``, with CORS added."""
+    """Raise if the origin isn't allowed. Return ``start_response`` with CORS added."""
     origin, host = environ["HTTP_ORIGIN"].strip(), environ.get("HTTP_HOST", "").strip()
     cors = _cors_headers(origin, host, settings)
 
@@ -44,7 +44,7 @@ def check_origin(
 
 
 def _cors_headers(origin: str, host: str, settings: Settings) -> Headers | None:
-    """Return the CORS headers for an origin, or ``None`` if it may not call.
+    """Return the CORS headers for an origin, or ``None`` if it isn't allowed.
 
     An origin that matches ``Host`` proves nothing: under DNS rebinding, both are the
     attacker's. Credentials are never allowed, so other origins must bring a token.

@@ -28,7 +28,7 @@ def socket_of(environ: Environ) -> socket | None:
 
 
 def is_disconnected(environ: Environ) -> bool:
-    """Whether the client is known to have gone. Otherwise a write finds out later."""
+    """Return whether the client is known to have closed the connection."""
     connection = socket_of(environ)
     return connection is not None and bool(disconnected([connection]))
 
@@ -68,7 +68,7 @@ def _duplicate(connection: socket) -> socket:
 
 
 def discard_body_after(chunks: Iterable[bytes], environ: Environ) -> Iterator[bytes]:
-    """Send a refusal, then read the request: most clients read only after sending."""
+    """Send an error, then read the request: most clients read only after sending."""
     yield from chunks
 
     with suppress(OSError, HTTPException):

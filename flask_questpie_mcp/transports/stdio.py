@@ -1,4 +1,4 @@
-"""MCP on a pair of byte streams, one message to a line."""
+"""The stdio transport: MCP on a pair of byte streams, one message per line."""
 
 from __future__ import annotations
 
@@ -118,7 +118,7 @@ class StdioServer:
             pass
 
     def _step(self, call: Call, events: Events[Reply]) -> bool:
-        """Pass on one event. Return whether there are more."""
+        """Send one event. Return whether there are more."""
         more = False
 
         try:

@@ -1,4 +1,4 @@
-"""Ends the responses that would otherwise hold one of the server's threads for ever.
+"""Ends responses that would otherwise hold a server thread indefinitely.
 
 A WSGI server blocks in a write for as long as the client doesn't read, and a gunicorn
 worker that is retiring waits for every open stream before it is replaced. So each

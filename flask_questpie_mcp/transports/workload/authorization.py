@@ -1,6 +1,6 @@
-"""The boundary for remote jobs, whose authority comes only from their authorizer.
+"""Authorization of workloads, whose authority comes only from their authorizer.
 
-Every step fails closed, and nothing that the consumer supplies reaches a reply.
+Every step fails closed, and nothing that the app's callbacks return reaches a reply.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ...server.call import Call
 
 @dataclass(frozen=True)
 class Grant:
-    """What an authorizer returns to allow one tool, once. Both fields are opaque."""
+    """Returned by an authorizer to allow one use of a tool. Both fields are opaque."""
 
     context: Any = field(repr=False)
     attribution: Any = field(default=None, repr=False)
@@ -67,7 +67,7 @@ class HandoffCall:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """A remote job, and the consumer's functions that decide for it.
+    """A remote job, and the callbacks that authorize it.
 
     :param envelope: Whatever identifies the job. Only ``authorize`` sees it.
     :param authorize: Returns a :class:`Grant` to allow a tool.
@@ -138,7 +138,7 @@ class Authorization:
             self._audit("denied", reason)
 
     def hand_off(self, handler: Callable[[], Any]) -> Any:
-        """Run the handler, through the consumer's handoff if the tool names one."""
+        """Run the handler, through the workload's handoff if the tool names one."""
         if self._tool.handoff is None:
             return handler()
 
@@ -195,7 +195,7 @@ _FAILED = object()
 
 
 def _require_synchronous(value: Any) -> Any:
-    """Refuse what an ``async def`` or a generator returns: its body never ran."""
+    """Reject a coroutine or a generator, whose body has not run."""
     if inspect.iscoroutine(value) or inspect.isgenerator(value):
         value.close()
         raise TypeError("A workload's functions must be plain and synchronous.")
@@ -240,7 +240,7 @@ class _Invocation:
         self._unused.clear()
 
     def confirm(self) -> None:
-        """Raise unless the handler, if it ran, ran to its end.
+        """Raise if the handler started but did not finish.
 
         A handoff that swallowed a failure would otherwise commit half the work.
         """

@@ -129,7 +129,7 @@ class WorkloadClient(InProcessClient):
 
         outcome = self._request(call, self._tools[name], "call")
 
-        # Whatever refused it before it ran, it must look like an unknown tool.
+        # Whatever denied it before it ran, it must look like an unknown tool.
         if _error_code(outcome) == "access_denied" and not call.has_permit:
             raise unknown("tool")
 

@@ -34,7 +34,7 @@ class WorkloadPort:
     def list_custom_tools(
         self, signal: Signal | None = None
     ) -> mcp_types.ListToolsResult:
-        """The tools that the workload may use now. A failure raises ``ToolError``."""
+        """Return the tools that the workload may use now, or raise ``ToolError``."""
         reply = self._request("tools/list", {}, signal, None)
 
         if "error" in reply:
@@ -106,7 +106,7 @@ class WorkloadServer:
             self._running.pop(own, None)
 
     def serve_stdio(self) -> None:
-        """Speak MCP on standard input and output, until the input ends."""
+        """Serve MCP on standard input and output, until the input ends."""
         with claim_stdout() as output, claim_stdin() as source:
             StdioServer(self._new_client(can_stream=True), output).serve(source)
 
