@@ -103,12 +103,13 @@ def stylesheet() -> Response:
 
 
 def protect_response(app: Flask, response: Response, **extra: Any) -> None:
-    """Keep a page out of frames and caches. The app's own CSP applies as well."""
+    """Keep a page from frames, caches and other origins. The app's CSP applies too."""
     if request.blueprint == BLUEPRINT:
         response.headers.add("Content-Security-Policy", "frame-ancestors 'none'")
         response.headers["X-Frame-Options"] = "DENY"
         response.headers["Cache-Control"] = "no-store"
         response.headers["Referrer-Policy"] = "same-origin"
+        response.headers.remove("Access-Control-Allow-Origin")
 
 
 def new_form_token(state: State, principal: Principal, subject: object) -> str:

@@ -50,7 +50,7 @@ def current_person(state: State) -> Person | None:
     user = login.logged_in_user() if manager else None
 
     # Then it was Flask-Login's 'request_loader' that found the user.
-    if user is not None and str(session_login_id()) != _login_id(manager, user):
+    if user is not None and not _is_in_session(manager, user):
         return None
 
     # A 'principal_loader' may read the header, and doesn't say whether it did.
@@ -101,8 +101,9 @@ def logged_out(page_url: str) -> PageError:
     return PageError(403, "Log in again", message, link=("Log in", page_url))
 
 
-def _login_id(manager: Any, user: Any) -> str:
-    return str(getattr(user, getattr(manager, "id_attribute", "get_id"))())
+def _is_in_session(manager: Any, user: Any) -> bool:
+    id = getattr(user, getattr(manager, "id_attribute", "get_id"))()
+    return (stored := session_login_id()) is not None and str(stored) == str(id)
 
 
 def _is_fresh(manager: Any) -> bool:

@@ -59,7 +59,9 @@ def test_revoking(client, ann, bob, rows):
 def test_page_shows_own_activity(client, ann, bob):
     client.call(client.connect(ann), "notes_create", {"data": {"text": "secret"}})
     activity = ann.get("/mcp/connections").text.partition("Recent activity")[2]
-    assert all(text in activity for text in ("notes_create", "Desk", "notes 1", "Done"))
+    assert all(
+        text in activity for text in ("notes_create", "Desk", "notes #1", "Done")
+    )
     assert "secret" not in activity
     assert "Nothing has been changed yet" in bob.get("/mcp/connections").text
 

@@ -28,7 +28,7 @@ def test_page_says_who_gets_what(client, ann):
     ):
         assert text in html
 
-    assert html.count("Makes changes") == 3 and "collections_write" not in html
+    assert html.count("Can change data") == 3 and "collections_write" not in html
     buttons = Page(html).all("button", name="decision")
     assert {button["value"] for button in buttons} == {"allow", "deny"}
 

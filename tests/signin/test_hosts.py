@@ -240,7 +240,8 @@ def test_endpoints_never_redirect(client, endpoint, slash):
     assert response.access_control_allow_origin == "*"
 
 
-def test_cors_is_for_clients_only(client, ann):
+def test_cors_is_for_clients_only(app, client, ann):
+    """The pages don't allow it, even in an app that allows it everywhere."""
     for path in (METADATA, "/mcp/oauth/token", "/mcp/oauth/register"):
         response = client.open("OPTIONS", path)
         assert (response.status_code, response.access_control_allow_origin) == (
@@ -248,6 +249,12 @@ def test_cors_is_for_clients_only(client, ann):
             "*",
         )
         assert "Authorization" in response.access_control_allow_headers
+
+    def allow_any_origin(response):
+        response.access_control_allow_origin = "*"
+        return response
+
+    app.after_request_funcs[None].append(allow_any_origin)
 
     for path in (client.url(), "/mcp/connections"):
         assert ann.get(path).access_control_allow_origin is None

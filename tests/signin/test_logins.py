@@ -116,11 +116,14 @@ def test_request_resumes_only_in_its_browser(app, client, bob):
 def test_api_key_is_not_a_login(app, client, through_principal_loader):
     app.login_manager.request_loader(lambda r: app.users.get(r.headers.get("X-Key")))
 
+    app.users["None"] = User("None")
+
     if through_principal_loader:
         app.mcp.principal_loader(lambda: Principal(current_user.id))
 
     for path in (client.url(), "/mcp/connections"):
-        assert Browser(app).get(path, headers={"X-Key": "ann"}).location
+        for name in ("ann", "None"):
+            assert Browser(app).get(path, headers={"X-Key": name}).location
 
 
 def test_bearer_token_is_not_a_login(app, client):
