@@ -52,7 +52,9 @@ mcp.global_(
     access={"read": True, "update": editor},
 )
 
-mcp.expose_endpoint("blog.yearly_report", name="yearly_report", access=authenticated)
+mcp.expose_endpoint(
+    "blog.yearly_report", name="yearly_report", access=authenticated, read_only=True
+)
 
 
 @mcp.tool(
