@@ -31,7 +31,8 @@ def create_app(data=None):
         MCP_TASK_TOOLS=True,
         # In a host with MCP Apps, "posts by author" is a chart, and a list a table.
         MCP_VIEWS=True,
-        # The release. What is left out, such as deleting unasked, doesn't exist.
+        # The operations that are released. Others, such as a plain delete, have no
+        # tool.
         MCP_COLLECTIONS={
             "posts": ["list", "count", "aggregate", "get", "create", "update"],
             "users": ["list", "get"],

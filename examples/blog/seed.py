@@ -22,7 +22,7 @@ FORMATS = [
 
 
 def seed(app):
-    """Fill the database, unless that has been done. Gives each user's API token."""
+    """Fill the database if it is empty. Return each user's API token."""
     saved = Path(app.instance_path, "tokens.json")
 
     with app.app_context():
@@ -44,7 +44,7 @@ def seed(app):
 
 
 def password_file(app):
-    """The file with the password that both users have."""
+    """Return the file that holds both users' password."""
     return Path(app.instance_path, "password")
 
 

@@ -1,1 +1,1 @@
-"""Collections over SQLAlchemy. Nothing here knows of MCP."""
+"""Collections over SQLAlchemy. This package does not depend on MCP."""

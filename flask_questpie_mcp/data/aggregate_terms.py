@@ -32,7 +32,7 @@ GROUP_HELP = (
 
 @dataclass(frozen=True)
 class AggregateTerm:
-    """Two spellings of one term are equal."""
+    """A parsed term. Two spellings of one term compare equal."""
 
     #: ``None`` for a bare field.
     function: str | None
@@ -49,7 +49,7 @@ def bad_term(text: str, path: str, reason: str) -> ToolError:
 
 
 def parse_term(paths: Paths, text: str, path: str, help: str) -> AggregateTerm:
-    """:param help: Says what is allowed here, for a term that makes no sense."""
+    """:param help: Lists what is allowed here, for the error about an invalid term."""
     if len(text) > MAX_TERM_LENGTH:
         raise bad_term(text, path, f"A term has at most {MAX_TERM_LENGTH} characters.")
 

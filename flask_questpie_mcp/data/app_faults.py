@@ -1,7 +1,7 @@
-"""Errors that are due to the app or its stored data, though they arise in a call.
+"""Errors in a call that are caused by the app or its stored data, not the caller.
 
 They must reach the caller as ``internal``, and the log with the field's name. The
-database's own error would pass for a rejection of the caller's input.
+database's own error would look like a rejection of the caller's input.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def fetch_rows(
         return session.execute(statement, parameters).all()
     except Exception as e:
         if is_stored_data_error(e):
-            # The transaction may be aborted, so there is no narrowing it down.
+            # The transaction may be aborted, so no query can find the field.
             raise unreadable(entity, columns()) from e
 
         if isinstance(e, ToolError) or getattr(e, "statement", None) is not None:

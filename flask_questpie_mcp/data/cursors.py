@@ -1,7 +1,7 @@
 """Encode and decode pagination cursors.
 
-A cursor holds only values that its caller has the right to read, and says no more than
-a ``where`` could. So it needs no secret, and a forged one gains nothing.
+A cursor holds only values that its caller has the right to read, and reveals no more
+than a ``where`` could. So it needs no secret, and a forged one gains nothing.
 """
 
 from __future__ import annotations
@@ -71,7 +71,7 @@ def write_cursor(cursor: Cursor, terms: Sequence[Term], listing: int) -> str | N
 
 
 def read_cursor(text: Any, terms: Sequence[Term], listing: int, keyed: bool) -> Cursor:
-    """:param keyed: Whether the caller may read, and so may give, a position."""
+    """:param keyed: Whether the caller may read, and therefore send, a position."""
     error = invalid(
         "cursor", "Not a cursor. Send nextCursor as it came, or none to start again."
     )

@@ -208,7 +208,7 @@ def _candidates(
 
 
 def _holding(found: Any, stored: Kind, loads: bool) -> Kind:
-    """Return the kind for a class or kind that was found. It is ``stored`` if alike."""
+    """Return the kind for a class or kind that was found, or ``stored`` if equal."""
     kind = found if isinstance(found, Kind) else kind_for_class(found)
 
     if kind is None:

@@ -48,7 +48,7 @@ _IP_SAMPLES = (ip_address("192.0.2.1"), ip_network("192.0.2.0/24"))
 def observed_classes(
     decorator: Any, stored: Kind, dialect: sa.Dialect
 ) -> Iterator[Any]:
-    """Yield what the decorator turns out to hold, when tried on sample values."""
+    """Yield the classes that the decorator returns for sample values."""
     bind, load = processors(decorator, dialect)
 
     def survives(sample: Any) -> bool:
@@ -82,7 +82,7 @@ def observed_classes(
 
 
 def unusable_operators(decorator: Any, kind: Kind, dialect: sa.Dialect) -> set[str]:
-    """Return the operators that would be misled by the stored text, as by a cipher."""
+    """Return the operators that would be wrong on the stored text, as if encrypted."""
     bind, load = processors(decorator, dialect)
 
     if (samples := _SAMPLES.get(kind.name)) is None:

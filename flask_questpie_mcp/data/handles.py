@@ -1,7 +1,7 @@
 """``ctx.collections`` and ``ctx.globals``.
 
-The declared rules and fields hold here. The release and scopes don't, since the calling
-tool or view has its own.
+The declared rules and fields apply here. The release and scopes don't, since the
+calling tool or view has its own.
 """
 
 from __future__ import annotations
@@ -143,7 +143,7 @@ class Collection:
         return delete_record(self._view(), id, expected_version)
 
     def link(self, id: Any, relation: str, ids: Sequence[Any]) -> Record:
-        """Add records to a ``linkable`` relation. Return the record that has it."""
+        """Add records to a ``linkable`` relation. Return the updated record."""
         check_row_count(len(read_ids(ids)), self._max_write_rows)
         return change_links(self._view(), id, relation, ids, add=True)
 

@@ -104,7 +104,7 @@ def keep_nulls(view: View, row: Any, values: Mapping[str, Any], creating: bool) 
 
 def rejected(path: str, error: Exception) -> ToolError:
     """Return the caller's error for one that a ``@validates`` method raised."""
-    # Its text may hold anything. To say more, a model raises 'ToolError'.
+    # Its text may be sensitive. To show a message, a model raises 'ToolError'.
     logger.info("A model rejected %s.", path, exc_info=error)
     return invalid(path, "The value is not allowed.")
 
@@ -118,7 +118,7 @@ def _arguments(view: View, values: Mapping[str, Any]) -> dict[str, Any]:
         and (each.name in values or each.default is each.empty)
     }
 
-    # A constructor that takes any keywords may well look at them.
+    # A constructor that takes '**kwargs' may use any of them.
     if any(each.kind is each.VAR_KEYWORD for each in named):
         if not _has_stock_constructor(view):
             arguments |= values

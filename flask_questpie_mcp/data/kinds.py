@@ -229,7 +229,7 @@ def base_type(sql_type: Any, dialect: sa.Dialect | None = None) -> Any:
 
 
 def enum_kind(labels: Sequence[tuple[Any, str]], parser: Any) -> Kind:
-    """:param labels: Each JSON value with a name, since a bare number says nothing."""
+    """:param labels: Each JSON value with its name, to explain a bare number."""
     values = [value for value, _ in labels]
     types = set(map(type, values))
     choices = [v if isinstance(v, str) else f"{v}={name}" for v, name in labels]

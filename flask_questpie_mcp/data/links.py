@@ -85,7 +85,7 @@ def _far_rows(
         .options(lazyload("*"))
         .limit(1)
     )
-    # Apart from the read rule, since both may define a CTE of the same name.
+    # Separate from the read rule, since both may define a CTE of the same name.
     rule = _conditions(link_verdict(view.entity, name, view.ctx))
     linkable = sa.select(target.key[0].expression).select_from(target.model).limit(1)
 

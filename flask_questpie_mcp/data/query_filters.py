@@ -27,7 +27,7 @@ def query_filter(entity: Entity, session: Session) -> list[sa.ColumnElement[bool
 
 
 def model_filter(mapper: Mapper[Any], session: Session) -> list[sa.ColumnElement[bool]]:
-    """The same for any model, declared or not."""
+    """Like :func:`query_filter`, for any model, declared or not."""
     if (query := _app_query(mapper.class_, session)) is None:
         return []
 

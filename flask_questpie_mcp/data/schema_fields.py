@@ -96,8 +96,8 @@ def schema_fields(
 
         parser = copy.copy(given)
         parser.validators = []
-        # A field that dumps in its own way may be masking the stored value, which
-        # filters, sorting and cursors would give away.
+        # A field with a custom dump may be masking the stored value, which filters,
+        # sorting and cursors would reveal.
         stock = replaced or _has_stock_dump(given)
         exported = export_field(given, "dump" if given.dump_only else "load", where)
         yield dataclasses.replace(
@@ -153,7 +153,7 @@ def _limits_storage(validator: Any, field: Field) -> bool:
 
 
 def _with_column_details(exported: Any, given: Any, kind: Kind) -> Any:
-    """Add what a plain field doesn't say, such as a ``ChoiceType``'s choices."""
+    """Add the details that a plain field lacks, such as a ``ChoiceType``'s choices."""
     # Beyond 2**53, a result has the digits as a string.
     if type(given) is fields.Integer and isinstance(kind.json_schema.get("type"), list):
         null = ["null"] if given.allow_none else []

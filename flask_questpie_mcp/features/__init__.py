@@ -1,1 +1,1 @@
-"""Each kind of thing that an app can offer, built into an operation."""
+"""Tools, resources and prompts, each built into an operation."""

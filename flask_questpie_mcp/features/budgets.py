@@ -1,4 +1,4 @@
-"""Limits on the size and shape of what goes in and what comes out."""
+"""Limits on the size and depth of arguments and results."""
 
 from __future__ import annotations
 

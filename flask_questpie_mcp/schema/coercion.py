@@ -124,7 +124,7 @@ def _coercer(node: Any, root: Mapping[str, Any]) -> Coercer:
     whole = "integer" in types and "number" not in types
     within: dict[type, Coercer] = {}
 
-    # Where two branches could apply, which one was meant is not known.
+    # If two branches could apply, the intended one is unknown.
     for name, kind, build in (("object", dict, _object), ("array", list, _array)):
         fitting = [branch for branch in branches if name in types_of(branch)]
 

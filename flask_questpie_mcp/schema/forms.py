@@ -11,7 +11,8 @@ from .nodes import Labels, Node, describe_labels, types_of
 from .values import decode_text
 
 _COMMON = ("title", "description", "default")
-#: What a form can say of each type. The rest is enforced when the answer is loaded.
+#: The keywords that a form allows for each type. The rest are enforced when the answer
+#: is loaded.
 _KEYWORDS = {
     "number": ("minimum", "maximum"),
     "integer": ("minimum", "maximum"),

@@ -13,7 +13,7 @@ from .validation import ResultValidator
 
 
 class Output:
-    """The result that a tool promises. It takes the same schemas as :class:`.Input`."""
+    """A tool's output schema. It takes the same kinds of schema as :class:`.Input`."""
 
     def __init__(self, spec: Any, where: str) -> None:
         self._adapter = adapter = adapt(spec, where)

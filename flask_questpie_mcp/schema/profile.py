@@ -1,6 +1,6 @@
 """The portable profile: what every host accepts of a tool.
 
-A host that dislikes one tool often disables the whole server.
+A host that rejects one tool often disables the whole server.
 """
 
 from __future__ import annotations

@@ -290,7 +290,7 @@ def _with_coercer(argument: Argument, node: Node) -> Node:
 
 
 def _number_as_text(value: Any, path: Path, problems: Problems) -> Any:
-    """Text is a parser's default type, and many a ``page`` states no other."""
+    """Convert a number to text, a parser's default type even for a ``page``."""
     return str(value) if type(value) in (int, float) else value
 
 

@@ -63,8 +63,8 @@ class Authorization:
             location = server.handle_error_response(None, error).location
             description = error.get_error_description() or "The request is not valid."
 
-            # Authlib's text quotes the request, which would put a stranger's words on
-            # the app's page.
+            # Authlib's text quotes the request, which would put untrusted text on the
+            # app's page.
             if isinstance(error, rfc6749.UnsupportedResponseTypeError):
                 description = "The 'response_type' must be 'code'."
 

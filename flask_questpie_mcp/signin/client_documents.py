@@ -41,7 +41,7 @@ _MAX_FETCHES = 4
 
 
 class DocumentUnavailable(Exception):
-    """A document can't be fetched now, which says nothing against the client."""
+    """A document can't be fetched right now. The client may still be valid."""
 
 
 def known_client(state: State, client_id: str) -> Client | None:

@@ -153,7 +153,7 @@ def add_client(state: State, client: Client) -> None:
             stale_at=client.stale_at,
         )
 
-    # The oldest make room, because refusing new ones would let a flood stop sign-in.
+    # The oldest are deleted, because refusing new ones would let a flood stop sign-in.
     unused = clients.c.expires_at.is_not(None)
     newest = sa.select(clients.c.id).where(unused).order_by(clients.c.expires_at.desc())
 

@@ -155,7 +155,7 @@ def _find_client(state: State, principal: Principal) -> Client:
             400, "This client can't be used", _NOTHING_SHARED, detail=str(error)
         ) from None
     except DocumentUnavailable:
-        # The cause is only logged, since it would tell what the private network has.
+        # The cause is only logged, since it could reveal the private network.
         raise PageError(
             502,
             "This client can't be identified",

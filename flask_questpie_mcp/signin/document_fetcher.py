@@ -1,4 +1,4 @@
-"""Fetches a URL that a stranger chose, without letting it reach the private network."""
+"""Fetches an untrusted URL, without letting it reach the private network."""
 
 from __future__ import annotations
 

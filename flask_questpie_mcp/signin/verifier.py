@@ -65,7 +65,7 @@ def _record_use(state: State, token: Token) -> None:
 
 @contextmanager
 def _impatient(connection: sa.Connection) -> Iterator[None]:
-    """Don't wait for SQLite's one writer, so that a long write delays no read."""
+    """Skip the wait for SQLite's write lock, so that a long write delays no read."""
     if connection.dialect.name != "sqlite":
         yield
         return

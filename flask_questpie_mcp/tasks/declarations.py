@@ -1,4 +1,4 @@
-"""The task options of ``mcp.tool``, and the extension that they add up to."""
+"""The task options of ``mcp.tool``, and the protocol extension that serves them."""
 
 from __future__ import annotations
 

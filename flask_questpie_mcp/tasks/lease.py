@@ -33,7 +33,8 @@ def claim(
             rows.RUNNING,
             timeout_ms + lease_ms,
             lease_id=lease_id,
-            # A run that dies can't say whether it committed. One that ends corrects it.
+            # A run that dies can't report whether it committed. One that ends corrects
+            # this.
             may_have_committed=task.may_have_committed or may_write,
         )
 
@@ -102,7 +103,7 @@ class Heartbeat:
         self._check(current is not None and current.revision == task.revision)
 
     def _beat_on_sqlite(self, store: sa.Update, progress: str | None) -> Task | None:
-        """Never wait for a lock. It may be the task's, and gevent would stand still."""
+        """Never wait for a lock. The task may hold it, and gevent would block."""
         current: Task | None = self._task
 
         with self._state.tables.engine.connect() as connection:

@@ -38,7 +38,7 @@ def call_tool(task_state: TaskState, call: Call) -> Reply:
 
         return call.reply(run_operation(call, call.tool.operation, arguments))
 
-    # All that could refuse the call does so now, short of running the handler.
+    # Run every check that could refuse the call now, but not the handler.
     rehearsal = replace(
         tool.operation,
         handler=tool.before_task or (lambda arguments, ctx: None),

@@ -76,7 +76,7 @@ _READ = (
 
 @contextmanager
 def begin(state: State) -> Iterator[sa.Connection]:
-    """Open a transaction that is no part of the current call's."""
+    """Open a transaction that is separate from the current call's."""
     try:
         with unguarded(), state.tables.begin(tasks, task_leases) as connection:
             yield connection
@@ -217,7 +217,7 @@ def change(
 
 
 def settle(state: State, task: Task) -> Task | None:
-    """Fail a task that is overdue. There is no daemon: whoever reads it does this."""
+    """Fail a task that is overdue. There is no daemon, so each reader does this."""
     if not task.is_overdue:
         return task
 

@@ -59,7 +59,7 @@ def _wait_for_permit(task_state: TaskState) -> Release:
 
 
 def _retry(function: Callable[[], T], until: int) -> T:
-    """Outlast a locked database. A worker has no client that could try again."""
+    """Retry while the database is locked. A worker has no client to retry for it."""
     while True:
         try:
             return function()

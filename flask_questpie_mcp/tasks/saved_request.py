@@ -31,7 +31,7 @@ _CREDENTIAL = re.compile(
 
 @dataclass(frozen=True, kw_only=True)
 class SavedRequest:
-    #: As they were given, because coercing them gives more than JSON.
+    #: The arguments as they were sent, because coerced ones may not be JSON.
     arguments: Any
     answers: dict[str, Any]
     request_id: str | int

@@ -137,7 +137,7 @@ class TaskCall(Call):
         self.signal = Deadline(timeout_ms / 1000, "this tool's timeout_ms")
         self.answers = saved.answers | questions.answers_of(task)
         self.heartbeat = Heartbeat(self.state, task, self._check)
-        # Its slot stands for the caller's permit, which they need in order to poll.
+        # Its slot replaces the caller's permit, which they need in order to poll.
         self.has_permit = self.counted = True
 
     def progress(self, done: float, total: float | None, message: str | None) -> None:

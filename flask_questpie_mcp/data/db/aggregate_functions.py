@@ -1,4 +1,4 @@
-"""Arithmetic and calendar periods that give the same on all three databases."""
+"""Arithmetic and calendar periods that behave the same on all three databases."""
 
 from __future__ import annotations
 
@@ -34,14 +34,14 @@ _OPERATORS: dict[str | None, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
 }
-#: The places that SQLAlchemy gives a decimal whose type doesn't state them.
+#: The decimal places that SQLAlchemy uses when a type doesn't specify a scale.
 _DEFAULT_SCALE = 10
 #: An average has this many more places than its values.
 _AVERAGE_PLACES = 4
 
 
 def is_number(field: Field) -> bool:
-    """Whether sums of what is stored are sums of what the field shows."""
+    """Return whether the field is a number that can be summed as it is stored."""
     own = field.expression.type
 
     while isinstance(own, sa.TypeDecorator) and not _converts(own):
@@ -78,7 +78,7 @@ def _converts(decorator: Any) -> bool:
 
 
 def period(field: Field, name: str, dialect: sa.Dialect) -> Any:
-    """Return SQL for the name of the period that a moment lies in, in UTC."""
+    """Return SQL for the name of the period that contains a timestamp, in UTC."""
     moment, (to_char, format) = field.expression, PERIODS[name]
     func, own = sa.func, moment.type
 

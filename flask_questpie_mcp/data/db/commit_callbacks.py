@@ -15,7 +15,7 @@ _CALLBACKS = "questpie_mcp.after_commit"
 
 
 def after_commit(session: Session, callback: Callable[[], object]) -> None:
-    """Run ``callback`` once the session's work so far is stored, whoever commits it."""
+    """Run ``callback`` once the session's current work is committed, by any code."""
     if _CALLBACKS not in session.info:
         session.info[_CALLBACKS] = {}
         event.listen(session, "after_commit", _promote_callbacks)
@@ -25,7 +25,7 @@ def after_commit(session: Session, callback: Callable[[], object]) -> None:
 
 
 def after_call(database: Database, callback: Callable[[], object]) -> None:
-    """Run ``callback`` once the whole call is stored, or in a view, at its commit."""
+    """Run ``callback`` once the whole call is committed, or at a view's commit."""
     transaction, session = active_transaction(), database.existing_session()
 
     if transaction is None:

@@ -93,7 +93,7 @@ def is_stored_data_error(error: BaseException) -> bool:
     if not isinstance(error, exc.DBAPIError) or _classify(error) is not _BAD_VALUE:
         return False
 
-    # Only PostgreSQL rejects an operand, and then it or its driver mostly says so.
+    # Only PostgreSQL rejects an operand, and it or its driver usually reports that.
     if (diag := getattr(error.orig, "diag", None)) is None:
         return True
 

@@ -62,7 +62,7 @@ def capped_for_cursor(expression: Any) -> Any:
 
 
 def allow_null(expression: Any) -> Any:
-    """Return the expression, for where even a NOT NULL column may give NULL."""
+    """Return the expression, for a query in which a NOT NULL column may be NULL."""
     type_ = _nullable_type(expression.expression)
     return sa.type_coerce(expression, type_) if type(type_) is _PassNull else expression
 

@@ -75,7 +75,7 @@ def run_aggregate(view: View, arguments: Arguments, settings: Settings) -> Recor
     names = COLLECTION_OPERATIONS["aggregate"].arguments
     result = aggregate_records(view, *map(arguments.get, names))
 
-    # A caller who got as many as it asked for needs no advice.
+    # The caller set this limit, so it needs no hint.
     if result["more"] and str(arguments.get("limit")) != str(len(result["groups"])):
         view.notes.append(
             f"There are more groups. 'limit' may be up to {view.exposure.page_size}."

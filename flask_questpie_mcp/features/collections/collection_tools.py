@@ -17,7 +17,7 @@ from .calls import check_names, normalize
 from .definitions import ToolView, define, describes_fields
 from .released import Released, Releases
 
-#: How many ways of seeing one tool are kept.
+#: How many variants of one tool's definition are cached.
 _MAX_DEFINITIONS = 16
 
 
@@ -44,7 +44,7 @@ def _tool(
     )
     definition = define(everything, verb)
     required = definition["inputSchema"].get("required", ())
-    # Known to every caller alike, so that an error reveals nothing hidden.
+    # The same for every caller, so that an error reveals nothing hidden.
     known = [*definition["inputSchema"]["properties"]]
     known += [name for name in declared.arguments if name in ("with", "clear")]
 
@@ -56,7 +56,7 @@ def _tool(
     known, call = list(dict.fromkeys(known)), getattr(calls, f"run_{verb}")
 
     def load(arguments: Arguments, ctx: Context) -> Arguments:
-        # Whether this caller has a search is for the operation to say.
+        # The operation decides whether this caller may search.
         searching = "search" in arguments and "search" in declared.arguments
         check_names(arguments, [*known, "search"] if searching else known, required)
         return arguments

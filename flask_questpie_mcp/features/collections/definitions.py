@@ -1,7 +1,7 @@
 """The generated tools as ``tools/list`` shows them.
 
 Every word here is sent with every request that a model makes, for each collection, so
-what one tool of a collection explains, the others point to.
+only one tool of a collection explains each thing, and the others refer to it.
 """
 
 from __future__ import annotations
@@ -46,7 +46,8 @@ _AGGREGATE = {
     },
     "sort": _NAMES | {"description": 'Groups or measures; "-sum(f)" descends.'},
 }
-#: The first of these that is released describes the fields. Tools with records lead.
+#: The first of these that is released describes the fields. Tools that return records
+#: come first.
 _DESCRIBING = sorted(
     COLLECTION_OPERATIONS,
     key=lambda verb: "columns" not in COLLECTION_OPERATIONS[verb].arguments,
@@ -247,7 +248,7 @@ def _paging(shown: ToolView) -> dict[str, Any]:
     maximum = shown.released.exposure.page_size
     default = min(maximum, DEFAULT_PAGE_SIZE)
     return {
-        # No maximum, or a host would refuse what is only clamped.
+        # No maximum, or a host would reject a value that we only clamp.
         "limit": {
             "type": "integer",
             "description": f"Default {default}, at most {maximum}.",

@@ -1,4 +1,4 @@
-"""``collections_describe``: what the single tools' definitions would have said."""
+"""``collections_describe``, which replaces the single tools' definitions."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ def _describe(caller: CallerMembers, name: str, settings: Settings) -> dict[str,
 
 
 def _field(field: Field, readable: bool, writable: bool) -> dict[str, Any]:
-    """Leave out what is false, since a model reads every word of this."""
+    """Describe a field. False values are omitted, to save the model's tokens."""
     has_choices = "enum" in field.json_schema
     return without_none(
         type=field.kind.name,

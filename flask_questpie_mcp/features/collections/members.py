@@ -58,7 +58,7 @@ class Members:
         ]
 
     def access(self, verbs: Collection[str]) -> Access:
-        """Return the access of a tool that is open to whoever may use a member."""
+        """Return the access for a tool that allows any caller who may use a member."""
         return _AnyMember(True, Scopes(), True, self, self.select(verbs))
 
     def workload(self, verbs: Collection[str]) -> WorkloadPolicy | None:

@@ -1,4 +1,4 @@
-"""Choose the tools that the config gives an app's collections and globals."""
+"""Choose the tools for an app's collections and globals, according to its config."""
 
 from __future__ import annotations
 

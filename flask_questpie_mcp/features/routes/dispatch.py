@@ -37,7 +37,7 @@ Hook = Callable[[Context], object]
 
 
 class Misrouted(SkipHooks):
-    """The path leads to another view than the tool's."""
+    """The path resolves to a different view than the tool's."""
 
 
 class Dispatcher:
@@ -51,7 +51,7 @@ class Dispatcher:
     def send(
         self, name: str, sent: RouteRequest, ctx: Context, form: FormWatch | None = None
     ) -> RouteResponse:
-        """Return the view's response. Raise what it raised and no handler took."""
+        """Return the view's response, or raise its unhandled exception."""
         route = _RouteCall(self.app, self._database, sent, ctx, self._hooks, form)
         environ = inner_environ(self.app, sent) | {_ROUTE_KEY: route, FORM_KEY: form}
         inner = route.subrequest

@@ -39,7 +39,7 @@ from .scalars import describe_scalar
 
 _MAX_NESTING = 16
 _ANNOTATIONS = ("title", "examples", "deprecated", "x-mcp-header")
-#: A stated schema with one of these says what the value is. Any other only adds.
+#: A 'json_schema' with one of these replaces the field's own. Any other extends it.
 _DEFINING = {"type", "enum", "const", "anyOf", "oneOf", "allOf"}
 
 
@@ -77,7 +77,7 @@ def export_field(field: Field, direction: Direction, where: str) -> Node:
 
 
 def stated_schema(field: Field) -> Node | None:
-    """The field's ``json_schema``, if that replaces what its class would say."""
+    """Return the field's ``json_schema``, if it replaces the generated one."""
     stated = field.metadata.get("json_schema")
 
     if not isinstance(stated, Mapping):

@@ -154,7 +154,7 @@ def _decimal(value: Any, path: Path, problems: Problems) -> Any:
         return value
 
     try:
-        # Cheap to send, but arithmetic on it would take all the memory there is.
+        # Cheap to send, but arithmetic on it would exhaust memory.
         if abs(Decimal(value).adjusted()) > MAX_EXPONENT:
             problems.append((path, "Number too large or too small."))
     except InvalidOperation:
@@ -200,7 +200,7 @@ def _datetime(field: Field) -> Coercer:
 
         try:
             text = value.strip().upper()
-            # A bare date is midnight, which only marshmallow 4 knows.
+            # A bare date is midnight, which only marshmallow 4 accepts.
             moment = _ISO.deserialize(f"{text}T00:00" if len(text) == 10 else text)
             moment = moment.replace(tzinfo=moment.tzinfo or zone)
 
@@ -238,13 +238,13 @@ def _enum(field: fields.Enum[Any]) -> Coercer:
         if parsed is None:
             return None
 
-        # To a dict, true is 1.
+        # As a dict key, True equals 1.
         if isinstance(parsed, bool) and not takes_booleans:
             problems.append((path, f"Must be one of: {field.choices_text}."))
         elif isinstance(parsed, Hashable) and parsed in spellings:
             choice = spellings[parsed]
             return value if type(value) is type(choice) and value == choice else choice
-        # By value, the enum has the last word: it may combine flags, or ignore case.
+        # By value, the enum decides: it may combine flags, or ignore case.
         elif not field.by_value or isinstance(value, float):
             problems.append((path, f"Must be one of: {field.choices_text}."))
 

@@ -67,7 +67,7 @@ def _number(field: fields.Number[Any], direction: Direction) -> Node:
     if isinstance(field, fields.Integer):
         return {"type": "integer"}
 
-    # Bounds and choices say nothing of a string, though one is accepted all the same.
+    # Bounds and choices don't apply to a string, although one is accepted.
     compared = validate.Range | validate.OneOf | validate.NoneOf | validate.Equal
 
     if isinstance(field, fields.Decimal):

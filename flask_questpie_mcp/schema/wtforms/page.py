@@ -60,7 +60,7 @@ def _merge(own: ShownField, found: _Input) -> ShownField:
 
     values = found.values
 
-    # The form knows better what an untouched drop-down or a rounded number stands for.
+    # The form's own value is more exact for an untouched drop-down or a rounded number.
     if (found.types == {"select"} and not values) or _is_rounded(own, values):
         values = own.values
     # A script may fill an empty input, and a value is never lost by keeping it.

@@ -1,4 +1,4 @@
-"""Lays arguments over the values that a form shows, to make the data to post."""
+"""Merges arguments into the values that a form shows, to build the data to post."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Submission:
             if shown is None or (name in self._shown and self._shown[name].editable):
                 self._values[name] = [label_text(button.field.label.text) or "y"]
 
-        # The form's validators won't run, so say now what they would have said.
+        # The form's validators won't run, so report their errors now.
         if self.problems:
             self.problems += self._out_of_bounds
 

@@ -125,7 +125,7 @@ class Authorization:
         return principal
 
     def allow(self) -> bool:
-        """Audit that the rules and scopes allow. Return whether that stands."""
+        """Audit that the rules and scopes allow. Return ``False`` if that fails."""
         if self._tool.handoff and not callable(self._workload.handoff):
             self.deny("handoff")
             return False
