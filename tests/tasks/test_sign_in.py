@@ -11,6 +11,8 @@ from tests.signin.site import create_site
 
 from .app import PATIENCE, poll
 
+pytestmark = pytest.mark.sign_in
+
 
 @pytest.fixture
 def app(sqlite_url):
