@@ -190,6 +190,18 @@ def test_dates_get_a_line_in_time_order(host, group, first):
     expect(view.locator("#tip b")).to_have_text(column(view, 1)[0])
 
 
+def test_readout_stays_inside_a_narrow_view(host):
+    host.page.set_viewport_size({"width": 320, "height": 900})
+    view = host.show("orders_aggregate", BY_MONTH)
+    view.locator("#plot").focus()
+
+    for month in range(2, 9):
+        host.page.keyboard.press("ArrowRight")
+        expect(view.locator("#tip b")).to_have_text(f"2025-0{month}")
+        [tip] = boxes(view, "#tip")
+        assert 0 <= tip["left"] < tip["right"] <= 320
+
+
 def test_chart_says_what_it_leaves_out(host):
     view = host.show("orders_aggregate", {"group_by": ["id"]})
     expect(view.locator("figcaption")).to_contain_text("first 15 groups")
