@@ -14,6 +14,7 @@ from .visibility import View
 
 
 def perform(view: View, row: Any, action: str) -> Any:
+    # The write has such a block too, but a rollback must stop it here.
     with deferring_commits(view.session):
         return view.entity.declared.perform[action](row, view.ctx)
 

@@ -10,7 +10,7 @@ from werkzeug.exceptions import Conflict
 
 from flask_questpie_mcp import ToolError
 from tests.support.apps import make_app
-from tests.support.wire import Wire
+from tests.support.wire import Wire, text_of
 
 from .batching import WRITE, create, delete, open_batches, serve_batches, update
 from .blog import Post, User, open_blog
@@ -101,6 +101,57 @@ def test_rollback_fails_the_call(site, then, code):
     assert result["_meta"]["questpie/error"]["code"] == code
     assert not result["_meta"]["questpie/error"].get("mayHaveCommitted")
     assert titles(site)[0] == "Hello"
+
+
+@pytest.mark.parametrize("then", ["return", "commit", "abort"])
+def test_rollback_fails_the_call_even_if_caught(site, then):
+    def perform(row, ctx):
+        ctx.db_session.rollback()
+
+        if then == "abort":
+            abort(409)
+
+    mcp = serve_batches(open_blog(site), posts={"perform": {"delete": perform}})
+
+    @mcp.tool(access=True, scopes=False)
+    def tidy(args, ctx):
+        ctx.collections.posts.update(1, {"title": "before"})
+
+        with pytest.raises((ToolError, Conflict)):
+            ctx.collections.posts.delete(2)
+
+        ctx.collections.posts.create({"title": "after"})
+
+        if then == "commit":
+            ctx.db_session.commit()
+
+    before, result = titles(site), site.wire().call("tidy")
+    assert text_of(result) == "The app rolled this change back."
+    assert not result["_meta"]["questpie/error"].get("mayHaveCommitted")
+    assert titles(site) == before
+
+
+def test_removed_session_releases_its_locks(lite):
+    scoped, held = scoped_session(open_blog(lite).sessions), []
+    lite.sessions = scoped
+
+    def perform(row, ctx):
+        held.append(scoped())
+        scoped.remove()
+
+    serve_batches(lite, posts={"perform": {"delete": perform}})
+    assert lite.wire().error("posts_delete", {"id": 2})[0] == "tool_error"
+    assert not held[0].in_transaction()
+
+
+def test_hook_cannot_commit_before_the_last_check(site):
+    def give_away(row, operation, ctx):
+        row.author_id = 2
+        ctx.db_session.commit()
+
+    serve_batches(open_blog(site), posts={"before_write": give_away})
+    code, _ = site.wire().error("posts_update", {"id": 1, "data": {"title": "x"}})
+    assert (code, titles(site)[0]) == ("access_denied", "Hello")
 
 
 def test_create_may_return_another_row(lite, caplog):

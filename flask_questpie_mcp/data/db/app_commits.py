@@ -8,21 +8,23 @@ from contextlib import contextmanager
 from sqlalchemy.exc import InvalidRequestError
 from sqlalchemy.orm import Session
 
-from ...errors import ToolError
+from .transaction import forbid_commit, rolled_back_error
 
 
 @contextmanager
 def deferring_commits(session: Session) -> Iterator[None]:
-    """In the block, ``commit()`` only flushes, and ``rollback()`` fails the block.
+    """In the block, ``commit()`` only flushes, and ``rollback()`` fails the call.
 
-    The failure waits for the block's end, so that the usual ``except: rollback()``
-    followed by ``raise`` or ``abort()`` keeps its own error.
+    The error waits for the block's end, so that the usual ``except: rollback()``
+    followed by ``raise`` or ``abort()`` keeps its own. Catching it doesn't save the
+    call, since the app meant to undo all of its work so far.
     """
     rolled_back = False
 
     def rollback() -> None:
         nonlocal rolled_back
         rolled_back = True
+        forbid_commit(session)
 
     # 'close()' and 'scoped_session.remove()' roll back too.
     replaced = {"commit": session.flush, "rollback": rollback, "close": rollback}
@@ -42,4 +44,4 @@ def deferring_commits(session: Session) -> Iterator[None]:
         attributes.update(outer)
 
     if rolled_back:
-        raise ToolError("The app rolled this change back.")
+        raise rolled_back_error()

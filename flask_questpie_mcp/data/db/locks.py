@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
 from ..visibility import View
+from .app_commits import deferring_commits
 from .comparisons import MYSQL
 from .error_codes import lock_timeout, public_failure
 from .transaction import require_writable, sqlite_needs_begin
@@ -25,7 +26,7 @@ def atomic(view: View) -> Iterator[None]:
     """Undo the block's changes if it raises.
 
     A handler may catch the error and go on to commit, and a row that its rule refused
-    must not be stored then.
+    must not be stored then. Nor may a hook commit the row before its rule is checked.
     """
     require_writable()
 
@@ -37,7 +38,7 @@ def atomic(view: View) -> Iterator[None]:
         if view.dialect.name == "sqlite":
             _lock_sqlite(connection)
 
-        with view.session.begin_nested():
+        with view.session.begin_nested(), deferring_commits(view.session):
             yield
     except SQLAlchemyError as e:
         if (public := public_failure(_first_cause(e))) is not None:

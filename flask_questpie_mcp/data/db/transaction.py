@@ -20,7 +20,7 @@ from sqlalchemy.orm import Session
 
 from ...compat import conditional_engine_events
 from ...concurrency import Deadline
-from ...errors import ConfigurationError, logger
+from ...errors import ConfigurationError, ToolError, logger
 from . import statement_guard, write_watch
 from .error_codes import public_failure
 
@@ -42,6 +42,8 @@ class Transaction:
     _committed = False
     _succeeded = False
     _reports_commits = True
+    #: The session that the app rolled back inside a write. Nothing may commit then.
+    _abandoned: Session | None = None
 
     def __init__(self, database: Sessions, deadline: Deadline, read_only: bool) -> None:
         self._database = database
@@ -59,7 +61,7 @@ class Transaction:
 
     def commit(self) -> None:
         """Store the call's work, or raise ``ToolError`` if it is too late for that."""
-        self._deadline.check()
+        self._check()
 
         if self._read_only:
             self._succeeded = True
@@ -73,7 +75,16 @@ class Transaction:
 
         self._committed = self._succeeded = True
 
+    def _check(self) -> None:
+        self._deadline.check()
+
+        if self._abandoned is not None:
+            raise rolled_back_error()
+
     def _allow_commit(self) -> bool:
+        if self._abandoned is not None:
+            return False
+
         if self._reports_commits:
             return self._deadline.allow_commit()
 
@@ -91,8 +102,9 @@ class Transaction:
         self._statements.__exit__()
         session = None if self._committed else self._database.existing_session()
 
-        if session is not None:
-            roll_back(session)
+        # After 'scoped_session.remove()', these are two sessions.
+        for each in filter(None, {session, self._abandoned}):
+            roll_back(each)
 
         if self._succeeded and self.callbacks:
             run_callbacks(self.callbacks, self._database.existing_session())
@@ -165,6 +177,16 @@ def require_writable() -> None:
         )
 
 
+def forbid_commit(session: Session) -> None:
+    """Fail the current call, if there is one, whatever its handler does from now on."""
+    if (transaction := active_transaction()) is not None:
+        transaction._abandoned = session
+
+
+def rolled_back_error() -> ToolError:
+    return ToolError("The app rolled this change back.")
+
+
 def roll_back(session: Session) -> None:
     """Roll back the session. If that fails, discard its connections."""
     try:
@@ -231,7 +253,7 @@ def _before_commit(connection: Connection) -> None:
 
     if not transaction._allow_commit():
         _discard(connection)
-        transaction._deadline.check()
+        transaction._check()
 
 
 def _before_twophase(
@@ -247,7 +269,7 @@ def _before_twophase(
 
     if not transaction._allow_commit():
         connection.invalidate()
-        transaction._deadline.check()
+        transaction._check()
 
 
 def _is_aborted(connection: Connection) -> bool:
