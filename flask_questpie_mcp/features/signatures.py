@@ -9,7 +9,7 @@ from functools import partial
 from inspect import Parameter
 from itertools import pairwise
 from traceback import walk_stack
-from types import MethodType, SimpleNamespace, UnionType
+from types import SimpleNamespace, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from marshmallow import fields
@@ -18,6 +18,7 @@ from ..context import Context
 from ..errors import ConfigurationError
 from ..policy import takes
 from ..schema import adapt, holds_model, is_model
+from .handler_layers import handler_layers, without_decorators
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -68,12 +69,12 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
         return None
 
     try:
-        visible = _without_decorators(handler)
+        visible = without_decorators(handler)
         signature = inspect.signature(visible, follow_wrapped=False)
     except ValueError:  # Written in C, with no signature to read.
         return None
 
-    *outer, inner = _layers(handler)
+    *outer, inner = handler_layers(handler)
     # What 'partial' has bound is the app's choice, never the caller's.
     bound = {key for f in outer if isinstance(f, partial) for key in f.keywords}
     parameters = [
@@ -85,12 +86,14 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
     hints = {each.name: _evaluate(each.annotation, names) for each in parameters}
 
     if takes(handler, "args", "ctx"):
-        if takes(visible, "args", "ctx") and _fits_args_and_ctx(parameters, hints):
+        pairs = list(_may_be_args_and_ctx(signature, hints))
+
+        if takes(visible, "args", "ctx") and pairs[0]:
             return None
 
-        # A decorator may add an argument of its own, or convert 'args'.
+        # A decorator may add arguments before or after these two, or convert 'args'.
         if any(hasattr(each, "__wrapped__") for each in outer):
-            if _has_args_and_ctx(parameters, hints):
+            if any(pairs) or "args" in hints:
                 return None
 
     # Most likely 'ctx' was forgotten, and not one argument of any type intended.
@@ -137,44 +140,6 @@ def with_output_schema(
 
     # 'Model | None' can't be advertised, but it still decides which fields are sent.
     return lambda loaded, ctx: adapter.dump(typed(loaded, ctx), float("inf")), None
-
-
-def _layers(function: Any) -> Iterator[Any]:
-    """Yield a callable, then each one that it stands for, down to a plain function."""
-    while function is not None:
-        yield function
-
-        if isinstance(function, partial):
-            function = function.func
-        elif isinstance(function, MethodType):
-            function = function.__func__
-        elif hasattr(function, "__wrapped__"):
-            function = function.__wrapped__
-        else:
-            call = type(function).__call__
-            function = call if inspect.isfunction(call) else None
-
-
-def _without_decorators(function: Any) -> Any:
-    """Remove the wrappers that only pass ``*args`` and ``**kwargs`` on."""
-    if isinstance(function, partial):
-        inner = _without_decorators(function.func)
-        return partial(inner, *function.args, **function.keywords)
-
-    if isinstance(function, MethodType):
-        return MethodType(_without_decorators(function.__func__), function.__self__)
-
-    if not hasattr(function, "__wrapped__") or hasattr(function, "__signature__"):
-        return function
-
-    if inspect.isfunction(function):
-        own = inspect.signature(function, follow_wrapped=False).parameters.values()
-        named = sum(each.kind in _POSITIONAL for each in own)
-
-        if named > 1 or not any(each.kind in _VARIADIC for each in own):
-            return function
-
-    return _without_decorators(function.__wrapped__)
 
 
 def _namespace(function: Any) -> dict[str, Any]:
@@ -246,17 +211,23 @@ def _may_be(hint: _Hint, actual: type) -> bool:
     return alternatives == [_NONE]
 
 
-def _fits_args_and_ctx(parameters: list[Parameter], hints: dict[str, _Hint]) -> bool:
-    positional = [hints[each.name] for each in parameters if each.kind in _POSITIONAL]
-    return all(map(_may_be, positional, (dict, Context)))
+def _may_be_args_and_ctx(
+    signature: inspect.Signature, hints: dict[str, _Hint]
+) -> Iterator[bool]:
+    """Yield whether each two neighbouring positions could take ``args`` and ``ctx``."""
+    names = []
 
+    for name, each in signature.parameters.items():
+        if each.kind is Parameter.VAR_POSITIONAL:
+            names += [name, name]
+        elif each.kind in _POSITIONAL:
+            names.append(name)
 
-def _has_args_and_ctx(parameters: list[Parameter], hints: dict[str, _Hint]) -> bool:
-    return any(
-        (first.name.strip("_") == "args" or first.annotation is Parameter.empty)
-        and _gets_context(second, hints[second.name])
-        for first, second in pairwise(parameters)
-    ) or ("args" in hints and _may_be(hints["args"], dict))
+    for first, second in pairwise(names):
+        # Annotations are never enforced, so that of 'ctx' may be wrong.
+        yield _may_be(hints.get(first, _Hint(Any)), dict) and (
+            second == "ctx" or _may_be(hints.get(second, _Hint(Any)), Context)
+        )
 
 
 def _gets_context(parameter: Parameter, hint: _Hint) -> bool:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Optional, TypedDict
 import mcp_types
 import pydantic
 import pytest
+from flask_login import login_required
 from pydantic import Field
 
 from flask_questpie_mcp import ConfigurationError, Context
@@ -141,6 +142,70 @@ def injected(number: int, args: dict, ctx: Context):
     return bare(args, ctx)
 
 
+@injects
+def renamed(session: Wire, params: dict, c):
+    return bare(params, c)
+
+
+@injects
+def variadic(number: int, *both):
+    return bare(*both)
+
+
+def mistyped(args: dict, ctx: dict):
+    return bare(args, ctx)
+
+
+def appends(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(*args, number=7, **kwargs)
+
+    return wrapper
+
+
+@appends
+def appended(params: dict, c: Context, number: int):
+    return bare(params, c)
+
+
+def converts_a_slice(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return function(Point(1), *args[1:], **kwargs)
+
+    return wrapper
+
+
+def converts_in_place(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        args = (Point(1), args[1])
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def converts_by_name(function):
+    return functools.wraps(function)(lambda _, *a, **k: function(Point(1), *a, **k))
+
+
+def converts_without_keywords(function):
+    return functools.wraps(function)(lambda *both: function(Point(1), both[1]))
+
+
+class Converts:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, args, ctx):
+        return self.__wrapped__(Point(1), ctx)
+
+
+def converted(point: Point, ctx: Context):
+    return bare({}, ctx)
+
+
 def adapts(function):
     @functools.wraps(function)
     def wrapper(args, ctx):
@@ -153,8 +218,15 @@ def adapts(function):
     "handler",
     [
         *(bare, annotated, loosely, nothing, as_typed_dict, unresolved, injected),
+        *(renamed, variadic, mistyped, appended),
+        converts_a_slice(converted),
+        converts_in_place(converted),
+        converts_by_name(converted),
+        converts_without_keywords(converted),
+        passes_on(Converts(converted)),
         lambda *both: bare(*both),
         lambda a, b: bare(a, b),
+        lambda ctx, other: bare(ctx, other),
         passes_on(annotated),
         passes_on(adapts(add)),
         functools.partial(lambda first, args, ctx: bare(args, ctx), 1),
@@ -165,6 +237,32 @@ def test_a_handler_of_args_and_ctx_takes_no_arguments_from_its_signature(handler
     assert arguments_of(wire) == {}
     assert "outputSchema" not in wire.tools()["tool"]
     assert wire.value("tool") == {"value": [{}, "ann"]}
+
+
+def test_a_decorator_that_changes_nothing_keeps_the_signature():
+    def ctx_first(ctx: Context, name: str, data: dict): ...
+
+    assert list(arguments_of(serve(login_required(converted)))) == ["point"]
+    assert list(arguments_of(serve(login_required(ctx_first)))) == ["name", "data"]
+
+
+def test_a_decorator_may_spread_a_resources_variables():
+    app, mcp = make_app()
+
+    def spreads(function):
+        @functools.wraps(function)
+        def wrapper(*args, **kwargs):
+            return function(args[1].principal.id, **args[0])
+
+        return wrapper
+
+    @mcp.resource("notes://{title}", access=True, scopes=False)
+    @spreads
+    def note(user: str, title: str):
+        return f"{user} {title}"
+
+    result = Wire(app, "ann").result("resources/read", {"uri": "notes://a"})
+    assert result["contents"][0]["text"] == "ann a"
 
 
 def test_an_input_schema_means_args_and_ctx():
