@@ -26,6 +26,12 @@ _TEXT_SUBTYPES = (
 )
 
 
+def is_page(response: Response) -> bool:
+    """Return whether this is HTML for the browser to show, and not a download."""
+    headers = response.headers
+    return response.mimetype == "text/html" and "Content-Disposition" not in headers
+
+
 def render_file(response: Response) -> Result:
     if "X-Sendfile" in response.headers or "X-Accel-Redirect" in response.headers:
         raise RuntimeError(
@@ -41,7 +47,7 @@ def render_file(response: Response) -> Result:
     if kind.startswith("text/") or kind.split("/")[-1].split("+")[-1] in _TEXT_SUBTYPES:
         with suppress(UnicodeError, LookupError):
             text = content.decode(response.mimetype_params.get("charset", "utf-8"))
-            return {"content": [text_block(text)]}
+            return {"content": [text_block(text.removeprefix("\ufeff"))]}
 
     encoded = b64encode(content).decode()
 

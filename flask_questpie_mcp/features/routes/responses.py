@@ -15,7 +15,7 @@ from ...schema.values import to_json
 from ...settings import Settings
 from ..operation import Result
 from ..results import render, structured
-from .file_results import render_file
+from .file_results import is_page, render_file
 from .smorest import pagination_note
 
 _CODES = STATUS_CODES | {410: "not_found", 412: "conflict"}
@@ -82,8 +82,12 @@ def read_reply(
     if status == 204:
         return None
 
+    refused = "" if response.stored else refusal(response.flashes)
+
+    # A form's page holds its prefilled values, which must not reach the caller.
     if status < 300 and result == "file":
-        return _File(response)
+        if not (is_page(response) and (is_form or refused)):
+            return _File(response)
 
     if status < 300 and response.is_json:
         return _Data(_parse(response), pagination_note(response))
@@ -94,6 +98,13 @@ def read_reply(
             "messages": [{"category": c, "text": t} for c, t in response.flashes],
             "stored": response.stored,
         }
+
+    if refused:
+        raise ToolError(refused)
+
+    if result == "file":
+        texts = [text for _, text in response.flashes]
+        raise ToolError(" ".join(["The view redirected, and sent no file.", *texts]))
 
     kind = response.mimetype if status < 300 else "a redirect"
     raise RuntimeError(

@@ -5,7 +5,7 @@ from io import BytesIO
 
 import pytest
 import wtforms
-from flask import Response, request, send_file
+from flask import Response, flash, redirect, request, send_file
 from flask_wtf import FlaskForm
 from flask_wtf.file import FileAllowed, FileField, FileRequired, MultipleFileField
 
@@ -90,6 +90,8 @@ def resource(name, kind):
     ("name", "content", "block"),
     [
         ("a.csv", "é,b".encode(), {"type": "text", "text": "é,b"}),
+        ("a.csv", "é,b".encode("utf-8-sig"), {"type": "text", "text": "é,b"}),
+        ("a.html", b"<p>", {"type": "text", "text": "<p>"}),
         ("a.json", b"[1]", {"type": "text", "text": "[1]"}),
         ("a.png", BINARY, {"type": "image", "data": ENCODED, "mimeType": "image/png"}),
         ("a b.pdf", BINARY, resource("a%20b.pdf", "application/pdf")),
@@ -119,10 +121,50 @@ def test_large_file_is_not_read_whole(make_site, headers, read):
         (("x" * 5000, 404), "not_found"),
         (("x" * 2400, {"Content-Type": "image/png"}), "output_too_large"),
         (("", {"X-Sendfile": "/a"}), "internal"),
-        (("", 302, {"Location": "/a"}), "internal"),
+        (("", 302, {"Location": "/a"}), "tool_error"),
     ],
 )
 def test_no_file(make_site, reply, code):
     site = make_site(MCP_MAX_OUTPUT_BYTES=2500)
     site.route("/", result="file")(lambda: reply)
     assert site.error()[0] == code
+
+
+@pytest.mark.parametrize(
+    ("result", "category", "reply", "text"),
+    [
+        ("file", "error", redirect("/a"), "No."),
+        ("file", "danger", "<p>A page.", "No."),
+        (
+            "file",
+            "message",
+            redirect("/a"),
+            "The view redirected, and sent no file. No.",
+        ),
+        (None, "error", redirect("/a"), "No."),
+    ],
+)
+def test_refusal_by_flash(site, result, category, reply, text):
+    site.route("/", result=result)(lambda: flash("No.", category) or reply)
+    assert site.error() == ("tool_error", text)
+
+
+def test_a_forms_page_is_not_the_file(site):
+    """The page shows prefilled values."""
+
+    class ExportForm(FlaskForm):
+        account = wtforms.StringField()
+        year = wtforms.IntegerField()
+
+    @site.app.route("/", methods=["GET", "POST"])
+    @site.mcp.expose("view", access=True, method="POST", form=ExportForm, result="file")
+    def view():
+        form = ExportForm(account="secret", year=1)
+
+        if form.validate_on_submit() and form.year.data == 2025:
+            return send_file(BytesIO(b"a,b"), download_name="a.csv")
+
+        return str(form.account)
+
+    assert site.wire.call("view", {"year": 2025})["content"][0]["text"] == "a,b"
+    assert site.value(year=1999) == {"redirect": None, "messages": [], "stored": False}
