@@ -23,10 +23,13 @@ _WIDTH = 88
 _ACCOUNT_VIEWS = re.compile(
     r"auth\b|(log|sign)_?(in|out|up)|register|password|token", re.I
 )
+#: Their own views serve the API's documentation.
+_API_FRAMEWORKS = ("apiflask", "flask_openapi3", "flask_restx", "flask_smorest")
 _ADVICE = """\
 # To make a view a tool, give it a rule and add its name to MCP_ROUTES. A draft is a
 # comment where no form or schema was found: give form=, body= or query= for what the
-# view reads, and result= if it returns a page or a redirect."""
+# view reads, and result= if it returns a page or a redirect. For a button with no
+# fields, such as Delete, give form=FlaskForm."""
 
 
 def view_drafts(
@@ -78,7 +81,9 @@ def _worth_drafting(app: Flask, views: Sequence[View]) -> list[View]:
     by_method: dict[str, View] = {}
 
     for view in views:
-        if view.method not in ("HEAD", "OPTIONS"):
+        package = str(getattr(view.function, "__module__", "")).partition(".")[0]
+
+        if view.method not in ("HEAD", "OPTIONS") and package not in _API_FRAMEWORKS:
             by_method.setdefault(view.method, view)
 
     if by_method.keys() == {"GET", "POST"}:

@@ -330,7 +330,8 @@ app = apiflask.APIFlask(__name__)
 def add(json_data): ...
 """)
     draft = 'mcp.expose_endpoint("add", "add", access=False, method="POST", infer=True)'
-    assert draft in scaffold(tmp_path).splitlines()
+    lines = scaffold(tmp_path).splitlines()
+    assert [line for line in lines if "expose_endpoint" in line] == [draft]
 
 
 def test_what_looks_secret(tmp_path):
