@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..errors import ToolError
-from .caller_filters import read_where
+from .caller_filters import nesting_errors, read_where
 from .db.comparisons import Condition
 from .db.locks import atomic, locked
 from .input_errors import invalid
@@ -98,7 +98,9 @@ def _lock_keys(
     matching = shape.statement.where(*conditions)
     # In the order of the key, so that two of these can't deadlock.
     statement = locked(view, matching.order_by(*columns).limit(count + 1))
-    rows = shape.fetch(view.session, statement)
+
+    with nesting_errors(view):
+        rows = shape.fetch(view.session, statement)
 
     if (found := len(rows)) != count:
         if found > count:

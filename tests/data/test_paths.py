@@ -7,6 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy import orm
 from sqlalchemy.ext.hybrid import hybrid_property
 
+from .batching import WRITE, delete
 from .blog import Post, User, is_ann, open_blog, serve_blog
 from .shop import MODELS, serve_shop
 from .site import ALL, ids, walk
@@ -335,6 +336,16 @@ def test_the_deepest_query(blog):
         assert "nested too deeply" in wire.error("posts_aggregate", {"where": where})[1]
     else:
         assert result["structuredContent"]["groups"] == [{"count()": 2}]
+
+
+def test_the_deepest_write(lite):
+    deep = {"OR": [{"id": {"gt": 0}}, {"author.posts": {"some": {"parent.id": 1}}}]}
+    posts = {"access": lambda ctx: deep}
+    serve_blog(open_blog(lite), posts=posts, MCP_BATCH_WRITES=True)
+    where = {"NOT": {"replies": {"every": {"parent." * 4 + "id": {"notIn": [None]}}}}}
+    step = delete(where=where, expected_count=0)
+    text = lite.wire().error(WRITE, {"steps": [step]})[1]
+    assert "nested too deeply" in text or "'where' matches 2" in text
 
 
 def test_truncated_relations_are_named(lite):
