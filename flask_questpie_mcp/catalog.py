@@ -12,7 +12,7 @@ from .auth.rule_source import check_rule_source
 from .auth.rules import Access, umbrella
 from .data.db.sessions import Database
 from .data.registry import Registry
-from .declared import Declarations, add_unique
+from .declared import Declarations
 from .errors import ConfigurationError, suggest
 from .features.collections.members import runs_members
 from .features.collections.released import Releases
@@ -24,6 +24,7 @@ from .features.schema_resources import schema_resources
 from .features.tool_flags import ToolFlags
 from .features.tools import Tool
 from .features.views import view_resources, with_built_in_view
+from .policy import add_unique
 from .settings import Settings
 from .tables.storage import Tables
 

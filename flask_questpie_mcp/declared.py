@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from .auth.callers import Loaders
 from .context import Context
 from .data.declarations import Declaration
-from .errors import ConfigurationError
 from .features.prompts import Prompt, Provider
 from .features.resources import Resource
 from .features.routes.declarations import RouteDeclaration
 from .features.tools import Tool
-
-T = TypeVar("T")
 
 
 @dataclass
@@ -39,12 +36,3 @@ class Declarations:
     #: Changes made through tool handles before there was an app. Applied to every app.
     initial_flags: dict[str, str] = field(default_factory=dict)
     in_use: bool = False
-
-
-def add_unique(known: dict[str, T], name: str, thing: T, kind: str) -> None:
-    if name in known:
-        raise ConfigurationError(
-            f"There are two {kind} named {name!r}. Give one of them another name."
-        )
-
-    known[name] = thing

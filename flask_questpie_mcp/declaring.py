@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from .context import Context, Principal
 from .data.declarations import CollectionOptions, declare
-from .declared import Declarations, add_unique
+from .declared import Declarations
 from .errors import ConfigurationError
 from .features.completion import Completers
 from .features.custom_tools import check_handler, custom_tool, declared_access
@@ -15,7 +15,7 @@ from .features.prompts import Provider, prompt
 from .features.resources import resource
 from .features.routes.declarations import RouteOptions, declare_route
 from .features.tools import ToolOptions, docstring
-from .policy import Rule, check_keys
+from .policy import Rule, add_unique, check_keys
 from .server.diagnostics import Sink
 
 if TYPE_CHECKING:

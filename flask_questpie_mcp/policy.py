@@ -1,4 +1,4 @@
-"""Validate the rules, scopes and workload policies in declarations and config."""
+"""Validate the names, rules, scopes and policies in declarations and config."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from .context import Context
 from .errors import ConfigurationError, suggest
+
+T = TypeVar("T")
 
 Rule = bool | Callable[[Context], Any]
 #: Whether a workload is listing a tool or calling it.
@@ -135,3 +137,12 @@ class WorkloadPolicy:
             raise ConfigurationError(f"{where}['handoff'] must be a name.")
 
         return cls(capabilities, handoff)
+
+
+def add_unique(known: dict[str, T], name: str, thing: T, kind: str) -> None:
+    if name in known:
+        raise ConfigurationError(
+            f"There are two {kind} named {name!r}. Give one of them another name."
+        )
+
+    known[name] = thing

@@ -6,10 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import urlsplit
 
+from .config_readers import (
+    LOOPBACK_HOSTS,
+    origin_of,
+    read_audience,
+    read_client_documents,
+    read_flag,
+    read_origins,
+    read_refresh_grace_seconds,
+    read_scope_descriptions,
+    read_text,
+    read_url,
+    read_url_path,
+)
 from .errors import ConfigurationError, suggest
-from .policy import check_names
 from .release import OPERATIONS, Release
 
 #: The default and the ceiling of each budget, by its key without the prefix.
@@ -45,8 +57,6 @@ SET_IT_SOONER = (
 )
 
 _TABLE_FEATURES = ("MCP_TABLES", "MCP_AUDIT", "MCP_BATCH_WRITES", "MCP_SIGN_IN")
-
-LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
 
 
 @dataclass(frozen=True)
@@ -111,8 +121,8 @@ class Settings:
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], app_name: str) -> Settings:
-        public_url = _url(config, "MCP_PUBLIC_URL")
-        issuer = _url(config, "MCP_OAUTH_ISSUER")
+        public_url = read_url(config, "MCP_PUBLIC_URL")
+        issuer = read_url(config, "MCP_OAUTH_ISSUER")
         release = Release.from_config(config)
 
         if issuer and not public_url:
@@ -121,37 +131,41 @@ class Settings:
                 " see it, such as 'https://example.com/mcp'."
             )
 
-        if sign_in := _flag(config, "MCP_SIGN_IN"):
-            _check_sign_in(public_url, issuer, _url_path(config))
+        if sign_in := read_flag(config, "MCP_SIGN_IN"):
+            _check_sign_in(public_url, issuer, read_url_path(config))
 
         return cls(
-            url_path=_url_path(config),
-            http=_flag(config, "MCP_HTTP", True),
+            url_path=read_url_path(config),
+            http=read_flag(config, "MCP_HTTP", True),
             public_url=public_url,
-            name=_text(config, "MCP_NAME") or app_name,
-            version=_text(config, "MCP_VERSION") or "0",
-            instructions=_text(config, "MCP_INSTRUCTIONS"),
-            allow_anonymous=_flag(config, "MCP_ALLOW_ANONYMOUS"),
-            allowed_origins=_origins(config),
-            inline=_flag(config, "MCP_INLINE"),
-            stdio_user=_text(config, "MCP_STDIO_USER"),
-            stdio_trusted_maintenance=_flag(config, "MCP_STDIO_TRUSTED_MAINTENANCE"),
+            name=read_text(config, "MCP_NAME") or app_name,
+            version=read_text(config, "MCP_VERSION") or "0",
+            instructions=read_text(config, "MCP_INSTRUCTIONS"),
+            allow_anonymous=read_flag(config, "MCP_ALLOW_ANONYMOUS"),
+            allowed_origins=read_origins(config),
+            inline=read_flag(config, "MCP_INLINE"),
+            stdio_user=read_text(config, "MCP_STDIO_USER"),
+            stdio_trusted_maintenance=read_flag(
+                config, "MCP_STDIO_TRUSTED_MAINTENANCE"
+            ),
             oauth_issuer=issuer,
-            oauth_jwks_url=_url(config, "MCP_OAUTH_JWKS_URL"),
-            oauth_audience=_audience(config.get("MCP_OAUTH_AUDIENCE") or public_url),
+            oauth_jwks_url=read_url(config, "MCP_OAUTH_JWKS_URL"),
+            oauth_audience=read_audience(
+                config.get("MCP_OAUTH_AUDIENCE") or public_url
+            ),
             sign_in=sign_in,
-            login_view=_text(config, "MCP_LOGIN_VIEW"),
-            scope_descriptions=_scope_descriptions(config),
-            client_documents=_client_documents(config),
-            refresh_grace_seconds=_refresh_grace_seconds(config),
-            storage_uri=_text(config, "MCP_STORAGE_URI"),
-            rate_limit=_text(config, "MCP_RATE_LIMIT"),
-            tables=any(_flag(config, key) for key in _TABLE_FEATURES),
-            batch_writes=_flag(config, "MCP_BATCH_WRITES"),
-            shared_tools=_flag(config, "MCP_SHARED_TOOLS"),
-            audit=_flag(config, "MCP_AUDIT"),
-            views=_flag(config, "MCP_VIEWS"),
-            task_tools=_flag(config, "MCP_TASK_TOOLS"),
+            login_view=read_text(config, "MCP_LOGIN_VIEW"),
+            scope_descriptions=read_scope_descriptions(config),
+            client_documents=read_client_documents(config),
+            refresh_grace_seconds=read_refresh_grace_seconds(config),
+            storage_uri=read_text(config, "MCP_STORAGE_URI"),
+            rate_limit=read_text(config, "MCP_RATE_LIMIT"),
+            tables=any(read_flag(config, key) for key in _TABLE_FEATURES),
+            batch_writes=read_flag(config, "MCP_BATCH_WRITES"),
+            shared_tools=read_flag(config, "MCP_SHARED_TOOLS"),
+            audit=read_flag(config, "MCP_AUDIT"),
+            views=read_flag(config, "MCP_VIEWS"),
+            task_tools=read_flag(config, "MCP_TASK_TOOLS"),
             release=release,
             warnings=(*_misspelt_keys(config), *release.warnings),
             **_budgets(config),
@@ -207,13 +221,6 @@ def check_budget(value: object, name: str, where: str) -> int:
     return value
 
 
-def origin_of(url: str) -> str:
-    """Return the origin as a browser writes it: lower case, no default port."""
-    parts = urlsplit(url.lower())
-    default_port = {"http": ":80", "https": ":443"}.get(parts.scheme, "")
-    return f"{parts.scheme}://{parts.netloc.removesuffix(default_port)}"
-
-
 def _budgets(config: Mapping[str, Any]) -> dict[str, Any]:
     budgets: dict[str, Any] = {}
 
@@ -227,96 +234,6 @@ def _budgets(config: Mapping[str, Any]) -> dict[str, Any]:
             budgets[name] = None if derived else default
 
     return budgets
-
-
-def _flag(config: Mapping[str, Any], key: str, default: bool = False) -> bool:
-    value = config.get(key, default)
-
-    # The string "false" is truthy, so it would enable the feature by mistake.
-    if value not in (True, False, None):
-        raise ConfigurationError(f"{key} must be True or False, not {value!r}.")
-
-    return bool(value)
-
-
-def _text(config: Mapping[str, Any], key: str) -> str | None:
-    value = config.get(key)
-
-    if value is None:
-        return None
-
-    # Flask's 'from_prefixed_env' reads an id or a version as a number.
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
-        raise ConfigurationError(f"{key} must be a string, not {type(value).__name__}.")
-
-    return str(value) or None
-
-
-def _url(config: Mapping[str, Any], key: str) -> str | None:
-    url = _text(config, key)
-
-    if url is not None:
-        parts = _split(url)
-
-        if (
-            parts.scheme not in ("http", "https")
-            or not parts.hostname
-            or not (url.isascii() and url.isprintable())
-            or set(url) & set(' "\\#')
-        ):
-            raise ConfigurationError(
-                f"{key} must be a whole URL in ASCII that starts with 'https://' or"
-                f" 'http://', not {url!r}."
-            )
-
-    return url
-
-
-def _split(url: str) -> SplitResult:
-    """Split a URL. All parts are empty if its host or its port is invalid."""
-    try:
-        parts = urlsplit(url)
-        return urlsplit("") if parts.port == 0 else parts
-    except ValueError:
-        return urlsplit("")
-
-
-def _url_path(config: Mapping[str, Any]) -> str:
-    path = _text(config, "MCP_URL_PATH") or "/mcp"
-
-    if not path.startswith("/") or not path.isascii() or set(path) & set("<>?#% "):
-        raise ConfigurationError(
-            f"MCP_URL_PATH must be a plain path such as '/mcp', not {path!r}."
-        )
-
-    return "/" + path.strip("/")
-
-
-def _origins(config: Mapping[str, Any]) -> frozenset[str]:
-    key = "MCP_ALLOWED_ORIGINS"
-    origins = check_names(config.get(key) or (), key)
-
-    for origin in origins:
-        parts = _split(origin)
-
-        if (
-            not (parts.scheme and parts.netloc)
-            or parts.path.strip("/")
-            or "*" in origin
-        ):
-            raise ConfigurationError(
-                f"{key} has {origin!r}. Name each origin in full, such as"
-                " 'https://app.example.com'."
-            )
-
-    return frozenset(map(origin_of, origins))
-
-
-def _audience(value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return (value,)
-
-    return check_names(value or (), "MCP_OAUTH_AUDIENCE")
 
 
 def _check_sign_in(public_url: str | None, issuer: str | None, path: str) -> None:
@@ -343,47 +260,6 @@ def _check_sign_in(public_url: str | None, issuer: str | None, path: str) -> Non
             f"With MCP_SIGN_IN, MCP_PUBLIC_URL must end with MCP_URL_PATH, {path!r},"
             " and have no user or query."
         )
-
-
-def _scope_descriptions(config: Mapping[str, Any]) -> dict[str, str]:
-    value = config.get("MCP_SCOPE_DESCRIPTIONS") or {}
-
-    if not isinstance(value, Mapping) or not all(
-        isinstance(scope, str) and isinstance(text, str)
-        for scope, text in value.items()
-    ):
-        raise ConfigurationError(
-            "MCP_SCOPE_DESCRIPTIONS must be a dict of each scope to its description."
-        )
-
-    return dict(value)
-
-
-def _client_documents(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    value = config.get("MCP_CLIENT_DOCUMENTS")
-
-    if isinstance(value, Mapping):
-        return dict(value)
-
-    if value not in (True, False, None):
-        raise ConfigurationError(
-            "MCP_CLIENT_DOCUMENTS must be True, False, or a dict of each URL to its"
-            f" document, not {value!r}."
-        )
-
-    return {} if value is None or value else None
-
-
-def _refresh_grace_seconds(config: Mapping[str, Any]) -> int:
-    value = config.get("MCP_REFRESH_GRACE_SECONDS")
-
-    if value is not None and (type(value) is not int or not 0 <= value <= 86_400):
-        raise ConfigurationError(
-            "MCP_REFRESH_GRACE_SECONDS must be an integer from 0 to 86,400, not"
-            f" {value!r}."
-        )
-
-    return 600 if value is None else value
 
 
 def _misspelt_keys(config: Mapping[str, Any]) -> list[str]:

@@ -11,9 +11,10 @@ from urllib.parse import urlsplit
 import jwt
 from jwt.algorithms import OKPAlgorithm
 
+from ..config_readers import origin_of
 from ..context import Principal
 from ..errors import logger
-from ..settings import Settings, origin_of
+from ..settings import Settings
 from .jwt_keys import ALGORITHMS, EDWARDS_CURVES, KeyRing
 
 #: How far ahead of ours the issuer's clock may be. Expiry gets no leeway.

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..settings import Settings, origin_of
+from ..config_readers import origin_of
+from ..settings import Settings
 
 _WELL_KNOWN = "/.well-known/oauth-protected-resource"
 

@@ -15,8 +15,8 @@ from urllib.parse import urlsplit
 
 import click
 
+from ..config_readers import LOOPBACK_HOSTS
 from ..server.state import State
-from ..settings import LOOPBACK_HOSTS
 from ._options import (
     CallerOptions,
     caller_options,

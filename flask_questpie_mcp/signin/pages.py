@@ -22,10 +22,10 @@ from flask import (
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import RequestEntityTooLarge
 
+from ..config_readers import origin_of
 from ..context import Principal
 from ..errors import ToolError
 from ..server.state import State, state_of
-from ..settings import origin_of
 from .urls import public_path
 
 BLUEPRINT = "mcp_pages"

@@ -6,7 +6,8 @@ from urllib.parse import urlsplit
 
 from flask import request
 
-from ..settings import Settings, origin_of
+from ..config_readers import origin_of
+from ..settings import Settings
 
 _PATHS = {
     "authorize": "/oauth/authorize",

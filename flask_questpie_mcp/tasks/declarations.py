@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 from ..context import Context
-from ..declared import Declarations, add_unique
+from ..declared import Declarations
 from ..errors import ConfigurationError
 from ..features.custom_tools import check_handler
 from ..features.tools import Tool
+from ..policy import add_unique
 from ..server.protocol_extensions import ProtocolExtension
 from ..server.state import State
 from ..tables.definitions import DAY

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from urllib.parse import urlsplit
 
+from ..config_readers import LOOPBACK_HOSTS, origin_of
 from ..protocol.revisions import SESSION_HEADER
 from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
-from ..settings import LOOPBACK_HOSTS, Settings, origin_of
+from ..settings import Settings
 from ..subrequest import Environ, Headers, StartResponse
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")

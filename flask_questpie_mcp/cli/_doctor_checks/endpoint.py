@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 import httpx2
 
-from ...settings import origin_of
+from ...config_readers import origin_of
 from .._output import Finding
 from .._requests import SKIP_HOOK_FIX
 from .target import Response, Target

@@ -19,7 +19,7 @@ import httpx2
 import msgspec
 from mcp_types import DEFAULT_NEGOTIATED_VERSION
 
-from ...settings import LOOPBACK_HOSTS
+from ...config_readers import LOOPBACK_HOSTS
 
 _MAX_BYTES = 1 << 20
 _MAX_QUOTE_LENGTH = 300

@@ -13,7 +13,7 @@ from ...auth.rules import Access
 from ...context import Context
 from ...data.db.sessions import Database
 from ...errors import ConfigurationError, failure, logger, suggest
-from ...policy import Scopes
+from ...policy import Scopes, add_unique
 from ...release import Entry
 from ...schema import is_form_class
 from ...settings import Settings
@@ -55,13 +55,7 @@ def route_tools(
             continue
 
         name = declared.name or view.default_name(declared.target)
-
-        if name in found:
-            raise ConfigurationError(
-                f"There are two routes named {name!r}. Give one of them another name."
-            )
-
-        found[name] = declared, view
+        add_unique(found, name, (declared, view), "routes")
 
     for declared in elsewhere:
         if declared.label in entries and declared.label not in found:
