@@ -31,36 +31,58 @@ from werkzeug.local import LocalProxy
 
 T = TypeVar("T")
 
+
+# Flask, Werkzeug and gunicorn
+
 #: Return the request itself. Each attribute of the proxy costs four calls.
 current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
 
 
-def max_overflow(pool: QueuePool) -> int:
-    """Return the pool's ``max_overflow``. Its public API has only the current use."""
-    return pool._max_overflow
+def unproxied(proxy: Any) -> Any:
+    """Return the object behind a Werkzeug proxy, such as ``current_user``."""
+    return proxy._get_current_object()
+
+
+class GunicornWorker:
+    """A gunicorn worker, whose state WSGI doesn't expose."""
+
+    def __init__(self, worker: Any) -> None:
+        self._worker = worker
+
+    @property
+    def retiring(self) -> bool:
+        """Whether it is waiting for its open requests to end, in order to exit."""
+        return not self._worker.alive
+
+    @property
+    def capacity(self) -> int:
+        """How many requests it handles at once."""
+        config = self._worker.cfg
+        threaded = hasattr(self._worker, "tpool")
+        return int(config.threads if threaded else config.worker_connections)
+
+
+def gunicorn_worker() -> GunicornWorker | None:
+    """Return the worker that is calling the WSGI app, from the caller's stack."""
+    if (base := sys.modules.get("gunicorn.workers.base")) is None:
+        return None
+
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_code.co_name.startswith("handle") and isinstance(
+            worker := frame.f_locals.get("self"), base.Worker
+        ):
+            return GunicornWorker(worker)
+
+    return None
+
+
+# Flask extensions
 
 
 def open_lite_session() -> Session | None:
     """Return Flask-SQLAlchemy-Lite's default session, without opening one."""
     session: Session | None = g.get("_sqlalchemy_sessions", {}).get("default")
     return session
-
-
-@contextmanager
-def conditional_engine_events(enabled: Callable[[], bool]) -> Iterator[None]:
-    """Add ``Engine`` listeners in the block that cost nothing unless ``enabled()``.
-
-    One listener on the class sets a flag that makes every engine dispatch all of its
-    events, for every statement. This replaces the flag with an object whose truth is
-    ``enabled()``. Any other listener sets the real flag again, so it loses nothing,
-    and ours must still expect to be called at any time.
-    """
-    had_listeners = getattr(Engine, "_has_events", True)
-    yield
-
-    if had_listeners is False:
-        flag: Any = type("EventsEnabled", (), {"__bool__": staticmethod(enabled)})()
-        Engine._has_events = flag
 
 
 def set_login_user(user: object) -> None:
@@ -124,9 +146,36 @@ def restx_doc(resource: type, method: str) -> dict[str, Any]:
     return found
 
 
+# WTForms
+
+
+def form_prefix(form: Any) -> str:
+    """Return what the HTML name of each of a WTForms form's fields starts with."""
+    return str(form._prefix)
+
+
+def list_separator(field: Any) -> str:
+    """Return the separator between a ``FieldList``'s name and an entry's index."""
+    return str(field._separator)
+
+
+def rendered_value(field: Any) -> str:
+    """Return the text that a WTForms field's widget puts in its input."""
+    value = field._value() if hasattr(field, "_value") else field.data
+    return "" if value is None else f"{value!s}"
+
+
+# marshmallow
+
+
 def schema_hooks(schema: Schema) -> set[str]:
     """Return the kinds of hook that a marshmallow schema has, such as ``pre_load``."""
     return {kind for kind, hooks in schema._hooks.items() if hooks}
+
+
+def hook_names(schema: Schema, *kinds: str) -> list[str]:
+    """Return the names of a marshmallow schema's hook methods of these kinds."""
+    return [name for kind in kinds for name, *_ in schema._hooks.get(kind, ())]
 
 
 def remove_hooks(schema: Schema, kind: str) -> None:
@@ -162,6 +211,39 @@ def overrides_deserialize(field: fields.Field[Any]) -> bool:
     """Return whether a field is loaded by anything but a built-in field's code."""
     method = type(field)._deserialize
     return method is fields.Field._deserialize or method.__module__ != fields.__name__
+
+
+def overrides_serialize(field: fields.Field[Any]) -> bool:
+    """Return whether a field is dumped by anything but a built-in field's code."""
+    return any(
+        getattr(type(field), method).__module__ != fields.__name__
+        for method in ("serialize", "_serialize", "get_value")
+    )
+
+
+# SQLAlchemy
+
+
+def max_overflow(pool: QueuePool) -> int:
+    """Return the pool's ``max_overflow``. Its public API has only the current use."""
+    return pool._max_overflow
+
+
+@contextmanager
+def conditional_engine_events(enabled: Callable[[], bool]) -> Iterator[None]:
+    """Add ``Engine`` listeners in the block that cost nothing unless ``enabled()``.
+
+    One listener on the class sets a flag that makes every engine dispatch all of its
+    events, for every statement. This replaces the flag with an object whose truth is
+    ``enabled()``. Any other listener sets the real flag again, so it loses nothing,
+    and ours must still expect to be called at any time.
+    """
+    had_listeners = getattr(Engine, "_has_events", True)
+    yield
+
+    if had_listeners is False:
+        flag: Any = type("EventsEnabled", (), {"__bool__": staticmethod(enabled)})()
+        Engine._has_events = flag
 
 
 def observe_truth_tests(
@@ -273,60 +355,6 @@ def type_variant(sql_type: Any, dialect: Dialect) -> Any:
     return sql_type._variant_mapping.get(dialect.name, sql_type)
 
 
-def hook_names(schema: Schema, *kinds: str) -> list[str]:
-    """Return the names of a marshmallow schema's hook methods of these kinds."""
-    return [name for kind in kinds for name, *_ in schema._hooks.get(kind, ())]
-
-
-class GunicornWorker:
-    """A gunicorn worker, whose state WSGI doesn't expose."""
-
-    def __init__(self, worker: Any) -> None:
-        self._worker = worker
-
-    @property
-    def retiring(self) -> bool:
-        """Whether it is waiting for its open requests to end, in order to exit."""
-        return not self._worker.alive
-
-    @property
-    def capacity(self) -> int:
-        """How many requests it handles at once."""
-        config = self._worker.cfg
-        threaded = hasattr(self._worker, "tpool")
-        return int(config.threads if threaded else config.worker_connections)
-
-
-def gunicorn_worker() -> GunicornWorker | None:
-    """Return the worker that is calling the WSGI app, from the caller's stack."""
-    if (base := sys.modules.get("gunicorn.workers.base")) is None:
-        return None
-
-    for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_code.co_name.startswith("handle") and isinstance(
-            worker := frame.f_locals.get("self"), base.Worker
-        ):
-            return GunicornWorker(worker)
-
-    return None
-
-
-def form_prefix(form: Any) -> str:
-    """Return what the HTML name of each of a WTForms form's fields starts with."""
-    return str(form._prefix)
-
-
-def list_separator(field: Any) -> str:
-    """Return the separator between a ``FieldList``'s name and an entry's index."""
-    return str(field._separator)
-
-
-def rendered_value(field: Any) -> str:
-    """Return the text that a WTForms field's widget puts in its input."""
-    value = field._value() if hasattr(field, "_value") else field.data
-    return "" if value is None else f"{value!s}"
-
-
 def correlated_locally(condition: Any) -> Any:
     """Return a condition whose subqueries correlate only to the SELECT that holds it.
 
@@ -352,3 +380,7 @@ def _compile_correlated_locally(element: Any, compiler: Any, **options: Any) -> 
         return f"({compiler.process(element.element, **options)})"
     finally:
         compiler.stack.pop()
+
+
+#: The methods that a query class may override to filter rows as they are fetched.
+QUERY_FETCH_METHODS = ("__iter__", "_iter", "all", "first")

@@ -352,3 +352,24 @@ def test_correlated_locally():
 
     assert "FROM c WHERE" in sql(rule)
     assert "FROM c, a WHERE" in sql(compat.correlated_locally(rule))
+
+
+def test_unproxied():
+    app = Flask(__name__)
+
+    with app.app_context():
+        assert compat.unproxied(flask.current_app) is app
+
+
+def test_query_fetch_methods():
+    assert all(callable(vars(Query)[name]) for name in compat.QUERY_FETCH_METHODS)
+
+
+def test_overrides_serialize():
+    class Masked(ma.fields.String):
+        def _serialize(self, value, *args, **kwargs):
+            return "***"
+
+    assert Masked().serialize("a", {"a": "secret"}) == "***"
+    assert compat.overrides_serialize(Masked())
+    assert not compat.overrides_serialize(ma.fields.String())

@@ -7,7 +7,7 @@ from typing import Any
 
 from flask import Flask, current_app
 
-from ..compat import set_login_user
+from ..compat import set_login_user, unproxied
 
 
 def manager_of(app: Flask) -> Any:
@@ -23,7 +23,7 @@ def logged_in_user() -> Any:
     """Return the current request's logged-in user, or ``None``."""
     from flask_login import current_user
 
-    user = current_user._get_current_object()
+    user = unproxied(current_user)
     return user if user is not None and user.is_authenticated else None
 
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from ..config_readers import origin_of
 from ..settings import Settings
 
-_WELL_KNOWN = "/.well-known/oauth-protected-resource"
+RESOURCE_METADATA_PATH = "/.well-known/oauth-protected-resource"
 
 #: By default, nginx allows 4 KB for all of a response's headers.
 _MAX_SCOPE_LENGTH = 2000
@@ -18,7 +18,9 @@ _MAX_SCOPE_LENGTH = 2000
 def metadata_paths(settings: Settings) -> list[str]:
     """Return the metadata's paths. Behind a path prefix, clients use the first."""
     paths = (urlsplit(settings.public_url or "").path, settings.url_path)
-    return list(dict.fromkeys(_WELL_KNOWN + path.rstrip("/") for path in paths))
+    return list(
+        dict.fromkeys(RESOURCE_METADATA_PATH + path.rstrip("/") for path in paths)
+    )
 
 
 def metadata(settings: Settings, scopes: Iterable[str]) -> dict[str, Any]:

@@ -9,13 +9,19 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from ..auth.oauth_discovery import metadata_paths
 from ..context import Context
-from ..errors import ConfigurationError, logger
+from ..errors import ConfigurationError
 from ..server.state import State
 from ..tables.storage import CREATE_TABLES
-from ..transports.inprocess import Authority, LocalClient, base_url
+from ..transports.inprocess import Authority, LocalClient
 from ._check_static import Check
 from ._output import Finding, describe_error
-from ._requests import SKIP_HOOK_FIX, RequestFailed, RequestIntercepted, run_in_context
+from ._requests import (
+    SKIP_HOOK_FIX,
+    RequestFailed,
+    RequestIntercepted,
+    http_request,
+    run_in_context,
+)
 
 
 def anonymous_request(state: State) -> Iterator[Finding]:
@@ -57,13 +63,7 @@ def oauth_metadata(state: State) -> Iterator[Finding]:
         return
 
     path = metadata_paths(state.settings)[0]
-
-    try:
-        response = state.app.test_client().get(path, base_url(state), buffered=True)
-        status = response.status_code
-    except Exception:  # An app in debug mode propagates exceptions.
-        logger.exception("The request for the OAuth metadata failed.")
-        status = 500
+    status, _ = http_request(state, "GET", path)
 
     if status != 200:
         yield Finding(

@@ -34,7 +34,7 @@ def unfiltered_without_caller(state: State) -> Iterator[Finding]:
 
 def unfiltered_queries(registry: Registry, session: Session) -> Iterator[Finding]:
     """Report models whose queries hide rows in a way that collections can't follow."""
-    for entity in _entities(registry):
+    for entity in registry.all_entities():
         try:
             how = uncopied_filter(entity, session)
         except Exception:  # The app's query needs a caller, so '--user' checks it.
@@ -53,7 +53,7 @@ def unfiltered_queries(registry: Registry, session: Session) -> Iterator[Finding
 
 
 def rules_that_admit_all(registry: Registry, ctx: Context) -> Iterator[Finding]:
-    for entity in _entities(registry):
+    for entity in registry.all_entities():
         actions = []
 
         for action in entity.declared.access:
@@ -120,7 +120,3 @@ def _admits_all(entity: Entity, rows: Verdict, ctx: Context) -> bool:
     first = first.where(*query_filter(entity, session))
     denied = first.where(sa.case((rows, 1), else_=0) == 0)
     return not session.execute(denied).first() and bool(session.execute(first).first())
-
-
-def _entities(registry: Registry) -> list[Entity]:
-    return [entity for kind in registry.entities.values() for entity in kind.values()]

@@ -7,11 +7,9 @@ in step with what happens in a real call.
 from __future__ import annotations
 
 import logging
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from logging.handlers import BufferingHandler
 
 from ..auth.rules import allows, passes
 from ..context import Context
@@ -24,7 +22,7 @@ from ._check_rows import (
     unfiltered_queries,
     unfiltered_without_caller,
 )
-from ._output import Finding, describe_error, redirect_log
+from ._output import Finding, capture_warnings, describe_error, redirect_log
 from ._requests import RequestFailed, RequestIntercepted, run_in_context
 
 _FIX = "Return True or False or, from a row rule, a filter or a SQL condition."
@@ -58,10 +56,8 @@ def _findings(state: State, ctx: Context) -> list[Finding]:
 def _errors(state: State, ctx: Context) -> dict[str, str]:
     """Map each error message to the first place where it occurs."""
     errors: dict[str, str] = {}
-    log = BufferingHandler(sys.maxsize)
-    log.setLevel(logging.WARNING)
 
-    with redirect_log(log):
+    with capture_warnings() as log:
         for where, run in _rules(state):
             run(ctx)
 
@@ -81,17 +77,18 @@ def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:
     catalog = state.runtime.catalog
 
     # Include unreleased ones: handlers reach them through 'ctx.collections'.
-    for entities in catalog.registry.entities.values():
-        for name, entity in entities.items():
-            for action in entity.declared.access:
-                yield name, partial(verdict, entity, action)
+    for entity in catalog.registry.all_entities():
+        name = entity.name
 
-            for relation in entity.declared.linkable:
-                yield f"{name}.{relation}", partial(link_verdict, entity, relation)
+        for action in entity.declared.access:
+            yield name, partial(verdict, entity, action)
 
-            for field, rules in entity.declared.field_access.items():
-                for rule in rules.values():
-                    yield f"{name}.{field}", partial(passes, rule)
+        for relation in entity.declared.linkable:
+            yield f"{name}.{relation}", partial(link_verdict, entity, relation)
+
+        for field, rules in entity.declared.field_access.items():
+            for rule in rules.values():
+                yield f"{name}.{field}", partial(passes, rule)
 
     for things in (catalog.single_tools(), catalog.prompts.values(), catalog.resources):
         for thing in things:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-from ..errors import logger, suggest
+from ..errors import suggest
 from ..server.state import State
 from ..signin.people import NO_LOGIN, NO_LOGIN_FIX, can_find_people, has_login_page
 from ..signin.urls import metadata_paths, public_url, rule_path
 from ._output import Finding
-from ._requests import SKIP_HOOK_FIX
+from ._requests import SKIP_HOOK_FIX, http_request
 
 
 def check_sign_in(state: State) -> Iterator[Finding]:
@@ -62,7 +61,7 @@ def _endpoints(state: State) -> Iterator[Finding]:
         ("GET", metadata, "token_endpoint", public_url(settings, "token")),
         ("POST", token, "error", "unsupported_grant_type"),
     ):
-        status, body = _request(state, method, path)
+        status, body = http_request(state, method, path)
 
         if not isinstance(body, dict) or body.get(member) != expected:
             yield Finding(
@@ -72,15 +71,3 @@ def _endpoints(state: State) -> Iterator[Finding]:
                 " can't sign in.",
                 f"Remove any route at that path. If it is a hook: {SKIP_HOOK_FIX}",
             )
-
-
-def _request(state: State, method: str, path: str) -> tuple[int, Any]:
-    client, root = state.app.test_client(), state.settings.issuer
-
-    try:
-        response = client.open(path, root, method=method, buffered=True)
-    except Exception:  # An app in debug mode propagates exceptions.
-        logger.exception("The request for %s failed.", path)
-        return 500, None
-
-    return response.status_code, response.get_json(silent=True)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import logging
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from logging.handlers import BufferingHandler
 from typing import Any, Literal
 
 import click
@@ -59,6 +61,16 @@ def redirect_log(handler: logging.Handler) -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextmanager
+def capture_warnings() -> Iterator[BufferingHandler]:
+    """Collect the extension's warnings and errors instead of printing them."""
+    log = BufferingHandler(sys.maxsize)
+    log.setLevel(logging.WARNING)
+
+    with redirect_log(log):
+        yield log
 
 
 def echo_err(text: str) -> None:

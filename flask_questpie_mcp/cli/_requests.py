@@ -10,12 +10,15 @@ import msgspec
 from werkzeug.datastructures import Headers
 
 from ..context import Context
+from ..errors import logger
 from ..protocol.messages import Message, modern_request, parse_message
 from ..server.call import Call, Client, Handler, Outcome
 from ..server.methods import dispatch
 from ..server.pipeline import run_function
+from ..server.state import State
 from ..server.supervisor import drain, supervise
 from ..settings import BUDGETS
+from ..transports.inprocess import base_url
 
 T = TypeVar("T")
 
@@ -101,3 +104,16 @@ def request(method: str, params: dict[str, Any] | None = None) -> Message:
         raise RequestFailed(message.error.code, message.error.message)
 
     return message
+
+
+def http_request(state: State, method: str, path: str) -> tuple[int, Any]:
+    """Make an ordinary request of the app. Return its status and its JSON, if any."""
+    client = state.app.test_client()
+
+    try:
+        response = client.open(path, base_url(state), method=method, buffered=True)
+    except Exception:  # An app in debug mode propagates exceptions.
+        logger.exception("The request for %s failed.", path)
+        return 500, None
+
+    return response.status_code, response.get_json(silent=True)

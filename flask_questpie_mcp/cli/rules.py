@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import logging
-import sys
 import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
-from logging.handlers import BufferingHandler
 from typing import Any
 
 import click
@@ -22,11 +19,11 @@ from ..errors import suggest
 from ._check_rules import log_message
 from ._options import CallerOptions, caller_options, json_option, load_state
 from ._output import (
+    capture_warnings,
     describe_error,
     echo_err,
     format_json,
     pluralize,
-    redirect_log,
     result_writer,
 )
 from ._requests import run_in_context
@@ -43,8 +40,7 @@ def rules(caller: CallerOptions, name: str | None, as_json: bool) -> None:
     """
     with result_writer() as write:
         connection = caller.connect(load_state(), can_stream=False)
-        kinds = connection.state.runtime.catalog.registry.entities.values()
-        entities = [entity for kind in kinds for entity in kind.values()]
+        entities = connection.state.runtime.catalog.registry.all_entities()
         names = [entity.name for entity in entities]
 
         if name is not None and name not in names:
@@ -90,10 +86,7 @@ def _report(
     ctx: Context,
 ) -> dict[str, Any]:
     """:param entity: The collection whose rows the rule admits."""
-    log = BufferingHandler(sys.maxsize)
-    log.setLevel(logging.WARNING)
-
-    with redirect_log(log):
+    with capture_warnings() as log:
         rows = rule(ctx)
 
     session = ctx.db_session

@@ -17,9 +17,6 @@ from .. import compat
 from .entities import Entity
 from .sql_conditions import uses_only_own_table
 
-#: A query class that overrides one of these may filter as the query runs.
-_FETCH_METHODS = ("__iter__", "_iter", "all", "first")
-
 
 def query_filter(entity: Entity, session: Session) -> list[sa.ColumnElement[bool]]:
     """Return the conditions that the app's own queries of the entity's model have."""
@@ -55,7 +52,7 @@ def uncopied_filter(entity: Entity, session: Session) -> str | None:
     if compat.has_loader_criteria(query.statement):
         return "get 'with_loader_criteria' from a query class or 'before_compile'"
 
-    for name in _FETCH_METHODS:
+    for name in compat.QUERY_FETCH_METHODS:
         if getattr(type(query), name) is not getattr(Query, name):
             return f"use the class {type(query).__name__}, which overrides {name!r}"
 

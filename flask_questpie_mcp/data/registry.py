@@ -33,6 +33,10 @@ class Registry:
 
         link(self._whole, self.entities["collections"])
 
+    def all_entities(self) -> list[Entity]:
+        """Return the collections, then the globals."""
+        return [entity for kind in self.entities.values() for entity in kind.values()]
+
     def collections(self, ctx: Context) -> Handles[Collection]:
         known = self.entities["collections"]
         limit = self._max_write_rows

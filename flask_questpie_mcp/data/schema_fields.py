@@ -11,7 +11,7 @@ import marshmallow
 from marshmallow import ValidationError, fields, validate
 from sqlalchemy.orm import Mapper
 
-from ..compat import hook_names
+from ..compat import hook_names, overrides_serialize
 from ..errors import ConfigurationError, ToolError
 from ..schema.marshmallow.export import as_schema, export_field
 from ..schema.values import to_json
@@ -174,10 +174,7 @@ def _has_stock_dump(given: Any) -> bool:
     if isinstance(given, fields.List) and not _has_stock_dump(given.inner):
         return False
 
-    return all(
-        getattr(type(given), method).__module__ == fields.__name__
-        for method in ("serialize", "_serialize", "get_value")
-    )
+    return not overrides_serialize(given)
 
 
 def _show(given: Any, field: Field) -> Callable[[Any], Any] | None:

@@ -39,3 +39,14 @@ class RPCError(ToolError):
         self.status = status
         self.data = data or {}
         self.headers = headers
+
+
+def missing_capabilities(text: str, required: dict[str, Any], modern: bool) -> RPCError:
+    """Return the error for a client that lacks the ``required`` capabilities."""
+    return RPCError(
+        MISSING_REQUIRED_CLIENT_CAPABILITY,
+        text,
+        "tool_error",
+        status=400 if modern else 200,
+        data={"requiredCapabilities": required},
+    )

@@ -18,7 +18,9 @@ from ..errors import ConfigurationError, ToolError
 from ..features.tools import to_wire
 from ..protocol.messages import Message
 from ..protocol.replies import InputRequired
-from ..protocol.rpc_errors import MISSING_REQUIRED_CLIENT_CAPABILITY, RPCError
+from ..protocol.rpc_errors import (
+    missing_capabilities,
+)
 from ..schema.arguments import Input
 from ..schema.forms import form_schema, legacy_answer, legacy_form
 
@@ -138,13 +140,8 @@ class Questions:
                     features[feature] = {}
 
         if missing:
-            raise RPCError(
-                MISSING_REQUIRED_CLIENT_CAPABILITY,
-                f"This needs a client that declares {' and '.join(missing)}.",
-                "tool_error",
-                status=400 if self._message.modern else 200,
-                data={"requiredCapabilities": missing},
-            )
+            text = f"This needs a client that declares {' and '.join(missing)}."
+            raise missing_capabilities(text, missing, self._message.modern)
 
 
 def _required_capability(request: Mapping[str, Any]) -> tuple[str, str | None]:

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager
 
 import sqlalchemy as sa
 
-from ..data.db.transaction import roll_back
 from ..server.state import State
 
 
@@ -16,7 +15,5 @@ def begin(state: State, *tables: sa.Table) -> AbstractContextManager[sa.Connecti
     The user loader took that one. Requests that each held it while waiting for a second
     could drain the pool.
     """
-    if (session := state.database.existing_session()) is not None:
-        roll_back(session)
-
+    state.database.return_connection()
     return state.tables.begin(*tables)

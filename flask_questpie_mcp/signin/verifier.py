@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import sqlalchemy as sa
@@ -11,6 +9,7 @@ import sqlalchemy as sa
 from ..auth.callers import Unauthenticated
 from ..auth.tokens import TokenVerifier
 from ..context import Principal
+from ..data.db.drivers import without_lock_wait
 from ..errors import logger
 from ..server.state import State
 from ..subrequest import call_in_context
@@ -54,29 +53,17 @@ def _verify(state: State, resource: str, bearer: str) -> Principal | None:
 
 
 def _record_use(state: State, token: Token) -> None:
+    """Store the time of use. A long write elsewhere must not delay this request."""
     statement = connections.update().where(connections.c.id == token.connection_id)
 
     try:
-        with state.tables.begin(connections) as connection, _impatient(connection):
+        with (
+            state.tables.begin(connections) as connection,
+            without_lock_wait(connection),
+        ):
             connection.execute(statement.values(last_used_at=now()))
     except sa.exc.DBAPIError as error:
         logger.info("A connection's last use was not stored: %r", error.orig)
-
-
-@contextmanager
-def _impatient(connection: sa.Connection) -> Iterator[None]:
-    """Skip the wait for SQLite's write lock, so that a long write delays no read."""
-    if connection.dialect.name != "sqlite":
-        yield
-        return
-
-    timeout = connection.exec_driver_sql("PRAGMA busy_timeout").scalar_one()
-    connection.exec_driver_sql("PRAGMA busy_timeout = 0").close()
-
-    try:
-        yield
-    finally:
-        connection.exec_driver_sql(f"PRAGMA busy_timeout = {timeout:d}").close()
 
 
 def _is_revoked(state: State, principal: Principal) -> bool:

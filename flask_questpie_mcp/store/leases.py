@@ -13,9 +13,7 @@ from contextlib import suppress
 from functools import partial
 from time import monotonic
 
-from gevent.monkey import get_original
-
-from ..concurrency import native_lock
+from ..concurrency import native_lock, unpatched
 from ..errors import ToolError
 from .redis_client import RedisClient
 
@@ -55,8 +53,8 @@ return missing
 
 _NO_LIMIT = 1 << 31
 
-_start_native_thread = get_original("_thread", "start_new_thread")
-_native_sleep = get_original("time", "sleep")
+_start_native_thread = unpatched("_thread", "start_new_thread")
+_native_sleep = unpatched("time", "sleep")
 
 
 class Leases:

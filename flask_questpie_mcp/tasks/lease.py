@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..concurrency import Signal
+from ..data.db.drivers import without_lock_wait
 from ..errors import logger
 from ..server.state import State
 from ..tables.definitions import now, task_leases
@@ -106,10 +107,11 @@ class Heartbeat:
         """Never wait for a lock. The task may hold it, and gevent would block."""
         current: Task | None = self._task
 
-        with self._state.tables.engine.connect() as connection:
+        with (
+            self._state.tables.engine.connect() as connection,
+            without_lock_wait(connection),
+        ):
             driver: Any = connection.connection.driver_connection
-            (patience,) = driver.execute("PRAGMA busy_timeout").fetchone()
-            driver.execute("PRAGMA busy_timeout = 0")
 
             try:
                 current = rows.read(connection, self._task.id)
@@ -120,7 +122,5 @@ class Heartbeat:
                     self._stored_progress = progress
             except sa.exc.OperationalError:
                 driver.rollback()
-            finally:
-                driver.execute(f"PRAGMA busy_timeout = {patience:d}")
 
         return current

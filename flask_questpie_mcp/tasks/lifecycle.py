@@ -26,7 +26,7 @@ from .state import TaskState
 def start(task_state: TaskState, call: Call, name: str) -> Task:
     """Store a task for a valid call, and queue it. If that fails, none is left."""
     state, request = call.state, save_request(call)
-    rows.release_session(state)
+    state.database.return_connection()
     call.signal.check()
     task = rows.create(
         state,
@@ -80,7 +80,7 @@ def find(task_state: TaskState, call: Call, task_id: str) -> Task:
     except Denied:
         raise _unknown() from None
 
-    rows.release_session(state)
+    state.database.return_connection()
     task = _current(task_state, call, task)
 
     # The process that queued it may have exited. If not, only one of the two runs it.

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from ..features.operation import Result
 from ..protocol.replies import Reply
 from ..protocol.rpc_errors import (
     INVALID_PARAMS,
-    MISSING_REQUIRED_CLIENT_CAPABILITY,
     RPCError,
+    missing_capabilities,
 )
 from ..server import subscription_methods
 from ..server.call import Call, Handler, Outcome
@@ -107,10 +108,6 @@ def _listen(call: Call) -> Outcome:
 
 
 def _needs_extension(call: Call, subject: str) -> RPCError:
-    return RPCError(
-        MISSING_REQUIRED_CLIENT_CAPABILITY,
-        f"{subject} needs a client that declares the extension {EXTENSION_ID}.",
-        "tool_error",
-        status=400 if call.message.modern else 200,
-        data={"requiredCapabilities": {"extensions": {EXTENSION_ID: {}}}},
-    )
+    text = f"{subject} needs a client that declares the extension {EXTENSION_ID}."
+    required: dict[str, Any] = {"extensions": {EXTENSION_ID: {}}}
+    return missing_capabilities(text, required, call.message.modern)

@@ -17,7 +17,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..data.db.error_codes import public_failure
-from ..data.db.transaction import roll_back, unguarded
+from ..data.db.transaction import unguarded
 from ..errors import ToolError, failure
 from ..server.state import State
 from ..tables.definitions import VERSION, digest, now, task_leases, tasks
@@ -85,12 +85,6 @@ def begin(state: State) -> Iterator[sa.Connection]:
             raise public from error
 
         raise
-
-
-def release_session(state: State) -> None:
-    """Return the session's connection to the pool, so that none is held twice."""
-    if (session := state.database.existing_session()) is not None:
-        roll_back(session)
 
 
 def read(connection: sa.Connection, task_id: str) -> Task | None:

@@ -15,13 +15,13 @@ from mcp.shared.auth import ProtectedResourceMetadata
 from mcp.shared.auth_utils import check_resource_allowed
 from werkzeug.datastructures import WWWAuthenticate
 
+from ...auth.oauth_discovery import RESOURCE_METADATA_PATH
 from .._output import Finding
 from .endpoint import check_redirect, describe_response, is_mcp_response
 from .target import NoResponse, Response, Target
 
 Document = Mapping[str, Any]
 
-_WELL_KNOWN = "/.well-known/oauth-protected-resource"
 _EMPTY_REQUEST_ERRORS = ("invalid_request", "invalid_client", "unsupported_grant_type")
 _SIGN_IN_FIX = (
     "Make the proxy forward the Host header, /.well-known/ and every path under the"
@@ -56,7 +56,7 @@ async def check_metadata(
     """Return the finding and the metadata. Both are ``None`` without OAuth."""
     own, bearer = httpx2.URL(target.url), _bearer(first)
     named = bearer.get("resource_metadata") if bearer is not None else None
-    url = named or str(own.join(_WELL_KNOWN + own.path.rstrip("/")))
+    url = named or str(own.join(RESOURCE_METADATA_PATH + own.path.rstrip("/")))
     set_url = f"Set MCP_PUBLIC_URL to {target.quote(target.url)}, or connect to that."
 
     if not target.is_own(url):

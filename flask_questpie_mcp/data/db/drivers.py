@@ -1,10 +1,12 @@
-"""Detects a database driver that would block a gevent worker."""
+"""Database drivers that block while they wait: psycopg2 on gevent, and SQLite."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from sqlalchemy import Engine
+from sqlalchemy import Connection, Engine
 
 BLOCKING_DRIVER = "On gevent, each psycopg2 query blocks the whole worker."
 BLOCKING_DRIVER_FIX = (
@@ -20,3 +22,20 @@ def blocks_gevent(engines: Iterable[Engine]) -> bool:
         and engine.dialect.loaded_dbapi.extensions.get_wait_callback() is None
         for engine in engines
     )
+
+
+@contextmanager
+def without_lock_wait(connection: Connection) -> Iterator[None]:
+    """On SQLite, make a statement fail at once if the database is locked."""
+    if connection.dialect.name != "sqlite":
+        yield
+        return
+
+    driver: Any = connection.connection.driver_connection
+    (timeout,) = driver.execute("PRAGMA busy_timeout").fetchone()
+    driver.execute("PRAGMA busy_timeout = 0").close()
+
+    try:
+        yield
+    finally:
+        driver.execute(f"PRAGMA busy_timeout = {timeout:d}").close()

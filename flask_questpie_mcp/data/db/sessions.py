@@ -79,6 +79,11 @@ class Database:
 
         return session
 
+    def return_connection(self) -> None:
+        """Roll back the session, if one is open, which frees its pooled connection."""
+        if (session := self.existing_session()) is not None:
+            roll_back(session)
+
     def dialect_for(self, model: type[Any]) -> Dialect | None:
         """Return the dialect of a model's database, if known outside a request."""
         dialects = {engine.dialect.name: engine.dialect for engine in self.engines()}

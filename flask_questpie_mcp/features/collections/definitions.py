@@ -213,7 +213,7 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         )
 
     required = ["id", "expected_version", *(["data"] if verb == "create" else [])]
-    return _object(properties, [name for name in required if name in properties])
+    return object_schema(properties, [name for name in required if name in properties])
 
 
 def _where(shown: ToolView, verb: str) -> dict[str, Any]:
@@ -269,7 +269,7 @@ def _changes(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         for name, field in shown.writable.items()
         if creating or field not in shown.entity.key
     }
-    data = _object(
+    data = object_schema(
         {
             name: _value(field, creating, comments and not explained)
             for name, field in fields.items()
@@ -301,7 +301,7 @@ def _value(field: Field, creating: bool, comments: bool) -> dict[str, Any]:
 def _id(entity: Entity) -> dict[str, Any]:
     if len(entity.key) > 1:
         parts = {field.name: _plain(field) for field in entity.key}
-        return _object(parts, list(parts))
+        return object_schema(parts, list(parts))
 
     field = entity.key[0]
     named = {} if field.name == "id" else {"description": f"Its {field.name}."}
@@ -320,7 +320,7 @@ def _choice(names: Collection[str], description: str) -> dict[str, Any]:
     return {"type": "array", "items": items, "description": description}
 
 
-def _object(properties: Mapping[str, Any], required: list[str]) -> dict[str, Any]:
+def object_schema(properties: Mapping[str, Any], required: list[str]) -> dict[str, Any]:
     return {
         "type": "object",
         "properties": properties,

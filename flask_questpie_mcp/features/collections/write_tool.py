@@ -14,6 +14,7 @@ from ..operation import Operation
 from ..tools import Tool
 from .batches import Batches, normalize_batch
 from .collection_tools import render_record
+from .definitions import object_schema
 from .members import CallerMembers, Members
 from .steps import LINKS, WRITES
 
@@ -83,7 +84,7 @@ def _define(settings: Settings, links: Mapping[str, Sequence[str]]) -> dict[str,
             "description": "If the collection has versions: the one you last read.",
         },
     }
-    steps = {"type": "array", "items": _object(step, "collection", "operation")}
+    steps = {"type": "array", "items": object_schema(step, ["collection", "operation"])}
     properties: dict[str, Any] = {"steps": steps}
 
     if not is_shared and links and len('","'.join(links)) <= _MAX_NAMES_LENGTH:
@@ -116,7 +117,7 @@ def _define(settings: Settings, links: Mapping[str, Sequence[str]]) -> dict[str,
     return {
         "name": NAME,
         "description": description,
-        "inputSchema": _object(properties, "steps"),
+        "inputSchema": object_schema(properties, ["steps"]),
         "annotations": {
             "readOnlyHint": False,
             "destructiveHint": True,
@@ -154,12 +155,3 @@ def _batch_description(
 
 def _array(items: Mapping[str, Any], description: str) -> dict[str, Any]:
     return {"type": "array", "items": items, "description": description}
-
-
-def _object(properties: Mapping[str, Any], *required: str) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(required),
-        "additionalProperties": False,
-    }
