@@ -10,12 +10,16 @@ from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
 from .sessions import Database
 from .transaction import active_transaction, run_callbacks
+from .write_watch import discards_commits
 
 _CALLBACKS = "questpie_mcp.after_commit"
 
 
 def after_commit(session: Session, callback: Callable[[], object]) -> None:
     """Run ``callback`` once the session's current work is committed, by any code."""
+    if discards_commits():
+        return
+
     if _CALLBACKS not in session.info:
         session.info[_CALLBACKS] = {}
         event.listen(session, "after_commit", _promote_callbacks)
@@ -26,6 +30,9 @@ def after_commit(session: Session, callback: Callable[[], object]) -> None:
 
 def after_call(database: Database, callback: Callable[[], object]) -> None:
     """Run ``callback`` once the whole call is committed, or at a view's commit."""
+    if discards_commits():
+        return
+
     transaction, session = active_transaction(), database.existing_session()
 
     if transaction is None:

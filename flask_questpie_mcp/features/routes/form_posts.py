@@ -21,7 +21,7 @@ from .dispatch import Dispatcher
 from .environ import FORM, PREFER_HTML, RouteRequest, url_encoded
 from .form_watch import FormWatch, watch_class
 from .rejection_warnings import warn_of_missing_form
-from .responses import RouteResponse, raise_for_status, refusal
+from .responses import RouteResponse, raise_for_status
 from .url_rules import View, rule_for_get
 
 
@@ -81,10 +81,6 @@ class FormPoster:
         if response.status_code < 400 or response.status_code in (400, 422):
             errors = [(at, submission.redact(text)) for at, text in watch.errors]
             _raise_problems(errors, path)
-
-        if response.status_code < 400 and not response.stored:
-            if text := refusal(response.flashes):
-                raise ToolError(text)
 
         return response
 

@@ -75,14 +75,16 @@ def read_reply(
     """:param is_form: Whether the request posted a WTForms form."""
     raise_for_status(response, on_bare_400)
     status = response.status_code
+    refused = "" if response.stored else refusal(response.flashes)
+
+    if is_form and refused:
+        raise ToolError(refused)
 
     if callable(result):
         return result(response)
 
     if status == 204:
         return None
-
-    refused = "" if response.stored else refusal(response.flashes)
 
     # A form's page holds its prefilled values, which must not reach the caller.
     if status < 300 and result == "file":

@@ -65,6 +65,29 @@ def test_arguments_replace_shown_values(blog, arguments, changed):
     assert blog.row() == before | changed
 
 
+def test_nothing_runs_after_a_discarded_commit(blog):
+    ran = []
+    blog.mcp.collection(
+        "posts",
+        blog.Post,
+        fields=["id", "views"],
+        writable=["views"],
+        access=True,
+        after_commit=lambda row, operation, ctx: ran.append(f"hook {row.views}"),
+    )
+
+    def count_view(post):
+        ctx, method = blog.mcp.context(), request.method
+        ctx.collections.posts.update(1, {"views": len(method)})
+        ctx.after_commit(lambda: ran.append(method))
+        blog.db.session.commit()
+
+    blog.on.update(GET=count_view, POST=count_view)
+    blog.expose()
+    edit(blog, body="New")
+    assert ran == ["hook 4", "POST"]
+
+
 def test_schema_has_only_editable_fields(blog):
     """Listing runs no view, so it holds no stored value. Nothing must be repeated."""
     blog.expose()
