@@ -107,7 +107,8 @@ class _Schemas:
             listing = self.flags.read().listing(tools[0], ctx)
             described: dict[str, Any] = msgspec.json.decode(listing)
         else:
-            described = describe_entity(self.releases, self.kind, name, ctx)
+            verbs = [tool.verb for tool in tools]
+            described = describe_entity(self.releases, self.kind, name, verbs, ctx)
 
         operations = {
             tool.verb: shared_tool_name(tool.verb) if self.is_shared else tool.name

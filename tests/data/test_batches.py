@@ -186,6 +186,7 @@ def test_audit(small):
         (link(1, [{"step": 0}]), "ids[0]: Step 0 creates a record of posts"),
         (link(1, ["x"]), "ids[0]: "),
         (link(1, 1), "ids: Must be a list"),
+        (link(1, []), "ids: Give at least one"),
         (link(1, [2], relation="replies"), "Use one of: tags."),
     ],
 )

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from marshmallow import Schema, fields
 
 from flask_questpie_mcp.schema.profile import portability_problems
 from tests.support.wire import text_of
@@ -123,6 +124,19 @@ def test_describe(blog):
     assert "users" not in str(describe(blog, "posts", None))
 
 
+def test_describe_offers_only_what_works(blog):
+    class Masked(fields.String):
+        def _serialize(self, value, *args, **kwargs):
+            return "***"
+
+    schema = {"id": fields.Int(), "name": fields.String(), "email": Masked()}
+    users = {"fields": None, "schema": Schema.from_dict(schema), "search": ["name"]}
+    serve_batches(blog, {"users": ["get"]}, users=users, **SHARED)
+    users = describe(blog, "users")
+    assert "search" not in users and "operators" not in users["fields"]["name"]
+    assert users["fields"]["email"]["operators"] == ["isNull", "isNotNull"]
+
+
 def test_describe_for_a_caller_who_only_writes(blog):
     posts = describe(blog, "posts", "1|collections:posts:write")
     assert list(posts["fields"]) == ["title", "body", "status", "views", "parent_id"]
@@ -176,6 +190,15 @@ def test_schema_resource_names_the_shared_tools(blog):
     text = blog.wire().result("resources/read", {"uri": uri})["contents"][0]["text"]
     operations = json.loads(text)["operations"]
     assert (operations["get"], operations["delete"]) == ("collections_get", WRITE)
+
+
+def test_schema_resource_leaves_out_disabled_writes(blog):
+    mcp = serve_batches(blog, MCP_RESOURCES={"collections": ["posts"]}, **SHARED)
+    mcp.get_tool("posts_create").disable()
+    mcp.get_tool("posts_update").disable()
+    uri = "questpie://schema/collections/posts"
+    text = blog.wire().result("resources/read", {"uri": uri})["contents"][0]["text"]
+    assert not json.loads(text)["fields"]["title"]["writable"]
 
 
 def test_commands(blog):

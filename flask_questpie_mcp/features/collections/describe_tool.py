@@ -18,6 +18,7 @@ from ..results import render
 from ..tools import Tool, without_none
 from .calls import check_names
 from .definitions import about
+from .descriptions import any_takes, describe_relations, search_fields
 from .members import CallerMembers, Members
 from .shared_tools import READS
 
@@ -85,12 +86,9 @@ def _describe(caller: CallerMembers, name: str, settings: Settings) -> dict[str,
     view = caller.members.view(name, usable[0], caller.ctx)
     entity, reads = view.entity, not set(READS).isdisjoint(usable)
     readable = view.readable if reads else {}
-    writable = view.writable() if {"create", "update"} & set(usable) else {}
+    writable = view.writable() if any_takes("data", usable) else {}
     references = view.references() if reads else {}
-    relations = {
-        each: {"collection": target.entity.name, "many": relation.many}
-        for each, (relation, target) in (view.relations() if reads else {}).items()
-    }
+    relations = describe_relations(view) if reads else {}
 
     if settings.batch_writes and "update" in usable:
         for each in linkable_relations(view):
@@ -104,10 +102,10 @@ def _describe(caller: CallerMembers, name: str, settings: Settings) -> dict[str,
             for each, field in {**readable, **writable}.items()
         },
         relations=relations,
-        search=[field.name for field in view.searchable() if reads] or None,
+        search=search_fields(view, usable),
     )
 
-    if entity.version is not None and {"update", "delete"} & set(usable):
+    if entity.version is not None and any_takes("expected_version", usable):
         described["version"] = entity.version.name
 
     return described
@@ -116,10 +114,12 @@ def _describe(caller: CallerMembers, name: str, settings: Settings) -> dict[str,
 def _field(field: Field, readable: bool, writable: bool) -> dict[str, Any]:
     """Describe a field. False values are omitted, to save the model's tokens."""
     has_choices = "enum" in field.json_schema
+    is_opaque = readable and "eq" not in field.operators
     return without_none(
         type=field.kind.name,
         description=field.description,
         schema=field.json_schema if writable or has_choices else None,
+        operators=list(field.operators) if is_opaque else None,
         nullable=(field.nullable if readable else clearable(field)) or None,
         writable=writable or None,
         required=(writable and field.required) or None,

@@ -1,26 +1,28 @@
-"""Describe a collection or a global for the schema resources."""
+"""Describe a collection or a global to one caller."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 from ...context import Context
 from ...data.fields import Field
+from ...data.visibility import View
+from ...release import COLLECTION_OPERATIONS
 from ..tools import without_none
 from .definitions import about
 from .released import Releases
 
 
 def describe_entity(
-    releases: Releases, kind: str, name: str, ctx: Context
+    releases: Releases, kind: str, name: str, usable: Collection[str], ctx: Context
 ) -> dict[str, Any]:
-    """Return the fields, types, operators and relations that this caller sees."""
+    """Return a schema resource, for a caller who may use these operations."""
     entity = releases.registry.entities[kind][name]
     released = releases.entities[entity]
     view = releases.view(released, "get", ctx)
-    usable = {verb for verb, access in released.access.items() if access.allows(ctx)}
-    writable = view.writable() if usable & {"create", "update"} else {}
-    queried = bool(usable & {"list", "count"})
+    writable = view.writable() if any_takes("data", usable) else {}
+    queried = any_takes("where", usable)
     references = view.references()
     return without_none(
         name=name,
@@ -30,12 +32,25 @@ def describe_entity(
             each: _field(field, each in writable, queried, references.get(each))
             for each, field in view.readable.items()
         },
-        search=[f.name for f in view.searchable() if queried] or None,
-        relations={
-            each: {"collection": target.entity.name, "many": relation.many}
-            for each, (relation, target) in view.relations().items()
-        },
+        search=search_fields(view, usable),
+        relations=describe_relations(view),
     )
+
+
+def any_takes(argument: str, verbs: Collection[str]) -> bool:
+    return any(argument in COLLECTION_OPERATIONS[verb].arguments for verb in verbs)
+
+
+def search_fields(view: View, usable: Collection[str]) -> list[str] | None:
+    names = [field.name for field in view.searchable()]
+    return names if names and any_takes("search", usable) else None
+
+
+def describe_relations(view: View) -> dict[str, dict[str, Any]]:
+    return {
+        name: {"collection": target.entity.name, "many": relation.many}
+        for name, (relation, target) in view.relations().items()
+    }
 
 
 def _field(

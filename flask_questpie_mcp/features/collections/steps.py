@@ -155,7 +155,10 @@ def _read_step(index: int, given: Any, caller: CallerMembers, is_batch: bool) ->
 
     if operation in LINKS:
         arguments["ids"] = read_ids(arguments["ids"])
-        count = len(arguments["ids"])
+
+        # It would run the update's hooks, with nothing for the user to confirm.
+        if not (count := len(arguments["ids"])):
+            raise invalid("ids", "Give at least one key.")
 
     return Step(index, entity, operation, tool, arguments, count)
 
