@@ -52,7 +52,7 @@ def send_reminder(args, ctx):
 
 @mcp.tool(access=authenticated, scopes=False, destructive=True)
 def write_off(args, ctx):
-    """Give up on all your overdue invoices. No job can: it names no workload."""
+    """Write off your overdue invoices. It has no ``workload``, so no job can."""
     overdue[ctx.principal.id].clear()
 
 

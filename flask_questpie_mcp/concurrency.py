@@ -232,13 +232,13 @@ class Signal:
         """Sleep, but wake as soon as the work should stop. Return ``cancelled``."""
         until = min(self._expires, inf if seconds is None else monotonic() + seconds)
         wakeup = Event()
-        forget = watch(self, wakeup.set)
+        unwatch = watch(self, wakeup.set)
 
         try:
             while not self.cancelled and (left := until - monotonic()) > 0:
                 wakeup.wait(min(left, 3600))
         finally:
-            forget()
+            unwatch()
 
         return self.cancelled
 
@@ -252,7 +252,7 @@ def watch(signal: Signal, watcher: Callable[[], object]) -> Callable[[], None]:
     The watcher runs in the thread that fires the signal, so it must not block or raise.
     """
 
-    def forget() -> None:
+    def unwatch() -> None:
         with signal._lock:
             if watcher in signal._watchers:
                 signal._watchers.remove(watcher)
@@ -260,10 +260,10 @@ def watch(signal: Signal, watcher: Callable[[], object]) -> Callable[[], None]:
     with signal._lock:
         if signal._reason is None:
             signal._watchers.append(watcher)
-            return forget
+            return unwatch
 
     watcher()
-    return forget
+    return unwatch
 
 
 class Deadline(Signal):

@@ -38,7 +38,7 @@ class Principal:
     scopes: frozenset[str] | Literal[False]
     client_id: str | None
     claims: Mapping[str, Any] = field(repr=False, hash=False)
-    _states_scopes: bool = field(init=False, repr=False, compare=False)
+    _explicit_scopes: bool = field(init=False, repr=False, compare=False)
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Principal:
             scopes=held,
             client_id=client_id,
             claims=MappingProxyType(dict(claims)) if claims else _NO_CLAIMS,
-            _states_scopes=scopes is not None,
+            _explicit_scopes=scopes is not None,
         )
 
     # A mapping proxy can't be pickled or copied.
@@ -82,7 +82,7 @@ def _read_scopes(scopes: object) -> frozenset[str]:
     if not isinstance(scopes, Iterable) or isinstance(scopes, bytes):
         raise ConfigurationError(
             "A Principal's scopes must be a list of strings, or False for a caller"
-            " whom scopes don't gate."
+            " that scopes don't limit."
         )
 
     return frozenset(scopes)
@@ -90,7 +90,7 @@ def _read_scopes(scopes: object) -> frozenset[str]:
 
 def states_scopes(principal: Principal) -> bool:
     """Return whether ``scopes`` was passed explicitly."""
-    return principal._states_scopes
+    return principal._explicit_scopes
 
 
 @dataclass(frozen=True)

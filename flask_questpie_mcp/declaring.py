@@ -70,10 +70,12 @@ class Declarer:
             if is_task:
                 from .tasks.declarations import declare_task
 
-                declare_task(self._open(), tool, task, task_timeout_ms, before_task)
+                declare_task(
+                    self._declarations(), tool, task, task_timeout_ms, before_task
+                )
                 self._enable_tables()
             else:
-                add_unique(self._open().tools, named, tool, "tools")
+                add_unique(self._declarations().tools, named, tool, "tools")
 
             return handler
 
@@ -94,8 +96,10 @@ class Declarer:
         """
         _require("collection", access=access)
         check_keys(options, CollectionOptions.__annotations__, "'mcp.collection'")
-        declared = declare("collections", _text(name), model, access=access, **options)
-        add_unique(self._open().collections, name, declared, "collections")
+        declared = declare(
+            "collections", _plain_str(name), model, access=access, **options
+        )
+        add_unique(self._declarations().collections, name, declared, "collections")
 
     def global_(
         self,
@@ -108,8 +112,8 @@ class Declarer:
         """Like :meth:`collection`, for a one-row table. ``MCP_GLOBALS`` releases it."""
         _require("global_", access=access)
         check_keys(options, CollectionOptions.__annotations__, "'mcp.global_'")
-        declared = declare("globals", _text(name), model, access=access, **options)
-        add_unique(self._open().globals, name, declared, "globals")
+        declared = declare("globals", _plain_str(name), model, access=access, **options)
+        add_unique(self._declarations().globals, name, declared, "globals")
 
     def expose(
         self,
@@ -124,7 +128,7 @@ class Declarer:
 
         def decorator(view: F) -> F:
             declared = declare_route(view, name, access, scopes, options)
-            self._open().routes.append(declared)
+            self._declarations().routes.append(declared)
             return view
 
         return decorator
@@ -141,7 +145,7 @@ class Declarer:
         """Like :meth:`expose`, for a view that you can't edit."""
         _require("expose_endpoint", access=access)
         declared = declare_route(endpoint, name, access, scopes, options)
-        self._open().routes.append(declared)
+        self._declarations().routes.append(declared)
 
     def resource(
         self,
@@ -169,7 +173,7 @@ class Declarer:
                 meta=meta,
                 complete=complete,
             )
-            add_unique(self._open().resources, uri, declared, "resources")
+            add_unique(self._declarations().resources, uri, declared, "resources")
             return handler
 
         return decorator
@@ -197,7 +201,7 @@ class Declarer:
                 arguments=arguments,
                 complete=complete,
             )
-            add_unique(self._open().prompts, named, declared, "prompts")
+            add_unique(self._declarations().prompts, named, declared, "prompts")
             return handler
 
         return decorator
@@ -214,14 +218,14 @@ class Declarer:
         """Register dynamic prompts, which ``list`` and ``get`` find on each request."""
         _require("prompts", access=access, scopes=scopes)
         provider = Provider(name, declared_access(access, scopes, name), list, get)
-        add_unique(self._open().providers, name, provider, "prompt providers")
+        add_unique(self._declarations().providers, name, provider, "prompt providers")
 
     def token_loader(
         self, function: Callable[[str], Principal | None]
     ) -> Callable[[str], Principal | None]:
         """Register a function that returns a bearer token's principal, or ``None``."""
         check_handler(function, "token_loader", "token")
-        self._open().loaders.token = function
+        self._declarations().loaders.token = function
         return function
 
     def principal_loader(
@@ -229,7 +233,7 @@ class Declarer:
     ) -> Callable[[], Principal | None]:
         """Register a function that returns the principal, after the app's hooks."""
         check_handler(function, "principal_loader")
-        self._open().loaders.principal = function
+        self._declarations().loaders.principal = function
         return function
 
     def user_loader(
@@ -237,13 +241,13 @@ class Declarer:
     ) -> Callable[[Principal], Any]:
         """Register a function that returns a principal's user, for ``ctx.user``."""
         check_handler(function, "user_loader", "principal")
-        self._open().loaders.user = function
+        self._declarations().loaders.user = function
         return function
 
     def before_route(self, function: F) -> F:
         """Register ``function(ctx)`` to run first in each route tool's request."""
         check_handler(function, "before_route", "ctx")
-        self._open().before_route.append(function)
+        self._declarations().before_route.append(function)
         return function
 
     def on_diagnostic(self, sink: Sink) -> Sink:
@@ -260,7 +264,7 @@ class Declarer:
     def _enable_tables(self) -> None:
         self._declared.needs_tables = True
 
-    def _open(self) -> Declarations:
+    def _declarations(self) -> Declarations:
         if self._declared.in_use:
             raise ConfigurationError(
                 "The MCP catalog is already in use, so this would not be applied"
@@ -281,9 +285,9 @@ def _require(method: str, **options: object) -> None:
 
 
 def _name(name: str | None, handler: object) -> str:
-    return getattr(handler, "__name__", "") if name is None else _text(name)
+    return getattr(handler, "__name__", "") if name is None else _plain_str(name)
 
 
-def _text(name: str) -> str:
+def _plain_str(name: str) -> str:
     """Return a plain ``str`` for a subclass. Any other type is rejected later."""
     return str.__str__(name) if isinstance(name, str) else name

@@ -85,7 +85,7 @@ class QuestpieMCP(Declarer):
         states = self._current_states() if app is None else [self._state_of(app)]
 
         if len(states) != 1:
-            raise ConfigurationError("Say which app is meant: 'mcp.scopes(app)'.")
+            raise ConfigurationError("Pass the app: 'mcp.scopes(app)'.")
 
         return list(states[0].runtime.catalog.scopes())
 

@@ -52,7 +52,7 @@ BUDGETS = {
 #: The maximum size of one message, on any transport.
 MAX_MESSAGE_BYTES = 2 << 20
 
-SET_IT_SOONER = (
+LATE_CONFIG_FIX = (
     "Set it before 'QuestpieMCP(app)' or 'mcp.init_app(app)', which reads it."
 )
 
@@ -167,7 +167,7 @@ class Settings:
             views=read_flag(config, "MCP_VIEWS"),
             task_tools=read_flag(config, "MCP_TASK_TOOLS"),
             release=release,
-            warnings=(*_misspelt_keys(config), *release.warnings),
+            warnings=(*_unknown_keys(config), *release.warnings),
             **_budgets(config),
         )
 
@@ -198,7 +198,7 @@ class Settings:
             return [f"{error} It is also set too late."]
 
         return [
-            f"{key} is set too late to count."
+            f"{key} is set too late to take effect."
             for key, value in self._by_key().items()
             # Skip a value that is only derived from another key.
             if value != now[key] and key in config
@@ -262,11 +262,11 @@ def _check_sign_in(public_url: str | None, issuer: str | None, path: str) -> Non
         )
 
 
-def _misspelt_keys(config: Mapping[str, Any]) -> list[str]:
+def _unknown_keys(config: Mapping[str, Any]) -> list[str]:
     names = {field.name for field in fields(Settings)} - {"release", "warnings"}
     known = [f"MCP_{name.upper()}" for name in (*names, *OPERATIONS, "resources")]
     return [
-        f"The config key {key} means nothing to this extension.{suggest(key, known)}"
+        f"The config key {key} is unknown to this extension.{suggest(key, known)}"
         for key in config
         if isinstance(key, str) and key.startswith("MCP_") and key not in known
     ]

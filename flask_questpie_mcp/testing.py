@@ -95,7 +95,7 @@ class TestClient:
 
         raise _error(
             mcp_types.INVALID_REQUEST,
-            f"The app answered {response.status} in the endpoint's place.",
+            f"The app returned {response.status} instead of an MCP response.",
             {ERROR_KEY: {"code": "access_denied"}},
         )
 

@@ -39,7 +39,7 @@ def switch_to(job: Job) -> bool:
     try:
         _run_in_thread(job)
     except RuntimeError:
-        logger.exception("The system has no thread to give.")
+        logger.exception("Could not start a worker thread.")
         return False
 
     return True

@@ -22,7 +22,7 @@ FORMATS = [
 
 
 def seed(app):
-    """Fill the database if it is empty. Return each user's API token."""
+    """Create and fill the database on the first run. Return each user's API token."""
     saved = Path(app.instance_path, "tokens.json")
 
     with app.app_context():

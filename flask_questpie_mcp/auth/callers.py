@@ -86,7 +86,7 @@ class Callers:
     def from_principal(self, principal: Principal | None) -> Identity:
         """Identify a caller that the transport has already authenticated."""
         if principal is None:
-            return self.nobody()
+            return self.anonymous()
 
         return _identify(principal, self._load_user)
 
@@ -101,7 +101,7 @@ class Callers:
         user = login.logged_in_user() if self._has_login else None
 
         if user is None:
-            return self.nobody()
+            return self.anonymous()
 
         principal = Principal(str(user.get_id()))
         _check_active(user, principal, by_token=False)
@@ -113,7 +113,7 @@ class Callers:
         identity.pinned = False
         return identity
 
-    def nobody(self, *, system: bool = False) -> Identity:
+    def anonymous(self, *, system: bool = False) -> Identity:
         has_users = self._load_user is not None or self._has_login
         return Identity(None, (lambda: None) if has_users else None, system=system)
 

@@ -85,7 +85,7 @@ def _install() -> None:
 
 
 def _observe(tests: list[_TruthTest], tested: Any, frame: FrameType) -> None:
-    if _module(frame).startswith("sqlalchemy.") or not _is_in_rule(frame):
+    if _module(frame).startswith("sqlalchemy.") or not _called_from_rule(frame):
         return
 
     code = frame.f_code
@@ -122,7 +122,7 @@ def _compares_column_objects(
     )
 
 
-def _is_in_rule(frame: FrameType | None) -> bool:
+def _called_from_rule(frame: FrameType | None) -> bool:
     while frame is not None and not _module(frame).startswith(_BOUNDARIES):
         frame = frame.f_back
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from ..errors import suggest
 from ..server.state import State
-from ..signin.people import NO_LOGIN, NO_LOGIN_FIX, can_find_people, has_login_page
+from ..signin.people import NO_LOGIN, NO_LOGIN_FIX, has_login, has_login_page
 from ..signin.urls import metadata_paths, public_url, rule_path
 from ._output import Finding
 from ._requests import SKIP_HOOK_FIX, http_request
@@ -33,7 +33,7 @@ def check_sign_in(state: State) -> Iterator[Finding]:
 def _login(state: State) -> Iterator[Finding]:
     view, endpoints = state.settings.login_view, state.app.view_functions
 
-    if not can_find_people(state):
+    if not has_login(state):
         yield Finding("error", "sign-in", NO_LOGIN, NO_LOGIN_FIX)
     elif view and view not in endpoints:
         yield Finding(

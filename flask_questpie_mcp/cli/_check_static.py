@@ -18,7 +18,7 @@ from ..features.routes.url_rules import find_view
 from ..release import OPERATIONS, SHARED_TOOLS
 from ..schema.profile import portability_problems
 from ..server.state import State
-from ..settings import SET_IT_SOONER
+from ..settings import LATE_CONFIG_FIX
 from ..subrequest import call_in_context
 from ._check_rows import unfiltered_without_caller
 from ._output import Finding
@@ -46,7 +46,7 @@ def unknown_names(state: State) -> Iterator[Finding]:
 
 def late_config(state: State) -> Iterator[Finding]:
     for message in state.settings.late_changes(state.app.config, state.app.name):
-        yield Finding("error", "config", message, SET_IT_SOONER)
+        yield Finding("error", "config", message, LATE_CONFIG_FIX)
 
 
 def unreleased(state: State) -> Iterator[Finding]:

@@ -14,7 +14,7 @@ from ..data.entities import resolve
 
 _MAX_SEARCH_FIELDS = 4
 #: Fields by which people usually look a record up.
-_LOOKED_UP_BY = re.compile(
+_SEARCH_FIELD_NAME = re.compile(
     r"name|title|subject|label|e_?mail|company|headline|sku|^(first|last)$", re.I
 )
 
@@ -55,5 +55,5 @@ def draft_search(model: type[Any], fields: list[str]) -> list[str]:
         and not field.column.foreign_keys
         and field.column is not entity.mapper.polymorphic_on
     ]
-    named = [name for name in texts if _LOOKED_UP_BY.search(name)]
+    named = [name for name in texts if _SEARCH_FIELD_NAME.search(name)]
     return (named or texts)[:_MAX_SEARCH_FIELDS]

@@ -52,7 +52,7 @@ def view_drafts(
             continue
 
         views = list(views_of(app, endpoint))
-        chosen = _worth_drafting(app, views)
+        chosen = _views_to_draft(app, views)
 
         for view in chosen:
             if (endpoint, view.method) in done:
@@ -76,7 +76,7 @@ def view_drafts(
     return "\n".join([_ADVICE, *drafts]) if drafts else ""
 
 
-def _worth_drafting(app: Flask, views: Sequence[View]) -> list[View]:
+def _views_to_draft(app: Flask, views: Sequence[View]) -> list[View]:
     """Return one view for each method, less the GET that only shows a POST's form."""
     by_method: dict[str, View] = {}
 

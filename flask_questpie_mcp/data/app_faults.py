@@ -72,7 +72,7 @@ def fetch_rows(
 
 
 @contextmanager
-def blaming_columns(
+def missing_value_faults(
     entity: Entity, row: Any, values: Mapping[str, Any]
 ) -> Iterator[None]:
     """Around a flush: a NULL that the caller didn't ask for is the app's omission."""
@@ -99,7 +99,7 @@ def blaming_columns(
 
 
 @contextmanager
-def blaming_assign(entity: Entity, assigned: Mapping[str, Any]) -> Iterator[None]:
+def assign_faults(entity: Entity, assigned: Mapping[str, Any]) -> Iterator[None]:
     """Around an insert: a value from ``assign`` that doesn't fit is the app's fault."""
     try:
         yield

@@ -16,7 +16,7 @@ from .kinds import INTEGER
 from .payloads import read_data
 from .records import Record, Shape, equal_to
 from .visibility import View
-from .write_guard import only_named_rows
+from .write_guard import row_count_guard
 from .writes import remove, rule_admits, select_for_write, stale, store_changes
 
 
@@ -25,7 +25,7 @@ def update_matching(view: View, where: Any, expected_count: Any, data: Any) -> R
     conditions, count = _read_target(view, where, expected_count)
     values = read_data(view, data)
 
-    with atomic(view), only_named_rows(view):
+    with atomic(view), row_count_guard(view):
         for index, key in enumerate(_lock_keys(view, conditions, count, "update")):
             if (row := _load(view, key)) is None:
                 raise stale()
@@ -40,7 +40,7 @@ def delete_matching(view: View, where: Any, expected_count: Any) -> Record:
     view.require("delete")
     conditions, count = _read_target(view, where, expected_count)
 
-    with atomic(view), only_named_rows(view):
+    with atomic(view), row_count_guard(view):
         for key in _lock_keys(view, conditions, count, "delete"):
             # The deletion of an earlier row may have cascaded to this one.
             if (row := _load(view, key)) is not None:

@@ -99,7 +99,7 @@ def decorator_kind(
         return PASSWORD
 
     found = next(_candidates(decorator, stored, hint, dialect), None)
-    kind = stored if found is None else _holding(found, stored, loads)
+    kind = stored if found is None else _kind_for_found(found, stored, loads)
     in_sql = any(
         overrides(decorator, n) for n in ("column_expression", "result_processor")
     )
@@ -207,7 +207,7 @@ def _candidates(
     yield from stated
 
 
-def _holding(found: Any, stored: Kind, loads: bool) -> Kind:
+def _kind_for_found(found: Any, stored: Kind, loads: bool) -> Kind:
     """Return the kind for a class or kind that was found, or ``stored`` if equal."""
     kind = found if isinstance(found, Kind) else kind_for_class(found)
 

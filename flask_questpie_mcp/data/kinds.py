@@ -171,7 +171,7 @@ BY_CLASS: dict[type, Kind] = {
         {"type": "string"},
         fields.Decimal(),
         (Decimal,),
-        value_checks.modest_decimal,
+        value_checks.bounded_decimal,
     ),
     dt.datetime: Kind(
         "datetime",

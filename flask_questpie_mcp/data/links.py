@@ -21,7 +21,7 @@ from .query_filters import query_filter
 from .records import Record, equal_to, not_found, read_id
 from .row_rules import Verdict, link_verdict, verdict
 from .visibility import View
-from .write_guard import only_named_rows
+from .write_guard import row_count_guard
 from .writes import change, lock_row
 
 
@@ -58,12 +58,12 @@ def change_links(view: View, id: Any, name: Any, ids: Any, *, add: bool) -> Reco
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
     keys = [read_id(target, each, f"ids[{i}]") for i, each in enumerate(read_ids(ids))]
 
-    with atomic(view), only_named_rows(view):
+    with atomic(view), row_count_guard(view):
         if (row := lock_row(view, key, "update", None)) is None:
             raise not_found(view.entity)
 
         with view.session.no_autoflush:
-            others = _far_rows(view, name, target, keys)
+            others = _related_rows(view, name, target, keys)
 
             try:
                 _set_members(view, row, name, others, add)
@@ -73,7 +73,7 @@ def change_links(view: View, id: Any, name: Any, ids: Any, *, add: bool) -> Reco
         return change(view, row, Values())
 
 
-def _far_rows(
+def _related_rows(
     view: View, name: str, target: Entity, keys: Sequence[Sequence[Any]]
 ) -> list[Any]:
     """Return the rows with these keys, if all are readable and may be linked."""

@@ -147,7 +147,7 @@ def unknown_name(
     error = unknown("field", name, fields, path)
 
     if "(" in name:
-        return _adding(
+        return _with_hint(
             error,
             "Only an aggregate's group_by, measures, having and sort take functions. To"
             " filter by a period, use gte and lt.",
@@ -162,15 +162,15 @@ def unknown_name(
         known = far.relations("list") if dot else _unmasked(far)
 
         if not relation.many and head in known:
-            return _adding(error, f"Or follow a relation: '{step}.{name[:100]}'.")
+            return _with_hint(error, f"Or follow a relation: '{step}.{name[:100]}'.")
 
     if dot or (suggest(head, relations) and not suggest(head, fields)):
         return unknown("relation", head, relations, path)
 
-    return _adding(error, f"Relations: {', '.join(list(relations)[:40])}.")
+    return _with_hint(error, f"Relations: {', '.join(list(relations)[:40])}.")
 
 
-def _adding(error: ToolError, hint: str) -> ToolError:
+def _with_hint(error: ToolError, hint: str) -> ToolError:
     return ToolError(f"{error.message} {hint}", error.code)
 
 

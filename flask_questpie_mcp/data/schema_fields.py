@@ -81,7 +81,7 @@ def schema_fields(
 
         field = model_field(declared, mapper, given.attribute or name)
 
-        if replaced := _misreads(given, field):
+        if replaced := _has_wrong_class(given, field):
             given = _ColumnField(given, field)
 
         # Older auto schemas also limit the length of an enum's member, which has none.
@@ -123,7 +123,7 @@ def _is_computed(given: Any) -> bool:
     )
 
 
-def _misreads(given: Any, field: Field) -> bool:
+def _has_wrong_class(given: Any, field: Field) -> bool:
     """Whether a field was generated from a storage type that its values don't have."""
     kind, handled = field.kind, _GENERATED.get(type(given))
 

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..errors import ToolError
-from .db.locks import atomic, locked, sole_creator
+from .db.locks import atomic, first_row_lock, locked
 from .fields import Field
 from .paths import Paths
 from .payloads import read_assigned, read_data
@@ -17,7 +17,7 @@ from .reads import first_record
 from .records import Record, not_found
 from .related_records import read_with
 from .visibility import View
-from .write_guard import only_named_rows
+from .write_guard import row_count_guard
 from .writes import change, insert, lock_row, read_version, stale
 
 #: The version of a global that has no row yet.
@@ -47,9 +47,9 @@ def update_global(view: View, data: Any, expected_version: Any = None) -> Record
     version = NO_VERSION if expects_none else read_version(view, expected_version)
     values = read_data(view, data)
 
-    with atomic(view), only_named_rows(view), ExitStack() as held:
+    with atomic(view), row_count_guard(view), ExitStack() as held:
         if not _exists(view, _any_row(view)):
-            held.enter_context(sole_creator(view))
+            held.enter_context(first_row_lock(view))
 
         if (row := lock_row(view, (), "update", version)) is not None:
             return change(view, row, values)

@@ -81,7 +81,7 @@ def integer_range(sql_type: Any) -> tuple[int, int]:
     return -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
 
 
-def modest_decimal(value: Decimal) -> Decimal:
+def bounded_decimal(value: Decimal) -> Decimal:
     if not value.is_finite():
         raise ValidationError("Not a valid number.")
 

@@ -18,7 +18,7 @@ from .visibility import View
 
 
 @contextmanager
-def only_named_rows(view: View) -> Iterator[None]:
+def row_count_guard(view: View) -> Iterator[None]:
     connection = view.session.connection(bind_arguments={"mapper": view.entity.mapper})
 
     # A hook may write through 'ctx.collections' inside another write.

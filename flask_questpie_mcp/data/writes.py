@@ -16,7 +16,7 @@ from sqlalchemy.orm import lazyload
 
 from ..context import peer_of
 from ..errors import ToolError
-from .app_faults import blaming_assign, blaming_columns, fetch_rows
+from .app_faults import assign_faults, fetch_rows, missing_value_faults
 from .db.commit_callbacks import after_commit
 from .db.comparisons import Condition
 from .db.locks import atomic, locked
@@ -27,7 +27,7 @@ from .perform import perform, perform_save
 from .records import Record, Shape, equal_to, key_record, not_found, read_id
 from .sql_conditions import defines_names
 from .visibility import View
-from .write_guard import only_named_rows
+from .write_guard import row_count_guard
 
 
 def create_record(view: View, data: Any) -> Record:
@@ -46,7 +46,7 @@ def update_record(
     version = read_version(view, expected_version)
     values = read_data(view, data)
 
-    with atomic(view), only_named_rows(view):
+    with atomic(view), row_count_guard(view):
         if (row := lock_row(view, key, "update", version)) is None:
             raise not_found(view.entity)
 
@@ -58,7 +58,7 @@ def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
     version = read_version(view, expected_version)
 
-    with atomic(view), only_named_rows(view):
+    with atomic(view), row_count_guard(view):
         if (row := lock_row(view, key, "delete", version)) is None:
             raise not_found(view.entity)
 
@@ -143,7 +143,7 @@ def insert(
         if action != "create" or action not in view.entity.declared.perform:
             view.session.add(row)
 
-    with blaming_assign(view.entity, assigned):
+    with assign_faults(view.entity, assigned):
         identity = _store(view, row, values, written - assigned.keys(), action)
 
     return _read_back(view, identity)
@@ -206,7 +206,7 @@ def _store(
         if not is_performed:
             keep_nulls(view, row, values, creating=not sa.inspect(row).has_identity)
 
-    with blaming_columns(entity, row, values):
+    with missing_value_faults(entity, row, values):
         with checking_defaults(view, row, unchecked, written):
             if is_performed:
                 row = perform_save(view, row, values, action)

@@ -55,7 +55,7 @@ class _Schemas:
 
     def resources(self) -> Iterator[Resource]:
         root = f"questpie://schema/{self.kind}"
-        any_visible = _when(lambda ctx: bool(self._names("", ctx)))
+        any_visible = _access_if(lambda ctx: bool(self._names("", ctx)))
         json = partial(resource, mime_type="application/json")
 
         yield json(
@@ -70,7 +70,7 @@ class _Schemas:
             yield json(
                 partial(self._describe, name),
                 f"{root}/{quote(name)}",
-                _when(partial(self._usable, name)),
+                _access_if(partial(self._usable, name)),
                 name=f"{self.kind}/{name}",
                 description=f"The fields and operations of {name}.",
             )
@@ -117,6 +117,6 @@ class _Schemas:
         return described | {"operations": operations}
 
 
-def _when(visible: Callable[[Context], object]) -> Access:
+def _access_if(visible: Callable[[Context], object]) -> Access:
     # As a release rule, so that it holds for maintenance too.
     return Access(True, Scopes(), lambda ctx: bool(visible(ctx)))

@@ -9,7 +9,7 @@ from typing import Any, TypeGuard
 import msgspec
 
 from ..settings import MAX_MESSAGE_BYTES
-from .oversized import outline, surely_exceeds
+from .oversized import split_arguments, surely_exceeds
 from .revisions import (
     CAPABILITIES_KEY,
     DEFAULT_VERSION,
@@ -28,7 +28,7 @@ _MAX_ID_LENGTH = 1024
 _MAX_ID = 10**100
 
 #: How many values a message may have besides its arguments and its answers.
-_SPARE_VALUES = 5_000
+_EXTRA_VALUES = 5_000
 
 # The hook encodes subclasses of str, and raises TypeError for anything else.
 encode = msgspec.json.Encoder(enc_hook=str.__str__).encode
@@ -102,7 +102,7 @@ def _parse(data: bytes, max_value_nodes: int) -> Message:
 
     try:
         text = data.removeprefix(BOM_UTF8)
-        is_short = len(text) <= _SPARE_VALUES
+        is_short = len(text) <= _EXTRA_VALUES
         body = _decode(text) if is_short else _decode_long(text, max_value_nodes)
     except (ValueError, msgspec.DecodeError, RecursionError):
         raise RPCError(
@@ -147,12 +147,12 @@ def _parse(data: bytes, max_value_nodes: int) -> Message:
 
 def _decode_long(data: bytes, max_value_nodes: int) -> Any:
     """Arguments with far too many values stay ``Raw``, which the pipeline refuses."""
-    limit = 2 * max_value_nodes + _SPARE_VALUES
+    limit = 2 * max_value_nodes + _EXTRA_VALUES
 
     if not surely_exceeds(data, limit):
         return _decode(data)
 
-    id, arguments = outline(data)
+    id, arguments = split_arguments(data)
     rest = data.replace(arguments, b"null", 1)
 
     if surely_exceeds(rest, limit) or not surely_exceeds(arguments, max_value_nodes):

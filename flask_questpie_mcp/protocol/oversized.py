@@ -23,7 +23,7 @@ class _Envelope(msgspec.Struct):
 _decode = msgspec.json.Decoder(_Envelope).decode
 
 
-def outline(data: bytes) -> tuple[str | int | None, bytes]:
+def split_arguments(data: bytes) -> tuple[str | int | None, bytes]:
     """Return a message's id and its undecoded arguments. Raise if it isn't JSON."""
     try:
         envelope = _decode(data)
@@ -44,7 +44,7 @@ def surely_exceeds(data: bytes, values: int) -> bool:
 
 
 def _exceeds(data: bytes, values: int) -> bool:
-    if _fewest_values(data) <= values:
+    if _min_value_count(data) <= values:
         return False
 
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -54,8 +54,8 @@ def _exceeds(data: bytes, values: int) -> bool:
         return True
 
     # Punctuation inside strings doesn't count.
-    return _fewest_values(b"".join(unescaped.split(b'"')[::2])) > values
+    return _min_value_count(b"".join(unescaped.split(b'"')[::2])) > values
 
 
-def _fewest_values(data: bytes) -> int:
+def _min_value_count(data: bytes) -> int:
     return max(data.count(b","), data.count(b"[") + data.count(b"{"))

@@ -154,8 +154,8 @@ def _object(node: dict[str, Any], root: Mapping[str, Any]) -> Coercer:
         if key not in node.get("required", ())
         and "null" not in (_types(_branches(each, root)) or {"null"})
     }
-    coercers = {key: _later(each, root) for key, each in properties.items()}
-    return object_coercer(coercers, droppable, _later(others, root))
+    coercers = {key: _lazy_coercer(each, root) for key, each in properties.items()}
+    return object_coercer(coercers, droppable, _lazy_coercer(others, root))
 
 
 def _tagged(branches: list[dict[str, Any]], root: Mapping[str, Any]) -> Coercer | None:
@@ -186,10 +186,12 @@ def _array(node: dict[str, Any], root: Mapping[str, Any]) -> Coercer:
     if isinstance(items, list):  # As draft 7 writes a tuple.
         items, leading = node.get("additionalItems"), items
 
-    return array_coercer(_later(items, root), [_later(each, root) for each in leading])
+    return array_coercer(
+        _lazy_coercer(items, root), [_lazy_coercer(each, root) for each in leading]
+    )
 
 
-def _later(node: Any, root: Mapping[str, Any]) -> Coercer:
+def _lazy_coercer(node: Any, root: Mapping[str, Any]) -> Coercer:
     return lazy(lambda: _coercer(node, root))
 
 

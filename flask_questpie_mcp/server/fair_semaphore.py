@@ -21,7 +21,7 @@ class FairSemaphore:
     def acquire(self, stop: Signal, seconds: float) -> Release:
         """Wait for a permit. Raise ``ToolError`` after ``seconds``, or at ``stop``."""
         wakeup, until = Event(), monotonic() + seconds
-        forget = watch(stop, wakeup.set)
+        unwatch = watch(stop, wakeup.set)
         self._waiting.append(wakeup)
 
         try:
@@ -33,7 +33,7 @@ class FairSemaphore:
 
                 wakeup.wait(left)
         finally:
-            forget()
+            unwatch()
             self._waiting.remove(wakeup)
             self._wake_next()
 

@@ -69,7 +69,7 @@ def _authenticate(request: Request) -> None:
         # The hooks still run, anonymously, because the app's 'after_request' functions
         # may rely on its 'before_request' ones.
         call.auth_error = error
-        identity = call.runtime.callers.nobody()
+        identity = call.runtime.callers.anonymous()
 
     set_caller(call, identity, request)
 
@@ -84,7 +84,7 @@ def _authenticate_by_login(call: Call, request: Request) -> None:
         return
 
     if identity.principal is None and not call.state.settings.allow_anonymous:
-        call.auth_error = _sign_in(call)
+        call.auth_error = _sign_in_error(call)
     else:
         set_caller(call, identity, request)
 
@@ -134,7 +134,7 @@ def error_view(error: ToolError) -> Response:
     return _make_response(call, call.fail(error))
 
 
-def _sign_in(call: Call) -> Unauthenticated:
+def _sign_in_error(call: Call) -> Unauthenticated:
     scopes = call.runtime.catalog.scopes() if call.state.settings.issuer else ()
     return Unauthenticated(scopes=sign_in_scopes(scopes))
 
@@ -175,7 +175,7 @@ def _fail(call: Call, error: BaseException) -> Reply:
     # A host offers to sign in only after a 401.
     if isinstance(error, Unknown | MemberDenied) and call.state.settings.issuer:
         if call.transport == "http" and call.context.principal is None:
-            error = _sign_in(call)
+            error = _sign_in_error(call)
 
     return call.fail(error)
 

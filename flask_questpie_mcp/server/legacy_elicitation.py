@@ -44,12 +44,12 @@ def ask_legacy_client(
     ids = {key: secrets.token_urlsafe(12) for key in requests}
     received: dict[str, bytes] = {}
     #: Questions whose answer may have been published while the store was unreachable.
-    unsure: set[str] = set()
+    maybe_missed: set[str] = set()
     wakeup = Event()
 
     def listener(id: str, answer: bytes | None) -> None:
         if answer is None:
-            unsure.add(id)
+            maybe_missed.add(id)
         else:
             received.setdefault(id, answer)
 
@@ -82,7 +82,7 @@ def ask_legacy_client(
             yield None
             wakeup.wait(min(left, KEEP_ALIVE_SECONDS))
 
-            for id in unsure.copy():
+            for id in maybe_missed.copy():
                 with suppress(ToolError):
                     if answer := sessions.stored_answer(session, id):
                         received.setdefault(id, answer)

@@ -29,7 +29,7 @@ from ..settings import Settings
 if TYPE_CHECKING:
     from ..catalog import Catalog
 
-_ANYONE = Access(True, Scopes())
+_ANY_CALLER = Access(True, Scopes())
 
 
 class _Entry(Protocol):
@@ -97,7 +97,7 @@ def open_operation(
     """Build a read-only operation that anyone may use."""
     return Operation(
         name=name,
-        access=_ANYONE,
+        access=_ANY_CALLER,
         handler=lambda arguments, ctx: handler(ctx),
         render=lambda result, settings: result,
         measure=measure,

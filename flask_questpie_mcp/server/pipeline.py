@@ -109,7 +109,7 @@ def acquire_caller_permit(call: Call) -> None:
 
     if release is None:
         raise ToolError(
-            f"You have {limit} calls running or unread, the most allowed at once"
+            f"You have {limit} calls running or unread, which is the limit"
             " (MCP_MAX_CONCURRENCY_PER_PRINCIPAL). Try again when one has ended.",
             "busy",
         )

@@ -22,7 +22,7 @@ from ..declared import Declarations
 from ..errors import ConfigurationError, logger
 from ..features.operation import Operation
 from ..features.tool_flags import ToolFlags
-from ..settings import SET_IT_SOONER, Settings
+from ..settings import LATE_CONFIG_FIX, Settings
 from ..store import open_store
 from ..store.rates import parse_rates
 from ..subrequest import call_in_context
@@ -154,7 +154,7 @@ class State:
             logger.warning("%s %s", BLOCKING_DRIVER, BLOCKING_DRIVER_FIX)
 
         for change in settings.late_changes(app.config, app.name):
-            logger.warning("%s %s", change, SET_IT_SOONER)
+            logger.warning("%s %s", change, LATE_CONFIG_FIX)
 
         return Runtime(
             catalog=catalog,

@@ -48,8 +48,8 @@ def hold_open(call: Call, kind: str) -> Iterator[None]:
     with ExitStack() as stack:
         if not (own := permits.acquire(f"{kind}:{call.bucket}", limits.per_principal)):
             raise ToolError(
-                f"You have {limits.per_principal} streams open for {kind}, the most"
-                " allowed (MCP_MAX_STREAMS_PER_PRINCIPAL). Try again when one has"
+                f"You have {limits.per_principal} streams open for {kind}, which is"
+                " the limit (MCP_MAX_STREAMS_PER_PRINCIPAL). Try again when one has"
                 " ended.",
                 "busy",
             )
@@ -58,7 +58,7 @@ def hold_open(call: Call, kind: str) -> Iterator[None]:
 
         if not (shared := permits.acquire("streams", limits.process)):
             raise ToolError(
-                f"The server has {limits.process} streams open, the most allowed"
+                f"The server has {limits.process} streams open, which is the limit"
                 " (MCP_MAX_STREAMS). Try again later.",
                 "busy",
             )

@@ -223,12 +223,12 @@ def _recheck(call: Call, changes: Subscription) -> Subscription:
     release = call.runtime.rechecks.get().acquire(call.waiting, seconds)
     handler = partial(keep_readable, changes)
     check = Call(call.client, call.message, handler, call.correlation_id)
-    forget = watch(call.waiting, check.signal.cancel)
+    unwatch = watch(call.waiting, check.signal.cancel)
 
     try:
         outcome = drain(_run_in_worker(check, release))
     finally:
-        forget()
+        unwatch()
 
     if isinstance(outcome, Subscription):
         return outcome

@@ -29,7 +29,7 @@ class Person:
     fresh: bool
 
 
-def can_find_people(state: State) -> bool:
+def has_login(state: State) -> bool:
     return bool(state.declared.loaders.principal or login.manager_of(state.app))
 
 
@@ -43,7 +43,7 @@ def has_login_page(state: State) -> bool:
 
 def current_person(state: State) -> Person | None:
     """Return who is logged in. A token or an API key must not be able to grant more."""
-    if not can_find_people(state):
+    if not has_login(state):
         raise ConfigurationError(f"{NO_LOGIN} {NO_LOGIN_FIX}")
 
     manager = login.manager_of(state.app)

@@ -94,7 +94,7 @@ class RedisClient:
 
         if self._retry_at is not None:
             self._retry_at = None
-            logger.warning("Redis answers again.")
+            logger.warning("Redis is reachable again.")
 
         return reply
 

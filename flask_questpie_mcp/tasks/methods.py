@@ -40,13 +40,13 @@ def call_tool(task_state: TaskState, call: Call) -> Reply:
         return call.reply(run_operation(call, call.tool.operation, arguments))
 
     # Run every check that could refuse the call now, but not the handler.
-    rehearsal = replace(
+    dry_run = replace(
         tool.operation,
         handler=tool.before_task or (lambda arguments, ctx: None),
         render=lambda value, settings: {},
         read_only=True,
     )
-    run_operation(call, rehearsal, arguments)
+    run_operation(call, dry_run, arguments)
     task = lifecycle.start(task_state, call, call.tool.name)
 
     if support == "tools":

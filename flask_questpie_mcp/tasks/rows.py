@@ -160,7 +160,7 @@ def _free_slot(state: State, limit_key: str) -> int:
 
     if len(used) >= limit:
         raise ToolError(
-            f"You have {limit} unfinished tasks, the most allowed at once"
+            f"You have {limit} unfinished tasks, which is the limit"
             " (MCP_MAX_TASKS_PER_PRINCIPAL). Wait for one to end, or cancel one.",
             "busy",
         )

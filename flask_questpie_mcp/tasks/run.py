@@ -146,7 +146,7 @@ def _record(call: TaskCall, reply: Reply) -> None:
                 **committed,
             )
         else:
-            ending = _ending(call, reply)
+            ending = _final_outcome(call, reply)
             recorded = rows.finish(state, connection, task, *ending, **committed)
 
     if recorded is not None:
@@ -166,10 +166,12 @@ def _record(call: TaskCall, reply: Reply) -> None:
             rows.change(connection, current, committed)
         elif call.done and not call.succeeded:
             # With several binds, the result was committed before another one failed.
-            rows.finish(state, connection, current, *_ending(call, reply), **committed)
+            rows.finish(
+                state, connection, current, *_final_outcome(call, reply), **committed
+            )
 
 
-def _ending(call: TaskCall, reply: Reply) -> tuple[str, Any]:
+def _final_outcome(call: TaskCall, reply: Reply) -> tuple[str, Any]:
     """An error that the tool raised is its result. Any other fails the task."""
     if call.succeeded:
         return rows.COMPLETED, {"result": call.result}

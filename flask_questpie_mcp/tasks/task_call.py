@@ -84,7 +84,7 @@ class TaskClient(Client):
         callers = self.state.runtime.callers
 
         if self.principal is None:
-            return callers.nobody(system=self.saved.system)
+            return callers.anonymous(system=self.saved.system)
 
         if callers.is_revoked(self.principal):
             raise Unauthenticated

@@ -206,7 +206,7 @@ def _read_body(environ: Environ) -> bytes:
     try:
         body: bytes = environ["wsgi.input"].read(length)
     except OSError:
-        raise RPCError(INVALID_REQUEST, "The body broke off.", status=400) from None
+        raise RPCError(INVALID_REQUEST, "The body is cut short.", status=400) from None
 
     if len(body) > MAX_MESSAGE_BYTES:
         raise too_large()

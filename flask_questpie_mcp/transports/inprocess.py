@@ -58,7 +58,7 @@ class LocalClient(InProcessClient):
 
     def authenticate(self, call: Call) -> Identity:
         if self._authority.principal is None:
-            return call.runtime.callers.nobody(system=self._authority.system)
+            return call.runtime.callers.anonymous(system=self._authority.system)
 
         return call.runtime.callers.from_principal(self._authority.principal)
 

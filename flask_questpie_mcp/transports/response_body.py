@@ -29,7 +29,7 @@ SMALL_REPLY_BYTES = 32 << 10
 #: A client is dropped only if it stalls on one chunk, so a slow one can still finish.
 _CHUNK_BYTES = 64 << 10
 
-#: Written after the permits are released. Only an event's two newlines come later.
+#: Written after the permits are released: an event's last byte and its two newlines.
 _TAIL_BYTES = 3
 
 Body = Generator[bytes, None, None]

@@ -55,7 +55,7 @@ def abort(connection: socket) -> None:
         duplicate.setsockopt(SOL_SOCKET, SO_LINGER, struct.pack("ii", 1, 0))
 
 
-def stop_reading(connection: socket) -> None:
+def shut_down_reading(connection: socket) -> None:
     """Make the server see the end of the client's input, and close the connection."""
     with suppress(OSError), _duplicate(connection) as duplicate:
         duplicate.shutdown(SHUT_RD)

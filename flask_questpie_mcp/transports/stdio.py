@@ -68,7 +68,7 @@ class StdioServer:
             and len(self._running) >= self._max_calls
         ):
             error = ToolError(
-                f"You have {self._max_calls} requests open, the most allowed. Read"
+                f"You have {self._max_calls} requests open, which is the limit. Read"
                 " their replies before you send more.",
                 "busy",
             )

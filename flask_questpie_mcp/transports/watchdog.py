@@ -18,7 +18,7 @@ from ..compat import GunicornWorker, gunicorn_worker
 from ..concurrency import Event, PerProcess, Signal, native_lock
 from ..subrequest import Environ
 from ..workers import spawn
-from .sockets import abort, disconnected, socket_of, stop_reading
+from .sockets import abort, disconnected, shut_down_reading, socket_of
 
 #: How long one write may block, usually and once the worker is retiring.
 _STALL_SECONDS = 10
@@ -63,7 +63,7 @@ def watch_response(environ: Environ, waiting: Signal) -> Iterator[OpenResponse]:
 
         # Otherwise gunicorn waits for the client to close, or to send another request.
         if response.retiring and response.owns_socket:
-            stop_reading(response.socket)
+            shut_down_reading(response.socket)
 
 
 class _Watchdog:

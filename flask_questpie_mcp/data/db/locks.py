@@ -56,7 +56,7 @@ def locked(view: View, statement: S) -> S:
 
 
 @contextmanager
-def sole_creator(view: View) -> Iterator[None]:
+def first_row_lock(view: View) -> Iterator[None]:
     """Let one transaction at a time look for a table's first row, and add it.
 
     There is no row to lock yet. SQLite needs nothing more than :func:`atomic`.

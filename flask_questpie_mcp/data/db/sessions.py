@@ -128,7 +128,7 @@ class Database:
         return min(filter(None, map(_capacity, self.engines())), default=None)
 
     @contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def suspend_session(self) -> Iterator[None]:
         """End this request's transaction, and keep its session from an inner request.
 
         Calls that each held one connection while waiting for a second could deadlock

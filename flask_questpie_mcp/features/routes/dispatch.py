@@ -58,7 +58,7 @@ class Dispatcher:
         # The class's method, because middleware has already seen this environ.
         wsgi_app = type(self.app).wsgi_app.__get__(self.app)
 
-        with self._database.set_aside(), watching(route.writes):
+        with self._database.suspend_session(), watching(route.writes):
             inner.send(self.app, wsgi_app, environ)
 
         ctx.signal.check()

@@ -1,6 +1,6 @@
 """Authorization of workloads, whose authority comes only from their authorizer.
 
-Every step fails closed, and nothing that the app's callbacks return reaches a reply.
+Every step fails closed, and no envelope or grant reaches a reply.
 """
 
 from __future__ import annotations

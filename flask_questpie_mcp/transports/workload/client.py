@@ -53,7 +53,7 @@ class WorkloadClient(InProcessClient):
         self._members: dict[Call, dict[str, Authorization]] = {}
 
     def run(self, call: Call) -> Outcome:
-        call.context = Context(call.runtime.callers.nobody(), call, self.state)
+        call.context = Context(call.runtime.callers.anonymous(), call, self.state)
         call.bucket = self._bucket
         call.signal.check()
 

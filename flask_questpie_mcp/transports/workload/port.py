@@ -139,12 +139,12 @@ def _reply(client: WorkloadClient, given: object, signal: Signal) -> Reply:
         signal.cancel()
 
     call = Call(client, message, dispatch)
-    forget = watch(signal, call.cancel)
+    unwatch = watch(signal, call.cancel)
 
     try:
         return drain(supervise(call))
     finally:
-        forget()
+        unwatch()
 
 
 def _as_dict(value: object) -> dict[Any, Any]:
