@@ -47,6 +47,9 @@ class Declarer:
 
         :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
         :param scopes: The required scopes: one, a list, or ``False`` for none.
+        :param input_schema: The schema of ``args``. The default is built from the
+            function's type hints.
+        :param output_schema: The schema that the result is dumped through.
         :param task: Whether it may run in the background, or ``"required"`` if it must.
         :param before_task: Called with ``(args, ctx)`` in the request, before a task is
             stored. It can refuse the call, or ask the user first.
@@ -93,6 +96,11 @@ class Declarer:
 
         :param access: One rule, or one each for ``read``, ``create``, ``update`` and
             ``delete``. Here a rule may also return a filter or a SQL condition.
+        :param fields: The columns and hybrids to expose. Pass this or ``schema``.
+        :param schema: A marshmallow schema, instead of ``fields``.
+        :param writable: The fields that callers may write.
+        :param assign: A function of ``ctx`` that returns values for a new row.
+        :param relations: Maps relationships to the names of declared collections.
         """
         _require("collection", access=access)
         check_keys(options, CollectionOptions.__annotations__, "'mcp.collection'")
@@ -123,7 +131,15 @@ class Declarer:
         scopes: ScopeSpec | None = None,
         **options: Unpack[RouteOptions],
     ) -> Callable[[F], F]:
-        """Declare a view or ``MethodView`` method as a tool, for ``MCP_ROUTES``."""
+        """Declare a view or ``MethodView`` method as a tool, for ``MCP_ROUTES``.
+
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes. The default is ``routes:<name>:invoke``.
+        :param query: The schema of the query string.
+        :param body: The schema of the JSON body.
+        :param form: The schema of the form data, or a WTForms class.
+        :param result: A function that converts the response, or ``"file"``.
+        """
         _require("expose", access=access)
 
         def decorator(view: F) -> F:

@@ -104,9 +104,11 @@ class Collection:
         )
 
     def get(self, id: Any, *, columns: Names = None, with_: Names = None) -> Record:
+        """Return one record. A missing or hidden one raises ``not_found``."""
         return get_record(self._view(), id, columns, with_)
 
     def create(self, data: Data) -> Record:
+        """Create a record, and return it."""
         return create_record(self._view(), data)
 
     def update(
@@ -148,6 +150,7 @@ class Collection:
         return change_links(self._view(), id, relation, ids, add=True)
 
     def unlink(self, id: Any, relation: str, ids: Sequence[Any]) -> Record:
+        """Remove records from a ``linkable`` relation. Return the updated record."""
         check_row_count(len(read_ids(ids)), self._max_write_rows)
         return change_links(self._view(), id, relation, ids, add=False)
 

@@ -28,6 +28,8 @@ class Grant:
 
 @dataclass(frozen=True)
 class ToolFacts:
+    """Describes a tool to a workload's callbacks."""
+
     kind: str
     name: str
     operation: str
@@ -39,6 +41,8 @@ class ToolFacts:
 
 @dataclass(frozen=True)
 class AuthorizationRequest:
+    """The argument of a workload's ``authorize``."""
+
     envelope: Any = field(repr=False)
     phase: Phase
     signal: Signal
@@ -47,6 +51,8 @@ class AuthorizationRequest:
 
 @dataclass(frozen=True)
 class AuditEvent:
+    """The argument of a workload's ``audit``: one decision on one tool."""
+
     phase: Phase
     tool_name: str
     decision: Literal["allowed", "denied"]
@@ -56,6 +62,8 @@ class AuditEvent:
 
 @dataclass(frozen=True)
 class HandoffCall:
+    """The argument of a workload's ``handoff``. ``invoke()`` runs the handler."""
+
     grant: Grant
     tool: ToolFacts
     capability: str
