@@ -23,7 +23,7 @@ def perform_save(view: View, row: Any, values: Mapping[str, Any], action: str) -
     """Create or update a row through ``perform``. Return the row that it stored."""
     session, creating = view.session, not sa.inspect(row).has_identity
 
-    # Not any sooner, or the app's code would find SQL expressions in place of None.
+    # Only now, or the app's code would find SQL expressions in place of None.
     def before_flush(*args: object) -> None:
         if row in session:
             keep_nulls(view, row, pending, creating)

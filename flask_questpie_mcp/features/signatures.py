@@ -96,7 +96,7 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
             if any(pairs) or "args" in hints:
                 return None
 
-    # Most likely 'ctx' was forgotten, and not one argument of any type intended.
+    # Most likely 'ctx' was forgotten, rather than one untyped argument intended.
     if [(p.name, p.annotation) for p in parameters] == [("args", Parameter.empty)]:
         return None
 
@@ -166,7 +166,7 @@ def _evaluate(annotation: Any, names: dict[str, Any]) -> _Hint:
     try:
         return _Hint(get_type_hints(holder, names, {}, include_extras=True)["value"])
     except Exception as e:  # Python never evaluates it, so it may be any text.
-        # The rest may still tell that it is no dict, as in 'list[Missing]'.
+        # The rest may still show that it isn't a dict, as in 'list[Missing]'.
         if isinstance(e, NameError) and e.name and e.name not in names:
             rest = _evaluate(annotation, names | {e.name: Any})
             return _Hint(rest.type, str(annotation))

@@ -52,7 +52,7 @@ class _Data:
 
 
 def refusal(flashes: Iterable[Flash]) -> str:
-    """Return the text of the flashes that say a request was not carried out."""
+    """Return the text of the flashed messages that report a failure."""
     return " ".join(text for kind, text in flashes if kind.lower() in _REFUSALS)
 
 
