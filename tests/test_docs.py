@@ -1,12 +1,15 @@
 """The README and the manual: their programs run, and their links lead somewhere."""
 
 import re
+from dataclasses import fields
 from pathlib import Path
 from textwrap import dedent
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import flask_questpie_mcp
+from flask_questpie_mcp.settings import Settings
 from tests.support.forks import run_forked
 
 ROOT = Path(__file__).parents[1]
@@ -85,3 +88,18 @@ def test_readme_starts_with_hello():
     """The first code that a reader sees is the example that the tests call."""
     first = python_blocks(ROOT / "README.md")[0]
     assert first["code"] == (ROOT / "examples/hello.py").read_text("utf-8")
+
+
+def test_every_config_key_is_listed():
+    """The page of config keys names each key that the extension reads."""
+    page = prose_of(ROOT / "docs/configuration.md")
+    names = {field.name for field in fields(Settings)} - {"release", "warnings"}
+    assert [name for name in names if f"`MCP_{name.upper()}`" not in page] == []
+
+
+def test_every_public_name_is_listed():
+    """The reference names each export, and each public member of the extension."""
+    page = prose_of(ROOT / "docs/reference.md")
+    names = [*flask_questpie_mcp.__all__, *dir(flask_questpie_mcp.QuestpieMCP)]
+    listed = set(re.findall(r"`@?(\w+)", page))
+    assert [name for name in names if name[0] != "_" and name not in listed] == []

@@ -15,6 +15,7 @@ from examples.blog.seed import seed
 from tests.support.official import run
 from tests.support.wire import Wire
 from tests.tasks.app import poll
+from tests.test_docs import FENCE, ROOT
 
 
 @pytest.fixture
@@ -39,6 +40,11 @@ def test_tour_and_its_settings(tmp_path):
     ann, bob = ["not_found", "access_denied"], ["not_found", *["access_denied"] * 2]
     assert re.findall(r"refused, (\w+):", printed) == ann + bob
     assert printed.count('"deleted": true') == 2
+
+    excerpt = FENCE.search((ROOT / "README.md").read_text("utf-8"))["code"]
+
+    for line in excerpt.splitlines():
+        assert line.removesuffix("...") in printed
 
     http, stdio = (
         json.loads(block)["mcpServers"]["blog"]
