@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
@@ -23,10 +24,14 @@ _ENVIRON_KEYS = {
 }
 _CREDENTIAL = re.compile(
     r"auth(?!or(?!iz))|token|secret|passw|credential|signature|jwt|assertion|oidc"
-    r"|[cx]srf|cookie|session[-_]?(id|key)|^(http_)?(x[-_])?key$"
+    r"|[cx]srf|cookie|bearer|hmac|verifier|session[-_]?(id|key)"
+    r"|^(http_)?(x[-_])?(key|session|sid|sig|pwd|t?otp)$"
     r"|(api|access|private|subscription|app|functions)[-_]?key",
     re.IGNORECASE,
 )
+#: A name in a header's value, as in the URL of ``Referer`` or ``X-Original-URI``.
+_PARAMETER = re.compile(r"[?&#;]([^?&#;=]+)=")
+_WORD = re.compile(r"[\w.-]")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +62,7 @@ class SavedRequest:
 def save_request(call: Call) -> dict[str, Any]:
     """Return the fields of a :class:`SavedRequest` for the current request."""
     identity, token = identity_of(call.context), bearer_token(call)
+    scrubbed = _scrub(session, token, by_name=True)
 
     try:
         saved = SavedRequest(
@@ -70,7 +76,7 @@ def save_request(call: Call) -> dict[str, Any]:
             has_user=identity.load_user is not None,
             by_login=not call.client.has_credentials,
             environ=_save_environ(request.environ, token),
-            session=TaggedJSONSerializer().dumps(_without_credentials(session)),
+            session=TaggedJSONSerializer().dumps(scrubbed),
         )
     except TypeError as error:
         raise ConfigurationError(
@@ -92,13 +98,13 @@ def _save_principal(
     if principal is None:
         return None
 
-    # Rules read claims by name, so only a claim that is the token itself is dropped.
-    claims = {k: v for k, v in principal.claims.items() if not token or v != token}
+    # Rules read claims by name, so a claim is dropped only if it holds the token.
+    claims = _scrub(msgspec.json.decode(encode(dict(principal.claims))), token)
     return {
         "id": principal.id,
         "scopes": False if principal.scopes is False else sorted(principal.scopes),
         "client_id": principal.client_id,
-        "claims": msgspec.json.decode(encode(claims)),
+        "claims": claims,
     }
 
 
@@ -107,20 +113,43 @@ def _save_environ(environ: Mapping[str, Any], token: str | None) -> dict[str, st
         key: value
         for key, value in environ.items()
         if isinstance(value, str)
-        and (key in _ENVIRON_KEYS or key.startswith("HTTP_") and value != token)
-        and not _CREDENTIAL.search(key)
+        and (key in _ENVIRON_KEYS or _is_plain_header(key, value, token))
     }
     query = parse_qsl(environ.get("QUERY_STRING", ""), True, encoding="latin-1")
-    kept = [(k, v) for k, v in query if v != token and not _CREDENTIAL.search(k)]
+    kept = [(k, v) for k, v in query if not (_holds(v, token) or _CREDENTIAL.search(k))]
     return saved | {"QUERY_STRING": urlencode(kept, encoding="latin-1")}
 
 
-def _without_credentials(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return value
+def _is_plain_header(key: str, value: str, token: str | None) -> bool:
+    if not key.startswith("HTTP_") or _holds(value, token):
+        return False
 
-    return {
-        key: _without_credentials(item)
-        for key, item in value.items()
-        if not _CREDENTIAL.search(str(key))
-    }
+    return not any(map(_CREDENTIAL.search, [key, *_PARAMETER.findall(value)]))
+
+
+def _holds(value: object, token: str | None) -> bool:
+    """Return whether a value is text that has the token as a whole word."""
+    if not token or not isinstance(value, str) or token not in value:
+        return False
+
+    # Not a pattern made from the token, which would stay in the cache of 're'.
+    return any(
+        not _WORD.fullmatch(before[-1:]) and not _WORD.fullmatch(after[:1])
+        for before, after in pairwise(value.split(token))
+    )
+
+
+def _scrub(value: Any, token: str | None, by_name: bool = False) -> Any:
+    """Return nested data without the token, and perhaps without credentials' keys."""
+    if isinstance(value, Mapping):
+        return {
+            key: _scrub(item, token, by_name)
+            for key, item in value.items()
+            if not (_holds(item, token) or by_name and _CREDENTIAL.search(str(key)))
+        }
+
+    if isinstance(value, list | tuple):
+        items = [_scrub(v, token, by_name) for v in value if not _holds(v, token)]
+        return items if isinstance(value, list) else tuple(items)
+
+    return value

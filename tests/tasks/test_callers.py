@@ -4,7 +4,7 @@ import pytest
 from flask import abort, g, request, session
 from flask_login import current_user, login_user
 
-from flask_questpie_mcp import current_principal
+from flask_questpie_mcp import Principal, current_principal
 
 from .app import TASKS, details
 
@@ -89,12 +89,32 @@ def test_hooks_see_the_first_request_without_credentials(new_site):
         "X-Api-Key": "secret",
         "X-Copy": "secret-ann",
         "X-CSRF": "secret",
+        "X-Forwarded-Access": "Bearer secret-ann",
+        "X-Original-URI": "/mcp?a=1&api_key=secret",
+        "Referer": "https://acme.example/#access_token=secret",
     }
     client.start()
     assert "secret" not in str(site.sql("SELECT * FROM mcp_tasks"))
     site.run()
     headers = {"X-Tenant-Key": "é", "X-Author": "a"}
     assert seen[1] == ("http://acme.example/mcp", "192.0.2.1", headers, "ann")
+
+
+def test_token_is_removed_from_nested_claims(new_site):
+    site = new_site(queue=True)
+
+    @site.mcp.token_loader
+    def load_token(token):
+        upstream = {"header": f"Bearer {token}", "all": [token, "x"]}
+        claims = {"token_id": 7, "upstream": upstream}
+        return Principal("ann", scopes=False, claims=claims)
+
+    site.tool("claims")(lambda args, ctx: dict(ctx.principal.claims))
+    task_id = site.client().call("claims")["taskId"]
+    assert "secret" not in str(site.sql("SELECT * FROM mcp_tasks"))
+    site.run()
+    claims = site.client().get(task_id)["result"]["structuredContent"]
+    assert claims == {"token_id": 7, "upstream": {"all": ["x"]}}
 
 
 def test_logged_in_caller(new_site):
@@ -105,6 +125,7 @@ def test_logged_in_caller(new_site):
     def login():
         login_user(site.db.session.get(site.User, "ann"))
         session.update(tenant=("acme", 1), github={"access_token": "secret"})
+        session["accounts"] = [{"name": "work", "refresh_token": "secret"}]
         return ""
 
     @site.app.login_manager.user_loader
