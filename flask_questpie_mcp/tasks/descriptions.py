@@ -11,11 +11,13 @@ from ..protocol.messages import Message
 from ..protocol.replies import MAY_HAVE_COMMITTED, error_reply
 from ..protocol.rpc_errors import INTERNAL_ERROR
 from ..settings import Settings
-from ..tables.definitions import as_datetime
+from ..tables.definitions import as_datetime, now
 from . import questions, rows
 from .rows import Task
 
 _POLL_INTERVAL_MS = 1000
+#: A task that is queued for longer than this says so.
+_SLOW_START_MS = 3000
 
 #: The error of an overdue task, by the status that it had.
 _OVERDUE = {
@@ -31,6 +33,8 @@ def summary(task: Task) -> dict[str, Any]:
 
     if task.status == rows.RUNNING and task.progress:
         fields["statusMessage"] = task.progress
+    elif task.status == rows.QUEUED and now() - task.updated_at > _SLOW_START_MS:
+        fields["statusMessage"] = "Waiting for a worker."
     elif task.status == rows.CANCELLED and task.may_have_committed:
         fields["statusMessage"] = MAY_HAVE_COMMITTED
 

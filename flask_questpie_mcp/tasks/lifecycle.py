@@ -22,6 +22,9 @@ from .run import cancel_topic, run_task
 from .saved_request import bearer_token, save_request
 from .state import TaskState
 
+#: A cancelled task frees its slot, but its job stays in the pool until its turn.
+_MAX_STALE_JOBS = 100
+
 
 def start(task_state: TaskState, call: Call, name: str) -> Task:
     """Store a task for a valid call, and queue it. If that fails, none is left."""
@@ -169,7 +172,10 @@ def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
         # The other permits stay free for polls and ordinary calls.
         half = call.runtime.concurrency.process // 2
         workers = min(state.settings.max_task_workers, half) or 1
-        return task_state.pool.get().submit(task.id, job, workers)
+        jobs = state.settings.max_tasks_per_principal + _MAX_STALE_JOBS
+        return task_state.pool.get().submit(
+            call.bucket, task.id, job, max_workers=workers, max_jobs=jobs
+        )
 
     try:
         with unguarded():

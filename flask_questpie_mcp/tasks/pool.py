@@ -12,18 +12,28 @@ _MAX_WAITING = 10_000
 
 
 class Pool:
+    """Callers take turns, so one's backlog doesn't keep another's task waiting."""
+
     def __init__(self) -> None:
         self._lock = native_lock()
-        self._waiting: dict[str, Job] = {}
+        #: Each caller's jobs by task id, with the next caller first.
+        self._waiting: dict[str, dict[str, Job]] = {}
         self._workers = 0
 
-    def submit(self, task_id: str, job: Job, max_workers: int) -> None:
-        """Run a job in its turn, unless the same task is already waiting here."""
+    def submit(
+        self, caller: str, task_id: str, job: Job, *, max_workers: int, max_jobs: int
+    ) -> None:
+        """Run a job in its turn, unless the same task is already waiting here.
+
+        :param max_jobs: How many of this caller's jobs may wait.
+        """
         with self._lock:
-            if len(self._waiting) >= _MAX_WAITING:
+            total = sum(map(len, self._waiting.values()))
+
+            if total >= _MAX_WAITING or len(self._waiting.get(caller, ())) >= max_jobs:
                 raise failure("busy")
 
-            self._waiting.setdefault(task_id, job)
+            self._waiting.setdefault(caller, {}).setdefault(task_id, job)
 
             if self._workers >= max_workers:
                 return
@@ -47,8 +57,14 @@ class Pool:
 
     def _take(self) -> Job | None:
         with self._lock:
-            if self._waiting:
-                return self._waiting.pop(next(iter(self._waiting)))
+            if not self._waiting:
+                self._workers -= 1
+                return None
 
-            self._workers -= 1
-            return None
+            jobs = self._waiting.pop(caller := next(iter(self._waiting)))
+            job = jobs.pop(next(iter(jobs)))
+
+            if jobs:
+                self._waiting[caller] = jobs
+
+            return job

@@ -64,6 +64,39 @@ def test_pool_is_bounded_and_counted(new_site):
     assert site.notes() == ["a", "b", "c"]
 
 
+def test_callers_take_turns_in_the_pool(new_site):
+    site = new_site(MCP_MAX_TASK_WORKERS=1)
+    ann = site.client()
+    ann.start("pause", "a1")
+    site.wait_until_started()
+    last = [ann.start(text=text) for text in ("a2", "a3")][-1]
+    site.client("secret-bob").start(text="b1")
+    site.resume.set()
+    ann.wait(last)
+    assert site.notes() == ["a1", "a2", "b1", "a3"]
+
+
+def test_cancelled_tasks_cannot_fill_the_pool(new_site, monkeypatch):
+    monkeypatch.setattr("flask_questpie_mcp.tasks.lifecycle._MAX_STALE_JOBS", 1)
+    site = new_site(MCP_MAX_TASK_WORKERS=1, MCP_MAX_TASKS_PER_PRINCIPAL=2)
+    ann = site.client()
+    ann.start("pause")
+    site.wait_until_started()
+
+    for _ in range(3):
+        ann.cancel(ann.start())
+
+    assert ann.error("add_note", NOTE)[0] == "busy"
+    site.client("secret-bob").start()
+
+
+def test_task_that_no_worker_takes_says_so(new_site):
+    site = new_site(queue=True)
+    task_id = site.client().start()
+    site.sql("UPDATE mcp_tasks SET updated_at = updated_at - 5000")
+    assert site.client().get(task_id)["statusMessage"] == "Waiting for a worker."
+
+
 def test_poll_adopts_a_task_whose_process_has_gone(new_site, sqlite_url):
     task_id = new_site(queue=True).client().start()
     assert make_site(sqlite_url).client().wait(task_id)["status"] == "completed"
