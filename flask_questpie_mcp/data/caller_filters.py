@@ -42,6 +42,11 @@ def read_where(view: View, where: Any) -> list[Condition]:
     return [] if where is None else WhereParser(view).conditions(where, "where")
 
 
+def parse_where(view: View, where: Any) -> list[Node]:
+    """Like :func:`read_where`, without building SQL."""
+    return [] if where is None else WhereParser(view).parse(where, "where")
+
+
 @contextmanager
 def nesting_errors(view: View) -> Iterator[None]:
     """Around a statement: the rules along a caller's path may nest it too deeply."""
@@ -89,7 +94,8 @@ class WhereParser(FilterParser):
         if next(self._hops) > MAX_HOPS:
             raise invalid(path, f"Follow relations at most {MAX_HOPS} times in all.")
 
-        return Step(relation.hop, WhereParser(target, self), target.nested_conditions)
+        parser = WhereParser(target, self)
+        return Step(relation.hop, parser, lambda: target.nested_conditions)
 
     def negate(self, node: Node) -> Node:
         return NotTrue(node)

@@ -7,7 +7,7 @@ A subclass supplies each of those.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,8 +32,8 @@ class Step:
 
     hop: Hop
     parser: FilterParser
-    #: The conditions that a related row must meet to count at all.
-    visible: tuple[Condition, ...] = ()
+    #: Returns the conditions that a related row must meet to count at all.
+    visible: Callable[[], Sequence[Condition]]
 
 
 class FilterParser(ABC):

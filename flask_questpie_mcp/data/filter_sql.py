@@ -7,7 +7,7 @@ node is true. Negation is pushed down to the leaves, because ``EXISTS`` has no u
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,12 +70,23 @@ class Related:
     """
 
     hop: Hop
-    #: A related row that fails these conditions counts as absent.
-    visible: tuple[Condition, ...]
+    #: Returns the conditions without which a related row counts as absent.
+    visible: Callable[[], Sequence[Condition]]
     inner: Node
 
 
 Node = Constant | Comparison | And | Or | Not | NotTrue | Related
+#: What a row must meet: a filter that is not compiled yet, or SQL.
+Criterion = Node | Condition
+
+
+def compile_criteria(
+    criteria: Iterable[Criterion], dialect: sa.Dialect
+) -> list[Condition]:
+    return [
+        compile_filter(each, dialect) if isinstance(each, Node) else each
+        for each in criteria
+    ]
 
 
 def compile_filter(node: Node, dialect: sa.Dialect) -> Condition:
@@ -129,9 +140,9 @@ def _exists(
     node: Related, alias: Alias | None, inner: Condition | bool
 ) -> Condition | bool:
     if isinstance(inner, bool):
-        return inner and node.hop.exists(alias, node.visible)
+        return inner and node.hop.exists(alias, node.visible())
 
-    return node.hop.exists(alias, node.visible, inner)
+    return node.hop.exists(alias, node.visible(), inner)
 
 
 def _has_unknown(node: Node) -> bool:

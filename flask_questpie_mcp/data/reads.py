@@ -15,7 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
 from .app_faults import unreadable
-from .caller_filters import nesting_errors, read_where
+from .caller_filters import nesting_errors, parse_where
 from .cursors import Cursor, fingerprint, read_cursor, write_cursor
 from .db.comparisons import Condition
 from .db.error_codes import is_stored_data_error
@@ -27,6 +27,7 @@ from .db.value_sizes import (
     total_size,
 )
 from .fields import Field
+from .filter_sql import Comparison, Criterion
 from .input_errors import invalid
 from .kinds import INTEGER
 from .ordering import Sort, Term, any_of, ranges_after, read_directions, terms_of
@@ -35,14 +36,13 @@ from .read_budget import ReadBudget
 from .records import (
     Record,
     Shape,
-    cached_plan,
-    equal_to,
     not_found,
     read_id,
     read_names,
 )
 from .related_records import Followed, attach, owner_keys, read_with
 from .search import read_search
+from .statement_cache import Parameters, cached_plan, filtered
 from .visibility import View
 
 DEFAULT_PAGE_SIZE = 20
@@ -62,6 +62,8 @@ class _Plan:
     position: Sequence[int]
     position_size: int | None
     owner_key: Sequence[int]
+    #: Whether the statement joins other rows, under the caller's own conditions.
+    has_joins: bool = False
 
 
 def list_records(
@@ -76,8 +78,8 @@ def list_records(
     search: Any = None,
 ) -> Record:
     view.require("read")
-    conditions = [*view.conditions("read"), *read_where(view, where)]
-    conditions += read_search(view, search)
+    criteria = [*view.read_criteria(), *parse_where(view, where)]
+    criteria += read_search(view, search)
     paths = Paths(view)
     order = tuple(read_directions(read_names(sort, "sort"), paths.field).items())
     followed = read_with(view, with_)
@@ -97,7 +99,7 @@ def list_records(
         start = read_cursor(cursor, plan.terms, listing, keyed)
 
     budget = ReadBudget(view)
-    rows = _fetch_within(budget, view, plan, conditions, start, size, look_ahead=True)
+    rows = _fetch_within(budget, view, plan, criteria, start, size, look_ahead=True)
     following = None
 
     if len(rows) > size:
@@ -116,19 +118,18 @@ def list_records(
 
 def count_records(view: View, where: Any = None, search: Any = None) -> Record:
     view.require("read")
-    statement = (
-        sa.select(sa.func.count())
-        .select_from(view.entity.model)
-        .where(
-            *view.conditions("read"),
-            *read_where(view, where),
-            *read_search(view, search),
-        )
-    )
+    criteria = [*view.read_criteria(), *parse_where(view, where)]
+    criteria += read_search(view, search)
+
+    def build(*conditions: Condition) -> sa.Select[Any]:
+        count = sa.select(sa.func.count()).select_from(view.entity.model)
+        return count.where(*conditions)
+
+    statement, parameters = filtered(view, "count", criteria, build)
 
     try:
         with nesting_errors(view):
-            return {"count": view.session.scalar(statement)}
+            return {"count": view.session.scalar(statement, parameters)}
     except DBAPIError as e:
         if not is_stored_data_error(e):
             raise
@@ -141,7 +142,8 @@ def get_record(
     view: View, id: Any = None, columns: Any = None, with_: Any = None
 ) -> Record:
     view.require("read")
-    key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
+    pairs = zip(view.entity.key, read_id(view.entity, id), strict=True)
+    key = [Comparison(field, "eq", value) for field, value in pairs]
     paths = Paths(view)
     record = first_record(
         view, key, paths.columns(columns), read_with(view, with_), paths
@@ -155,15 +157,15 @@ def get_record(
 
 def first_record(
     view: View,
-    conditions: Sequence[Condition],
+    criteria: Sequence[Criterion],
     fields: tuple[Field, ...],
     followed: Followed,
     paths: Paths | None = None,
 ) -> Record | None:
-    """Return the first readable record that meets the conditions."""
+    """Return the first readable record that meets the criteria."""
     plan = _plan(view, fields, (), bool(followed), paths)
-    conditions, budget = [*conditions, *view.conditions("read")], ReadBudget(view)
-    rows = _fetch_within(budget, view, plan, conditions, Cursor(), 1)
+    criteria, budget = [*criteria, *view.read_criteria()], ReadBudget(view)
+    rows = _fetch_within(budget, view, plan, criteria, Cursor(), 1)
     return next(iter(_records(budget, view, plan, followed, rows)), None)
 
 
@@ -177,7 +179,7 @@ def _plan(
     # A join holds the caller's conditions, so it can't be kept.
     if paths is not None and paths.joins:
         plan = _build_plan(view, fields, sort, related)
-        return replace(plan, statement=paths.join_to(plan.statement))
+        return replace(plan, statement=paths.join_to(plan.statement), has_joins=True)
 
     key = view.dialect.name, fields, sort, related
     return cached_plan(view, key, lambda: _build_plan(view, fields, sort, related))
@@ -223,7 +225,7 @@ def _fetch_within(
     budget: ReadBudget,
     view: View,
     plan: _Plan,
-    conditions: list[Condition],
+    criteria: list[Criterion],
     start: Cursor,
     count: int,
     look_ahead: bool = False,
@@ -233,7 +235,9 @@ def _fetch_within(
     :param look_ahead: Fetch one more row, which only shows that there is a next page.
     """
     limit = count + look_ahead
-    run = partial(_fetch, view, plan, conditions, start, limit)
+    key = None if plan.has_joins else plan.statement
+    statement, parameters = filtered(view, key, criteria, plan.statement.where)
+    run = partial(_fetch, view, plan, statement, parameters, start, limit)
 
     if not view.follows_relations:
         return budget.fetch(plan.shape, run, count, limit)
@@ -245,18 +249,18 @@ def _fetch_within(
 def _fetch(
     view: View,
     plan: _Plan,
-    conditions: list[Condition],
+    statement: sa.Select[Any],
+    parameters: Parameters,
     start: Cursor,
     limit: int,
     cap: int,
 ) -> list[sa.Row[Any]]:
-    # An unchanged statement keeps its cache key, which takes time to compute.
-    statements = [plan.statement.where(*conditions) if conditions else plan.statement]
+    statements = [statement]
 
     if start.position is not None:
         ranges = ranges_after(plan.terms, start.position, view.dialect)
         ranges = [any_of(ranges)] if start.skip else ranges
-        statements = [statements[0].where(each) for each in ranges]
+        statements = [statement.where(each) for each in ranges]
 
     rows: list[sa.Row[Any]] = []
 
@@ -265,7 +269,7 @@ def _fetch(
             statement = statement.offset(start.skip)
 
         values = {_LIMIT.key: limit - len(rows), MAX_VALUE_BYTES.key: cap}
-        rows += plan.shape.fetch(view.session, statement, values)
+        rows += plan.shape.fetch(view.session, statement, parameters | values)
 
         if len(rows) == limit:
             break

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -19,13 +19,8 @@ from .entities import Entity
 from .fields import Field
 from .input_errors import invalid
 from .kinds import show_integer
-from .visibility import View
 
 Record = dict[str, Any]
-T = TypeVar("T")
-
-#: Callers choose the columns and the sort, so the possible plans are unbounded.
-_MAX_PLANS = 64
 
 
 class Shape:
@@ -111,20 +106,6 @@ class Shape:
 
         self.columns.append(expression)
         return len(self.columns) - 1
-
-
-def cached_plan(view: View, key: Hashable, build: Callable[[], T]) -> T:
-    """Return the exposure's prebuilt SQL for ``key``, building it on first use."""
-    plans = view.exposure.plans
-    plan: T | None = plans.get(key)
-
-    if plan is None:
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-
-        plan = plans[key] = build()
-
-    return plan
 
 
 def _are_safe(integers: Iterable[Any]) -> bool:

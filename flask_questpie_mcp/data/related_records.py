@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from ..errors import ToolError
+from .db.comparisons import Condition
 from .db.value_sizes import MAX_VALUE_BYTES
 from .entities import Entity, Relation
 from .fields import Field
@@ -17,7 +19,8 @@ from .hops import as_text, has_unique_key
 from .input_errors import invalid, unknown
 from .ordering import relation_order, stored, terms_of
 from .read_budget import ReadBudget
-from .records import Record, Shape, cached_plan, read_names
+from .records import Record, Shape, read_names
+from .statement_cache import cached_plan, filtered
 from .visibility import View
 
 Followed = list[tuple[Relation, View]]
@@ -27,6 +30,8 @@ Key = tuple[Any, ...]
 #: larger values join in only once they are known to be needed.
 _FIRST_CAP = 64 << 10
 _SHARE = sa.bindparam("questpie_mcp_share", type_=sa.BigInteger())
+_MAX_ROWS = sa.bindparam("questpie_mcp_max_rows", type_=sa.Integer())
+_KEYS = "questpie_mcp_keys"
 
 
 @dataclass(frozen=True)
@@ -124,14 +129,18 @@ def _load(
     def key_of(row: Any) -> Key:
         return tuple(row[index] for index in plan.shape.extra)
 
-    statement = _statement(plan, view, target, keys, limit)
+    build = partial(_statement, plan, limit)
+    statement, values = filtered(view, plan.ranked, target.read_criteria(), build)
+    width = len(plan.owner_key)
+    values[_KEYS] = [key[0] if width == 1 else key[:width] for key in keys]
+    values[_MAX_ROWS.key] = view.exposure.max_values + len(keys) + 1
     # How many rows each owner has is not known yet. So its nth row may take 1/n of a
     # share: that adds up to a few shares, and admits any evenly sized result that fits.
     share = budget.remaining // (4 * len(keys))
     cap = min(share, _FIRST_CAP)
 
     while True:
-        values = {MAX_VALUE_BYTES.key: cap, _SHARE.key: share}
+        values |= {MAX_VALUE_BYTES.key: cap, _SHARE.key: share}
         found: Sequence[Any] = plan.shape.fetch(view.session, statement, values)
 
         if len(found) > view.exposure.max_values + len(keys):
@@ -189,16 +198,11 @@ def _build_plan(
     return _Plan(shape, owner_key, ranked, may_repeat)
 
 
-def _statement(
-    plan: _Plan, view: View, target: View, keys: Sequence[Key], limit: int
-) -> sa.Select[Any]:
+def _statement(plan: _Plan, limit: int, *conditions: Condition) -> sa.Select[Any]:
     """Select each key's first ``limit`` rows, and one more to show that it has more."""
-    if (width := len(plan.owner_key)) == 1:
-        wanted = plan.owner_key[0].in_([key[0] for key in keys])
-    else:
-        wanted = sa.tuple_(*plan.owner_key).in_([key[:width] for key in keys])
-
-    ranked = plan.ranked.where(wanted, *target.conditions("read")).subquery()
+    key = plan.owner_key[0] if len(plan.owner_key) == 1 else sa.tuple_(*plan.owner_key)
+    wanted = key.in_(sa.bindparam(_KEYS, type_=key.type, expanding=True))
+    ranked = plan.ranked.where(wanted, *conditions).subquery()
     columns: list[Any] = list(ranked.c)
     place = ranked.c.place
 
@@ -209,8 +213,5 @@ def _statement(
             columns[index] = sa.case((fits, columns[index]))
 
     return (
-        sa.select(*columns)
-        .where(place <= limit + 1)
-        .order_by(place)
-        .limit(view.exposure.max_values + len(keys) + 1)
+        sa.select(*columns).where(place <= limit + 1).order_by(place).limit(_MAX_ROWS)
     )

@@ -1,4 +1,4 @@
-"""A filter that a rule returned, as a SQL condition.
+"""A filter that a rule returned, as a tree of nodes.
 
 It sees the whole model, takes Python values as they are, and follows SQL's logic: a
 missing value is unknown, and only true admits a row.
@@ -11,14 +11,15 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
-from sqlalchemy.orm import Mapper, QueryableAttribute, Session
+from sqlalchemy.orm import Mapper, QueryableAttribute
 
+from ..context import Context
 from ..errors import ConfigurationError
 from .db.comparisons import Condition
 from .entities import Entity
 from .fields import Field, model_field
 from .filter_parser import SUBSTRING_TESTS, FilterParser, Step
-from .filter_sql import And, Constant, Node, Not, compile_filter
+from .filter_sql import And, Constant, Node, Not
 from .hops import Hop
 from .input_errors import invalid, unknown
 from .kinds import ARRAY_TESTS, TEXT
@@ -28,35 +29,29 @@ from .rule_values import checked_value, opaque_field, wrong_type
 _ROOT = "filter"
 
 
-def filter_condition(
-    filter: Mapping[Any, Any], entity: Entity, session: Session
-) -> Condition:
-    """Compile a rule's filter. One that is not valid raises ``ToolError``."""
-    dialect = session.get_bind(entity.mapper).dialect
+def parse_rule_filter(filter: Mapping[Any, Any], entity: Entity, ctx: Context) -> Node:
+    """Parse a rule's filter. One that is not valid raises ``ToolError``.
 
+    This builds no SQL, so a listing can ask a rule without opening a session.
+    """
     try:
-        clauses = _RuleParser(entity, entity.mapper, session, dialect).parse(
-            filter, _ROOT
-        )
+        clauses = _RuleParser(entity, entity.mapper, ctx).parse(filter, _ROOT)
     except RecursionError:
         raise invalid(_ROOT, "Is nested too deeply.") from None
 
     if not clauses:
         raise invalid(_ROOT, "Must not be empty. To admit every row, return True.")
 
-    return compile_filter(And(tuple(clauses)), dialect)
+    return And(tuple(clauses))
 
 
 class _RuleParser(FilterParser):
     """Sees every mapped attribute of ``mapper``, whatever is declared for it."""
 
-    def __init__(
-        self, entity: Entity, mapper: Mapper[Any], session: Session, dialect: sa.Dialect
-    ) -> None:
+    def __init__(self, entity: Entity, mapper: Mapper[Any], ctx: Context) -> None:
         self.entity = entity
         self.mapper = mapper
-        self.session = session
-        self.dialect = dialect
+        self.ctx = ctx
 
     def parse(self, group: Any, path: str, level: int = 1) -> list[Node]:
         if isinstance(group, sa.ColumnElement | QueryableAttribute):
@@ -86,8 +81,8 @@ class _RuleParser(FilterParser):
         if found is None:
             return None
 
-        parser = _RuleParser(self.entity, found.far, self.session, self.dialect)
-        return Step(found, parser, tuple(model_filter(found.far, self.session)))
+        parser = _RuleParser(self.entity, found.far, self.ctx)
+        return Step(found, parser, parser._app_filter)
 
     def negate(self, node: Node) -> Node:
         return Not(node)
@@ -110,7 +105,7 @@ class _RuleParser(FilterParser):
         return True
 
     def value(self, field: Field, given: Any, path: str) -> Any:
-        return checked_value(field, given, path, self.dialect)
+        return checked_value(field, given, path, self._dialect)
 
     def values(self, given: Any, path: str) -> list[Any]:
         if not _is_collection(given):
@@ -130,6 +125,12 @@ class _RuleParser(FilterParser):
             raise wrong_type(given, "bool", path)
 
         return bool(given)
+
+    def _app_filter(self) -> list[Condition]:
+        return model_filter(self.mapper, self.ctx.db_session)
+
+    def _dialect(self) -> sa.Dialect:
+        return self.ctx.db_session.get_bind(self.entity.mapper).dialect
 
     def _attribute(self, name: str) -> Field | Hop | None:
         cache, key = self.entity.rule_attributes, (self.mapper, name)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import datetime as dt
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -40,7 +41,9 @@ _DISTINCT = (bool, dt.datetime)
 _OPAQUE = Kind("opaque", {}, None, operators=(*EQUALITY, *RANGES, *NULL_TESTS))
 
 
-def checked_value(field: Field, value: Any, path: str, dialect: sa.Dialect) -> Any:
+def checked_value(
+    field: Field, value: Any, path: str, get_dialect: Callable[[], sa.Dialect]
+) -> Any:
     """Return the value to bind, or raise ``ToolError``."""
     sql_type = field.expression.type
     stored = base_type(sql_type)
@@ -60,7 +63,7 @@ def checked_value(field: Field, value: Any, path: str, dialect: sa.Dialect) -> A
 
         return field.kind.read(_plain(value, field.kind), path)
 
-    if sql_type is not stored and _survives_storage(value, sql_type, dialect):
+    if sql_type is not stored and _survives_storage(value, sql_type, get_dialect()):
         return value
 
     raise wrong_type(value, types[0].__name__, path)

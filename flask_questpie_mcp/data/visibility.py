@@ -20,9 +20,10 @@ from ..context import Context
 from ..errors import ToolError
 from .entities import Entity, Relation, hides
 from .fields import Field
+from .filter_sql import Criterion
 from .input_errors import unknown
 from .query_filters import query_filter
-from .row_rules import Verdict, verdict
+from .row_rules import Decision, Verdict, decide, to_verdict
 from .sql_conditions import with_own_names
 
 
@@ -70,6 +71,7 @@ class View:
         self.reach = reach
         #: Notes to add to the tool's result.
         self.notes: list[str] = []
+        self._decisions: dict[str, Decision] = {}
         self._verdicts: dict[str, Verdict] = {}
         #: The views of related collections, which all views of one operation share.
         self._related: dict[tuple[Entity, Need], View | None] = {}
@@ -90,27 +92,40 @@ class View:
     def dialect(self) -> sa.Dialect:
         return self._connect()[1]
 
-    def rows(self, action: str) -> Verdict:
+    def decision(self, action: str) -> Decision:
         """Return the rows on which the caller may take an action."""
+        if action not in self._decisions:
+            self._decisions[action] = decide(self.entity, action, self.ctx)
+
+        return self._decisions[action]
+
+    def rows(self, action: str) -> Verdict:
+        """Like :meth:`decision`, with a filter compiled to SQL."""
         if action not in self._verdicts:
-            self._verdicts[action] = verdict(self.entity, action, self.ctx)
+            decision = self.decision(action)
+            self._verdicts[action] = to_verdict(decision, self.entity, self.ctx)
 
         return self._verdicts[action]
 
-    def assume(self, action: str, rows: Verdict) -> None:
+    def assume(self, action: str, decision: Decision) -> None:
         """Reuse the result that a rule has just returned, instead of running it."""
-        self._verdicts[action] = rows
+        self._decisions[action] = decision
 
     def require(self, action: str) -> None:
-        if self.rows(action) is False:
+        if self.decision(action) is False:
             raise ToolError(
                 f"You may not {action} {self.entity.name}.", "access_denied"
             )
 
     def conditions(self, action: str) -> list[sa.ColumnElement[bool]]:
         """Return the rule as arguments for ``where``, with the app's read filter."""
-        rows = self.rows(action)
+        return self._with_app_filter(action, self.rows(action))
 
+    def read_criteria(self) -> list[Criterion]:
+        """Like ``conditions("read")``, but a rule's filter is left uncompiled."""
+        return self._with_app_filter("read", self.decision("read"))
+
+    def _with_app_filter(self, action: str, rows: Decision) -> list[Any]:
         if rows is False:
             return [sa.false()]
 
@@ -156,7 +171,7 @@ class View:
         if target is None or hides(relation.target, target.readable, relation.remote):
             return None
 
-        return None if target.rows("read") is False else (relation, target)
+        return None if target.decision("read") is False else (relation, target)
 
     def references(self) -> dict[str, str]:
         """Map each foreign key to ``collection.field``, where the caller sees both."""

@@ -6,6 +6,7 @@ import operator
 import re
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import datetime, time
 from typing import Any
 
@@ -32,24 +33,48 @@ _SQLITE_CLOCK = re.compile(r"(\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d\.\d{6}")
 _FLOAT = re.compile(r"FLOAT(?:\((\d+)\))?")
 
 
+@dataclass(frozen=True)
+class Parameter:
+    """Stands for a value that is given when the statement runs."""
+
+    name: str
+
+
+def takes_parameter(field: Field, how: str, value: Any, dialect: sa.Dialect) -> bool:
+    """Whether the comparison has the same SQL for every value of this type."""
+    # A hybrid's comparator may look at the value.
+    if field.column is None or (how != "in" and how not in _OPERATORS):
+        return False
+
+    first = value[0] if how == "in" else value
+    return dialect.name != "sqlite" or not isinstance(first, datetime | time)
+
+
+def bound_value(field: Field, how: str, value: Any, dialect: sa.Dialect) -> Any:
+    """Return what to give for the :class:`Parameter` that stands for a value."""
+    if how == "in":
+        return [_as_stored(field, each, dialect) for each in value]
+
+    return _as_stored(field, value, dialect)
+
+
 def compare(field: Field, how: str, value: Any, dialect: sa.Dialect) -> Condition:
     """``how`` is ``eq``, ``gt``, ``gte``, ``lt`` or ``lte``."""
     if text := _sqlite_clock(field, value, dialect):
         return _compare_clock(field, how, text)
 
-    value = _as_stored(field, value, dialect)
-    bound = sa.literal(value, _operand_type(field))
+    bound = _bind(field, how, value, dialect)
     condition: Condition = _OPERATORS[how](field.expression, bound)
     return condition
 
 
-def one_of(field: Field, values: Sequence[Any], dialect: sa.Dialect) -> Condition:
-    if values and _sqlite_clock(field, values[0], dialect):
+def one_of(
+    field: Field, values: list[Any] | Parameter, dialect: sa.Dialect
+) -> Condition:
+    if isinstance(values, list) and values and _sqlite_clock(field, values[0], dialect):
         return sa.or_(*(compare(field, "eq", value, dialect) for value in values))
 
-    stored = [_as_stored(field, value, dialect) for value in values]
-    bound = sa.bindparam(None, stored, _operand_type(field), expanding=True)
-    condition: Condition = field.expression.in_(bound)
+    condition: Condition = field.expression.in_(_bind(field, "in", values, dialect))
     return condition
 
 
@@ -115,6 +140,16 @@ def _glob_part(part: str | int, ignore_case: bool) -> str:
     cases = {part, part.lower(), part.upper()} if ignore_case else {part}
     members = "".join(sorted(case for case in cases if len(case) == 1))
     return f"[{members}]" if len(members) > 1 or part in "*?[" else part
+
+
+def _bind(field: Field, how: str, value: Any, dialect: sa.Dialect) -> Any:
+    type_, expanding = _operand_type(field), how == "in"
+
+    if isinstance(value, Parameter):
+        return sa.bindparam(value.name, type_=type_, expanding=expanding)
+
+    value = bound_value(field, how, value, dialect)
+    return sa.bindparam(None, value, type_, expanding=expanding, unique=True)
 
 
 def _operand_type(field: Field) -> Any:

@@ -11,7 +11,7 @@ from ...context import Context, notes_of
 from ...data.entities import Entity
 from ...data.read_budget import max_read_bytes
 from ...data.registry import Registry
-from ...data.row_rules import verdict
+from ...data.row_rules import decide
 from ...data.visibility import Exposure, Need, Reach, View
 from ...errors import ConfigurationError, suggest
 from ...policy import Rule, Scopes, WorkloadPolicy
@@ -51,8 +51,8 @@ class Releases:
     def admitted_view(self, released: Released, verb: str, ctx: Context) -> View:
         """The view for a call that has just passed the access check.
 
-        Building a condition costs as much as a small query, so a read goes by the one
-        from that check. A workload asks again, inside its handoff.
+        A rule can cost as much as a small query, so a read goes by its result from
+        that check. A workload asks again, inside its handoff.
         """
         view = self.view(released, verb, ctx)
         asked, notes = (view.entity, "read"), notes_of(ctx)
@@ -157,7 +157,7 @@ class _SomeRows:
     action: str
 
     def __call__(self, ctx: Context) -> bool:
-        rows = verdict(self.entity, self.action, ctx)
+        rows = decide(self.entity, self.action, ctx)
         notes_of(ctx)[self.entity, self.action] = rows
         return rows is not False
 
