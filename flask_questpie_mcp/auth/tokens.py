@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from ..context import Principal, states_scopes
 from ..errors import ConfigurationError
@@ -38,7 +39,7 @@ def configured_verifiers(
     Never both: a token that the loader found revoked may still be a valid JWT.
     """
     if token_loader is not None:
-        return [TokenVerifier(lambda token: _check_token_loader(token_loader(token)))]
+        return [TokenVerifier(partial(_load_token, token_loader))]
 
     if settings.oauth_issuer:
         from .jwt import JWTVerifier
@@ -58,8 +59,8 @@ def check_principal(value: object, hook: str) -> Principal | None:
     )
 
 
-def _check_token_loader(value: object) -> Principal | None:
-    principal = check_principal(value, "token_loader")
+def _load_token(token_loader: TokenLoader, token: str) -> Principal | None:
+    principal = check_principal(token_loader(token), "token_loader")
 
     if principal is not None and not states_scopes(principal):
         raise ConfigurationError(

@@ -6,6 +6,7 @@ import sys
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import SimpleNamespace, UnionType
 from typing import Any
 
@@ -51,6 +52,11 @@ class Field:
     parsed_by_kind: bool = False
     read_rule: Rule = True
     write_rule: Rule = False
+
+    @cached_property
+    def sql_type(self) -> Any:
+        """Kept, since a mapped attribute takes five calls to find its own."""
+        return self.expression.type
 
     @property
     def masked(self) -> bool:

@@ -7,14 +7,14 @@ A subclass supplies each of those.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import ToolError
 from .db.comparisons import ANY_CHARACTER, ANY_TEXT, Condition, Pattern
 from .fields import Field
-from .filter_sql import And, Comparison, Constant, Node, NotTrue, Or, Related
+from .filter_sql import And, Comparison, Constant, Node, NotTrue, Or, Related, all_of
 from .hops import Hop
 from .input_errors import invalid, unknown
 from .kinds import ARRAY_TESTS, NULL_TESTS, OPERATORS
@@ -49,11 +49,12 @@ class FilterParser(ABC):
             raise invalid(path, f"Must be an object, such as {self.example}.")
 
         self.check_size(len(group), level, path)
-        return [
-            node
-            for name, value in group.items()
-            for node in self._clause(name, value, path, level)
-        ]
+        clauses: list[Node] = []
+
+        for name, value in group.items():
+            clauses += self._clause(name, value, path, level)
+
+        return clauses
 
     @abstractmethod
     def has_field(self, name: str) -> bool: ...
@@ -100,7 +101,7 @@ class FilterParser(ABC):
         """Whether an ``OR`` with no members matches no row, or is an error."""
         return False
 
-    def _clause(self, name: Any, value: Any, path: str, level: int) -> Iterator[Node]:
+    def _clause(self, name: Any, value: Any, path: str, level: int) -> Iterable[Node]:
         if not isinstance(name, str):
             raise invalid(path, f"A key must be a string, not {type(name).__name__}.")
 
@@ -108,20 +109,20 @@ class FilterParser(ABC):
             name = name.upper()
 
         if name in ("AND", "OR", "NOT"):
-            yield from self._logic(name, value, f"{path}.{name}", level + 1)
-            return
+            return self._logic(name, value, f"{path}.{name}", level + 1)
 
         steps, target = self._resolve(name, path)
         path = f"{path}.{name}"
 
         if isinstance(target, Step):
-            yield from self._quantifiers(steps, target, value, path, level + 1)
-        else:
-            yield from self._tests(steps, target, value, path)
+            return self._quantifiers(steps, target, value, path, level + 1)
+
+        return self._tests(steps, target, value, path)
 
     def _resolve(self, name: str, path: str) -> tuple[list[Step], Field | Step]:
         """Return the to-one steps of a dotted name, and the field or relationship."""
-        parser, steps = self, list[Step]()
+        parser = self
+        steps: list[Step] = []
 
         while not parser.has_field(name):
             head, dot, rest = name.partition(".")
@@ -168,7 +169,7 @@ class FilterParser(ABC):
         if not members or not all(members):
             raise invalid(path, _EMPTY)
 
-        nodes = tuple(And(tuple(member)) for member in members)
+        nodes = tuple(map(all_of, members))
         joined = And(nodes) if name == "AND" else Or(nodes)
         return [self.negate(joined) if name == "NOT" else joined]
 
@@ -197,7 +198,7 @@ class FilterParser(ABC):
                 raise unknown("operator", name, QUANTIFIERS, path)
 
             clauses = step.parser._group(group, f"{path}.{name}", level)
-            inner: Node = And(tuple(clauses))
+            inner = all_of(clauses)
 
             if name == "every":
                 if not clauses:

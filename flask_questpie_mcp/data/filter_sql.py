@@ -80,6 +80,10 @@ Node = Constant | Comparison | And | Or | Not | NotTrue | Related
 Criterion = Node | Condition
 
 
+def all_of(nodes: Sequence[Node]) -> Node:
+    return nodes[0] if len(nodes) == 1 else And(tuple(nodes))
+
+
 def compile_criteria(
     criteria: Iterable[Criterion], dialect: sa.Dialect
 ) -> list[Condition]:

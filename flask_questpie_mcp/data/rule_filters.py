@@ -19,7 +19,7 @@ from .db.comparisons import Condition
 from .entities import Entity
 from .fields import Field, model_field
 from .filter_parser import SUBSTRING_TESTS, FilterParser, Step
-from .filter_sql import And, Constant, Node, Not
+from .filter_sql import Constant, Node, Not, all_of
 from .hops import Hop
 from .input_errors import invalid, unknown
 from .kinds import ARRAY_TESTS, TEXT
@@ -42,7 +42,7 @@ def parse_rule_filter(filter: Mapping[Any, Any], entity: Entity, ctx: Context) -
     if not clauses:
         raise invalid(_ROOT, "Must not be empty. To admit every row, return True.")
 
-    return And(tuple(clauses))
+    return all_of(clauses)
 
 
 class _RuleParser(FilterParser):

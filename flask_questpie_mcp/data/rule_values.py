@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
@@ -45,7 +46,7 @@ def checked_value(
     field: Field, value: Any, path: str, get_dialect: Callable[[], sa.Dialect]
 ) -> Any:
     """Return the value to bind, or raise ``ToolError``."""
-    sql_type = field.expression.type
+    sql_type = field.sql_type
     stored = base_type(sql_type)
 
     if isinstance(stored, sa.ARRAY):
@@ -92,6 +93,7 @@ def wrong_type(value: Any, expected: str, path: str) -> ToolError:
     return invalid(path, f"Must be {expected}, not {type(value).__name__}.")
 
 
+@lru_cache(maxsize=1024)
 def _types_of(field: Field) -> tuple[type, ...]:
     stored = base_type(field.expression.type)
 
@@ -121,6 +123,9 @@ def _stated_types(sql_type: Any) -> tuple[type, ...]:
 def _is_instance(value: Any, types: tuple[type, ...]) -> bool:
     # Not 'isinstance', which a proxy passes though no driver can bind it.
     own = type(value)
+
+    if own in types:
+        return True
 
     if any(issubclass(own, each) and each not in types for each in _DISTINCT):
         return False

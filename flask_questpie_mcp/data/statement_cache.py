@@ -125,7 +125,8 @@ class _Splitter:
         if not takes_parameter(field, operator, value, self._dialect):
             raise _Uncacheable
 
-        name = f"questpie_mcp_value_{len(self.parameters)}"
+        # 'is_stored_data_error' knows an operand by SQLAlchemy's prefix, 'param_'.
+        name = f"param_questpie_mcp_{len(self.parameters)}"
         self.parameters[name] = bound_value(field, operator, value, self._dialect)
         return name
 

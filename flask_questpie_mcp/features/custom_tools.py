@@ -77,7 +77,7 @@ def custom_tool(
             name=name,
             access=access,
             normalize=arguments.normalize,
-            load=lambda given, ctx: arguments.load_normalized(given),
+            load=arguments.load_normalized,
             handler=handler,
             render=partial(render, output=output),
             read_only=bool(options.get("read_only")),

@@ -113,7 +113,7 @@ def prompt(
             name=name,
             access=access,
             normalize=normalize,
-            load=lambda given, ctx: schema.load_normalized(given),
+            load=schema.load_normalized,
             handler=handler,
             render=_render,
             read_only=True,

@@ -57,8 +57,11 @@ class Input:
         arguments: dict[str, Any] = self._coerce(given, (), problems)
         return InvalidArguments(arguments, problems) if problems else arguments
 
-    def load_normalized(self, arguments: dict[str, Any]) -> Any:
-        """Load the object that :meth:`normalize` returned. Don't pass a copy."""
+    def load_normalized(self, arguments: dict[str, Any], ctx: object = None) -> Any:
+        """Load the object that :meth:`normalize` returned. Don't pass a copy.
+
+        It ignores ``ctx``, which it takes in order to serve as an operation's ``load``.
+        """
         if isinstance(arguments, InvalidArguments):
             raise input_error(self.problems(arguments, arguments.problems))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from math import inf, isfinite
 from typing import TYPE_CHECKING, Any
 
@@ -150,7 +151,7 @@ class Call:
         self.runtime = runtime = state.runtime
         self.transport = client.transport
         self.request_id = message.request_id
-        self.correlation_id = correlation_id or new_correlation_id()
+        self._given_id = correlation_id
         #: The method, if it is safe to log. A caller can send any text as one.
         self.method = message.method if message.method in CLIENT_METHODS else "unknown"
         name = message.params.get("name") if self.method == "tools/call" else None
@@ -164,6 +165,14 @@ class Call:
         #: Released once both the work and the response have ended.
         self.permits: list[Release] = []
         self._start({})
+
+    @cached_property
+    def correlation_id(self) -> str:
+        """Made on first use, since most calls never log or fail."""
+        made = self._given_id or new_correlation_id()
+        # The supervisor and the worker may get here together, and must agree.
+        kept: str = vars(self).setdefault("correlation_id", made)
+        return kept
 
     def restart(self, answers: Mapping[str, Any]) -> None:
         """Prepare to run the handler again with answers, under a new deadline."""

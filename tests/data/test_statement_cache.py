@@ -78,7 +78,7 @@ def test_one_statement_for_a_shape(lite, executed, tool, arguments):
 
     for statement in executed:
         parameters = statement.compile().binds
-        values = [p.value for name, p in parameters.items() if "_value_" in name]
+        values = [p.value for name, p in parameters.items() if "param_q" in name]
         assert values and set(values) == {None}
 
 

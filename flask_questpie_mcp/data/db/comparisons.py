@@ -154,13 +154,13 @@ def _bind(field: Field, how: str, value: Any, dialect: sa.Dialect) -> Any:
 
 def _operand_type(field: Field) -> Any:
     # PostgreSQL would refuse an operand that the column itself could not hold.
-    own = field.expression.type
+    own = field.sql_type
     return sa.BigInteger() if isinstance(own, sa.Integer) else own
 
 
 def _as_stored(field: Field, value: Any, dialect: sa.Dialect) -> Any:
     """Round as a single-precision column did, or 0.1 would not equal its own 0.1."""
-    own = field.expression.type
+    own = field.sql_type
 
     if not isinstance(own, sa.Float) or field.column is None or abs(value) > 3.4e38:
         return value

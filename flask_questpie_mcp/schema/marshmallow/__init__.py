@@ -17,7 +17,7 @@ from .copies import for_validation
 from .dumping import dumper
 from .export import as_schema, export_schema
 from .field_coercers import field_coercer, schema_coercer
-from .flat import FlatLoader, flat_loader
+from .flat import FlatLoader, flat_coercer, flat_loader
 from .introspection import Field, members, validators
 from .messages import flatten_messages
 
@@ -38,7 +38,7 @@ class MarshmallowAdapter(Adapter):
         return export_schema(self._schema, direction, self.where)
 
     def coercer(self) -> Coercer:
-        return schema_coercer(self._schema)
+        return flat_coercer(self._schema, schema_coercer(self._schema))
 
     def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
         messages = self._validating_schema.validate(arguments)

@@ -11,6 +11,7 @@ from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, missing, validate
 
+from ..coercion import Coercer, Path, Problems
 from .introspection import Field, is_plain
 
 #: Returns what the schema would load, or ``None`` to fall back to marshmallow.
@@ -23,6 +24,28 @@ _TYPES: dict[type, type] = {
 }
 #: These have no side effects, so marshmallow may run them a second time.
 _VALIDATORS = (validate.Length, validate.Range, validate.OneOf, validate.Regexp)
+
+
+def flat_coercer(schema: Schema, coerce: Coercer) -> Coercer:
+    """Return ``coerce``, skipped for arguments that all have their fields' types."""
+    listed = schema.load_fields.items()
+
+    if not is_plain(schema) or not all(_is_flat(*f) for f in listed):
+        return coerce
+
+    kinds = {name: _TYPES[type(field)] for name, field in listed}
+
+    def coerce_if_needed(given: Any, path: Path, problems: Problems) -> Any:
+        if type(given) is not dict:
+            return coerce(given, path, problems)
+
+        for name, value in given.items():
+            if type(value) is not kinds.get(name):
+                return coerce(given, path, problems)
+
+        return given
+
+    return coerce_if_needed
 
 
 def flat_loader(schema: Schema) -> FlatLoader | None:
