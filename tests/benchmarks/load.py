@@ -1,4 +1,4 @@
-"""Reads, writes, errors, timeouts and dropped connections from 50 principals.
+"""Reads, writes, batches, tasks, sign-ins and faults of all kinds, from 50 principals.
 
 Afterwards, the database is compared with what each caller was told, and the server
 must have given back all that it took. A second part checks that the site stays
@@ -148,7 +148,7 @@ def run(kind, url, seconds, pause):
         callers = [Caller(name, server.port) for name in PRINCIPALS]
         warm, last = apply_load(server, callers, seconds, pause)
         outcomes = sum((caller.outcomes for caller in callers), Counter())
-        print(f"{kind}: {outcomes.total()} requests, {dict(outcomes.most_common())}")
+        print(f"{kind}: {dict(outcomes.most_common())}")
         print(f"  memory: {warm:.1f} MiB, then {last:.1f} ({last / warm - 1:+.1%})")
         # Work that outlived its deadline is still ending.
         time.sleep(_SETTLE_SECONDS)

@@ -18,6 +18,8 @@ from flask_questpie_mcp import (
     authenticated,
     current_principal,
 )
+from flask_questpie_mcp.server.state import EXTENSION_KEY
+from flask_questpie_mcp.signin.tokens import create_personal_token
 
 #: The deadline of the tool ``hurry``.
 HURRY_SECONDS = 0.15
@@ -58,6 +60,8 @@ class Surprises(logging.Handler):
 
 
 mcp.token_loader(lambda token: Principal(token, scopes=False))
+mcp.principal_loader(lambda: None)
+mcp.user_loader(lambda principal: principal.id)
 mcp.collection(
     "notes",
     Note,
@@ -100,6 +104,9 @@ def write(args, ctx):
     return note
 
 
+mcp.tool("write_later", **private, input_schema=plan, task="required")(write)
+
+
 @mcp.tool(**private, input_schema=plan, timeout_ms=int(HURRY_SECONDS * 1000))
 def hurry(args, ctx):
     """Write a note, then take some time, with no look at the signal."""
@@ -132,6 +139,11 @@ def create_app(**config):
             "documents": ["list"],
         },
         MCP_ROUTES=["add_note"],
+        MCP_BATCH_WRITES=True,
+        SECRET_KEY="benchmark",
+        MCP_SIGN_IN=True,
+        MCP_PUBLIC_URL="http://127.0.0.1/mcp",
+        MCP_LOGIN_VIEW="state",
         **config,
     )
     db.init_app(app)
@@ -146,6 +158,12 @@ def create_app(**config):
         db.session.add(note)
         db.session.commit()
         return {"id": note.id, "owner": note.owner}
+
+    @app.post("/tokens/<name>")
+    def replace_token(name):
+        mcp.revoke_connections(name)
+        scopes = ["collections:read", "collections:write", "collections:notes:delete"]
+        return create_personal_token(app.extensions[EXTENSION_KEY], name, "", scopes, 1)
 
     @app.get("/state")
     def state():

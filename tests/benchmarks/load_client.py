@@ -19,11 +19,14 @@ _FAILURES = {
     "overflow": "output_too_large",
     "commit and crash": "internal",
 }
+_TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
 
 
 class Caller:
     def __init__(self, name, port):
         self.name = name
+        #: One for the app's own ``token_loader``, until the caller signs in.
+        self.token = name
         self.outcomes = Counter()
         #: By marker: whether the row must be stored, must not be, or (None) may be.
         self.stored = {}
@@ -46,6 +49,9 @@ class Caller:
             self.fail: 12,
             self.race: 8,
             self.drop: 9,
+            self.batch: 8,
+            self.task: 4,
+            self.sign_in: 2,
         }
 
         while not stop.wait(self._random.expovariate(1 / pause)):
@@ -58,17 +64,14 @@ class Caller:
 
     def call(self, name, arguments, *codes):
         """The value and the error's details, of a call that may fail with ``codes``."""
-        self._connection.request("POST", "/mcp", *self._request(name, arguments))
-        response = self._connection.getresponse()
-        text = response.read().decode()
-        result = messages_in(response.headers["Content-Type"], text)[-1]["result"]
+        result = self._send(*self._request(name, arguments))["result"]
         value = result.get("structuredContent")
         error = result.get("_meta", {}).get("questpie/error", {})
         self.outcomes[error.get("code", "ok")] += 1
-        assert not error or error["code"] in ("busy", *codes), (name, arguments, text)
+        assert not error or error["code"] in ("busy", *codes), (name, arguments, result)
 
         for row in value.get("docs", [value]) if value else []:
-            assert row.get("owner", self.name) == self.name, (self.name, text)
+            assert row.get("owner", self.name) == self.name, (self.name, result)
 
         return value, error
 
@@ -147,6 +150,74 @@ class Caller:
         self.stored[marker] = None if when == "reply" else False
         self.outcomes["dropped"] += 1
 
+    def batch(self):
+        """Write three notes at once. A repeated marker fails all of them."""
+        markers = [self._marker() for _ in range(3)]
+        repeated = markers[:1] if self._random.random() < 0.4 else []
+        steps = [
+            {"collection": "notes", "operation": "create", "data": {"marker": marker}}
+            for marker in markers + repeated
+        ]
+        codes = ["conflict"] if repeated else []
+        value, _ = self.call("collections_write", {"steps": steps}, *codes)
+        assert not (value and repeated)
+        self.stored |= dict.fromkeys(markers, bool(value))
+        self.outcomes["batches"] += 1
+
+    def task(self):
+        """Write in a task, which may fail or be cancelled, and poll until it ends."""
+        marker = self._marker()
+        fate = self._random.choice(["succeed", "crash", "refuse", "stream"])
+        arguments = {"marker": marker, "fate": fate}
+        task = self._send(*self._request("write_later", arguments, _TASKS))["result"]
+
+        if "taskId" not in task:
+            assert task["_meta"]["questpie/error"]["code"] == "busy", task
+            self.stored[marker] = False
+            return
+
+        if fate == "stream":
+            self._ask_about(task, "tasks/cancel")
+
+        while task["status"] == "working":
+            time.sleep(0.2)
+            task = self._ask_about(task, "tasks/get") or task
+
+        done = task["status"] == "completed" and not task["result"].get("isError")
+        assert done == (fate == "succeed") or fate == "stream", task
+        self.stored[marker] = done
+        self.outcomes[f"tasks {task['status']}"] += 1
+
+    def sign_in(self):
+        """Get a sign-in token. The one that it replaces must be refused at once."""
+        self._connection.request("POST", f"/tokens/{self.name}")
+        token = self._connection.getresponse().read().decode()
+
+        if self.token != self.name:
+            self._connection.request("POST", "/mcp", *self._request("notes_list", {}))
+            response = self._connection.getresponse()
+            text = response.read().decode()
+            assert response.status == 401 or '"busy"' in text, text
+
+        self.token = token
+        self.outcomes["sign-ins"] += 1
+
+    def _ask_about(self, task, method):
+        """Return the result, or ``None`` if the server is busy."""
+        sent = message(method, {"taskId": task["taskId"]}, capabilities=_TASKS)
+        reply = self._send(*self._encode(sent))
+
+        if "error" in reply:
+            assert reply["error"]["data"]["questpie/error"]["code"] == "busy", reply
+
+        return reply.get("result")
+
+    def _send(self, body, headers):
+        self._connection.request("POST", "/mcp", body, headers)
+        response = self._connection.getresponse()
+        text = response.read().decode()
+        return messages_in(response.headers["Content-Type"], text)[-1]
+
     def _write(self, marker, name, arguments, *codes):
         value, error = self.call(name, arguments, *codes)
         self.stored[marker] = None if error.get("mayHaveCommitted") else not error
@@ -159,11 +230,13 @@ class Caller:
     def _marker(self):
         return f"{self.name} {next(self._numbers)}"
 
-    def _request(self, name, arguments):
+    def _request(self, name, arguments, capabilities=None):
         params = {"name": name, "arguments": arguments, "_meta": {"progressToken": 1}}
-        sent = message("tools/call", params)
+        return self._encode(message("tools/call", params, capabilities=capabilities))
+
+    def _encode(self, sent):
         own = {
-            "Authorization": f"Bearer {self.name}",
+            "Authorization": f"Bearer {self.token}",
             "Content-Type": "application/json",
         }
         return json.dumps(sent).encode(), headers_for(sent) | own
