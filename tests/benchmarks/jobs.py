@@ -22,6 +22,11 @@ POSTS = [
     for id in range(1, 1001)
 ]
 _READABLE = [p for p in POSTS if p["status"] == "published" or p["author_id"] == 1]
+_POPULAR = [
+    post | {"author": {"id": post["author_id"], "name": f"User {post['author_id']}"}}
+    for post in _READABLE
+    if post["views"] >= 500
+]
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Job:
     #: The key of the answer that matters, and its value. Tools count by their names.
     key: str
     expected: object
+    token: str = "ann"
 
     @property
     def body(self):
@@ -37,7 +43,10 @@ class Job:
 
     @property
     def headers(self):
-        own = {"Authorization": "Bearer ann", "Content-Type": "application/json"}
+        own = {
+            "Authorization": f"Bearer {self.token}",
+            "Content-Type": "application/json",
+        }
         return headers_for(self.message) | own
 
     def check(self, body, *, bare=False):
@@ -71,6 +80,14 @@ JOBS = {
         message("tools/list", id=1), "tools", sorted(["add", "posts_list", *FILLERS])
     ),
 }
+#: Asked of ``contenders.signed_in``, with a token that it has issued.
+PAGE = Job(
+    _call(
+        "posts_list", where={"views": {"gte": 500}}, limit=20, **{"with": ["author"]}
+    ),
+    "docs",
+    _POPULAR[:20],
+)
 
 
 def make_database(path):

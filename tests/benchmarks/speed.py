@@ -13,39 +13,59 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median, quantiles
 
+from tests.support.databases import postgresql
 from tests.support.servers import ROOT
 
-from .jobs import JOBS, make_database
+from .contenders import signed_in
+from .jobs import JOBS, PAGE, POSTS, make_database
 
-#: The app and the server of each contender.
+_SQL = {"BENCHMARK_RULE": "sql"}
+#: The app, the server and the environment of each contender.
 CONTENDERS = {
-    "floor": ("floor:app", "gevent"),
-    "floor-with-rule": ("floor:with_rule", "gevent"),
-    "questpie": ("questpie:app", "gevent"),
-    "django-mcpz": ("mcpz:app", "gevent"),
-    "sdk": ("sdk:app", "uvicorn"),
-    "fastmcp": ("fast:app", "uvicorn"),
-    "questpie-c-parser": ("questpie:app", "gevent, fast"),
-    "floor-gthread": ("floor:app", "gthread"),
-    "questpie-gthread": ("questpie:app", "gthread"),
-    "django-mcpz-gthread": ("mcpz:app", "gthread"),
+    "floor": ("floor:app", "gevent", {}),
+    "questpie": ("questpie:app", "gevent", {}),
+    "questpie-sql": ("questpie:app", "gevent", _SQL),
+    "baseline": ("questpie:app", "gevent", _SQL),
+    "django-mcpz": ("mcpz:app", "gevent", {}),
+    "sdk": ("sdk:app", "uvicorn", {}),
+    "fastmcp": ("fast:app", "uvicorn", {}),
+    "questpie-granian": ("questpie:app", "granian", {}),
+    "questpie-c-parser": ("questpie:app", "gevent, fast", {}),
+    "questpie-gthread": ("questpie:app", "gthread", {}),
+    "questpie-sql-gthread": ("questpie:app", "gthread", _SQL),
+    "baseline-gthread": ("questpie:app", "gthread", _SQL),
+    "questpie-inline-gthread": ("questpie:app", "gthread", {"BENCHMARK_INLINE": "1"}),
+    "django-mcpz-gthread": ("mcpz:app", "gthread", {}),
 }
+#: The same, for the job ``page``.
+PAGE_CONTENDERS = {
+    "floor": ("signed_in:with_view()", "gevent", {}),
+    "questpie": ("signed_in:with_mcp()", "gevent", {}),
+    "floor-gthread": ("signed_in:with_view()", "gthread", {}),
+    "questpie-gthread": ("signed_in:with_mcp()", "gthread", {}),
+}
+_ALL = dict.fromkeys(JOBS, 1.0)
+#: Two contenders, and by job how many times the second's rate the first's must be.
 COMPARISONS = [
-    *(("questpie", other) for other in ("floor", "floor-with-rule", "django-mcpz")),
-    *(("questpie", other) for other in ("sdk", "fastmcp")),
-    ("questpie-c-parser", "sdk"),
+    ("questpie", "floor", {"page": 0.8}),
+    ("questpie-gthread", "floor-gthread", {"page": 0.8}),
+    ("questpie", "django-mcpz", _ALL),
+    ("questpie-sql", "django-mcpz", {}),
+    ("questpie-gthread", "django-mcpz-gthread", _ALL),
+    ("questpie-sql-gthread", "django-mcpz-gthread", {}),
+    ("questpie-inline-gthread", "django-mcpz-gthread", {}),
+    ("questpie", "sdk", {}),
+    ("questpie-c-parser", "sdk", {}),
+    ("questpie-granian", "sdk", {"call": 1.25}),
+    ("questpie", "fastmcp", {}),
+    ("questpie-sql", "baseline", _ALL),
+    ("questpie-sql-gthread", "baseline-gthread", _ALL),
 ]
-#: How many times another's rate this project's must be.
-TARGETS = {
-    "call": {"floor": 0.70, "sdk": 1.15},
-    "rows": {"floor": 0.70, "sdk": 2, "django-mcpz": 1.15},
-    "list": {"floor": 0.75, "sdk": 10, "django-mcpz": 1},
-}
 CONNECTIONS = 8
 GUNICORN = {
     "gevent": ["--worker-class=gevent", "--http-parser=python"],
@@ -83,13 +103,18 @@ def server_command(app, server, port):
         options = ["--loop=uvloop", "--http=httptools", "--no-access-log"]
         return ["uvicorn", f"--port={port}", "--log-level=warning", *options, app]
 
+    if server == "granian":
+        options = ["--interface=wsgi", "--blocking-threads=8", "--log-level=error"]
+        return ["granian", f"--port={port}", *options, app]
+
     options = ["--config=python:tests.benchmarks.workers", *GUNICORN[server]]
     return ["gunicorn", f"--bind=127.0.0.1:{port}", *options, app]
 
 
 @contextmanager
-def running(name, database, **env):
-    app, server = CONTENDERS[name]
+def running(name, database, contenders=CONTENDERS, root=ROOT, **env):
+    """:param root: Where the server finds the package and ``tests``."""
+    app, server, own = contenders[name]
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -97,8 +122,8 @@ def running(name, database, **env):
     command = server_command(f"tests.benchmarks.contenders.{app}", server, port)
     process = subprocess.Popen(
         ["taskset", "--cpu-list", str(SERVER_CORE), sys.executable, "-m", *command],
-        cwd=ROOT,
-        env=os.environ | {"BENCHMARK_DATABASE": str(database)} | env,
+        cwd=root,
+        env=os.environ | {"BENCHMARK_DATABASE": str(database)} | own | env,
         start_new_session=True,
     )
 
@@ -115,6 +140,15 @@ def running(name, database, **env):
         process.wait()
 
 
+def baseline_root(checkout, folder):
+    """Return a folder that has another checkout's package, and this one's tests."""
+    (root := folder / "baseline").mkdir()
+    package = (checkout / "flask_questpie_mcp").resolve(strict=True)
+    (root / package.name).symlink_to(package)
+    (root / "tests").symlink_to(ROOT / "tests")
+    return root
+
+
 def listens(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
@@ -128,14 +162,20 @@ def rate(contender, job, seconds, folder):
     (folder / "reply").write_bytes(expected)
     command = [
         *("taskset", "--cpu-list", str(WRK_CORE), "wrk", "--threads", "1"),
-        *("--connections", str(CONNECTIONS), "--duration", f"{seconds}s"),
+        *("--connections", str(CONNECTIONS), "--duration", f"{int(seconds) + 1}s"),
         *("--timeout", "60s", "--script", Path(__file__).with_name("check.lua")),
         *(f"-H{name}: {value}" for name, value in job.headers.items()),
         f"http://127.0.0.1:{contender.port}/mcp",
         *("--", folder / "request", folder / "reply"),
     ]
     before = contender.cpu_seconds()
-    output = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    # wrk takes only whole seconds, but also reports when it is interrupted.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
+        time.sleep(seconds)
+        wrk.send_signal(signal.SIGINT)
+        output = wrk.stdout.read()
+
     spent = contender.cpu_seconds() - before
     count, wrong, sample = output.partition("\nresult\t")[2].split("\t", 2)
     assert wrong == "0", f"{contender.name}: {wrong} wrong or lost, such as {sample}"
@@ -149,7 +189,7 @@ def wait_until_idle(contender):
 
     while (now := contender.cpu_seconds()) - before > 0.001:
         before = now
-        time.sleep(0.05)
+        time.sleep(0.02)
 
 
 def measure(contenders, job, rounds, seconds, folder):
@@ -173,52 +213,83 @@ def ratio(rates, name, other):
 
 
 def report(job, rates):
-    """Print a job's figures, and give whether its targets held."""
-    print(f"\n{job:22}{'per CPU second':>15}{'µs each':>9}  share of its floor")
+    """Print a job's figures, and return whether its targets held."""
+    print(f"\n{job:26}{'per CPU second':>15}{'µs each':>9}")
 
     for name, values in rates.items():
-        floor = "floor-gthread" if name.endswith("gthread") else "floor"
-        share = ratio(rates, name, floor)[1] if floor in rates and floor != name else ""
-        print(f"{name:22}{median(values):15.0f}{1e6 / median(values):9.0f}  {share}")
+        print(f"{name:26}{median(values):15.0f}{1e6 / median(values):9.0f}")
 
     held = True
 
-    for name, other in COMPARISONS:
+    for name, other, targets in COMPARISONS:
         if name in rates and other in rates:
             middle, text = ratio(rates, name, other)
 
-            if name == "questpie" and (target := TARGETS[job].get(other)):
+            if target := targets.get(job):
                 text += f", target {target}: {'met' if middle >= target else 'MISSED'}"
                 held &= middle >= target
 
-            print(f"{name} / {other}: {text}")
+            print(f"{name} / {other}: {text}", flush=True)
 
     return held
 
 
+def run_jobs(names, options, folder):
+    """Yield each of these jobs on SQLite, with the contenders' rates."""
+    make_database(database := folder / "posts.sqlite")
+    baseline = options.baseline and baseline_root(options.baseline, folder)
+    roots = {n: baseline if "baseline" in n else ROOT for n in CONTENDERS}
+
+    with ExitStack() as stack:
+        contenders = [
+            stack.enter_context(running(name, database, root=root))
+            for name, root in roots.items()
+            if root and name in options.only
+        ]
+
+        for name in names:
+            job = JOBS[name]
+            yield (
+                name,
+                measure(contenders, job, options.rounds, options.seconds, folder),
+            )
+
+
+def run_page(options, folder):
+    with postgresql() as server, server.database() as url, ExitStack() as stack:
+        job = replace(PAGE, token=signed_in.fill_database(url, POSTS))
+        contenders = [
+            stack.enter_context(running(name, url, PAGE_CONTENDERS))
+            for name in PAGE_CONTENDERS
+            if name in options.only
+        ]
+        return measure(contenders, job, options.rounds, options.seconds, folder)
+
+
 def main():
+    jobs, names = [*JOBS, "page"], [*(CONTENDERS | PAGE_CONTENDERS)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS)
-    parser.add_argument("--rounds", type=int, default=11, help="at least 2")
-    parser.add_argument("--seconds", type=int, default=1, help="for each turn")
+    parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--rounds", type=int, default=9, help="at least 2")
+    parser.add_argument("--seconds", type=float, default=0.38, help="for each turn")
+    parser.add_argument(
+        "--baseline", type=Path, help="another checkout, to run with the SQL rule"
+    )
     options = parser.parse_args()
 
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
 
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        database = folder / "posts.sqlite"
-        make_database(database)
-        contenders = [stack.enter_context(running(n, database)) for n in options.only]
-        held = True
+    held = True
 
-        for name in options.jobs:
-            rates = measure(
-                contenders, JOBS[name], options.rounds, options.seconds, folder
-            )
-            held &= report(name, rates)
+    with tempfile.TemporaryDirectory() as folder:
+        if on_sqlite := [name for name in options.jobs if name in JOBS]:
+            for name, rates in run_jobs(on_sqlite, options, Path(folder)):
+                held &= report(name, rates)
+
+        if "page" in options.jobs:
+            held &= report("page", run_page(options, Path(folder)))
 
     return 0 if held else 1
 

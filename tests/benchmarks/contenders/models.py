@@ -23,14 +23,10 @@ def readable(author_id):
     return (Post.status == "published") | (Post.author_id == author_id)
 
 
-def first(limit):
+def page(author_id, limit):
     """Selects columns, which is much quicker than loading instances."""
     columns = Post.id, Post.title, Post.body, Post.status, Post.views, Post.author_id
-    return select(*columns).order_by(Post.id).limit(limit)
-
-
-def page(author_id, limit):
-    return first(limit).where(readable(author_id))
+    return select(*columns).where(readable(author_id)).order_by(Post.id).limit(limit)
 
 
 def as_dicts(result):

@@ -1,4 +1,9 @@
-"""This project, with a principal, rules, scopes, budgets and the deadline all on."""
+"""This project, with a principal, rules, scopes, budgets and the deadline all on.
+
+``BENCHMARK_RULE=sql`` has the row rule return a SQL condition instead of a filter.
+"""
+
+import os
 
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
@@ -12,6 +17,7 @@ from .models import Post, readable
 app = Flask(__name__)
 app.config["SQLALCHEMY_DATABASE_URI"] = f"sqlite:///{database_path()}"
 app.config["MCP_COLLECTIONS"] = {"posts": ["list"]}
+app.config["MCP_INLINE"] = "BENCHMARK_INLINE" in os.environ
 db = SQLAlchemy(app)
 mcp = QuestpieMCP(app)
 
@@ -22,12 +28,16 @@ def load_token(token):
         return Principal(str(TOKENS[token]), scopes=["tools", "collections:posts:read"])
 
 
-mcp.collection(
-    "posts",
-    Post,
-    fields=COLUMNS,
-    access={"read": lambda ctx: readable(int(ctx.principal.id))},
-)
+def as_filter(ctx):
+    return {"OR": [{"status": "published"}, {"author_id": int(ctx.principal.id)}]}
+
+
+def as_sql(ctx):
+    return readable(int(ctx.principal.id))
+
+
+rule = as_sql if os.environ.get("BENCHMARK_RULE") == "sql" else as_filter
+mcp.collection("posts", Post, fields=COLUMNS, access={"read": rule})
 
 
 @mcp.tool(
