@@ -43,6 +43,7 @@ BUDGETS = {
     "max_streams_per_principal": (4, 100_000),
     "audit_days": (90, 36_500),
     "max_tasks_per_principal": (8, 10_000),
+    "max_task_results_per_principal": (100, 100_000),
     "max_task_workers": (8, 1_024),
     "task_lease_ms": (30_000, 3_600_000),
     "task_wait_ms": (3_600_000, 604_800_000),
@@ -94,6 +95,7 @@ class Settings:
     views: bool
     task_tools: bool
     max_tasks_per_principal: int
+    max_task_results_per_principal: int
     max_task_workers: int
     task_lease_ms: int
     task_wait_ms: int

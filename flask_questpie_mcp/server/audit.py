@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,49 +17,63 @@ from ..tables.definitions import DAY, audit, digest, now
 from .call import Call
 from .failures import error_code
 
-
-def record_success(call: Call, result: bytes) -> None:
-    """Add the record to the call's transaction, so that both commit or neither."""
-    tables = call.state.tables
-
-    if (connection := tables.join_session(audit)) is not None:
-        _insert(call, connection, "ok")
-    else:
-        with unguarded(), tables.begin(audit) as connection:
-            _insert(call, connection, "ok")
+UNFINISHED = "unfinished"
 
 
 @contextmanager
-def record_failure(call: Call) -> Iterator[None]:
-    """Record an exception from the block, once its transaction has been rolled back."""
+def record(call: Call) -> Iterator[None]:
+    """Record a success in the block's transaction, or a failure after its rollback."""
+    record_id = call.audit_id or secrets.token_hex(16)
+    call.before_commit.append(partial(_record_success, record_id))
+
     try:
         yield
     except InputRequired:
         # The handler will run again, so this run counts only if it stored something.
         if call.signal.may_have_committed:
-            _record_separately(call, "input_required")
+            _record_failure(record_id, call, "input_required")
 
         raise
     except BaseException as error:
-        _record_separately(call, error_code(error))
+        _record_failure(record_id, call, error_code(error))
         raise
 
 
-def _record_separately(call: Call, outcome: str) -> None:
+def record_start(call: Call, connection: sa.Connection) -> None:
+    """Add a record that stays if the process dies. :func:`record` replaces it."""
+    assert call.audit_id is not None
+    _insert(call.audit_id, call, connection, UNFINISHED)
+
+
+def discard_start(call: Call, connection: sa.Connection) -> None:
+    """Delete the record of :func:`record_start`, unless it has been replaced."""
+    unfinished = (audit.c.id == call.audit_id) & (audit.c.outcome == UNFINISHED)
+    connection.execute(audit.delete().where(unfinished))
+
+
+def _record_success(record_id: str, call: Call, result: bytes) -> None:
+    tables = call.state.tables
+
+    if (connection := tables.join_session(audit)) is not None:
+        _insert(record_id, call, connection, "ok")
+    else:
+        with unguarded(), tables.begin(audit) as connection:
+            _insert(record_id, call, connection, "ok")
+
+
+def _record_failure(record_id: str, call: Call, outcome: str) -> None:
     try:
         with unguarded(), call.state.tables.begin(audit) as connection:
-            # With several binds, the "ok" may have been committed before one failed.
-            if call.signal.may_have_committed:
-                connection.execute(audit.delete().where(audit.c.id == _record_id(call)))
-
-            _insert(call, connection, outcome)
+            _insert(record_id, call, connection, outcome)
     except Exception:
         logger.exception(
             "A failed call was not audited (correlation id %s).", call.correlation_id
         )
 
 
-def _insert(call: Call, connection: sa.Connection, outcome: str) -> None:
+def _insert(
+    record_id: str, call: Call, connection: sa.Connection, outcome: str
+) -> None:
     principal, writes = call.principal, dict[str, list[Any]]()
     may_have_committed = outcome != "ok" and call.signal.may_have_committed
 
@@ -65,22 +81,21 @@ def _insert(call: Call, connection: sa.Connection, outcome: str) -> None:
         for name, key in call.writes:
             writes.setdefault(name, []).append(key)
 
+    # With several binds, an "ok" may have been committed before one of them failed.
+    if outcome != UNFINISHED and (call.audit_id or may_have_committed):
+        connection.execute(audit.delete().where(audit.c.id == record_id))
+
     call.state.tables.insert(
         connection,
         audit,
-        id=_record_id(call),
+        id=record_id,
         expires_at=now() + call.state.settings.audit_days * DAY,
         principal_key=principal and digest(principal.id),
         principal_id=principal and principal.id,
         client_id=principal and principal.client_id,
         tool=call.operation,
         outcome=outcome,
-        may_have_committed=may_have_committed,
+        may_have_committed=may_have_committed or outcome == UNFINISHED,
         correlation_id=call.correlation_id,
         writes=writes,
     )
-
-
-def _record_id(call: Call) -> str:
-    """A legacy client's call runs again after each question, with more answers."""
-    return f"{call.correlation_id}-{len(call.answers)}"

@@ -136,6 +136,8 @@ class Call:
     responding = False
     #: An exception that the app let through. The reply says only ``internal``.
     crash: Exception | None = None
+    #: The id of its audit record, if one is written before the call runs.
+    audit_id: str | None = None
 
     def __init__(
         self,

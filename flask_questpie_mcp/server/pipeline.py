@@ -36,8 +36,7 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
     if not call.state.settings.audit or call.tool is None or operation.read_only:
         return _execute(call, operation, given)
 
-    with audit.record_failure(call):
-        call.before_commit.append(audit.record_success)
+    with audit.record(call):
         return _execute(call, operation, given)
 
 

@@ -54,7 +54,7 @@ audit = _table(
     sa.Column("principal_id", sa.Text),
     sa.Column("client_id", sa.Text),
     sa.Column("tool", sa.String(128), nullable=False),
-    # "ok", "input_required" or a public error code.
+    # "ok", "input_required", "unfinished" or a public error code.
     sa.Column("outcome", sa.String(32), nullable=False),
     sa.Column("may_have_committed", sa.Boolean, nullable=False),
     sa.Column("correlation_id", sa.String(32), nullable=False),

@@ -21,37 +21,43 @@ _MAX_BEAT_SECONDS = 1.0
 
 
 def claim(
-    state: State, task: Task, timeout_ms: int, may_write: bool
-) -> tuple[Task, Any] | None:
-    """Return the running task and its saved request, unless another run was first."""
+    state: State,
+    connection: sa.Connection,
+    task: Task,
+    timeout_ms: int,
+    may_write: bool,
+) -> Task | None:
+    """Return the running task, unless another run was first."""
     lease_id, lease_ms = secrets.token_hex(16), state.settings.task_lease_ms
 
-    with rows.begin(state) as connection:
-        claimed = rows.move(
-            state,
-            connection,
-            task,
-            rows.RUNNING,
-            timeout_ms + lease_ms,
-            lease_id=lease_id,
-            # A run that dies can't report whether it committed. One that ends corrects
-            # this.
-            may_have_committed=task.may_have_committed or may_write,
-        )
+    claimed = rows.move(
+        state,
+        connection,
+        task,
+        rows.RUNNING,
+        timeout_ms + lease_ms,
+        lease_id=lease_id,
+        # A run that dies can't report whether it committed. One that ends corrects
+        # this.
+        may_have_committed=task.may_have_committed or may_write,
+    )
 
-        if claimed is None:
-            return None
+    if claimed is None:
+        return None
 
-        ends_at = now() + lease_ms if _can_renew(state) else None
-        state.tables.insert(
-            connection,
-            task_leases,
-            id=lease_id,
-            expires_at=claimed.due_at,
-            ends_at=ends_at,
-        )
-        request = rows.read_request(connection, claimed)
-        return replace(claimed, lease_ends_at=ends_at), request
+    ends_at = now() + lease_ms if _can_renew(state) else None
+    state.tables.insert(
+        connection,
+        task_leases,
+        id=lease_id,
+        expires_at=claimed.due_at,
+        ends_at=ends_at,
+    )
+    return replace(claimed, lease_ends_at=ends_at)
+
+
+def release(connection: sa.Connection, task: Task) -> None:
+    connection.execute(task_leases.delete().where(task_leases.c.id == task.lease_id))
 
 
 def _can_renew(state: State) -> bool:

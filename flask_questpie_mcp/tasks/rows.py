@@ -27,6 +27,7 @@ COMPLETED, FAILED, CANCELLED = FINAL = "completed", "failed", "cancelled"
 
 _DOCUMENTS = ("request", "questions", "outcome")
 _INSERT_ATTEMPTS = 8
+_MAX_DELETED = 500
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,7 @@ def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
 
             with begin(state) as connection:
                 state.tables.insert(connection, tasks, slot=slot, **row)
+                _delete_old_results(state, connection, row["limit_key"])
         except ToolError as error:
             if error.code != "conflict":  # Another request took the slot first.
                 raise
@@ -139,6 +141,21 @@ def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
             return task
 
     raise failure("busy")
+
+
+def _delete_old_results(
+    state: State, connection: sa.Connection, limit_key: str
+) -> None:
+    """Keep only a caller's latest finished tasks, and never fewer than run at once."""
+    settings = state.settings
+    kept = max(
+        settings.max_task_results_per_principal, settings.max_tasks_per_principal
+    )
+    finished = (tasks.c.limit_key == limit_key) & tasks.c.slot.is_(None)
+    latest = sa.select(tasks.c.id).where(finished).order_by(tasks.c.updated_at.desc())
+
+    if ids := connection.scalars(latest.offset(kept).limit(_MAX_DELETED)).all():
+        connection.execute(tasks.delete().where(tasks.c.id.in_(ids)))
 
 
 def _free_slot(state: State, limit_key: str) -> int:

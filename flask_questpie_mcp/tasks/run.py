@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,12 +12,12 @@ import msgspec
 from ..concurrency import Event, Release
 from ..errors import ToolError, logger
 from ..protocol.replies import Reply
+from ..server import audit
 from ..server.failures import Denied
 from ..server.supervisor import drain, supervise
 from ..tables.definitions import digest, now
 from ..workers import spawn
-from . import questions, rows
-from .lease import claim
+from . import lease, questions, rows
 from .rows import Task
 from .saved_request import SavedRequest
 from .state import TaskState
@@ -25,6 +26,11 @@ from .task_call import TaskCall, TaskClient, plain_result
 T = TypeVar("T")
 
 _RETRY_SECONDS = 0.1
+_REFUSED = (
+    "A task of %r was refused when it started (correlation id %s). Its caller has lost"
+    " access, this worker lacks the tool, or a hook or rule needs a cookie or another"
+    " credential, which tasks don't store."
+)
 
 
 def run_task(task_state: TaskState, task_id: str, token: str | None = None) -> None:
@@ -72,23 +78,36 @@ def _retry(function: Callable[[], T], until: int) -> T:
 
 def _claim(task_state: TaskState, task_id: str, token: str | None) -> TaskCall | None:
     state = task_state.app_state
-    task = rows.reread(state, task_id)
-    task = task and rows.settle(state, task)
 
-    if task is None or task.status != rows.QUEUED:
+    if (task := rows.reread(state, task_id)) is None:
+        logger.warning(
+            "A queued task was not found. Either it has been deleted, or this worker"
+            " uses a different database than the web process."
+        )
+        return None
+
+    if (task := rows.settle(state, task)) is None or task.status != rows.QUEUED:
         return None
 
     tool = task_state.tools.get(task.tool)
     timeout_ms = tool.timeout_ms if tool else state.settings.timeout_ms
     may_write = tool is not None and not tool.operation.read_only
 
-    if (claimed := claim(state, task, timeout_ms, may_write)) is None:
-        return None
+    with rows.begin(state) as connection:
+        running = lease.claim(state, connection, task, timeout_ms, may_write)
 
-    running, request = claimed
-    client = TaskClient(task_state, SavedRequest(**request), token)
-    call = TaskCall(client, running, timeout_ms)
-    call.signal.may_have_committed = task.may_have_committed
+        if running is None:
+            return None
+
+        saved = SavedRequest(**rows.read_request(connection, running))
+        call = TaskCall(TaskClient(task_state, saved, token), running, timeout_ms)
+        call.signal.may_have_committed = task.may_have_committed
+
+        # A run may commit in stages and then be killed.
+        if may_write and state.settings.audit:
+            call.audit_id = running.lease_id
+            audit.record_start(call, connection)
+
     return call
 
 
@@ -100,6 +119,10 @@ def _supervise(call: TaskCall, release: Release) -> None:
         _listen_for_cancel(call)
         spawn(call.heartbeat.run)
         reply = drain(supervise(call, release))
+
+        if reply.code == "access_denied" and not call.admitted:
+            logger.warning(_REFUSED, task.tool, call.correlation_id)
+
         _retry(partial(_record, call, reply), task.due_at)
     except BaseException:
         call.signal.cancel()
@@ -111,6 +134,17 @@ def _supervise(call: TaskCall, release: Release) -> None:
     # A handler can't be killed, so it keeps its place in the pool until it returns.
     while not call.done:
         call.wakeup.wait(60)
+
+    _clean_up(call)
+
+
+def _clean_up(call: TaskCall) -> None:
+    """Delete what was stored in case the run died. If this fails, it expires later."""
+    with suppress(ToolError), rows.begin(call.state) as connection:
+        lease.release(connection, call.task)
+
+        if call.audit_id and not (call.admitted and call.signal.may_have_committed):
+            audit.discard_start(call, connection)
 
 
 def _listen_for_cancel(call: TaskCall) -> None:

@@ -134,6 +134,8 @@ class TaskCall(Call):
         )
         super().__init__(client, message, _call_tool, task.correlation_id)
         self.task = task
+        self.principal = client.principal
+        self.operation = task.tool
         self.signal = Deadline(timeout_ms / 1000, "this tool's timeout_ms")
         self.answers = saved.answers | questions.answers_of(task)
         self.heartbeat = Heartbeat(self.state, task, self._check)
