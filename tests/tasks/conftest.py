@@ -2,6 +2,8 @@ import threading
 
 import pytest
 
+from flask_questpie_mcp.tasks.state import task_state_of
+
 from .app import make_site, poll
 
 
@@ -42,3 +44,6 @@ def new_site(request):
 
         if site.mcp._declared.task_runner is None:
             poll(lambda: not site.sql(unfinished))  # noqa: B023
+            # A worker still deletes its lease after its task has ended.
+            pool = task_state_of(site.mcp._state_of(site.app)).pool.get()
+            poll(lambda: not pool._workers)  # noqa: B023
