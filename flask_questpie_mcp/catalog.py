@@ -67,7 +67,7 @@ class Catalog:
         routes, route_names = route_tools(
             app, declared.routes, settings, database, declared.before_route
         )
-        releases = Releases(registry, settings)
+        releases = Releases(registry, settings, flags)
         toolset = build_toolset(releases, settings, flags, tables)
         generated = [*toolset.listed, *routes]
 

@@ -115,7 +115,7 @@ class FilterParser(ABC):
         path = f"{path}.{name}"
 
         if isinstance(target, Step):
-            return self._quantifiers(steps, target, value, path, level + 1)
+            return self._quantifiers(steps, target, value, path, level)
 
         return self._tests(steps, target, value, path)
 

@@ -42,6 +42,8 @@ class Exposure:
     max_values: int
     #: The maximum bytes that one operation may read. The app's own code has no limit.
     max_read_bytes: int = 1 << 62
+    #: Whether its ``list`` is switched on. Paths and aggregates depend on that.
+    list_enabled: Callable[[Context], bool] = lambda ctx: True
     #: Statements that depend on no caller and no argument value.
     plans: dict[Any, Any] = field(default_factory=dict, repr=False)
 
@@ -169,6 +171,9 @@ class View:
         target = self._view_of(relation.target, "list" if relation.many else need)
 
         if target is None or hides(relation.target, target.readable, relation.remote):
+            return None
+
+        if need == "list" and not target.exposure.list_enabled(self.ctx):
             return None
 
         return None if target.decision("read") is False else (relation, target)

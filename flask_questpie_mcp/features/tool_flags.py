@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ..context import Context
+from ..context import Context, notes_of
 from ..schema.values import encode_text
 from ..store.base import Store
 from .tools import Tool
@@ -77,6 +77,14 @@ class ToolFlags:
     def read(self) -> Flags:
         stored = self._store.read(TOOLS)
         return Flags({**self._initial, **stored}) if stored or self._initial else _NONE
+
+    def read_once(self, ctx: Context) -> Flags:
+        """Like :meth:`read`, but ask the store only once in a request."""
+        if self not in (notes := notes_of(ctx)):
+            notes[self] = self.read()
+
+        flags: Flags = notes[self]
+        return flags
 
     def change(self, fields: Mapping[str, str]) -> None:
         self._store.write(TOOLS, fields)

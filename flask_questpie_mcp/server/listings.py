@@ -116,7 +116,7 @@ def _group_tools(tools: Iterable[Tool]) -> Iterator[_ToolGroup]:
 def _list_tools(
     groups: _ByAccess[_ToolGroup], tool_flags: ToolFlags, ctx: Context
 ) -> Result:
-    flags, definitions = tool_flags.read(), []
+    flags, definitions = tool_flags.read_once(ctx), []
 
     for group in groups.visible(ctx):
         if group.encoded is None or flags.fields:

@@ -270,6 +270,41 @@ def test_a_path_needs_list(lite):
     assert "can be used only in 'with'" in wire.error(*CALLS[0])[1]
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_disabled_list_stops_paths_and_aggregates(lite, shared):
+    """Either would show what that tool no longer does."""
+    release = {"posts": ALL, "users": [*ALL, "aggregate"]}
+    config = {"MCP_STORAGE_URI": "memory://", "MCP_SHARED_TOOLS": shared}
+    tool = serve_blog(open_blog(lite), release, **config).get_tool("users_list")
+    wire = lite.wire()
+
+    def named(collection, verb, **arguments):
+        if shared:
+            return f"collections_{verb}", {"collection": collection, **arguments}
+
+        return f"{collection}_{verb}", arguments
+
+    path = named("posts", "count", where={"author.name": "ann"})
+    groups = named("users", "aggregate", group_by=["name"])
+    tool.disable()
+    assert "only in 'with'" in wire.error(*path)[1]
+    assert wire.error(*groups)[0] == "access_denied"
+    assert groups[0] not in wire.tools()
+    assert wire.value(*named("posts", "get", id=1, **{"with": ["author"]}))["author"]
+    tool.enable()
+    assert wire.value(*path) == {"count": 2}
+    assert len(wire.value(*groups)["groups"]) == 2
+
+
+def test_three_relations_to_many(blog):
+    """As for "artists with no track sold": only OR, AND and NOT count as levels."""
+    tagged = {"tags": {"some": {"OR": [{"label": "news"}, {"id": 0}]}}}
+    where = {"posts": {"none": {"replies": {"some": tagged}}}}
+    assert ids(serve(blog).value("users_list", {"where": where})) == [1, 2]
+    # The one tagged reply, to a post of Ann's, is Bob's draft.
+    assert ids(blog.wire("2").value("users_list", {"where": where})) == [2]
+
+
 def test_count_alone_has_no_paths(lite):
     """Without ``with``, its caller has no other way to learn which rows are related."""
     serve_blog(open_blog(lite), {"posts": ["count"], "users": ALL})

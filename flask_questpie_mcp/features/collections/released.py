@@ -15,8 +15,9 @@ from ...data.row_rules import decide
 from ...data.visibility import Exposure, Need, Reach, View
 from ...errors import ConfigurationError, suggest
 from ...policy import Rule, Scopes, WorkloadPolicy
-from ...release import COLLECTION_OPERATIONS, Entry
+from ...release import COLLECTION_OPERATIONS, Entry, tool_name
 from ...settings import Settings
+from ..tool_flags import ToolFlags
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +31,12 @@ class Released:
 class Releases:
     """All that is released, and what each tool can reach of it for a caller."""
 
-    def __init__(self, registry: Registry, settings: Settings) -> None:
+    def __init__(
+        self, registry: Registry, settings: Settings, flags: ToolFlags
+    ) -> None:
         self.registry = registry
         self.entities = {
-            entity: release(entity, entry, settings)
+            entity: release(entity, entry, settings, flags)
             for kind, declared in registry.entities.items()
             for name, entry in settings.release.entries[kind].items()
             if (entity := declared.get(name)) is not None
@@ -95,7 +98,9 @@ def _via(
     return reach(near.exposure.entity, "get", ctx) and reach(entity, need, ctx)
 
 
-def release(entity: Entity, entry: Entry, settings: Settings) -> Released:
+def release(
+    entity: Entity, entry: Entry, settings: Settings, flags: ToolFlags
+) -> Released:
     where = f"MCP_{entity.declared.kind.upper()}[{entity.name!r}]"
     known = [*entity.fields, *entity.relations]
 
@@ -132,18 +137,22 @@ def release(entity: Entity, entry: Entry, settings: Settings) -> Released:
                 " to the fields."
             )
 
-    return Released(
-        entry,
-        Exposure(
-            entity,
-            fields,
-            relations,
-            settings.max_page_size,
-            settings.max_value_nodes,
-            max_read_bytes(settings.max_output_bytes),
-        ),
-        {verb: _access(entity, entry, verb) for verb in entry.operations},
+    listing = tool_name(entity.name, "list")
+    exposure = Exposure(
+        entity,
+        fields,
+        relations,
+        settings.max_page_size,
+        settings.max_value_nodes,
+        max_read_bytes(settings.max_output_bytes),
+        lambda ctx: flags.read_once(ctx).offers(listing),
     )
+    access = {verb: _access(entity, entry, verb) for verb in entry.operations}
+
+    if "aggregate" in access:
+        access["aggregate"] = _with_list(access, exposure, entry)
+
+    return Released(entry, exposure, access)
 
 
 @dataclass(frozen=True)
@@ -168,16 +177,18 @@ def _access(entity: Entity, entry: Entry, verb: str) -> Access:
     declared = entity.declared.access[action]
     rule: Rule = declared if isinstance(declared, bool) else _SomeRows(entity, action)
     default = Scopes.default(f"{entity.declared.kind}:{entity.name}:{scope}")
-    access = Access(rule, entry.scopes.get(verb, default), entry.operations[verb])
-    return _with_list(access, entity, entry) if verb == "aggregate" else access
+    return Access(rule, entry.scopes.get(verb, default), entry.operations[verb])
 
 
-def _with_list(own: Access, entity: Entity, entry: Entry) -> Access:
+def _with_list(
+    access: Mapping[str, Access], exposure: Exposure, entry: Entry
+) -> Access:
     """Grouping by the key shows rows, so it is only for callers who may list them."""
-    if "list" not in entry.operations:
+    own, listing = access["aggregate"], access.get("list")
+
+    if listing is None:
         return replace(own, release_rule=False)
 
-    listing = _access(entity, entry, "list")
     covered = _covers(entry.workload.get("aggregate"), entry.workload.get("list"))
 
     def release_rule(ctx: Context) -> bool:
@@ -185,6 +196,7 @@ def _with_list(own: Access, entity: Entity, entry: Entry) -> Access:
             (covered or ctx.transport != "workload")
             # A scope that the tool needs itself is asked for, and doesn't hide it.
             and (listing.scopes == own.scopes or holds(listing.scopes, ctx))
+            and exposure.list_enabled(ctx)
             and passes(listing.release_rule, ctx)
             and passes(own.release_rule, ctx)
         )
