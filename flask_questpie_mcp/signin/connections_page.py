@@ -11,12 +11,24 @@ from flask import redirect, request
 from flask.typing import ResponseReturnValue
 
 from ..server.state import State
-from ..tables.audit_records import read_audit
+from ..tables.audit_records import AuditRecord, read_audit
+from .client_documents import known_client
 from .clients import MAX_NAME_LENGTH, clean_name, publisher_of
-from .connections import MAX_CONNECTIONS, has_room, list_connections, revoke_connection
+from .connections import (
+    MAX_CONNECTIONS,
+    Connection,
+    has_room,
+    list_connections,
+    revoke_connection,
+)
 from .pages import PageError, check_form_token, new_form_token, page, render
 from .people import Person, current_person, logged_out, send_to_login
-from .permissions import describe_scopes, grantable_scopes, usable_tools
+from .permissions import (
+    describe_scopes,
+    describe_unscoped,
+    grantable_scopes,
+    usable_tools,
+)
 from .tokens import MAX_PERSONAL_DAYS, PERSONAL, create_personal_token
 from .urls import public_path
 
@@ -113,9 +125,10 @@ def _render(
         or "app",
         clients=[each for each in listed if each.kind != PERSONAL],
         tokens=[each for each in listed if each.kind == PERSONAL],
-        client_names={each.client_id: each.name for each in listed},
+        client_names=_client_names(state, listed, activity or ()),
         activity=activity,
         permissions=granted(offered),
+        unscoped=describe_unscoped(tools),
         can_create=person.fresh,
         max_name_length=MAX_NAME_LENGTH,
         form_token=new_form_token(state, principal, _FORM),
@@ -124,6 +137,26 @@ def _render(
         ago=_ago,
         **({"revoked": False, "new_token": None, "errors": {}, "draft": None} | extra),
     )
+
+
+def _client_names(
+    state: State, listed: Sequence[Connection], activity: Sequence[AuditRecord]
+) -> dict[str, str]:
+    """Name each client in the activity. Users need to see what a revoked one did."""
+    names = {each.client_id: each.name for each in listed}
+
+    for record in activity:
+        if not (id := record.client_id) or id in names:
+            continue
+
+        if id.startswith(f"{PERSONAL}:"):
+            names[id] = "A personal token (no longer valid)"
+        elif client := known_client(state, id):
+            names[id] = f"{client.name} (no longer connected)"
+        else:  # It came from the app's own 'token_loader', and may still be valid.
+            names[id] = id
+
+    return names
 
 
 def _ago(time: datetime) -> str:

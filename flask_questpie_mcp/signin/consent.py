@@ -19,8 +19,8 @@ from .people import current_person, logged_out, send_to_login
 from .permissions import (
     consented_scopes,
     describe_scopes,
+    describe_unscoped,
     grantable_scopes,
-    unscoped_tools,
     usable_tools,
 )
 from .urls import public_path
@@ -76,7 +76,7 @@ def authorize(state: State) -> ResponseReturnValue:
             destination=redirect_uris.destination(uri),
             is_local=redirect_uris.is_local(uri),
             permissions=describe_scopes(state, offered, tools),
-            unscoped_tools=unscoped_tools(tools),
+            unscoped=describe_unscoped(tools),
             form_action=own_url,
             form_token=new_form_token(state, principal, query),
         )

@@ -65,8 +65,20 @@ def usable_tools(state: State, principal: Principal) -> list[Tool]:
     return [tool for tool in tools if tool.operation.access.rules_allow(ctx)]
 
 
-def unscoped_tools(usable: Iterable[Tool]) -> list[str]:
-    return [tool.name for tool in usable if not tool.operation.access.scopes.needed]
+def describe_unscoped(usable: Iterable[Tool]) -> Permission | None:
+    """Describe the tools that need no scope, which every token can use."""
+    tools = [tool for tool in usable if not tool.operation.access.scopes.needed]
+
+    if not tools:
+        return None
+
+    return Permission(
+        "",
+        "Tools that need no permission",
+        tools=[tool.name for tool in tools],
+        writes=any(not tool.operation.read_only for tool in tools),
+        broad=False,
+    )
 
 
 def describe_scopes(

@@ -66,6 +66,25 @@ def test_page_shows_own_activity(client, ann, bob):
     assert "Nothing has been changed yet" in bob.get("/mcp/connections").text
 
 
+@pytest.mark.parametrize("config", [{"MCP_AUDIT": True}])
+def test_activity_names_clients_that_are_not_listed(app, client, ann):
+    app.mcp.token_loader(lambda _: Principal("ann", scopes=WRITE, client_id="backup"))
+    (personal,) = TOKEN.findall(ann.submit(name="Script", days=7, scope=WRITE).text)
+
+    for token in (client.connect(ann), personal, "the-apps-own"):
+        client.call(token, "notes_create", {"data": {"text": "a"}})
+
+    app.mcp.revoke_connections("ann")
+    html = ann.get("/mcp/connections").text
+
+    for name in (
+        "Desk (no longer connected)",
+        "A personal token (no longer valid)",
+        "backup",
+    ):
+        assert f"<bdi>{name}</bdi>" in html
+
+
 def test_personal_token(client, ann, advance, rows):
     """It is shown once, has its scopes, and expires. A reload makes no second one."""
     form = {"name": "Script", "days": 7, "scope": [READ, WRITE]}

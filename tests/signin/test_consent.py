@@ -12,6 +12,23 @@ from .site import DELETE, ORIGIN, READ, STRICT_CSP, WRITE, create_site, harden
 MARKUP = '<script>alert(1)</script><img src=x onerror="alert(1)">'
 
 
+@pytest.mark.parametrize("read_only", [True, False])
+def test_unscoped_tool_that_writes_is_marked(app, ann, read_only):
+    """No checkbox withholds it, so both forms must say what it can do."""
+
+    @app.mcp.tool(access=True, scopes=False, read_only=read_only)
+    def tidy(args, ctx):
+        """Tidy up."""
+
+    client = Client(app)
+    client.register()
+
+    for url in (client.url(), "/mcp/connections"):
+        always = ann.get(url).text.partition("It can always use")[2]
+        assert "<code>tidy</code>" in always
+        assert ("Can change data" in always) != read_only
+
+
 @pytest.mark.parametrize("config", [{}, {"MCP_SHARED_TOOLS": True}])
 def test_page_says_who_gets_what(client, ann):
     html = ann.get(client.url()).text
