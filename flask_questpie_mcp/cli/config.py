@@ -194,11 +194,16 @@ def _http_server(
     needs_nothing = settings.issuer or settings.allow_anonymous
 
     if format.token is None:
-        if urlsplit(url).hostname in LOOPBACK_HOSTS or not needs_nothing:
+        if urlsplit(url).hostname in LOOPBACK_HOSTS:
             raise click.ClickException(
-                "Claude Desktop reaches a URL from the cloud, and signs in by OAuth."
-                " Give it a public URL and set MCP_SIGN_IN or MCP_OAUTH_ISSUER, or use"
-                " stdio."
+                f"Claude Desktop connects from the cloud, so it can't reach {url}."
+                " Give it a public URL, or use stdio."
+            )
+
+        if not needs_nothing:
+            raise click.ClickException(
+                "Claude Desktop signs in by OAuth. Set MCP_SIGN_IN or MCP_OAUTH_ISSUER,"
+                " or use stdio."
             )
     elif needs_token:
         return {"url": url, "headers": {"Authorization": f"Bearer {format.token}"}}

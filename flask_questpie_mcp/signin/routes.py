@@ -7,12 +7,12 @@ from typing import Any
 
 from flask import Blueprint, abort, request, request_finished
 
-from ..errors import ConfigurationError, logger
+from ..errors import ConfigurationError
 from ..server.blueprint import rule_placement
 from ..server.state import State
 from . import connections_page, consent, endpoints, pages
 from .client_documents import check_pinned_documents
-from .urls import is_public_host, metadata_paths, rule_path
+from .urls import check_public_host, metadata_paths, rule_path
 from .verifier import token_verifier
 
 #: Room for every scope of a large catalog.
@@ -81,13 +81,8 @@ def init_sign_in(state: State, mcp_blueprint: Blueprint) -> None:
             csrf.exempt(pages_blueprint)
 
     def require_public_host() -> None:
-        if request.endpoint in own_views and not is_public_host(settings):
-            logger.warning(
-                "Refused a sign-in request to the host %r, which is not the host of"
-                " MCP_PUBLIC_URL. A proxy must forward the Host header.",
-                request.host,
-            )
-            abort(404)
+        if request.endpoint in own_views and not check_public_host(settings):
+            abort(404, f"Sign-in is available only at {settings.issuer}.")
 
     for blueprint in (mcp_blueprint, pages_blueprint):
         blueprint.url_value_preprocessor(before_hooks)

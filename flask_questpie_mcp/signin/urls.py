@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from flask import request
 
 from ..config_readers import origin_of
+from ..errors import logger
 from ..settings import Settings
 
 _PATHS = {
@@ -59,11 +60,22 @@ def canonical_resource(url: str) -> str:
         return ""
 
 
-def is_public_host(settings: Settings) -> bool:
-    """Whether the request is for the public host. Proxies may change the port."""
+def check_public_host(settings: Settings) -> bool:
+    """Return whether the request is for the public host, and log it if not.
+
+    The port is ignored, since proxies change it.
+    """
     try:
         hostname = urlsplit(f"//{request.host}").hostname
     except ValueError:
-        return False
+        hostname = None
 
-    return hostname == urlsplit(settings.public_url or "").hostname
+    if hostname == urlsplit(settings.public_url or "").hostname:
+        return True
+
+    logger.warning(
+        "Refused a sign-in request or token for the host %r, which is not the host of"
+        " MCP_PUBLIC_URL. A proxy must forward the Host header.",
+        request.host,
+    )
+    return False

@@ -15,7 +15,7 @@ from ..server.state import State
 from ..subrequest import call_in_context
 from ..tables.definitions import connections, now, tokens
 from .tokens import ACCESS, Token, find_token, is_own
-from .urls import is_public_host, resource_of
+from .urls import check_public_host, resource_of
 
 #: The claim that holds the id of the token's connection. It is not a secret.
 CONNECTION_CLAIM = "mcp_connection"
@@ -32,7 +32,7 @@ def _verify(state: State, resource: str, bearer: str) -> Principal | None:
     if not is_own(bearer):
         return None
 
-    if not is_public_host(state.settings):
+    if not check_public_host(state.settings):
         raise Unauthenticated(bad_token=True)
 
     with state.tables.begin(tokens, connections) as connection:

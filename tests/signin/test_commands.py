@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from flask import abort, request
+from werkzeug.exceptions import NotFound
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from flask_questpie_mcp import ConfigurationError
@@ -140,6 +141,29 @@ def test_doctor(tmp_path, dispose_engines, blocked):
 
     assert ran.code == blocked
     assert f"{'error' if blocked else 'ok'} sign-in" in " ".join(ran.rows)
+
+
+@pytest.mark.parametrize(
+    ("public_path", "fix"),
+    [("/team/mcp", "missing tables"), ("/mcp", "Set MCP_PUBLIC_URL")],
+)
+def test_doctor_names_a_setup_mistake(dispose_engines, public_path, fix):
+    front = DispatcherMiddleware(NotFound())
+
+    with serve_in_thread(front) as origin:
+        app = create_site(create_tables=False, MCP_PUBLIC_URL=origin + public_path)
+        front.mounts["/team"] = app
+        ran = invoke(app, "doctor", f"{origin}/team/mcp", "--json")
+
+    (error,) = [each for each in ran.json["findings"] if each["level"] == "error"]
+    assert fix in error["fix"]
+
+
+@pytest.mark.parametrize("config", [{"MCP_PUBLIC_URL": "http://localhost/mcp"}])
+def test_config_blames_a_local_url_and_not_sign_in(app):
+    ran = invoke(app, "config", "claude-desktop", "--http")
+    assert "can't reach http://localhost/mcp" in ran.err
+    assert "MCP_SIGN_IN" not in ran.err
 
 
 def test_config_needs_only_the_url(app):

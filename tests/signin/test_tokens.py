@@ -205,12 +205,14 @@ def test_other_tokens_go_to_the_token_loader(app, client, ann):
     assert client.whoami(tokens) is None
 
 
-def test_only_the_public_host_serves(app, client, ann):
+def test_only_the_public_host_serves(app, client, ann, caplog):
     tokens = client.connect(ann)
     elsewhere = Client(app, "https://tenant.example")
     elsewhere.id = client.id
     browser = Browser(app, elsewhere.origin).log_in()
     assert elsewhere.whoami(tokens) is None
+    assert "host 'tenant.example'" in caplog.text
+    assert "only at https://notes.example" in browser.get("/mcp/connections").text
     assert elsewhere.refresh(tokens).status_code == 404
 
     for path in (

@@ -22,7 +22,14 @@ from .target import NoResponse, Response, Target
 
 Document = Mapping[str, Any]
 
-_EMPTY_REQUEST_ERRORS = ("invalid_request", "invalid_client", "unsupported_grant_type")
+#: RFC 6749, section 5.2.
+_TOKEN_ERRORS = (
+    "invalid_client",
+    "invalid_grant",
+    "invalid_request",
+    "unauthorized_client",
+    "unsupported_grant_type",
+)
 _SIGN_IN_FIX = (
     "Make the proxy forward the Host header, /.well-known/ and every path under the"
     " endpoint. Let them through the app's request hooks (request.blueprint == 'mcp')."
@@ -67,14 +74,20 @@ async def check_metadata(
     document = response.json
 
     if response.status != 200 or not _is_metadata(document):
-        finding = Finding(
-            "error",
-            "metadata",
-            f"{target.quote(url)} returns {response.status}, without the metadata.",
+        status = response.status
+        message = f"{target.quote(url)} returns {status}, without the metadata."
+        fix = (
             "Route that path to the app, and let it through the app's request hooks"
-            " (request.blueprint == 'mcp').",
+            " (request.blueprint == 'mcp')."
         )
-        return finding if named else None, None
+
+        # The metadata's URL is the public URL, with the well-known part inserted.
+        if not check_resource_allowed(
+            target.url, url.replace(RESOURCE_METADATA_PATH, "", 1)
+        ):
+            fix = set_url
+
+        return Finding("error", "metadata", message, fix) if named else None, None
 
     resource = target.quote(document["resource"])
 
@@ -115,14 +128,20 @@ async def check_issuer(target: Target, document: Document) -> AsyncIterator[Find
 
 
 async def _check_token_endpoint(target: Target, url: str) -> Finding:
-    """Send the app's own token endpoint an empty request, which stores nothing."""
-    response = await target.fetch("POST", url)
+    """Refresh as an unknown client, which reads the database and stores nothing."""
+    form = {"grant_type": "refresh_token", "client_id": "doctor", "refresh_token": "-"}
+    response = await target.fetch("POST", url, form=form)
 
-    if response.json.get("error") in _EMPTY_REQUEST_ERRORS:
+    if response.json.get("error") in _TOKEN_ERRORS:
         return Finding("ok", "sign-in", "The app signs users in, and issues tokens.")
 
+    fix = _SIGN_IN_FIX
+
+    if response.status == 500:
+        fix = "Read the app's log. Run 'flask mcp check' to look for missing tables."
+
     message = f"{target.quote(url)} returns {response.status}, without an OAuth error."
-    return Finding("error", "sign-in", message, _SIGN_IN_FIX)
+    return Finding("error", "sign-in", message, fix)
 
 
 def check_token(

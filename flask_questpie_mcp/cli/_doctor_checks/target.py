@@ -99,11 +99,14 @@ class Target:
         headers: Mapping[str, str] | None = None,
         body: Any = None,
         with_token: bool = False,
+        form: Mapping[str, str] | None = None,
     ) -> Response:
         async def exchange() -> Response:
             async with (
                 self.client(with_token=with_token) as http,
-                http.stream(method, url, headers=headers, json=body) as response,
+                http.stream(
+                    method, url, headers=headers, json=body, data=form
+                ) as response,
             ):
                 json = await _read_json(response)
                 return Response(response.status_code, response.headers, json)
