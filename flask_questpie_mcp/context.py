@@ -88,7 +88,7 @@ def _read_scopes(scopes: object) -> frozenset[str]:
     return frozenset(scopes)
 
 
-def states_scopes(principal: Principal) -> bool:
+def has_explicit_scopes(principal: Principal) -> bool:
     """Return whether ``scopes`` was passed explicitly."""
     return principal._explicit_scopes
 

@@ -22,7 +22,8 @@ from .config_readers import (
     read_url_path,
 )
 from .errors import ConfigurationError, suggest
-from .release import OPERATIONS, Release
+from .release import Release
+from .release_operations import OPERATIONS
 
 #: The default and the ceiling of each budget, by its key without the prefix.
 BUDGETS = {

@@ -13,7 +13,7 @@ from mcp_types.methods import parse_server_result
 
 from .context import Principal
 from .errors import ERROR_KEY
-from .features.tools import enc_hook
+from .features.wire_format import enc_hook
 from .protocol.messages import modern_request
 from .protocol.revisions import VERSION_KEY
 from .server.state import State

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from ..context import Principal, states_scopes
+from ..context import Principal, has_explicit_scopes
 from ..errors import ConfigurationError
 from ..settings import Settings
 
@@ -62,7 +62,7 @@ def check_principal(value: object, hook: str) -> Principal | None:
 def _load_token(token_loader: TokenLoader, token: str) -> Principal | None:
     principal = check_principal(token_loader(token), "token_loader")
 
-    if principal is not None and not states_scopes(principal):
+    if principal is not None and not has_explicit_scopes(principal):
         raise ConfigurationError(
             "The 'token_loader' must state the token's scopes. Return"
             " Principal(id, scopes=[...]), or scopes=False to skip scope checks."

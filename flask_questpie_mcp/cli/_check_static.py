@@ -15,7 +15,7 @@ from ..features.collections.members import runs_members
 from ..features.collections.released import Released
 from ..features.routes.frameworks import can_infer
 from ..features.routes.url_rules import find_view
-from ..release import OPERATIONS, SHARED_TOOLS
+from ..release_operations import OPERATIONS, SHARED_TOOLS
 from ..schema.profile import portability_problems
 from ..server.state import State
 from ..settings import LATE_CONFIG_FIX

@@ -9,7 +9,7 @@ from ..context import Context
 from ..features.collections.members import runs_members
 from ..features.tool_flags import Flags
 from ..features.tools import Tool
-from ..release import possible_tools, shared_tool_name
+from ..release_operations import possible_tools, shared_tool_name
 from ..transports.inprocess import LocalClient
 from ._requests import run_in_context
 

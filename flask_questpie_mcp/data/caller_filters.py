@@ -38,7 +38,7 @@ _SQLITE_TOO_DEEP = ("parser stack overflow", "Recursion limit")
 
 
 def read_where(view: View, where: Any) -> list[Condition]:
-    """Return the conditions that a row must meet, all of them."""
+    """Parse a ``where`` into conditions, all of which a row must meet."""
     return [] if where is None else WhereParser(view).conditions(where, "where")
 
 

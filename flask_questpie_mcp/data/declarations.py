@@ -17,7 +17,7 @@ from sqlalchemy.orm import Mapper
 from ..context import Context
 from ..errors import ConfigurationError
 from ..policy import Rule, check_keys, check_names, check_rule, takes
-from ..release import operations_of
+from ..release_operations import operations_of
 from ..schema import is_model
 
 if TYPE_CHECKING:

@@ -87,7 +87,7 @@ class FilterParser(ABC):
     def flag(self, given: Any, path: str) -> bool: ...
 
     def decode(self, given: Any, field: Field | None = None) -> Any:
-        """Return the group, or the field's tests, that a value stands for."""
+        """Decode a value into a group, or into a field's tests."""
         return given
 
     def check_size(self, clauses: int, level: int, path: str) -> None:  # noqa: B027

@@ -63,10 +63,10 @@ class NotTrue:
 
 @dataclass(frozen=True)
 class Related:
-    """``inner``, asked of the related rows.
+    """``inner``, evaluated on the related rows.
 
-    To one row, it is that row's answer, and unknown without one. To many, it is the
-    ``OR`` of their answers.
+    For a to-one relation it is that row's result, and unknown if there is no row. For a
+    to-many relation it is the ``OR`` of their results.
     """
 
     hop: Hop
@@ -106,7 +106,7 @@ def compile_filter(node: Node, dialect: sa.Dialect) -> Condition:
 def _where(
     node: Node, wanted: bool, alias: Alias | None, dialect: sa.Dialect
 ) -> Condition | bool:
-    """Where the node has the wanted value. A bool stands for every row or none."""
+    """Match the rows where the node has this value. A bool means all rows or none."""
     match node:
         case Comparison():
             return _comparison(node, wanted, alias, dialect)

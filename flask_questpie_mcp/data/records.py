@@ -135,7 +135,7 @@ def read_names(given: Any, path: str) -> tuple[str, ...]:
 
 
 def read_id(entity: Entity, given: Any, path: str = "id") -> list[Any]:
-    """Return the key values that ``id`` stands for."""
+    """Parse ``id`` into the key's values."""
     if given is None:
         raise invalid(path, "Missing data for required field.")
 

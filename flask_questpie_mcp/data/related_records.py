@@ -70,7 +70,7 @@ def owner_keys(view: View) -> list[Any]:
 
 
 def _join_values(entity: Entity, owner: Any) -> list[Any]:
-    """Return what tells apart the relations of rows that share a key, if any can."""
+    """Return the values that distinguish the relations of rows that share a key."""
     if has_unique_key(entity.mapper):
         return []
 

@@ -37,7 +37,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "uuid": (UUID,),
     "base64": (bytes,),
 }
-#: Subclasses that mean something else than their base class.
+#: Subclasses whose meaning differs from their base class's.
 _DISTINCT = (bool, dt.datetime)
 _OPAQUE = Kind("opaque", {}, None, operators=(*EQUALITY, *RANGES, *NULL_TESTS))
 
@@ -64,7 +64,7 @@ def checked_value(
 
         return field.kind.read(_plain(value, field.kind), path)
 
-    if sql_type is not stored and _survives_storage(value, sql_type, get_dialect()):
+    if sql_type is not stored and _round_trips(value, sql_type, get_dialect()):
         return value
 
     raise wrong_type(value, types[0].__name__, path)
@@ -155,7 +155,7 @@ def _plain(value: Any, kind: Kind) -> Any:
     return int.__index__(value) if isinstance(value, int) else value
 
 
-def _survives_storage(value: Any, decorator: Any, dialect: sa.Dialect) -> bool:
+def _round_trips(value: Any, decorator: Any, dialect: sa.Dialect) -> bool:
     """Whether a ``TypeDecorator`` would load the value back as it is.
 
     That is the only way to learn the Python type of one that doesn't state it.

@@ -58,8 +58,8 @@ class Exposure:
 
 Need = Literal["get", "list"]
 
-#: Returns the exposure through which the caller may get or list an entity's records,
-#: or ``None`` if it may not.
+#: Returns the exposure through which the caller may get or list an entity's records, or
+#: ``None`` if there is none.
 Reach = Callable[[Entity, Need, Context], Exposure | None]
 
 

@@ -17,7 +17,7 @@ from .custom_tools import Handler, check_handler
 from .operation import Arguments, Operation, Result
 from .results import text_block
 from .signatures import typed_handler
-from .tools import is_mcp_type, to_builtins, to_wire, without_none
+from .wire_format import is_mcp_type, to_builtins, to_wire, without_none
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from .completion import Completers, completion
 from .custom_tools import Handler, check_handler
 from .operation import Arguments, Operation, Result
 from .signatures import TypedHandler, typed_handler
-from .tools import to_builtins, without_none
+from .wire_format import to_builtins, without_none
 
 Matcher = Callable[[str], Mapping[str, Any] | None]
 

@@ -15,7 +15,7 @@ from ..schema.values import to_json
 from ..settings import Settings
 from .budgets import encode_output
 from .operation import Result
-from .tools import is_mcp_type, to_wire
+from .wire_format import is_mcp_type, to_wire
 
 if TYPE_CHECKING:
     import mcp_types

@@ -13,7 +13,7 @@ import msgspec
 from ..auth.rules import Access
 from ..context import Context
 from ..policy import Scopes
-from ..release import COLLECTION_OPERATIONS, shared_tool_name
+from ..release_operations import COLLECTION_OPERATIONS, shared_tool_name
 from ..settings import Settings
 from .collections.descriptions import describe_entity
 from .collections.released import Releases

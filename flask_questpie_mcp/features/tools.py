@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
@@ -18,6 +17,7 @@ from ..policy import WorkloadPolicy
 from ..schema.values import encode_text
 from ..settings import check_budget
 from .operation import Operation
+from .wire_format import to_builtins, without_none
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 
@@ -160,38 +160,3 @@ def docstring(value: object) -> str | None:
         value = value.func
 
     return inspect.cleandoc(value.__doc__ or "") or None
-
-
-def to_wire(model: Any) -> dict[str, Any]:
-    """Return an ``mcp_types`` model as JSON, with its wire names."""
-    if not hasattr(model, "model_dump"):
-        raise TypeError(f"{type(model).__name__} is not JSON.")
-
-    wire: dict[str, Any] = model.model_dump(
-        mode="json", by_alias=True, exclude_none=True
-    )
-    return wire
-
-
-def to_builtins(definition: Mapping[str, Any]) -> dict[str, Any]:
-    """Copy a definition, converting ``str`` subclasses and ``mcp_types`` models."""
-    plain: dict[str, Any] = msgspec.to_builtins(definition, enc_hook=enc_hook)
-    return plain
-
-
-def enc_hook(value: object) -> object:
-    """Let msgspec encode ``str`` subclasses and ``mcp_types`` models."""
-    return encode_text(value) if isinstance(value, str) else to_wire(value)
-
-
-def is_mcp_type(value: object, name: str) -> bool:
-    """Return whether a value is an instance of a class or union in ``mcp_types``.
-
-    It can't be unless the app has imported that package, which is slow to import.
-    """
-    kind = getattr(sys.modules.get("mcp_types"), name, None)
-    return kind is not None and isinstance(value, get_args(kind) or kind)
-
-
-def without_none(**members: Any) -> dict[str, Any]:
-    return {key: value for key, value in members.items() if value is not None}

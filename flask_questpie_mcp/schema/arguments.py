@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from ..errors import ConfigurationError, ToolError
+from ..errors import ConfigurationError
 from . import adapt
 from .coercion import Problem, Problems
 from .marshmallow import load_field as load_field
 from .marshmallow import normalize_field as normalize_field
-from .marshmallow.messages import flatten_messages
 from .problems import input_error
 from .profile import portable_enums
 from .values import decode_text as decode_text
@@ -88,8 +87,3 @@ class Input:
             yield from (
                 p for p in self.adapter.validate(arguments) if p[0] not in paths
             )
-
-
-def invalid_input(messages: Any) -> ToolError:
-    """Return the error for messages that are nested as marshmallow nests them."""
-    return input_error(flatten_messages(messages))

@@ -11,7 +11,7 @@ from ..context import CONTEXT_KEY, peer_of
 from ..declared import Declarations
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..features.tool_flags import flag_fields
-from ..release import SHARED_TOOLS, possible_tools
+from ..release_operations import SHARED_TOOLS, possible_tools
 from .call import Call
 from .state import State
 

@@ -15,7 +15,7 @@ from mcp_types.methods import parse_client_result
 
 from ..context import Answer
 from ..errors import ConfigurationError, ToolError
-from ..features.tools import to_wire
+from ..features.wire_format import to_wire
 from ..protocol.messages import Message
 from ..protocol.replies import InputRequired
 from ..protocol.rpc_errors import (

@@ -67,7 +67,7 @@ def list_connections(state: State, principal_id: str | None) -> list[Connection]
         ]
 
 
-def has_room(state: State, principal_id: str) -> bool:
+def below_connection_limit(state: State, principal_id: str) -> bool:
     """Whether a user may make another connection. Pending ones count too."""
     statement = sa.select(sa.func.count()).where(
         _belongs_to(principal_id), connections.c.expires_at > now()

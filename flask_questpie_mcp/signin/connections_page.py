@@ -17,7 +17,7 @@ from .clients import MAX_NAME_LENGTH, clean_name, publisher_of
 from .connections import (
     MAX_CONNECTIONS,
     Connection,
-    has_room,
+    below_connection_limit,
     list_connections,
     revoke_connection,
 )
@@ -81,7 +81,7 @@ def _create_token(state: State, person: Person) -> ResponseReturnValue:
     elif any(each.kind == PERSONAL and each.name == name for each in existing):
         # This is also what keeps a reload of the page from making a second token.
         errors["name"] = "You already have a token with this name."
-    elif not has_room(state, principal.id):
+    elif not below_connection_limit(state, principal.id):
         errors["name"] = f"You have {MAX_CONNECTIONS} connections. Revoke one first."
 
     if not 1 <= days <= MAX_PERSONAL_DAYS:

@@ -13,7 +13,7 @@ from ..server.state import State
 from . import redirect_uris
 from .client_documents import DocumentUnavailable, current_client
 from .clients import Client, InvalidMetadata, publisher_of
-from .connections import MAX_CONNECTIONS, has_room
+from .connections import MAX_CONNECTIONS, below_connection_limit
 from .pages import PageError, check_form_token, new_form_token, page, render
 from .people import current_person, logged_out, send_to_login
 from .permissions import (
@@ -83,11 +83,13 @@ def authorize(state: State) -> ResponseReturnValue:
 
     match request.form.getlist("decision"):
         case ["allow"]:
-            _check_room(state, principal)
+            _check_connection_limit(state, principal)
             scopes = consented_scopes(offered, request.form.getlist("scope"))
-            return _leave(state, client, authorization.allow(scopes), allowed=True)
+            return _return_to_client(
+                state, client, authorization.allow(scopes), allowed=True
+            )
         case ["deny"]:
-            return _leave(state, client, authorization.deny(), allowed=False)
+            return _return_to_client(state, client, authorization.deny(), allowed=False)
 
     raise PageError(
         400, "Choose Allow or Deny", "Nothing changed.", link=("Start again", own_url)
@@ -175,8 +177,8 @@ def _find_client(state: State, principal: Principal) -> Client:
     return client
 
 
-def _check_room(state: State, principal: Principal) -> None:
-    if not has_room(state, principal.id):
+def _check_connection_limit(state: State, principal: Principal) -> None:
+    if not below_connection_limit(state, principal.id):
         raise PageError(
             409,
             "You have too many connections",
@@ -201,7 +203,7 @@ def _refuse(detail: str, location: str | None) -> ResponseReturnValue:
     raise PageError(400, _INVALID_REQUEST, _NOTHING_SHARED, detail=detail, link=link)
 
 
-def _leave(
+def _return_to_client(
     state: State, client: Client, location: str, *, allowed: bool
 ) -> ResponseReturnValue:
     """Deliver the decision to the client, by a GET.

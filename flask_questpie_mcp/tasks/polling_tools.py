@@ -15,7 +15,8 @@ from ..context import Context, peer_of
 from ..features.custom_tools import custom_tool
 from ..features.operation import Result
 from ..features.results import structured
-from ..features.tools import Tool, ToolOptions, to_wire
+from ..features.tools import Tool, ToolOptions
+from ..features.wire_format import to_wire
 from ..policy import Scopes
 from ..server.call import Call
 from ..settings import Settings

@@ -37,7 +37,7 @@ async def _steps(target: Target, origin: str | None) -> AsyncIterator[Finding]:
         if reached.level == "error":
             return
 
-        yield with_path_hint(target, check_challenge(target, first))
+        yield with_path_hint(target, check_challenge(first))
         found, document = await check_metadata(target, first)
 
         if found is not None:

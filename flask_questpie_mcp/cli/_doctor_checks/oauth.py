@@ -36,7 +36,7 @@ _SIGN_IN_FIX = (
 )
 
 
-def check_challenge(target: Target, response: Response) -> Finding:
+def check_challenge(response: Response) -> Finding:
     if response.status != 401:
         return Finding("ok", "challenge", "None: anonymous callers are allowed.")
 

@@ -16,7 +16,7 @@ from ..fields import Field
 from ..kinds import base_type
 
 Condition = sa.ColumnElement[bool]
-#: A text pattern: characters to match as they are, and these two wildcards.
+#: A text pattern: literal characters, and these two wildcards.
 Pattern = Sequence[str | int]
 ANY_TEXT, ANY_CHARACTER = 0, 1
 
@@ -94,7 +94,7 @@ def matches(
     text: sa.ColumnElement[str] = sa.type_coerce(field.expression, sa.String)
     like = "".join(map(_like_part, pattern))
 
-    # SQLite's LIKE always ignores the case of ASCII, and never that of the rest.
+    # SQLite's LIKE ignores case for ASCII, and only for ASCII.
     if dialect.name == "sqlite" and not (ignore_case and like.isascii()):
         glob = "".join(_glob_part(part, ignore_case) for part in pattern)
         return _interruptible(text.bool_op("GLOB")(glob), pattern)
@@ -102,7 +102,7 @@ def matches(
     if dialect.name == "sqlite":
         return _interruptible(text.ilike(like, escape="/"), pattern)
 
-    # MariaDB's usual collations ignore case, and accents with it.
+    # MariaDB's usual collations ignore both case and accents.
     if dialect.name in MYSQL:
         from sqlalchemy.dialects import mysql
 
@@ -153,13 +153,13 @@ def _bind(field: Field, how: str, value: Any, dialect: sa.Dialect) -> Any:
 
 
 def _operand_type(field: Field) -> Any:
-    # PostgreSQL would refuse an operand that the column itself could not hold.
+    # PostgreSQL would reject an operand that doesn't fit the column's type.
     own = field.sql_type
     return sa.BigInteger() if isinstance(own, sa.Integer) else own
 
 
 def _as_stored(field: Field, value: Any, dialect: sa.Dialect) -> Any:
-    """Round as a single-precision column did, or 0.1 would not equal its own 0.1."""
+    """Round to a column's single precision, or a stored 0.1 would not equal 0.1."""
     own = field.sql_type
 
     if not isinstance(own, sa.Float) or field.column is None or abs(value) > 3.4e38:
@@ -177,7 +177,7 @@ def _as_stored(field: Field, value: Any, dialect: sa.Dialect) -> Any:
 
 
 def _sqlite_clock(field: Field, value: Any, dialect: sa.Dialect) -> str | None:
-    """The text that SQLAlchemy would store in SQLite for a time or a datetime."""
+    """Return the text that SQLAlchemy stores in SQLite for a time or a datetime."""
     if dialect.name != "sqlite" or not isinstance(value, datetime | time):
         return None
 
@@ -187,11 +187,11 @@ def _sqlite_clock(field: Field, value: Any, dialect: sa.Dialect) -> str | None:
 
 
 def _compare_clock(field: Field, how: str, longest: str) -> Condition:
-    """Compare with a moment however it was written.
+    """Compare with a timestamp, in whichever format it was stored.
 
-    SQLite keeps moments as text. SQLAlchemy writes six decimals, where SQLite's own
-    functions and other programs write three or none, and some a ``T`` and a ``Z``.
-    All the spellings of one moment lie between its shortest and its longest.
+    SQLite stores timestamps as text. SQLAlchemy writes six decimals, while SQLite's own
+    functions and other programs write three or none, and some add ``T`` and ``Z``. All
+    forms of one timestamp sort between its shortest and its longest.
     """
     raw = sa.type_coerce(field.expression, sa.String)
     text = sa.func.rtrim(sa.func.replace(raw, "T", " "), "Z", type_=sa.String)

@@ -19,13 +19,13 @@ from ...settings import Settings
 from ...tables.idempotency_keys import IdempotencyKey
 from ...tables.storage import Tables
 from ..operation import Arguments
-from ..tools import without_none
+from ..wire_format import without_none
 from .calls import check_names
 from .collection_tools import NotedResult
 from .confirmation import Change, confirm
 from .members import CallerMembers, Members
 from .step_references import resolve_references
-from .steps import LINKS, Step, naming_step, normalize_step, read_steps
+from .steps import LINKS, Step, normalize_step, read_steps, step_errors
 
 MAX_KEY_LENGTH = 255
 
@@ -109,7 +109,7 @@ def _run_steps(steps: Sequence[Step], caller: CallerMembers) -> Record:
 
     for step in steps:
         # A hook that commits must not store the steps so far.
-        with naming_step(step.index), deferring_commits(session):
+        with step_errors(step.index), deferring_commits(session):
             record = _run_step(step, caller, created)
 
         if step.operation == "create":

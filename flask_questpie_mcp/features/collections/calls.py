@@ -17,7 +17,7 @@ from ...data.records import Record, read_names
 from ...data.singletons import get_global, update_global
 from ...data.visibility import View
 from ...data.writes import create_record, delete_record, update_record
-from ...release import COLLECTION_OPERATIONS
+from ...release_operations import COLLECTION_OPERATIONS
 from ...schema.arguments import decode_text, normalize_field
 from ...settings import Settings
 from ..budgets import check_input

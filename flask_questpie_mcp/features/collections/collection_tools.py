@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ...context import Context
-from ...release import COLLECTION_OPERATIONS
+from ...release_operations import COLLECTION_OPERATIONS
 from ...settings import Settings
 from ..operation import Arguments, Operation, Result
 from ..results import render, structured

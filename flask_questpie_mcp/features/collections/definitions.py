@@ -18,7 +18,7 @@ from ...data.fields import Field
 from ...data.kinds import ARRAY_TESTS, OPERATORS
 from ...data.payloads import clearable
 from ...data.reads import DEFAULT_PAGE_SIZE, MAX_OFFSET
-from ...release import COLLECTION_OPERATIONS, tool_name
+from ...release_operations import COLLECTION_OPERATIONS, tool_name
 from ...schema.profile import portable_enums
 from ...schema.values import encode_text
 from ..tools import docstring

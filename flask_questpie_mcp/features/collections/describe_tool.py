@@ -11,11 +11,12 @@ from ...data.input_errors import unknown
 from ...data.links import linkable_relations
 from ...data.payloads import clearable
 from ...data.records import read_names
-from ...release import COLLECTION_OPERATIONS
+from ...release_operations import COLLECTION_OPERATIONS
 from ...settings import Settings
 from ..operation import Arguments, MemberDenied, Operation
 from ..results import render
-from ..tools import Tool, without_none
+from ..tools import Tool
+from ..wire_format import without_none
 from .calls import check_names
 from .definitions import about
 from .descriptions import any_takes, describe_relations, search_fields

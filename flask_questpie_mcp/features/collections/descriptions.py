@@ -8,8 +8,8 @@ from typing import Any
 from ...context import Context
 from ...data.fields import Field
 from ...data.visibility import View
-from ...release import COLLECTION_OPERATIONS
-from ..tools import without_none
+from ...release_operations import COLLECTION_OPERATIONS
+from ..wire_format import without_none
 from .definitions import about
 from .released import Releases
 

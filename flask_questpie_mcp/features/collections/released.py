@@ -1,4 +1,4 @@
-"""The collections and globals that config releases, narrowed as it says."""
+"""The collections and globals that config releases, with its restrictions applied."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from ...data.row_rules import decide
 from ...data.visibility import Exposure, Need, Reach, View
 from ...errors import ConfigurationError, suggest
 from ...policy import Rule, Scopes, WorkloadPolicy
-from ...release import COLLECTION_OPERATIONS, Entry, tool_name
+from ...release import Entry
+from ...release_operations import COLLECTION_OPERATIONS, tool_name
 from ...settings import Settings
 from ..tool_flags import ToolFlags
 
@@ -24,12 +25,12 @@ from ..tool_flags import ToolFlags
 class Released:
     entry: Entry
     exposure: Exposure
-    #: By released operation.
+    #: The access for each released operation.
     access: Mapping[str, Access]
 
 
 class Releases:
-    """All that is released, and what each tool can reach of it for a caller."""
+    """Every released collection and global, and what a caller can reach through it."""
 
     def __init__(
         self, registry: Registry, settings: Settings, flags: ToolFlags
@@ -104,7 +105,7 @@ def release(
     where = f"MCP_{entity.declared.kind.upper()}[{entity.name!r}]"
     known = [*entity.fields, *entity.relations]
 
-    # A slip in 'include' only hides more, but one here would expose what it meant.
+    # A typo in 'include' only hides more, but one here would expose a field.
     for name in entry.exclude:
         if name not in known and name not in entity.mapper.all_orm_descriptors:
             raise ConfigurationError(
@@ -157,9 +158,9 @@ def release(
 
 @dataclass(frozen=True)
 class _SomeRows:
-    """A row rule as a plain one: whether there may be any row that it allows.
+    """A row rule as a boolean rule: whether it may allow any row.
 
-    Equal for the tools that share a rule, so that a listing asks it once.
+    Tools that share a rule compare equal, so that a listing runs it once.
     """
 
     entity: Entity
@@ -194,7 +195,8 @@ def _with_list(
     def release_rule(ctx: Context) -> bool:
         return (
             (covered or ctx.transport != "workload")
-            # A scope that the tool needs itself is asked for, and doesn't hide it.
+            # A scope that the tool itself needs is requested, and doesn't hide the
+            # tool.
             and (listing.scopes == own.scopes or holds(listing.scopes, ctx))
             and exposure.list_enabled(ctx)
             and passes(listing.release_rule, ctx)
@@ -205,7 +207,7 @@ def _with_list(
 
 
 def _covers(granted: WorkloadPolicy | None, needed: WorkloadPolicy | None) -> bool:
-    """Whether a workload that was let use one tool has all that another asks for."""
+    """Return whether one tool's workload policy satisfies another's."""
     return (
         granted is not None
         and needed is not None

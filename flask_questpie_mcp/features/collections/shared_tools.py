@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from ...context import Context
-from ...release import COLLECTION_OPERATIONS, shared_tool_name
+from ...release_operations import COLLECTION_OPERATIONS, shared_tool_name
 from ..operation import Arguments, Operation
 from ..tools import Tool
 from .calls import normalize

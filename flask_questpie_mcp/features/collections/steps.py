@@ -15,7 +15,7 @@ from ...data.input_errors import invalid, unknown
 from ...data.links import linkable_relations, read_ids
 from ...errors import STATUS_CODES, ToolError, failure
 from ...protocol.rpc_errors import RPCError
-from ...release import COLLECTION_OPERATIONS
+from ...release_operations import COLLECTION_OPERATIONS
 from ...schema.arguments import decode_text
 from ..operation import Arguments, MemberDenied
 from ..tools import Tool
@@ -65,7 +65,7 @@ def read_steps(given: Any, caller: CallerMembers, is_batch: bool) -> list[Step]:
 
     for index, each in enumerate(given):
         try:
-            with naming_step(index):
+            with step_errors(index):
                 steps.append(_read_step(index, each, caller, is_batch))
         except MemberDenied as denied:
             if not denied.scopes:
@@ -82,7 +82,7 @@ def read_steps(given: Any, caller: CallerMembers, is_batch: bool) -> list[Step]:
 
 
 @contextmanager
-def naming_step(index: int) -> Iterator[None]:
+def step_errors(index: int) -> Iterator[None]:
     """Start the message of an error in the block with its step."""
 
     def named(error: ToolError) -> ToolError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ...release import COLLECTION_OPERATIONS
+from ...release_operations import COLLECTION_OPERATIONS
 from ...settings import Settings
 from ...tables.storage import Tables
 from ..tool_flags import ToolFlags
