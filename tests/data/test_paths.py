@@ -407,3 +407,28 @@ def test_an_existing_catalog_barely_grows(lite, operations, released):
     changes = {name: {"search": ()} for name in MODELS}
     wire = serve_shop(lite, changes, dict.fromkeys(MODELS, operations))
     assert len(json.dumps(wire.tools())) <= 1.02 * released
+
+
+@pytest.mark.parametrize(
+    ("operations", "released"),
+    [(["get"], 450), (["list"], 984), (["count"], 567), (ALL, 3_025)],
+)
+def test_long_targets_stay_within_the_catalogs_budget(lite, operations, released):
+    """``released`` is the size of the same tools in version 0.1.0."""
+    base, keys = sa.orm.declarative_base(), [f"b{n}_id" for n in range(6)]
+
+    class B(base):
+        __tablename__ = "b"
+        id = sa.Column(sa.Integer, primary_key=True)
+
+    columns = {"id": sa.Column(sa.Integer, primary_key=True), "t": sa.Column(sa.Text)}
+    columns |= {key: sa.Column(sa.ForeignKey("b.id")) for key in keys}
+    model = type("A", (base,), {"__tablename__": "a", **columns})
+    mcp = lite.serve({"a": operations, "organisation_memberships": ["get"]})
+    mcp.collection("a", model, fields=[*columns], writable=["t", *keys], access=True)
+    mcp.collection("organisation_memberships", B, fields=["id"], access=True)
+
+    tools = [tool for name, tool in lite.wire().tools().items() if name[:2] == "a_"]
+    size = sum(len(json.dumps(tool, separators=(",", ":"))) for tool in tools)
+    assert size <= 1.02 * released
+    assert operations == ["get"] or "(organisation_memberships.id)" in str(tools)

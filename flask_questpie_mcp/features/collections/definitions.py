@@ -28,6 +28,11 @@ from .released import Released
 _MAX_DESCRIPTION = 2_000
 _MAX_SCHEMA_BYTES = 4_900
 
+# A catalog has a hard limit, so foreign keys' targets get a budget: a few bytes in the
+# tool that lists the fields, and a share of the size of the collection's tools.
+_TARGET_BYTES = {"list": 40, "count": 25, "get": 7}
+_TARGET_SHARE = 0.019
+
 _NAMES = {"type": "array", "items": {"type": "string"}}
 _AGGREGATE = {
     "group_by": _NAMES
@@ -87,12 +92,32 @@ def about(released: Released) -> str | None:
 
 
 def define(shown: ToolView, verb: str) -> dict[str, Any]:
+    if shown.references:
+        shown = dataclasses.replace(shown, references=_targets_that_fit(shown, verb))
+
     return {
         "name": tool_name(shown.entity.name, verb),
         "description": _description(shown, verb),
         "inputSchema": input_schema(shown, verb),
         "annotations": COLLECTION_OPERATIONS[verb].annotations,
     }
+
+
+def _targets_that_fit(shown: ToolView, verb: str) -> dict[str, str]:
+    """Return the foreign keys whose targets there is room to name, shortest first."""
+    bare = dataclasses.replace(shown, references={})
+    tools = [define(bare, each) for each in shown.verbs]
+    size = len(msgspec.json.encode(tools, enc_hook=encode_text))
+    room, kept = _TARGET_BYTES.get(verb, 0) + size * _TARGET_SHARE, {}
+
+    for name, target in sorted(shown.references.items(), key=lambda item: len(item[1])):
+        room -= len(_type_and_target(shown.readable[name], target).encode())
+        room += len(_type_name(shown.readable[name]))
+
+        if room >= 0:
+            kept[name] = target
+
+    return kept
 
 
 def input_schema(shown: ToolView, verb: str) -> dict[str, Any]:
@@ -152,13 +177,7 @@ def _fields(shown: ToolView, comments: bool) -> str:
     entries = []
 
     for name, field in shown.readable.items():
-        about_it = [_type_name(field), shown.references.get(name)]
-
-        # A key is an integer unless it says otherwise.
-        if about_it[0] == "integer" and about_it[1]:
-            del about_it[0]
-
-        entry = f"{name} ({', '.join(filter(None, about_it))})"
+        entry = f"{name} ({_type_and_target(field, shown.references.get(name))})"
 
         if comments and field.description:
             entry += f" {field.description.rstrip('.')}"
@@ -166,6 +185,16 @@ def _fields(shown: ToolView, comments: bool) -> str:
         entries.append(entry)
 
     return "; ".join(entries) + "."
+
+
+def _type_and_target(field: Field, target: str | None) -> str:
+    name = _type_name(field)
+
+    if target is None:
+        return name
+
+    # A key is an integer unless it says otherwise.
+    return target if name == "integer" else f"{name}, {target}"
 
 
 def _type_name(field: Field) -> str:
