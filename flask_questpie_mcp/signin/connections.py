@@ -18,6 +18,7 @@ from ..server.state import State
 from ..tables.definitions import as_datetime, connections, digest, now
 from .tokens import PENDING
 from .transactions import begin
+from .urls import resource_of
 
 #: How many connections one user can make in a browser.
 MAX_CONNECTIONS = 200
@@ -43,7 +44,9 @@ class Connection:
 
 def list_connections(state: State, principal_id: str | None) -> list[Connection]:
     """Return the connections of one user, or of all, newest first."""
-    statement = connections.select().where(_is_active())
+    # Another app may share the database, with other users under the same ids.
+    here = connections.c.resource_key == digest(resource_of(state.settings))
+    statement = connections.select().where(here, _is_active())
 
     if principal_id is not None:
         statement = statement.where(_belongs_to(principal_id))

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from flask_questpie_mcp import Principal
 from flask_questpie_mcp.store.rates import Rate
+from tests.cli.running import invoke
 
 from .flows import VERIFIER, Browser, Client, error_of
 from .site import DELETE, READ, WRITE, create_site
@@ -62,6 +63,8 @@ def test_grants_belong_to_their_client(app, client, ann, rows):
     before = rows()
     assert error_of(other.exchange(code)) == (400, "invalid_grant")
     assert error_of(other.refresh(tokens)) == (400, "invalid_grant")
+    assert len(invoke(client.app, "token", "list", "--json").json) == 1
+    assert invoke(other.app, "token", "list", "--json").json == []
     assert other.send("revoke", token=tokens["access_token"]).status_code == 400
     assert rows() == before
 
@@ -224,7 +227,7 @@ def test_only_the_public_host_serves(app, client, ann, caplog):
 
 
 def test_token_is_bound_to_the_resource(tmp_path, dispose_engines):
-    """Another app on the same host and database refuses it."""
+    """Another app on the same host and database refuses it, and doesn't list it."""
     database = f"sqlite:///{tmp_path}/shared.sqlite"
     client = Client(create_site(database))
     client.register()
@@ -233,6 +236,8 @@ def test_token_is_bound_to_the_resource(tmp_path, dispose_engines):
     other.id = client.id
     assert other.whoami(tokens) is None
     assert error_of(other.refresh(tokens)) == (400, "invalid_grant")
+    assert len(invoke(client.app, "token", "list", "--json").json) == 1
+    assert invoke(other.app, "token", "list", "--json").json == []
 
 
 def test_check_is_one_read(app, client, ann, advance):
