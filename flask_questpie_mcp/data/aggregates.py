@@ -36,10 +36,10 @@ from .filter_parser import Step
 from .input_errors import invalid
 from .kinds import INTEGER, TEXT_OR_DIGITS, Kind
 from .ordering import read_directions, term_of
-from .paths import Paths
+from .paths import Paths, read_names
 from .read_budget import ReadBudget
 from .reads import read_limit
-from .records import Record, Shape, read_names
+from .records import Record, Shape
 from .search import read_search
 from .visibility import View
 

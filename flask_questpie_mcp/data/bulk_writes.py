@@ -14,7 +14,8 @@ from .db.locks import atomic, locked
 from .input_errors import invalid
 from .kinds import INTEGER
 from .payloads import read_data
-from .records import Record, Shape, equal_to
+from .records import Record, Shape
+from .row_keys import equal_to
 from .visibility import View
 from .write_guard import row_count_guard
 from .writes import remove, rule_admits, select_for_write, stale, store_changes

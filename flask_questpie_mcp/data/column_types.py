@@ -17,6 +17,7 @@ from ..compat import type_variant
 from ..schema.values import MAX_SAFE_INTEGER, decode_text
 from . import value_checks
 from .custom_types import decorator_kind, described_kind, kind_for_class, stated_class
+from .db.drivers import MYSQL
 from .db.timestamps import UTCTimestamp
 from .kinds import (
     BY_CLASS,
@@ -35,7 +36,6 @@ from .kinds import (
 )
 from .sqlalchemy_utils_types import library_kind, library_name
 
-_MYSQL = ("mysql", "mariadb")
 _NO_DIALECT = DefaultDialect()
 
 
@@ -122,7 +122,7 @@ def _builtin_kind(sql_type: Any, hint: Any, dialect: sa.Dialect) -> Kind | None:
         kind = kind_of(sql_type.data_type, hint, dialect)
         return kind and replace(kind, sql_type=sql_type.data_type)
 
-    if name == "TIMESTAMP" and dialect.name in _MYSQL:
+    if name == "TIMESTAMP" and dialect.name in MYSQL:
         kind = BY_CLASS[dt.datetime]
         return replace(kind, fit=value_checks.naive_utc, sql_type=UTCTimestamp())
 
@@ -148,7 +148,7 @@ def _scalar_kind(sql_type: Any, dialect: sa.Dialect) -> Kind | None:
 
     if held is int:
         low, high = value_checks.integer_range(sql_type)
-        return _integer(low, high if dialect.name in _MYSQL else min(high, 2**63 - 1))
+        return _integer(low, high if dialect.name in MYSQL else min(high, 2**63 - 1))
 
     if held in (Decimal, float) and not isinstance(sql_type, sa.Float):
         size = getattr(sql_type, "precision", None), getattr(sql_type, "scale", None)
@@ -160,7 +160,7 @@ def _scalar_kind(sql_type: Any, dialect: sa.Dialect) -> Kind | None:
         return replace(kind, fit=value_checks.naive_utc)
 
     # SQLite and MySQL would drop the offset of a time without applying it.
-    if held is dt.time and (not zoned or dialect.name in ("sqlite", *_MYSQL)):
+    if held is dt.time and (not zoned or dialect.name in ("sqlite", *MYSQL)):
         kind = replace(kind, fit=value_checks.naive_time)
 
     # marshmallow's own field for a time may drop its offset.

@@ -15,7 +15,7 @@ from .entities import Entity, Reference
 from .fields import Field
 from .input_errors import invalid
 from .query_filters import query_filter
-from .records import equal_to
+from .row_keys import equal_to
 from .row_rules import verdict
 from .visibility import View
 

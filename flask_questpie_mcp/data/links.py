@@ -12,13 +12,14 @@ from sqlalchemy.orm.collections import collection_adapter
 
 from ..errors import ToolError
 from ..schema.arguments import decode_text
-from .db.comparisons import MYSQL
+from .db.drivers import MYSQL
 from .db.locks import atomic
 from .entities import Entity, Relation, hides
 from .input_errors import invalid, unknown
 from .instances import Values, rejected
 from .query_filters import query_filter
-from .records import Record, equal_to, not_found, read_id
+from .records import Record
+from .row_keys import equal_to, not_found, read_id
 from .row_rules import Verdict, link_verdict, verdict
 from .visibility import View
 from .write_guard import row_count_guard

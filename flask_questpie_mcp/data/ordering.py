@@ -14,7 +14,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from .column_types import kind_of
-from .db.comparisons import MYSQL, Condition
+from .db.comparisons import Condition
+from .db.drivers import MYSQL
 from .entities import Entity, Relation
 from .fields import Field
 from .input_errors import invalid

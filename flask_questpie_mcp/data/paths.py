@@ -14,6 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from ..errors import ToolError, suggest
+from ..schema.values import decode_text
 from .db.comparisons import Condition
 from .db.value_sizes import allow_null
 from .entities import Relation
@@ -21,7 +22,6 @@ from .fields import Field
 from .hops import Alias, has_unique_key
 from .input_errors import invalid, unknown
 from .ordering import relation_order, term_of, total_order
-from .records import read_names
 from .visibility import View
 
 MAX_PATH_RELATIONS = 4
@@ -232,3 +232,19 @@ def _first_row_join(
         same.append(_visible_join(near, relation, target, alias))
 
     return sa.and_(*same)
+
+
+def read_names(given: Any, path: str) -> tuple[str, ...]:
+    """Read a list of names. Models also send one name, or several with commas."""
+    if given is None:
+        return ()
+
+    if isinstance(given, str):
+        given = decode_text(given) if given.lstrip()[:1] == "[" else given.split(",")
+
+    if not isinstance(given, list | tuple) or not all(
+        isinstance(name, str) for name in given
+    ):
+        raise invalid(path, "Must be a list of names.")
+
+    return tuple(dict.fromkeys(filter(None, map(str.strip, given))))

@@ -31,16 +31,11 @@ from .filter_sql import Comparison, Criterion
 from .input_errors import invalid
 from .kinds import INTEGER
 from .ordering import Sort, Term, any_of, ranges_after, read_directions, terms_of
-from .paths import Paths
+from .paths import Paths, read_names
 from .read_budget import ReadBudget
-from .records import (
-    Record,
-    Shape,
-    not_found,
-    read_id,
-    read_names,
-)
+from .records import Record, Shape
 from .related_records import Followed, attach, owner_keys, read_with
+from .row_keys import not_found, read_id
 from .search import read_search
 from .statement_cache import Parameters, cached_plan, filtered
 from .visibility import View

@@ -10,14 +10,11 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from ..errors import ToolError
-from ..schema.arguments import decode_text
 from ..schema.values import MAX_SAFE_INTEGER
 from .app_faults import fetch_rows, unreadable
-from .db.comparisons import Condition, compare
 from .db.value_sizes import capped, may_be_large, total_size
 from .entities import Entity
 from .fields import Field
-from .input_errors import invalid
 from .kinds import show_integer
 
 Record = dict[str, Any]
@@ -116,56 +113,3 @@ def _are_safe(integers: Iterable[Any]) -> bool:
         return False
 
     return type(total) is int and total <= MAX_SAFE_INTEGER
-
-
-def read_names(given: Any, path: str) -> tuple[str, ...]:
-    """Read a list of names. Models also send one name, or several with commas."""
-    if given is None:
-        return ()
-
-    if isinstance(given, str):
-        given = decode_text(given) if given.lstrip()[:1] == "[" else given.split(",")
-
-    if not isinstance(given, list | tuple) or not all(
-        isinstance(name, str) for name in given
-    ):
-        raise invalid(path, "Must be a list of names.")
-
-    return tuple(dict.fromkeys(filter(None, map(str.strip, given))))
-
-
-def read_id(entity: Entity, given: Any, path: str = "id") -> list[Any]:
-    """Parse ``id`` into the key's values."""
-    if given is None:
-        raise invalid(path, "Missing data for required field.")
-
-    if len(entity.key) == 1:
-        return [entity.key[0].operand(given, path)]
-
-    given, names = decode_text(given), [field.name for field in entity.key]
-
-    if not isinstance(given, Mapping) or given.keys() != set(names):
-        raise invalid(path, f"Must be an object with exactly: {', '.join(names)}.")
-
-    return [
-        field.operand(given[field.name], f"{path}.{field.name}") for field in entity.key
-    ]
-
-
-def key_record(entity: Entity, values: Sequence[Any]) -> Record:
-    return {
-        field.name: field.show(value) if field.show else value
-        for field, value in zip(entity.key, values, strict=True)
-    }
-
-
-def equal_to(
-    fields: Sequence[Field], values: Sequence[Any], dialect: sa.Dialect
-) -> list[Condition]:
-    pairs = zip(fields, values, strict=True)
-    return [compare(field, "eq", value, dialect) for field, value in pairs]
-
-
-def not_found(entity: Entity) -> ToolError:
-    """Return the error for a missing row. A hidden row gets the same one."""
-    return ToolError(f"No such record in {entity.name}.", "not_found")

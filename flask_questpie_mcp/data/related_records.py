@@ -18,8 +18,9 @@ from .fields import Field
 from .hops import as_text, has_unique_key
 from .input_errors import invalid, unknown
 from .ordering import relation_order, stored, terms_of
+from .paths import read_names
 from .read_budget import ReadBudget
-from .records import Record, Shape, read_names
+from .records import Record, Shape
 from .statement_cache import cached_plan, filtered
 from .visibility import View
 

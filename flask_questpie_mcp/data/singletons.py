@@ -14,8 +14,9 @@ from .paths import Paths
 from .payloads import read_assigned, read_data
 from .query_filters import query_filter
 from .reads import first_record
-from .records import Record, not_found
+from .records import Record
 from .related_records import read_with
+from .row_keys import not_found
 from .visibility import View
 from .write_guard import row_count_guard
 from .writes import change, insert, lock_row, read_version, stale

@@ -11,6 +11,7 @@ from marshmallow import ValidationError, validate
 
 from ..errors import ConfigurationError
 from .custom_types import decorator_kind, kind_for_class
+from .db.drivers import MYSQL
 from .kinds import (
     EQUALITY,
     JSON,
@@ -71,7 +72,7 @@ def library_kind(
     if (
         stored is None
         or name == "RangeType"
-        or (name == "WeekDaysType" and dialect.name in ("mysql", "mariadb"))
+        or (name == "WeekDaysType" and dialect.name in MYSQL)
     ):
         return None
 

@@ -21,7 +21,6 @@ from ..errors import ToolError
 from .entities import Entity, Relation, hides
 from .fields import Field
 from .filter_sql import Criterion
-from .input_errors import unknown
 from .query_filters import query_filter
 from .row_rules import Decision, Verdict, decide, to_verdict
 from .sql_conditions import with_own_names
@@ -193,13 +192,6 @@ class View:
                             found[names[attribute]] = f"{entity.name}.{key.name}"
 
         return found
-
-    def field(self, name: object, path: str) -> Field:
-        """Return the readable field with this name."""
-        if not isinstance(name, str) or name not in self.readable:
-            raise unknown("field", name, self.readable, path)
-
-        return self.readable[name]
 
     def _view_of(self, entity: Entity, need: Need) -> View | None:
         if (entity, need) not in self._related:

@@ -24,7 +24,8 @@ from .foreign_key_checks import check_references, checking_defaults
 from .instances import Values, as_operands, build, columns_of, keep_nulls, put
 from .payloads import read_assigned, read_data
 from .perform import perform, perform_save
-from .records import Record, Shape, equal_to, key_record, not_found, read_id
+from .records import Record, Shape
+from .row_keys import equal_to, key_record, not_found, read_id
 from .sql_conditions import defines_names
 from .visibility import View
 from .write_guard import row_count_guard

@@ -26,7 +26,7 @@ def test_dropped_with_bounded_memory(tmp_path, redis, kind):
             with Remote([server], "bob") as client:
                 client.do("touch", uris=URIS)
 
-        def below_connection_limit():
+        def has_room():
             announce()
             sizes.append(megabytes(server.workers[0]))
 
@@ -38,11 +38,11 @@ def test_dropped_with_bounded_memory(tmp_path, redis, kind):
         deaf.listen(*URIS)
         announce()
         sizes = []
-        assert not below_connection_limit()
+        assert not has_room()
 
         # 24 MB, which is several times what the sockets' buffers hold.
         for _ in range(400):
             announce()
 
-        eventually(below_connection_limit, pause=0.5)
+        eventually(has_room, pause=0.5)
         assert max(sizes) - sizes[0] < 10

@@ -15,7 +15,7 @@ from ...errors import ToolError
 from ...schema.values import to_json
 from ..fields import Field
 from ..kinds import BY_CLASS, Kind, base_type, show_integer
-from .comparisons import MYSQL
+from .drivers import MYSQL
 from .timestamps import UTCTimestamp
 
 #: Each period's format, for PostgreSQL's ``to_char`` and MySQL's ``date_format``.

@@ -14,13 +14,13 @@ import sqlalchemy as sa
 
 from ..fields import Field
 from ..kinds import base_type
+from .drivers import MYSQL
 
 Condition = sa.ColumnElement[bool]
 #: A text pattern: literal characters, and these two wildcards.
 Pattern = Sequence[str | int]
 ANY_TEXT, ANY_CHARACTER = 0, 1
 
-MYSQL = ("mysql", "mariadb")
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "eq": operator.eq,

@@ -1,4 +1,4 @@
-"""Database drivers that block while they wait: psycopg2 on gevent, and SQLite."""
+"""Facts about database drivers: their dialect names, and when they block."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from sqlalchemy import Connection, Engine
+
+#: The dialect names of MySQL and MariaDB.
+MYSQL = ("mysql", "mariadb")
 
 BLOCKING_DRIVER = "On gevent, each psycopg2 query blocks the whole worker."
 BLOCKING_DRIVER_FIX = (

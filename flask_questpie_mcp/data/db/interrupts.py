@@ -18,6 +18,7 @@ from sqlalchemy.pool import StaticPool
 from ...concurrency import Event, Signal, is_patched, watch
 from ...errors import logger
 from ...workers import spawn
+from .drivers import MYSQL
 
 _KEY = "questpie_mcp.watch"
 
@@ -145,7 +146,7 @@ def _cancel_function(engine: Engine, driver: Any) -> Callable[[], object] | None
 
         return getattr(driver, "cancel", None)
 
-    if engine.dialect.name in ("mysql", "mariadb") and hasattr(driver, "thread_id"):
+    if engine.dialect.name in MYSQL and hasattr(driver, "thread_id"):
         thread = driver.thread_id
         return partial(_kill_query, engine, thread() if callable(thread) else thread)
 

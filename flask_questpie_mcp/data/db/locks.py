@@ -12,7 +12,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from ..visibility import View
 from .app_commits import deferring_commits
-from .comparisons import MYSQL
+from .drivers import MYSQL
 from .error_codes import lock_timeout, public_failure
 from .transaction import require_writable, sqlite_needs_begin
 

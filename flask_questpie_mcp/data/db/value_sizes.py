@@ -15,6 +15,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
 from ..kinds import base_type
+from .drivers import MYSQL
 
 MAX_VALUE_BYTES = sa.bindparam("questpie_mcp_max_value_bytes", type_=sa.BigInteger())
 #: No cursor can hold sort values of this many bytes.
@@ -22,7 +23,7 @@ MAX_CURSOR_BYTES = 2_000
 
 #: A column that the database limits to this length is not worth measuring.
 _SHORT = 255
-_DIALECTS = ("sqlite", "postgresql", "mysql", "mariadb")
+_DIALECTS = ("sqlite", "postgresql", *MYSQL)
 _BINARY = (sa.LargeBinary, sa.BINARY, sa.VARBINARY)
 _FIXED_SIZE = (
     *(sa.Boolean, sa.Integer, sa.Numeric, sa.Float, sa.Enum, sa.Uuid),

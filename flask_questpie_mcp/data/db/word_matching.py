@@ -16,7 +16,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from .comparisons import MYSQL, Condition
+from .comparisons import Condition
+from .drivers import MYSQL
 
 _ACCENT = "[\u0300-\u036f]"
 #: Letters that Unicode does not decompose. ``casefold`` takes care of the sharp s.

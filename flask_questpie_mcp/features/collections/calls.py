@@ -11,9 +11,10 @@ from ...data.fields import Field
 from ...data.input_errors import invalid, unknown
 from ...data.json_columns import JSONText
 from ...data.kinds import JSON
+from ...data.paths import read_names
 from ...data.payloads import clearable, settable
 from ...data.reads import count_records, get_record, list_records
-from ...data.records import Record, read_names
+from ...data.records import Record
 from ...data.singletons import get_global, update_global
 from ...data.visibility import View
 from ...data.writes import create_record, delete_record, update_record

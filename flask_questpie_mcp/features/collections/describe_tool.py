@@ -9,8 +9,8 @@ from ...context import Context
 from ...data.fields import Field
 from ...data.input_errors import unknown
 from ...data.links import linkable_relations
+from ...data.paths import read_names
 from ...data.payloads import clearable
-from ...data.records import read_names
 from ...release_operations import COLLECTION_OPERATIONS
 from ...settings import Settings
 from ..operation import Arguments, MemberDenied, Operation
