@@ -188,14 +188,6 @@ def _read_body(environ: Environ) -> bytes:
             INVALID_REQUEST, "Send MCP messages with POST.", status=405, headers=_ALLOW
         )
 
-    # This is also what keeps another site's form from using a visitor's cookie.
-    media_type = environ.get("CONTENT_TYPE", "").partition(";")[0]
-
-    if media_type.strip().lower() != "application/json":
-        raise RPCError(
-            INVALID_REQUEST, "The Content-Type must be application/json.", status=415
-        )
-
     length = get_content_length(environ)
 
     if length is None:
@@ -210,6 +202,15 @@ def _read_body(environ: Environ) -> bytes:
 
     if len(body) > MAX_MESSAGE_BYTES:
         raise too_large()
+
+    # This is also what keeps another site's form from using a visitor's cookie.
+    # It comes last, since Granian closes a connection whose body was left unread.
+    media_type = environ.get("CONTENT_TYPE", "").partition(";")[0]
+
+    if media_type.strip().lower() != "application/json":
+        raise RPCError(
+            INVALID_REQUEST, "The Content-Type must be application/json.", status=415
+        )
 
     return body
 
