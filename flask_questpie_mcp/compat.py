@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
@@ -341,7 +341,13 @@ def query_class(session: Session) -> Any:
 
 def has_compile_listeners(query_class: Any) -> bool:
     """Return whether queries of this class have ``before_compile`` listeners."""
-    return bool(query_class.dispatch._for_class(query_class).before_compile)
+    return bool(_compile_listeners(query_class))
+
+
+@lru_cache(maxsize=64)
+def _compile_listeners(query_class: Any) -> Any:
+    """Return a live view, which also shows listeners that are added later."""
+    return query_class.dispatch._for_class(query_class).before_compile
 
 
 def is_flush_statement(connection: Connection, options: Mapping[str, Any]) -> bool:

@@ -70,22 +70,38 @@ def filtered(
         depends on the caller.
     """
     dialect = view.dialect
-    splitter = _Splitter(dialect)
+    split = None if key is None else _split(view, criteria)
 
-    try:
-        # A listener may read the values off the statement, to cache or route by them.
-        if key is None or (criteria and view.session.dispatch.do_orm_execute):
-            raise _Uncacheable
-
-        shapes = tuple(map(splitter.shape, criteria))
-    except _Uncacheable:
+    if split is None:
         return build(*compile_criteria(criteria, dialect)), {}
+
+    shapes, parameters = split
 
     def build_from_shapes() -> sa.Select[Any]:
         return build(*compile_criteria(map(_node, shapes), dialect))
 
     statement = cached_plan(view, (dialect.name, key, shapes), build_from_shapes)
-    return statement, splitter.parameters
+    return statement, parameters
+
+
+def _split(
+    view: View, criteria: Sequence[Criterion]
+) -> tuple[tuple[_Shape, ...], Parameters] | None:
+    """Return the filters' shapes and values, if their statement may be kept."""
+    for each in criteria:
+        if isinstance(each, sa.ColumnElement):
+            return None
+
+    # A listener may read the values off the statement, to cache or route by them.
+    if criteria and view.session.dispatch.do_orm_execute:
+        return None
+
+    splitter = _Splitter(view.dialect)
+
+    try:
+        return tuple(map(splitter.shape, criteria)), splitter.parameters
+    except _Uncacheable:
+        return None
 
 
 class _Splitter:
