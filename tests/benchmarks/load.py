@@ -143,7 +143,7 @@ def run(kind, url, seconds, pause):
         "tests.benchmarks.load_app:create_app()",
         kind,
         env={"BENCHMARK_DATABASE": url},
-        options=["--keep-alive=60", "--log-level=warning"],
+        options=[] if kind == "granian" else ["--keep-alive=60", "--log-level=warning"],
     ) as server:
         callers = [Caller(name, server.port) for name in PRINCIPALS]
         warm, last = apply_load(server, callers, seconds, pause)
@@ -163,7 +163,7 @@ def run(kind, url, seconds, pause):
 def main():
     kinds, parts = ["gthread", "gevent"], ["faults", "site"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
+    parser.add_argument("--only", nargs="+", choices=[*kinds, "granian"], default=kinds)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--seconds", type=float, default=300, help="for each run")
     parser.add_argument(

@@ -113,13 +113,17 @@ def run(kind, url, seconds):
     callers = [(subscribe, user) for user in users]
     callers += [(never_read, user) for user in users[:-100]]
     callers += [(list_huge_rows, f"reader{number}") for number in range(2)]
-    stop = threading.Event()
+    stop, retires = threading.Event(), kind in OPTIONS
 
     with ExitStack() as stack:
         uri = stack.enter_context(redis_server()).uri
-        factory = f"tests.benchmarks.load_app:create_app(MCP_STORAGE_URI={uri!r})"
+        config = f"MCP_STORAGE_URI={uri!r}" + (
+            "" if retires else ", MCP_MAX_STREAMS=16"
+        )
+        factory = f"tests.benchmarks.load_app:create_app({config})"
         env = {"BENCHMARK_DATABASE": url}
-        site = serve(factory, kind, workers=WORKERS, env=env, options=OPTIONS[kind])
+        options = {"workers": WORKERS, "options": OPTIONS[kind]} if retires else {}
+        site = serve(factory, kind, env=env, **options)
         server = stack.enter_context(site)
         pool = stack.enter_context(ThreadPoolExecutor(len(callers)))
         stack.callback(stop.set)
@@ -137,7 +141,7 @@ def run(kind, url, seconds):
         f" {statistics.median(waits) * 1000:.0f} ms, slowest {max(waits) * 1000:.0f} ms"
     )
 
-    if not retired:
+    if retires and not retired:
         print("  No worker retired. Run for longer.")
 
-    return retired > 0 and not failures and max(waits) <= MAX_WAIT
+    return (retired > 0 or not retires) and not failures and max(waits) <= MAX_WAIT

@@ -31,8 +31,30 @@ def _development(app, fd):
     return make_server("127.0.0.1", 0, app, threaded=True, fd=fd).serve_forever
 
 
+def _granian(factory, fd):
+    """It can't inherit a socket, so it binds the same port again."""
+    import socket
+
+    from flask.cli import ScriptInfo
+    from granian import Granian
+
+    def load(*target):
+        app = ScriptInfo(factory, set_debug_flag=False).load_app()
+        _announce()
+        return app
+
+    with socket.socket(fileno=fd) as inherited:
+        host, port = inherited.getsockname()
+
+    server = Granian("app", host, port, interface="wsgi", blocking_threads=32)
+    server.serve(target_loader=load)
+
+
 def _main(kind, factory, fd):
     from flask.cli import ScriptInfo
+
+    if kind == "granian":
+        return _granian(factory, int(fd))
 
     app = ScriptInfo(factory, set_debug_flag=False).load_app()
     run = {"waitress": _waitress, "development": _development}[kind](app, int(fd))

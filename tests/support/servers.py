@@ -8,7 +8,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +23,9 @@ _GUNICORN = {
     "gevent-preload": ["--worker-class=gevent", "--preload"],
 }
 KINDS = [*_GUNICORN, "waitress", "development"]
+
+if find_spec("granian"):  # It is installed with the benchmarks.
+    KINDS.append("granian")
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,10 @@ def serve(factory, kind="gthread", *, workers=1, env=None, options=()):
 
         try:
             server.workers.extend(_next_worker(ready) for _ in range(workers))
+
+            if kind == "granian":
+                _wait_until_listening(port)
+
             yield server
         finally:
             # pytest shows this beside a failure.
@@ -107,6 +116,17 @@ def _next_worker(ready):
     line = ready.readline() if readable else b""
     assert line, "The server did not start. Its log is in the captured stderr."
     return int(line)
+
+
+def _wait_until_listening(port):
+    until = time.monotonic() + _PATIENCE
+
+    while time.monotonic() < until:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+
+        time.sleep(0.05)
 
 
 def _stop(process):
