@@ -10,7 +10,7 @@ from flask import Flask
 
 from .auth.rule_source import check_rule_source
 from .auth.rules import Access, umbrella
-from .data.db.sessions import Database
+from .data.db.database import Database
 from .data.registry import Registry
 from .declared import Declarations
 from .errors import ConfigurationError, suggest

@@ -8,10 +8,10 @@ from typing import Any
 
 from .auth.callers import Loaders
 from .context import Context
-from .data.declarations import Declaration
+from .data.collection_options import Declaration
 from .features.prompts import Prompt, Provider
 from .features.resources import Resource
-from .features.routes.declarations import RouteDeclaration
+from .features.routes.route_options import RouteDeclaration
 from .features.tools import Tool
 
 

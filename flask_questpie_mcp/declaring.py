@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from .context import Context, Principal
-from .data.declarations import CollectionOptions, declare
+from .data.collection_options import CollectionOptions, declare
 from .declared import Declarations
 from .errors import ConfigurationError
 from .features.completion import Completers
 from .features.custom_tools import check_handler, custom_tool, declared_access
 from .features.prompts import Provider, prompt
 from .features.resources import resource
-from .features.routes.declarations import RouteOptions, declare_route
+from .features.routes.route_options import RouteOptions, declare_route
 from .features.tools import ToolOptions, docstring
 from .policy import Rule, add_unique, check_keys
 from .server.diagnostics import Sink
@@ -71,7 +71,7 @@ class Declarer:
             )
 
             if is_task:
-                from .tasks.declarations import declare_task
+                from .tasks.task_options import declare_task
 
                 declare_task(
                     self._declarations(), tool, task, task_timeout_ms, before_task

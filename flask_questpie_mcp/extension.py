@@ -106,7 +106,7 @@ class QuestpieMCP(Declarer):
     def run_task(self, task_id: str) -> None:
         """Run a queued task. Needs an app context. Running it twice does nothing."""
         from .tasks.run import run_task
-        from .tasks.state import task_state_of
+        from .tasks.task_state import task_state_of
 
         run_task(task_state_of(self._state_of(current_app)), task_id)
 

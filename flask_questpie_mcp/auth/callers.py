@@ -20,7 +20,12 @@ from ..context import (
 from ..errors import ToolError, logger
 from ..settings import Settings
 from . import login
-from .tokens import TokenLoader, TokenVerifier, check_principal, configured_verifiers
+from .token_verifiers import (
+    TokenLoader,
+    TokenVerifier,
+    check_principal,
+    configured_verifiers,
+)
 
 
 class Unauthenticated(ToolError):

@@ -12,10 +12,10 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
 from ..context import Context
-from ..data.entities import Entity
-from ..data.query_filters import query_filter, uncopied_filter
+from ..data.access.app_query_filters import query_filter, uncopied_filter
+from ..data.access.row_rules import Verdict, verdict
+from ..data.mapping.entities import Entity
 from ..data.registry import Registry
-from ..data.row_rules import Verdict, verdict
 from ..errors import ConfigurationError
 from ..server.state import State
 from ._output import Finding, describe_error

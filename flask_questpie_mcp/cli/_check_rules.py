@@ -13,7 +13,7 @@ from functools import partial
 
 from ..auth.rules import allows, passes
 from ..context import Context
-from ..data.row_rules import link_verdict, verdict
+from ..data.access.row_rules import link_verdict, verdict
 from ..errors import ConfigurationError
 from ..server.state import State
 from ..transports.inprocess import LocalClient

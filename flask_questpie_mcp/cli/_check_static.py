@@ -8,8 +8,8 @@ from typing import Any
 
 from ..concurrency import is_patched
 from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
-from ..data.entities import Entity
-from ..data.fields import model_field
+from ..data.mapping.entities import Entity
+from ..data.mapping.fields import model_field
 from ..errors import ConfigurationError
 from ..features.collections.members import runs_members
 from ..features.collections.released import Released

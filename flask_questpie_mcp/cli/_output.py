@@ -15,7 +15,7 @@ from typing import Any, Literal
 import click
 
 from ..errors import LOGGER_NAME, ConfigurationError
-from ..transports.descriptors import claim_stdout
+from ..transports.standard_streams import claim_stdout
 
 _WIDTH = 88
 

@@ -9,8 +9,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapper
 
-from ..data.declarations import declare
-from ..data.entities import resolve
+from ..data.collection_options import declare
+from ..data.mapping.entities import resolve
 
 _MAX_SEARCH_FIELDS = 4
 #: Fields by which people usually look a record up.

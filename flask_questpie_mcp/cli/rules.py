@@ -12,9 +12,9 @@ import sqlalchemy as sa
 from sqlalchemy.exc import CompileError, SQLAlchemyError
 
 from ..context import Context
-from ..data.entities import Entity
-from ..data.query_filters import query_filter
-from ..data.row_rules import Verdict, link_verdict, verdict
+from ..data.access.app_query_filters import query_filter
+from ..data.access.row_rules import Verdict, link_verdict, verdict
+from ..data.mapping.entities import Entity
 from ..errors import suggest
 from ._check_rules import log_message
 from ._options import CallerOptions, caller_options, json_option, load_state

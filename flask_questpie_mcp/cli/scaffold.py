@@ -12,8 +12,8 @@ import sqlalchemy as sa
 from flask import Flask
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from ..data.declarations import Declaration, declare
-from ..data.entities import resolve
+from ..data.collection_options import Declaration, declare
+from ..data.mapping.entities import resolve
 from ..errors import ConfigurationError
 from ..server.state import EXTENSION_KEY
 from ._options import load_app

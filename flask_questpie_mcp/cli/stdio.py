@@ -8,7 +8,7 @@ import sys
 import click
 from flask.cli import load_dotenv
 
-from ..transports.descriptors import claim_stdin, claim_stdout
+from ..transports.standard_streams import claim_stdin, claim_stdout
 from ..transports.stdio import StdioServer
 from ._options import CallerOptions, caller_options, load_state, script_info
 from ._output import report_config_errors

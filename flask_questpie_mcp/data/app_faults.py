@@ -17,8 +17,8 @@ from sqlalchemy.orm import Session
 
 from ..errors import ConfigurationError, ToolError
 from .db.error_codes import is_bad_value, is_missing_value, is_stored_data_error
-from .entities import Entity
-from .fields import needs_value
+from .mapping.entities import Entity
+from .mapping.fields import needs_value
 
 
 class DataFault(RuntimeError):

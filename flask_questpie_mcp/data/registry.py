@@ -7,11 +7,11 @@ from functools import partial
 
 from ..context import Context
 from ..settings import Settings
-from .declarations import Declaration
-from .entities import Entity, resolve
-from .handles import Collection, Global, Handles
-from .relation_discovery import link
-from .visibility import Exposure, View
+from .access.visibility import Exposure, View
+from .collection_options import Declaration
+from .mapping.entities import Entity, resolve
+from .mapping.relation_discovery import link
+from .python_api import Collection, Global, Handles
 
 
 class Registry:

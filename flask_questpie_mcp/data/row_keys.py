@@ -10,10 +10,10 @@ import sqlalchemy as sa
 from ..errors import ToolError
 from ..schema.arguments import decode_text
 from .db.comparisons import Condition, compare
-from .entities import Entity
-from .fields import Field
 from .input_errors import invalid
-from .records import Record
+from .mapping.entities import Entity
+from .mapping.fields import Field
+from .reading.record_shapes import Record
 
 
 def read_id(entity: Entity, given: Any, path: str = "id") -> list[Any]:

@@ -15,8 +15,8 @@ from ..context import Context
 from ..policy import Scopes
 from ..release_operations import COLLECTION_OPERATIONS, shared_tool_name
 from ..settings import Settings
-from .collections.descriptions import describe_entity
 from .collections.released import Releases
+from .collections.resource_contents import describe_entity
 from .resources import Resource, resource
 from .tool_flags import ToolFlags
 from .tools import Tool

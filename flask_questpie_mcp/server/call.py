@@ -28,9 +28,9 @@ from ..protocol.revisions import (
 )
 from ..schema.values import to_json
 from .failures import public_error
+from .legacy_sessions import Session
 from .limits import StreamLimits
 from .outbox import Outbox
-from .sessions import Session
 from .signing import Signer
 from .state import FEATURES, State
 

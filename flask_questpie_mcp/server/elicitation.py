@@ -22,7 +22,7 @@ from ..protocol.rpc_errors import (
     missing_capabilities,
 )
 from ..schema.arguments import Input
-from ..schema.forms import form_schema, legacy_answer, legacy_form
+from ..schema.elicitation_forms import form_schema, legacy_answer, legacy_form
 
 _CAPABILITIES = {
     "elicitation/create": "elicitation",

@@ -18,7 +18,7 @@ from ..concurrency import Event, watch
 from ..errors import ToolError, failure
 from ..protocol.messages import encode
 from .call import Call
-from .sessions import QUESTION_SECONDS
+from .legacy_sessions import QUESTION_SECONDS
 from .streams import KEEP_ALIVE_SECONDS, hold_open
 
 

@@ -13,8 +13,8 @@ from ..protocol.replies import Reply
 from ..protocol.revisions import HANDLER_METHODS, SESSION_HEADER, negotiate
 from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
 from .call import Call
+from .legacy_sessions import Session
 from .pipeline import check_rate_limit
-from .sessions import Session
 from .subscription_methods import session_subscription
 
 #: Each capability, in the order that it is listed, with its flag for notifications.

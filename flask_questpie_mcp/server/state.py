@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING, Any
 from flask import Flask
 
 from ..auth.callers import Callers
-from ..auth.tokens import TokenVerifier
+from ..auth.token_verifiers import TokenVerifier
 from ..concurrency import Permits, PerProcess, is_patched
 from ..context import Context
 from ..data.db.commit_callbacks import after_call
+from ..data.db.database import Database
 from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
-from ..data.db.sessions import Database
 from ..declared import Declarations
 from ..errors import ConfigurationError, logger
 from ..features.operation import Operation
@@ -28,10 +28,10 @@ from ..store.rates import parse_rates
 from ..subrequest import call_in_context
 from ..tables.storage import Tables
 from .fair_semaphore import FairSemaphore
+from .legacy_sessions import Sessions
 from .limits import Concurrency
 from .listings import build_listings
 from .protocol_extensions import ProtocolExtension
-from .sessions import Sessions
 from .signing import Signer
 
 if TYPE_CHECKING:

@@ -17,8 +17,8 @@ from ..protocol.replies import Reply
 from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
 from ..store.base import Store
 from .call import Call
+from .legacy_sessions import Session
 from .pending_changes import RESOURCES, PendingChanges
-from .sessions import Session
 
 #: How long a stream may be silent before the client gets a keep-alive.
 KEEP_ALIVE_SECONDS = 5.0

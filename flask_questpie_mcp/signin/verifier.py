@@ -7,7 +7,7 @@ from functools import partial
 import sqlalchemy as sa
 
 from ..auth.callers import Unauthenticated
-from ..auth.tokens import TokenVerifier
+from ..auth.token_verifiers import TokenVerifier
 from ..context import Principal
 from ..data.db.drivers import without_lock_wait
 from ..errors import logger

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from flask import Flask, appcontext_pushed
 
 from ..concurrency import PerProcess
-from ..data.db.sessions import Database
+from ..data.db.database import Database
 from ..errors import ConfigurationError
 from .definitions import VERSION, metadata, now
 

@@ -20,7 +20,7 @@ from . import questions, rows
 from .rows import Task
 from .run import cancel_topic, run_task
 from .saved_request import bearer_token, save_request
-from .state import TaskState
+from .task_state import TaskState
 
 #: A cancelled task frees its slot, but its job stays in the pool until its turn.
 _MAX_STALE_JOBS = 100

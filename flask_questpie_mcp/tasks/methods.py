@@ -19,9 +19,9 @@ from ..server.call import Call, Handler, Outcome
 from ..server.methods import require_feature
 from ..server.pipeline import check_access, run_function, run_operation
 from . import lifecycle, polling_tools
-from .descriptions import describe
 from .rows import Task
-from .state import EXTENSION_ID, TaskState, task_support
+from .task_state import EXTENSION_ID, TaskState, task_support
+from .task_status import describe
 
 _Action = Callable[[TaskState, Call, Task], Result]
 

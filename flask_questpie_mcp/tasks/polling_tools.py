@@ -21,9 +21,9 @@ from ..policy import Scopes
 from ..server.call import Call
 from ..settings import Settings
 from . import lifecycle, questions, rows
-from .descriptions import summary, tool_result
 from .rows import Task
-from .state import TaskState, task_support
+from .task_state import TaskState, task_support
+from .task_status import summary, tool_result
 
 _WAIT_SECONDS = 5.0
 _FIRST_PAUSE, _MAX_PAUSE = 0.025, 0.5

@@ -20,8 +20,8 @@ from ..workers import spawn
 from . import lease, questions, rows
 from .rows import Task
 from .saved_request import SavedRequest
-from .state import TaskState
 from .task_call import TaskCall, TaskClient, plain_result
+from .task_state import TaskState
 
 T = TypeVar("T")
 

@@ -30,7 +30,7 @@ from . import questions, rows
 from .lease import Heartbeat
 from .rows import Task
 from .saved_request import SavedRequest
-from .state import TaskState
+from .task_state import TaskState
 
 _MAX_PROGRESS_LENGTH = 500
 

@@ -11,7 +11,7 @@ from ..context import Identity, Principal
 from ..protocol.revisions import DEFAULT_VERSION
 from ..server.call import Call, Client, Outcome
 from ..server.flask_request import run_flask_request
-from ..server.sessions import Session
+from ..server.legacy_sessions import Session
 from ..server.state import State
 from ..subrequest import call_in_context
 

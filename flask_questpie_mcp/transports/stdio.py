@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 from ..concurrency import Event, is_patched
 from ..errors import ToolError
-from ..protocol.envelope import recover_message
+from ..protocol.id_recovery import recover_message
 from ..protocol.messages import Message, parse_message, too_large
 from ..protocol.replies import Reply, error_reply
 from ..server.call import Call, Client

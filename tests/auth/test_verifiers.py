@@ -5,7 +5,7 @@ from flask import Flask
 
 from flask_questpie_mcp import Principal
 from flask_questpie_mcp.auth.callers import Callers, Loaders, Unauthenticated
-from flask_questpie_mcp.auth.tokens import TokenVerifier
+from flask_questpie_mcp.auth.token_verifiers import TokenVerifier
 from flask_questpie_mcp.settings import Settings
 
 

@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from flask_questpie_mcp.tasks.state import task_state_of
+from flask_questpie_mcp.tasks.task_state import task_state_of
 
 from .app import make_site, poll
 

@@ -13,8 +13,8 @@ import sqlalchemy as sa
 
 from ...errors import ToolError
 from ...schema.values import to_json
-from ..fields import Field
-from ..kinds import BY_CLASS, Kind, base_type, show_integer
+from ..columns.value_kinds import BY_CLASS, Kind, base_type, show_integer
+from ..mapping.fields import Field
 from .drivers import MYSQL
 from .timestamps import UTCTimestamp
 

@@ -8,7 +8,7 @@ from functools import partial
 from sqlalchemy import event
 from sqlalchemy.orm import Session, SessionTransaction, SessionTransactionOrigin
 
-from .sessions import Database
+from .database import Database
 from .transaction import active_transaction, run_callbacks
 from .write_watch import discards_commits
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..fields import Field
-from ..kinds import base_type
+from ..columns.value_kinds import base_type
+from ..mapping.fields import Field
 from .drivers import MYSQL
 
 Condition = sa.ColumnElement[bool]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
-from ..visibility import View
+from ..access.visibility import View
 from .app_commits import deferring_commits
 from .drivers import MYSQL
 from .error_codes import lock_timeout, public_failure

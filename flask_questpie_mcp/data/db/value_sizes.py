@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from ..kinds import base_type
+from ..columns.value_kinds import base_type
 from .drivers import MYSQL
 
 MAX_VALUE_BYTES = sa.bindparam("questpie_mcp_max_value_bytes", type_=sa.BigInteger())

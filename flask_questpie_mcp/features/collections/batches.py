@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...context import Context
-from ...data.bulk_writes import check_row_count
 from ...data.db.app_commits import deferring_commits
-from ...data.entities import Entity
 from ...data.input_errors import invalid
-from ...data.links import change_links
-from ...data.records import Record
+from ...data.mapping.entities import Entity
+from ...data.reading.record_shapes import Record
+from ...data.writing.bulk_writes import check_row_count
+from ...data.writing.many_to_many import change_links
 from ...errors import ToolError
 from ...schema.arguments import decode_text
 from ...settings import Settings

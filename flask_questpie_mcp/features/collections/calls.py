@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ...data.aggregates import aggregate_records
-from ...data.bulk_writes import delete_matching, update_matching
-from ...data.fields import Field
+from ...data.access.visibility import View
+from ...data.columns.value_kinds import JSON
+from ...data.global_rows import get_global, update_global
 from ...data.input_errors import invalid, unknown
-from ...data.json_columns import JSONText
-from ...data.kinds import JSON
-from ...data.paths import read_names
-from ...data.payloads import clearable, settable
-from ...data.reads import count_records, get_record, list_records
-from ...data.records import Record
-from ...data.singletons import get_global, update_global
-from ...data.visibility import View
-from ...data.writes import create_record, delete_record, update_record
+from ...data.mapping.fields import Field
+from ...data.reading.aggregates import aggregate_records
+from ...data.reading.field_paths import read_names
+from ...data.reading.reads import count_records, get_record, list_records
+from ...data.reading.record_shapes import Record
+from ...data.writing.bulk_writes import delete_matching, update_matching
+from ...data.writing.json_columns import JSONText
+from ...data.writing.write_data import clearable, settable
+from ...data.writing.writes import create_record, delete_record, update_record
 from ...release_operations import COLLECTION_OPERATIONS
 from ...schema.arguments import decode_text, normalize_field
 from ...settings import Settings

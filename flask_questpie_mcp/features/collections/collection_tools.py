@@ -14,8 +14,8 @@ from ..results import render, structured
 from ..tools import Tool
 from . import calls
 from .calls import check_names, normalize
-from .definitions import ToolView, define, describes_fields
 from .released import Released, Releases
+from .tool_definitions import ToolView, define, describes_fields
 
 #: How many variants of one tool's definition are cached.
 _MAX_DEFINITIONS = 16

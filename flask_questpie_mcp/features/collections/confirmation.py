@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ...context import Context
-from ...data.entities import Entity
+from ...data.mapping.entities import Entity
 from ...errors import ToolError
 from ...schema.json_schema import JSONSchema
 from ..operation import Arguments

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from ...context import Context
-from ...data.fields import Field
 from ...data.input_errors import unknown
-from ...data.links import linkable_relations
-from ...data.paths import read_names
-from ...data.payloads import clearable
+from ...data.mapping.fields import Field
+from ...data.reading.field_paths import read_names
+from ...data.writing.many_to_many import linkable_relations
+from ...data.writing.write_data import clearable
 from ...release_operations import COLLECTION_OPERATIONS
 from ...settings import Settings
 from ..operation import Arguments, MemberDenied, Operation
@@ -18,10 +18,10 @@ from ..results import render
 from ..tools import Tool
 from ..wire_format import without_none
 from .calls import check_names
-from .definitions import about
-from .descriptions import any_takes, describe_relations, search_fields
 from .members import CallerMembers, Members
+from .resource_contents import any_takes, describe_relations, search_fields
 from .shared_tools import READS
+from .tool_definitions import about
 
 _DEFINITION = {
     "name": "collections_describe",

@@ -13,8 +13,8 @@ from typing import Any, Protocol, cast
 
 from ...auth.rules import Access
 from ...context import Context, peer_of
+from ...data.access.visibility import View
 from ...data.input_errors import invalid, unknown
-from ...data.visibility import View
 from ...errors import ToolError
 from ...policy import Phase, Scopes, WorkloadPolicy
 from ..operation import MemberDenied

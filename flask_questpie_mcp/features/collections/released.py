@@ -8,11 +8,11 @@ from functools import partial
 
 from ...auth.rules import Access, holds, passes
 from ...context import Context, notes_of
-from ...data.entities import Entity
-from ...data.read_budget import max_read_bytes
+from ...data.access.row_rules import decide
+from ...data.access.visibility import Exposure, Need, Reach, View
+from ...data.mapping.entities import Entity
+from ...data.reading.read_budget import max_read_bytes
 from ...data.registry import Registry
-from ...data.row_rules import decide
-from ...data.visibility import Exposure, Need, Reach, View
 from ...errors import ConfigurationError, suggest
 from ...policy import Rule, Scopes, WorkloadPolicy
 from ...release import Entry

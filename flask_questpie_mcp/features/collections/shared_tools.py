@@ -15,8 +15,8 @@ from ..operation import Arguments, Operation
 from ..tools import Tool
 from .calls import normalize
 from .collection_tools import render_record
-from .definitions import ToolView, input_schema
 from .members import CallerMembers, Members
+from .tool_definitions import ToolView, input_schema
 from .write_tool import KEY_SCHEMA
 
 READS = tuple(name for name, each in COLLECTION_OPERATIONS.items() if each.read_only)

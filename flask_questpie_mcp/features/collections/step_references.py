@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...data.entities import Entity
-from ...data.fields import Field
+from ...data.access.visibility import View
+from ...data.columns.value_kinds import JSON
 from ...data.input_errors import invalid
-from ...data.kinds import JSON
-from ...data.links import linkable_relations
-from ...data.records import Record
-from ...data.visibility import View
+from ...data.mapping.entities import Entity
+from ...data.mapping.fields import Field
+from ...data.reading.record_shapes import Record
+from ...data.writing.many_to_many import linkable_relations
 from ...schema.arguments import decode_text
 from ..operation import Arguments
 

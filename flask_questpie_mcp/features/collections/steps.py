@@ -9,10 +9,10 @@ from typing import Any
 
 from werkzeug.exceptions import HTTPException
 
-from ...data.bulk_writes import read_expected_count
-from ...data.entities import Entity
 from ...data.input_errors import invalid, unknown
-from ...data.links import linkable_relations, read_ids
+from ...data.mapping.entities import Entity
+from ...data.writing.bulk_writes import read_expected_count
+from ...data.writing.many_to_many import linkable_relations, read_ids
 from ...errors import STATUS_CODES, ToolError, failure
 from ...protocol.rpc_errors import RPCError
 from ...release_operations import COLLECTION_OPERATIONS

@@ -7,16 +7,16 @@ from functools import partial
 from typing import Any
 
 from ...context import Context
-from ...data.links import linkable_relations
+from ...data.writing.many_to_many import linkable_relations
 from ...settings import Settings
 from ...tables.storage import Tables
 from ..operation import Operation
 from ..tools import Tool
 from .batches import Batches, normalize_batch
 from .collection_tools import render_record
-from .definitions import object_schema
 from .members import CallerMembers, Members
 from .steps import LINKS, WRITES
+from .tool_definitions import object_schema
 
 NAME = "collections_write"
 KEY_SCHEMA = {"anyOf": [{"type": "integer"}, {"type": "string"}, {"type": "object"}]}

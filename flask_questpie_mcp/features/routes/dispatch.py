@@ -13,7 +13,7 @@ from werkzeug.routing import RequestRedirect, Rule
 from ...auth.callers import enter_inner_request
 from ...concurrency import Deadline
 from ...context import Context
-from ...data.db.sessions import Database
+from ...data.db.database import Database
 from ...data.db.transaction import has_written, report_commits
 from ...data.db.write_watch import WriteWatch, watching
 from ...errors import ToolError, failure

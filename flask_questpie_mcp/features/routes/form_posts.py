@@ -16,12 +16,12 @@ from ...schema.wtforms import WTFormsAdapter
 from ...schema.wtforms.page import with_page
 from ...schema.wtforms.shown import ShownForm
 from ...schema.wtforms.submission import Submission
-from .declarations import RouteOptions
 from .dispatch import Dispatcher
 from .environ import FORM, PREFER_HTML, RouteRequest, url_encoded
 from .form_watch import FormWatch, watch_class
 from .rejection_warnings import warn_of_missing_form
 from .responses import RouteResponse, raise_for_status
+from .route_options import RouteOptions
 from .url_rules import View, rule_for_get
 
 

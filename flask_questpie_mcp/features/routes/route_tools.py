@@ -11,7 +11,7 @@ from flask import Flask
 
 from ...auth.rules import Access
 from ...context import Context
-from ...data.db.sessions import Database
+from ...data.db.database import Database
 from ...errors import ConfigurationError, failure, logger, suggest
 from ...policy import Scopes, add_unique
 from ...release import Entry
@@ -25,15 +25,15 @@ from ..tools import (
     tool_definition,
     workload_policy,
 )
-from .arguments import Layout, Parts
-from .declarations import RouteDeclaration
+from .argument_layout import Layout, Parts
 from .dispatch import Dispatcher, Hook, Misrouted
 from .environ import FORM, JSON, PREFER_JSON, RouteRequest, url_encoded
 from .frameworks import inferred_schemas, inferred_variables, view_description
-from .paths import addresses, bad_path, choose
 from .rejection_warnings import warn_of_bare_400
 from .responses import read_reply, render_reply
+from .route_options import RouteDeclaration
 from .smorest import declared_schemas
+from .url_paths import addresses, bad_path, choose
 from .url_rules import View, find_view
 
 

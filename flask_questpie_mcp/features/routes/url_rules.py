@@ -11,7 +11,7 @@ from flask import Flask
 from werkzeug.routing import Rule
 
 from ...errors import ConfigurationError
-from .declarations import RouteDeclaration
+from .route_options import RouteDeclaration
 
 #: Flask adds these to rules automatically, so they are used only when asked for.
 _IMPLIED_METHODS = frozenset({"HEAD", "OPTIONS"})

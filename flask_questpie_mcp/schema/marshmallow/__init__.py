@@ -15,11 +15,11 @@ from ..problems import input_error
 from .constraints import choice_labels
 from .copies import for_validation
 from .dumping import dumper
+from .error_messages import flatten_messages
 from .export import as_schema, export_schema
 from .field_coercers import field_coercer, schema_coercer
 from .flat import FlatLoader, flat_coercer, flat_loader
 from .introspection import Field, members, validators
-from .messages import flatten_messages
 
 _PARSED_FROM_TEXT = (
     *(fields.Decimal, fields.IP, fields.IPInterface),

@@ -14,7 +14,7 @@ from ...compat import form_prefix, rendered_value
 from ..coercion import Path, Problem
 from ..values import plain_text
 from .controls import choices_of, has_flag, is_editable, is_multiple, kind_of
-from .values import decimal_point
+from .form_values import decimal_point
 
 _MAX_LISTED_CHOICES = 20
 

@@ -13,8 +13,8 @@ from ...errors import suggest
 from ..coercion import Path, Problems
 from ..problems import MAX_PROBLEMS
 from .controls import Control, Group, is_multiple, label_text
+from .form_values import decimal_point, to_form_value
 from .shown import ShownField, ShownForm
-from .values import decimal_point, to_form_value
 
 #: A shorter value would be found in ordinary words and numbers.
 _MIN_REDACTED_LENGTH = 3

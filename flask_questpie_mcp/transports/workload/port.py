@@ -19,7 +19,7 @@ from ...server.call import Call
 from ...server.methods import dispatch
 from ...server.state import State
 from ...server.supervisor import drain, supervise
-from ..descriptors import claim_stdin, claim_stdout
+from ..standard_streams import claim_stdin, claim_stdout
 from ..stdio import StdioServer
 from .authorization import Workload
 from .client import WorkloadClient

@@ -6,7 +6,7 @@ from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import orm
 
-from flask_questpie_mcp.data.db.sessions import Database
+from flask_questpie_mcp.data.db.database import Database
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 

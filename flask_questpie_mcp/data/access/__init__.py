@@ -1,0 +1,1 @@
+"""Row rules, and the rows and fields that one caller can use."""

@@ -1,0 +1,214 @@
+"""The rows, fields and relations of a collection or global that one caller can use.
+
+Reads and writes take a :class:`View` and know only its fields, so a hidden field is
+indistinguishable from one that doesn't exist.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+from ...auth.rules import passes
+from ...compat import correlated_locally
+from ...context import Context
+from ...errors import ToolError
+from ..filters.filter_sql import Criterion
+from ..mapping.entities import Entity, Relation, hides
+from ..mapping.fields import Field
+from .app_query_filters import query_filter
+from .row_rules import Decision, Verdict, decide, to_verdict
+from .sql_conditions import with_own_names
+
+
+@dataclass(frozen=True, eq=False)
+class Exposure:
+    """The fields and relations that an entry point offers, before rules apply.
+
+    Tools offer what is released, and ``ctx.collections`` all that is declared.
+    """
+
+    entity: Entity
+    fields: Mapping[str, Field]
+    relations: Mapping[str, Relation]
+    page_size: int
+    #: The maximum number of values in a result, which limits related rows.
+    max_values: int
+    #: The maximum bytes that one operation may read. The app's own code has no limit.
+    max_read_bytes: int = 1 << 62
+    #: Whether its ``list`` is switched on. Paths and aggregates depend on that.
+    list_enabled: Callable[[Context], bool] = lambda ctx: True
+    #: Statements that depend on no caller and no argument value.
+    plans: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def always_readable(self) -> Mapping[str, Field] | None:
+        """The readable fields, if they are the same for every caller."""
+        if any(callable(field.read_rule) for field in self.fields.values()):
+            return None
+
+        return {name: f for name, f in self.fields.items() if f.read_rule}
+
+
+Need = Literal["get", "list"]
+
+#: Returns the exposure through which the caller may get or list an entity's records, or
+#: ``None`` if there is none.
+Reach = Callable[[Entity, Need, Context], Exposure | None]
+
+
+class View:
+    """One caller's access to an entity. Rule results are kept for one operation."""
+
+    def __init__(self, exposure: Exposure, ctx: Context, reach: Reach) -> None:
+        self.exposure = exposure
+        self.entity = exposure.entity
+        self.ctx = ctx
+        self.reach = reach
+        #: Notes to add to the tool's result.
+        self.notes: list[str] = []
+        self._decisions: dict[str, Decision] = {}
+        self._verdicts: dict[str, Verdict] = {}
+        #: The views of related collections, which all views of one operation share.
+        self._related: dict[tuple[Entity, Need], View | None] = {}
+        self._connected: tuple[Session, sa.Dialect] | None = None
+        readable = exposure.always_readable
+
+        if readable is None:
+            fields = exposure.fields.items()
+            readable = {name: f for name, f in fields if passes(f.read_rule, ctx)}
+
+        self.readable = readable
+
+    @property
+    def session(self) -> Session:
+        return self._connect()[0]
+
+    @property
+    def dialect(self) -> sa.Dialect:
+        return self._connect()[1]
+
+    def decision(self, action: str) -> Decision:
+        """Return the rows on which the caller may take an action."""
+        if action not in self._decisions:
+            self._decisions[action] = decide(self.entity, action, self.ctx)
+
+        return self._decisions[action]
+
+    def rows(self, action: str) -> Verdict:
+        """Like :meth:`decision`, with a filter compiled to SQL."""
+        if action not in self._verdicts:
+            decision = self.decision(action)
+            self._verdicts[action] = to_verdict(decision, self.entity, self.ctx)
+
+        return self._verdicts[action]
+
+    def assume(self, action: str, decision: Decision) -> None:
+        """Reuse the result that a rule has just returned, instead of running it."""
+        self._decisions[action] = decision
+
+    def require(self, action: str) -> None:
+        if self.decision(action) is False:
+            raise ToolError(
+                f"You may not {action} {self.entity.name}.", "access_denied"
+            )
+
+    def conditions(self, action: str) -> list[sa.ColumnElement[bool]]:
+        """Return the rule as arguments for ``where``, with the app's read filter."""
+        return self._with_app_filter(action, self.rows(action))
+
+    def read_criteria(self) -> list[Criterion]:
+        """Like ``conditions("read")``, but a rule's filter is left uncompiled."""
+        return self._with_app_filter("read", self.decision("read"))
+
+    def _with_app_filter(self, action: str, rows: Decision) -> list[Any]:
+        if rows is False:
+            return [sa.false()]
+
+        conditions = query_filter(self.entity, self.session) if action == "read" else []
+        return conditions if rows is True else [*conditions, rows]
+
+    @cached_property
+    def nested_conditions(self) -> tuple[sa.ColumnElement[bool], ...]:
+        """A related view's read conditions, for a statement on another collection."""
+        suffix = f"_hop{list(self._related.values()).index(self)}"
+        return tuple(
+            correlated_locally(with_own_names(condition, suffix))
+            for condition in self.conditions("read")
+        )
+
+    @property
+    def follows_relations(self) -> bool:
+        return bool(self._related)
+
+    def searchable(self) -> list[Field]:
+        names = self.entity.declared.search
+        return [self.readable[name] for name in names if name in self.readable]
+
+    def writable(self) -> dict[str, Field]:
+        fields = self.exposure.fields.items()
+        return {name: f for name, f in fields if passes(f.write_rule, self.ctx)}
+
+    def relations(self, need: Need = "get") -> dict[str, tuple[Relation, View]]:
+        """Return the relations that the caller may follow, and each target's view."""
+        followed = {name: self.follow(name, need) for name in self.exposure.relations}
+        return {name: found for name, found in followed.items() if found is not None}
+
+    def follow(self, name: str, need: Need = "get") -> tuple[Relation, View] | None:
+        """:param need: What the caller must be able to do with a to-one target."""
+        relation = self.exposure.relations.get(name)
+
+        # A related row reveals the values that it was joined by, on both sides.
+        if relation is None or hides(self.entity, self.readable, relation.local):
+            return None
+
+        target = self._view_of(relation.target, "list" if relation.many else need)
+
+        if target is None or hides(relation.target, target.readable, relation.remote):
+            return None
+
+        if need == "list" and not target.exposure.list_enabled(self.ctx):
+            return None
+
+        return None if target.decision("read") is False else (relation, target)
+
+    def references(self) -> dict[str, str]:
+        """Map each foreign key to ``collection.field``, where the caller sees both."""
+        names = {field.attribute: name for name, field in self.readable.items()}
+        found: dict[str, str] = {}
+
+        for reference in self.entity.references:
+            for entity, keys in reference.targets:
+                for attribute, key in zip(reference.attributes, keys, strict=True):
+                    if attribute in names and names[attribute] not in found:
+                        target = self._view_of(entity, "get")
+
+                        if target and target.readable.get(key.name) is key:
+                            found[names[attribute]] = f"{entity.name}.{key.name}"
+
+        return found
+
+    def _view_of(self, entity: Entity, need: Need) -> View | None:
+        if (entity, need) not in self._related:
+            # A caller who may list a collection may see its single records too.
+            view = self._view_of(entity, "list") if need == "get" else None
+
+            if view is None and (exposure := self.reach(entity, need, self.ctx)):
+                view = View(exposure, self.ctx, self.reach)
+                view._related = self._related
+
+            self._related[entity, need] = view
+
+        return self._related[entity, need]
+
+    def _connect(self) -> tuple[Session, sa.Dialect]:
+        if self._connected is None:
+            session = self.ctx.db_session
+            self._connected = session, session.get_bind(self.entity.mapper).dialect
+
+        return self._connected

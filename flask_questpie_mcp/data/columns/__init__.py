@@ -1,0 +1,1 @@
+"""Column types: how each one's values are parsed, shown and compared."""

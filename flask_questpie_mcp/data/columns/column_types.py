@@ -1,0 +1,255 @@
+"""Choose the kind for a SQLAlchemy type, on the database that is in use."""
+
+from __future__ import annotations
+
+import datetime as dt
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+from marshmallow import ValidationError, fields, validate
+from sqlalchemy.engine.default import DefaultDialect
+
+from ...compat import type_variant
+from ...schema.values import MAX_SAFE_INTEGER, decode_text
+from ..db.drivers import MYSQL
+from ..db.timestamps import UTCTimestamp
+from . import value_checks
+from .custom_types import decorator_kind, described_kind, kind_for_class, stated_class
+from .sqlalchemy_utils_types import library_kind, library_name
+from .value_kinds import (
+    BY_CLASS,
+    EQUALITY,
+    INTEGER,
+    JSON,
+    NULL_TESTS,
+    PASSWORD,
+    TEXT,
+    UUID_TEXT,
+    Kind,
+    NotJSON,
+    list_of,
+    python_enum,
+    text_enum,
+)
+
+_NO_DIALECT = DefaultDialect()
+
+
+def kind_of(sql_type: Any, hint: Any, dialect: sa.Dialect | None = None) -> Kind | None:
+    """Return the kind for a type, or ``None`` if it has no JSON form.
+
+    :param hint: The attribute's annotation. It says what a ``TypeDecorator`` or an
+        untyped expression holds in Python, which SQLAlchemy can't tell.
+    :param dialect: Selects the type's variant. Without one, the default type applies.
+    """
+    dialect = dialect or _NO_DIALECT
+    default = _kind(sql_type, hint, dialect)
+    variant = type_variant(sql_type, dialect)
+
+    if variant is sql_type or (kind := _kind(variant, hint, dialect)) is None:
+        return default
+
+    if default is None:
+        return replace(kind, sql_type=kind.sql_type or variant)
+
+    if kind.name == default.name:
+        # SQLite's integers all have 64 bits. 'Integer' is there for autoincrement.
+        wide = dialect.name == "sqlite" and isinstance(sql_type, sa.BigInteger)
+        return default if wide else kind
+
+    # Where the column is text by default, its UUID or address can be searched as text.
+    if default.name == TEXT.name and kind.name in ("uuid", "address"):
+        kind = replace(kind, operators=default.operators)
+
+    return replace(kind, sql_type=kind.sql_type or variant, converted=True)
+
+
+def _kind(sql_type: Any, hint: Any, dialect: sa.Dialect) -> Kind | None:
+    is_decorator = isinstance(sql_type, sa.TypeDecorator) and not isinstance(
+        sql_type, sa.Interval | sa.PickleType
+    )
+
+    if library_name(sql_type) == "PasswordType":
+        return PASSWORD
+
+    if (described := described_kind(sql_type, dialect)) is not None:
+        return described
+
+    if not is_decorator:
+        return _builtin_kind(sql_type, hint, dialect)
+
+    resolve = partial(kind_of, hint=hint, dialect=dialect)
+    stored = resolve(sql_type.load_dialect_impl(dialect))
+    stored = stored or resolve(sql_type.impl_instance)
+
+    if library_name(sql_type):
+        return library_kind(sql_type, stored, hint, dialect, resolve)
+
+    return stored and decorator_kind(sql_type, stored, hint, dialect)
+
+
+def _builtin_kind(sql_type: Any, hint: Any, dialect: sa.Dialect) -> Kind | None:
+    # Going by this name saves importing the dialects that the app doesn't use.
+    name = getattr(sql_type, "__visit_name__", "")
+
+    if isinstance(sql_type, sa.types.NullType):
+        return kind_for_class(hint) or JSON
+
+    if isinstance(sql_type, sa.JSON):
+        return BY_CLASS[hint] if hint in (dict, list) else JSON
+
+    if isinstance(sql_type, sa.Enum):
+        members = sql_type.enum_class
+        return python_enum(members) if members else text_enum(sql_type.enums)
+
+    if isinstance(sql_type, sa.ARRAY):
+        kind = kind_of(sql_type.item_type, None, dialect)
+
+        for _ in range(sql_type.dimensions or 1):
+            kind = kind and list_of(kind)
+
+        return kind
+
+    if isinstance(sql_type, sa.Uuid) and not sql_type.as_uuid:
+        return UUID_TEXT
+
+    if name == "DOMAIN":
+        # An operand need not pass the domain's constraints.
+        kind = kind_of(sql_type.data_type, hint, dialect)
+        return kind and replace(kind, sql_type=sql_type.data_type)
+
+    if name == "TIMESTAMP" and dialect.name in MYSQL:
+        kind = BY_CLASS[dt.datetime]
+        return replace(kind, fit=value_checks.naive_utc, sql_type=UTCTimestamp())
+
+    if name in _DIALECT_KINDS:
+        return _DIALECT_KINDS[name](sql_type)
+
+    return _scalar_kind(sql_type, dialect)
+
+
+def _scalar_kind(sql_type: Any, dialect: sa.Dialect) -> Kind | None:
+    held = stated_class(sql_type)
+    kind, length = BY_CLASS.get(held), getattr(sql_type, "length", None)
+
+    if kind is None:
+        return None
+
+    if held is str and length:
+        schema = {**kind.json_schema, "maxLength": length}
+        return replace(kind, json_schema=schema, check=validate.Length(max=length))
+
+    if held is bytes and length:
+        return replace(kind, check=validate.Length(max=length))
+
+    if held is int:
+        low, high = value_checks.integer_range(sql_type)
+        return _integer(low, high if dialect.name in MYSQL else min(high, 2**63 - 1))
+
+    if held in (Decimal, float) and not isinstance(sql_type, sa.Float):
+        size = getattr(sql_type, "precision", None), getattr(sql_type, "scale", None)
+        return replace(kind, check=partial(value_checks.digits, *size))
+
+    zoned = getattr(sql_type, "timezone", False)
+
+    if held is dt.datetime and not zoned:
+        return replace(kind, fit=value_checks.naive_utc)
+
+    # SQLite and MySQL would drop the offset of a time without applying it.
+    if held is dt.time and (not zoned or dialect.name in ("sqlite", *MYSQL)):
+        kind = replace(kind, fit=value_checks.naive_time)
+
+    # marshmallow's own field for a time may drop its offset.
+    return replace(kind, converted=True) if held is dt.time and zoned else kind
+
+
+def _integer(low: int, high: int) -> Kind:
+    types = ["integer", "string"] if high > MAX_SAFE_INTEGER else "integer"
+    kind = replace(
+        INTEGER, json_schema={"type": types}, check=validate.Range(low, high)
+    )
+
+    if high < 2**63:
+        return kind
+
+    return replace(kind, fit=partial(value_checks.within_64_bits, unsigned=True))
+
+
+def _address(description: str, fit: Callable[[Any], str]) -> Kind:
+    schema = {"type": "string", "description": description}
+    return Kind("address", schema, fields.String(), (NotJSON,), fit, show=str)
+
+
+def _bits(sql_type: Any) -> Kind:
+    """MySQL's ``BIT`` is a number, and PostgreSQL's a string of ones and zeros."""
+    length = sql_type.length
+
+    if not hasattr(sql_type, "varying"):
+        return _integer(0, 2 ** (length or 1) - 1)
+
+    size = f"0,{length or ''}" if sql_type.varying else length or 1
+    pattern = f"^[01]{{{size}}}$"
+    matches = validate.Regexp(
+        f"{pattern[:-1]}\\Z",
+        error="Must be ones and zeros, as many as the column holds.",
+    )
+    return Kind(
+        "bits",
+        {"type": "string", "pattern": pattern},
+        fields.String(validate=matches),
+        show=str,
+        operators=(*EQUALITY, *NULL_TESTS),
+        converted=True,
+    )
+
+
+def _set(members: Sequence[str]) -> Kind:
+    def join(value: Any) -> str:
+        given = value
+
+        if isinstance(value, str):
+            is_json = value[:1] == "["
+            given = decode_text(value) if is_json else [*filter(None, value.split(","))]
+
+        if not isinstance(given, list | set | frozenset) or any(
+            each not in members for each in given
+        ):
+            raise ValidationError(f"Must be a list of: {', '.join(members)}.")
+
+        # MySQL compares a set as text, with the members in their declared order.
+        return ",".join(member for member in members if member in given)
+
+    return replace(
+        list_of(text_enum(members)),
+        parser=fields.Raw(),
+        fit=join,
+        check=None,
+        operators=TEXT.operators,
+        sortable=True,
+        converted=True,
+    )
+
+
+_HSTORE = replace(
+    JSON,
+    name="text by key",
+    json_schema={"type": "object", "additionalProperties": {"type": "string"}},
+    parser=fields.Dict(fields.String(), fields.String(allow_none=True)),
+    converted=True,
+)
+_DIALECT_KINDS: dict[str, Callable[[Any], Kind]] = {
+    "BIT": _bits,
+    "CIDR": lambda _: _address("An IP network", value_checks.ip_network),
+    "HSTORE": lambda _: _HSTORE,
+    "INET": lambda _: _address("An IP address", value_checks.ip_interface),
+    "INET4": lambda _: _address("IPv4", partial(value_checks.ip_address, 4)),
+    "INET6": lambda _: _address("IPv6", partial(value_checks.ip_address, 6)),
+    "MACADDR": lambda _: _address("MAC", partial(value_checks.mac_address, 6)),
+    "MACADDR8": lambda _: _address("EUI-64", partial(value_checks.mac_address, 8)),
+    "SET": lambda sql_type: _set(sql_type.values),
+    "YEAR": lambda _: _integer(1901, 2155),
+}

@@ -1,0 +1,1 @@
+"""The filter grammar that ``where`` and rules share, and its SQL."""

@@ -1,0 +1,144 @@
+"""A caller's ``where``, as SQL conditions.
+
+Here a filter is true or false for a row, never unknown: a test of a null is false, so
+its negation holds. That is why ``ne``, ``notIn`` and ``NOT`` keep nulls.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from marshmallow import fields
+from sqlalchemy.exc import OperationalError
+
+from ...errors import ToolError
+from ...schema.arguments import decode_text, load_field
+from ..access.visibility import View
+from ..columns.value_kinds import TEXT
+from ..db.comparisons import Condition
+from ..input_errors import invalid
+from ..mapping.fields import Field
+from ..reading.field_paths import check_path_length, follow_path, unknown_name
+from .filter_parser import FilterParser, Step
+from .filter_sql import Node, NotTrue, compile_filter
+
+MAX_LEVELS = 3
+MAX_CLAUSES = 16
+MAX_VALUES = 100
+MAX_PATTERN = 500
+#: Each hop is a nested subquery, and SQLite before 3.46 parses about eight of those.
+MAX_NESTED_HOPS = 5
+MAX_HOPS = 32
+
+_FLAG = fields.Boolean()
+_SQLITE_TOO_DEEP = ("parser stack overflow", "Recursion limit")
+
+
+def read_where(view: View, where: Any) -> list[Condition]:
+    """Parse a ``where`` into conditions, all of which a row must meet."""
+    return [] if where is None else WhereParser(view).conditions(where, "where")
+
+
+def parse_where(view: View, where: Any) -> list[Node]:
+    """Like :func:`read_where`, without building SQL."""
+    return [] if where is None else WhereParser(view).parse(where, "where")
+
+
+@contextmanager
+def nesting_errors(view: View) -> Iterator[None]:
+    """Around a statement: the rules along a caller's path may nest it too deeply."""
+    try:
+        yield
+    except OperationalError as e:
+        if not view.follows_relations or str(e.orig) not in _SQLITE_TOO_DEEP:
+            raise
+
+        message = "The query is nested too deeply. Follow fewer relations."
+        raise ToolError(message, "invalid_input") from e
+
+
+class WhereParser(FilterParser):
+    """Sees the fields and relations that the caller can read. Takes values as JSON."""
+
+    def __init__(self, view: View, parent: WhereParser | None = None) -> None:
+        self.view = view
+        self._depth: int = parent._depth + 1 if parent else 0
+        self._hops: Iterator[int] = parent._hops if parent else itertools.count(1)
+
+    def conditions(self, given: Any, path: str) -> list[Condition]:
+        clauses = [] if given is None else self.parse(given, path)
+        return [compile_filter(clause, self.view.dialect) for clause in clauses]
+
+    def has_field(self, name: str) -> bool:
+        return name in self.view.readable
+
+    def field(self, name: str, path: str) -> Field:
+        if name not in self.view.readable:
+            raise unknown_name(self.view, name, self.view.readable, path)
+
+        return self.view.readable[name]
+
+    def follow(self, name: str, path: str, depth: int) -> Step | None:
+        if (followed := follow_path(self.view, name, path)) is None:
+            return None
+
+        relation, target = followed
+        check_path_length(depth + (not relation.many), path)
+
+        if self._depth == MAX_NESTED_HOPS:
+            raise invalid(path, f"Follow at most {MAX_NESTED_HOPS} relations in a row.")
+
+        if next(self._hops) > MAX_HOPS:
+            raise invalid(path, f"Follow relations at most {MAX_HOPS} times in all.")
+
+        parser = WhereParser(target, self)
+        return Step(relation.hop, parser, lambda: target.nested_conditions)
+
+    def negate(self, node: Node) -> Node:
+        return NotTrue(node)
+
+    def absent(self, group: Any) -> list[Node] | None:
+        return [] if group is None else None
+
+    def value(self, field: Field, given: Any, path: str) -> Any:
+        return field.operand(given, path)
+
+    def values(self, given: Any, path: str) -> list[Any]:
+        values = decode_text(given)
+
+        if not isinstance(values, list | tuple | set | frozenset):
+            raise invalid(path, "Must be a list.")
+
+        if len(values) > MAX_VALUES:
+            raise invalid(path, f"Give at most {MAX_VALUES} values.")
+
+        return list(values)
+
+    def text(self, given: Any, path: str) -> str:
+        text: str = TEXT.read(given, path)
+
+        if len(text) > MAX_PATTERN:
+            raise invalid(path, f"Give at most {MAX_PATTERN} characters.")
+
+        return text
+
+    def flag(self, given: Any, path: str) -> bool:
+        return bool(load_field(_FLAG, given, path))
+
+    def decode(self, given: Any, field: Field | None = None) -> Any:
+        if field is None or (
+            field.kind.name != TEXT.name and isinstance(given, str) and given[:1] == "{"
+        ):
+            return decode_text(given)
+
+        return given
+
+    def check_size(self, clauses: int, level: int, path: str) -> None:
+        if level > MAX_LEVELS:
+            raise invalid(path, f"Nest at most {MAX_LEVELS} levels.")
+
+        if clauses > MAX_CLAUSES:
+            raise invalid(path, f"Give at most {MAX_CLAUSES} clauses in a group.")

@@ -1,0 +1,1 @@
+"""Resolves a declaration against its model, once: fields and relations."""

@@ -1,0 +1,203 @@
+"""A collection's field, and how one is built from an attribute of the model."""
+
+from __future__ import annotations
+
+import sys
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from types import SimpleNamespace, UnionType
+from typing import Any
+
+import sqlalchemy as sa
+from marshmallow import ValidationError
+from sqlalchemy.ext.hybrid import hybrid_property
+from sqlalchemy.orm import Mapped, Mapper
+
+from ...errors import ConfigurationError, ToolError, suggest
+from ...policy import Rule
+from ...schema.arguments import load_field
+from ..collection_options import Declaration
+from ..columns.column_types import kind_of
+from ..columns.value_kinds import Kind
+
+DESCRIBE_THE_TYPE = (
+    "Describe the type with a marshmallow field as its 'mcp_field' attribute, expose a"
+    " hybrid that casts the column to text, or leave the field out."
+)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Field:
+    #: The name that callers use, and the name of the model's attribute.
+    name: str
+    attribute: str
+    #: The model's attribute as SQL, and the column behind it if there is just one.
+    expression: Any
+    column: sa.Column[Any] | None
+    kind: Kind
+    nullable: bool
+    description: str | None
+    #: Whether a new record must be given a value for it.
+    required: bool
+    #: Converts a non-null value to JSON. ``None`` if the value is JSON already.
+    show: Callable[[Any], Any] | None
+    json_schema: Mapping[str, Any]
+    operators: tuple[str, ...]
+    sortable: bool
+    #: The field of the app's schema, without its validators.
+    parser: Any = None
+    #: Whether that field leaves parsing to ``kind``, and so needn't be followed by it.
+    parsed_by_kind: bool = False
+    read_rule: Rule = True
+    write_rule: Rule = False
+
+    @cached_property
+    def sql_type(self) -> Any:
+        """Kept, since a mapped attribute takes five calls to find its own."""
+        return self.expression.type
+
+    @property
+    def masked(self) -> bool:
+        """Whether its schema may show something other than the stored value."""
+        return self.operators != self.kind.operators
+
+    def operand(self, value: Any, path: str) -> Any:
+        """Parse a value to compare with. It need not be one that could be stored."""
+        if self.parser is not None and not self.parsed_by_kind:
+            if not isinstance(value, self.kind.python_only):
+                value = load_field(self.parser, value, path)
+
+        value = self.kind.read(value, path)
+
+        if self.kind.check_operand is not None:
+            try:
+                self.kind.check_operand(value)
+            except ValidationError as e:
+                raise ToolError(f"{path}: {e.args[0]}", "invalid_input") from None
+
+        return value
+
+
+def model_field(declared: Declaration, mapper: Mapper[Any], name: str) -> Field:
+    """Return the field for one of the model's attributes."""
+    where = f"The field {name!r} of {declared}"
+    descriptor = mapper.all_orm_descriptors.get(name)
+    column = None
+
+    if name in mapper.column_attrs:
+        first = mapper.column_attrs[name].columns[0]
+        column = first if isinstance(first, sa.Column) else None
+        expression = getattr(mapper.class_, name)
+        description = getattr(first, "comment", None) or mapper.column_attrs[name].doc
+        owners = (c for c in mapper.class_.__mro__ if name in _annotations(c))
+        hint = _hint(next(owners, None), name)
+    elif isinstance(descriptor, hybrid_property):
+        expression = _hybrid_expression(mapper, name, where)
+        description = descriptor.fget.__doc__
+        hint = _hint(descriptor.fget, "return")
+    elif name in mapper.relationships:
+        raise ConfigurationError(f"{where} is a relationship. Put it in 'relations'.")
+    else:
+        raise ConfigurationError(
+            f"{where} is not a column or a hybrid of {mapper.class_.__name__}."
+            f"{suggest(name, mapper.all_orm_descriptors.keys())}"
+        )
+
+    kind = kind_of(expression.type, hint, declared.dialect)
+
+    if kind is None:
+        raise ConfigurationError(
+            f"{where} has the type {type(expression.type).__name__}, which has no JSON"
+            f" form. {DESCRIBE_THE_TYPE}"
+        )
+
+    if kind.sql_type is not None:
+        expression = sa.type_coerce(expression, kind.sql_type)
+
+    return Field(
+        name=name,
+        attribute=name,
+        expression=expression,
+        column=column,
+        kind=kind,
+        nullable=column is None or bool(column.nullable),
+        description=" ".join(description.split()) if description else None,
+        required=column is not None and needs_value(mapper, name, column),
+        show=kind.show,
+        json_schema=kind.json_schema,
+        operators=kind.operators,
+        sortable=kind.sortable,
+        read_rule=not kind.write_only,
+    )
+
+
+def is_generated(mapper: Mapper[Any], attribute: str) -> bool:
+    """Whether the database or the mapper generates this attribute's value."""
+    own = (mapper.version_id_col, mapper.polymorphic_on)
+    return any(
+        not isinstance(column, sa.Column)
+        or column.computed is not None
+        or column.identity is not None
+        or column is getattr(column.table, "autoincrement_column", None)
+        or any(column is each for each in own)
+        or (column.primary_key and _has_default(column))
+        for column in mapper.column_attrs[attribute].columns
+    )
+
+
+def needs_value(mapper: Mapper[Any], name: str, column: Any) -> bool:
+    """Whether a new row must be given a value for this column attribute."""
+    if is_generated(mapper, name) or column.nullable or _has_default(column):
+        return False
+
+    member = getattr(mapper.class_, "__dataclass_fields__", {}).get(name)
+    return member is None or member.default is member.default_factory
+
+
+def _has_default(column: sa.Column[Any]) -> bool:
+    return column.default is not None or column.server_default is not None
+
+
+def _hybrid_expression(mapper: Mapper[Any], name: str, where: str) -> Any:
+    try:
+        expression = getattr(mapper.class_, name).__clause_element__()
+    except Exception as e:
+        raise ConfigurationError(
+            f"{where} is a hybrid that does not work as SQL. Give it an expression,"
+            f" with '@{name}.expression'."
+        ) from e
+
+    # Labels are for the select list, and two hybrids may well have the same one.
+    return expression.element if isinstance(expression, sa.Label) else expression
+
+
+def _annotations(owner: Any) -> Mapping[str, Any]:
+    try:
+        return getattr(owner, "__annotations__", {})
+    except NameError:
+        return {}
+
+
+def _hint(owner: Any, name: str) -> Any:
+    """Return the ``X`` of an annotation such as ``Mapped[X | None]``, if known."""
+    if name not in _annotations(owner):
+        return None
+
+    # One at a time, as another may name something imported only for type checkers.
+    alone = SimpleNamespace(__annotations__={name: _annotations(owner)[name]})
+    namespace = vars(sys.modules.get(owner.__module__, typing))
+
+    try:
+        hint = typing.get_type_hints(alone, namespace)[name]
+    except (NameError, TypeError, AttributeError):
+        return None
+
+    while typing.get_origin(hint) in (Mapped, typing.Union, UnionType):
+        hint, *others = (a for a in typing.get_args(hint) if a is not type(None))
+
+        if others:
+            return None
+
+    return typing.get_origin(hint) or hint

@@ -1,0 +1,170 @@
+"""Find the relationships and foreign keys between collections, for the catalog."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import NoReferenceError
+from sqlalchemy.orm import MANYTOONE, Mapper, RelationshipProperty
+from sqlalchemy.sql import operators, visitors
+
+from ...auth.rule_source import check_rule_source
+from ...errors import ConfigurationError, suggest
+from ..filters.relation_hops import Hop
+from .entities import Entity, Reference, Relation, attributes_of
+
+
+def link(entities: Iterable[Entity], collections: Mapping[str, Entity]) -> None:
+    """Fill in the relations and references of each entity."""
+    by_table: dict[Any, list[Entity]] = {}
+
+    for each in collections.values():
+        columns = [c for prop in each.mapper.column_attrs for c in prop.columns]
+
+        for table in {c.table for c in columns if isinstance(c, sa.Column)}:
+            by_table.setdefault(table, []).append(each)
+
+    for entity in entities:
+        for name, target in entity.declared.relations.items():
+            entity.relations[name] = _relation(entity, name, target, collections)
+
+        for name in entity.declared.linkable:
+            _check_linkable(entity, name)
+
+        entity.references.extend(_references(entity.mapper, by_table))
+
+
+def _relation(
+    entity: Entity, name: str, target_name: str, collections: Mapping[str, Entity]
+) -> Relation:
+    where = f"The relation {name!r} of {entity.declared}"
+    relationships = entity.mapper.relationships
+
+    if name not in relationships:
+        raise ConfigurationError(
+            f"{where} is not a relationship of {entity.model.__name__}."
+            f"{suggest(name, relationships.keys())}"
+        )
+
+    if name in entity.fields:
+        raise ConfigurationError(f"{where} has the name of a field. Rename the field.")
+
+    if target_name not in collections:
+        raise ConfigurationError(
+            f"{where} maps to {target_name!r}, which is not a declared collection."
+            f"{suggest(target_name, collections)}"
+        )
+
+    relationship, target = relationships[name], collections[target_name]
+
+    if relationship.entity is not target.mapper:
+        raise ConfigurationError(
+            f"{where} holds {relationship.entity} rows, but {target_name!r} is a"
+            f" collection of {target.model.__name__}. Name a collection of the former."
+        )
+
+    joins = (relationship.primaryjoin, relationship.secondaryjoin)
+    compared = [e for join in joins if join is not None for e in visitors.iterate(join)]
+    local, remote = compared, compared
+
+    # In a join of a table to itself, only the mapper knows which side a column is on.
+    if relationship.mapper.common_parent(entity.mapper):
+        local = [*relationship.local_columns]
+        remote = [c for c in compared if c not in relationship.local_columns]
+        remote += relationship.remote_side
+
+    return Relation(
+        name=name,
+        target=target,
+        many=bool(relationship.uselist),
+        hop=Hop(entity.mapper, relationship),
+        local=frozenset(attributes_of(entity.mapper, local)),
+        remote=frozenset(attributes_of(target.mapper, remote)),
+        order=_order(relationship),
+    )
+
+
+def _check_linkable(entity: Entity, name: str) -> None:
+    where = f"The linkable {name!r} of {entity.declared}"
+
+    if name not in entity.relations:
+        raise ConfigurationError(
+            f"{where} must be in 'relations' too, which names its collection."
+            f"{suggest(name, entity.relations)}"
+        )
+
+    relationship = entity.mapper.relationships[name]
+
+    if (
+        relationship.secondary is None
+        or relationship.viewonly
+        or not relationship.uselist
+    ):
+        raise ConfigurationError(
+            f"{where} must be a many-to-many relationship that is not 'viewonly'. To"
+            " change any other, make its foreign key writable."
+        )
+
+    models = [each.class_ for each in entity.mapper.registry.mappers]
+    check_rule_source(entity.declared.linkable[name], where, models)
+
+
+def _order(relationship: RelationshipProperty[Any]) -> tuple[tuple[str, bool], ...]:
+    """Return the relationship's ``order_by``, if it is plain columns of its target."""
+    order = []
+
+    for clause in relationship.order_by or ():
+        modifier = getattr(clause, "modifier", None)
+        directed = modifier in (operators.asc_op, operators.desc_op)
+        found = attributes_of(
+            relationship.mapper, [clause.element if directed else clause]
+        )
+
+        if not found:
+            return ()
+
+        order.append((found[0], modifier is operators.desc_op))
+
+    return tuple(order)
+
+
+def _references(
+    mapper: Mapper[Any], by_table: Mapping[Any, list[Entity]]
+) -> Iterator[Reference]:
+    found = {}
+
+    for pairs in _foreign_keys(mapper):
+        attributes = tuple(attributes_of(mapper, (local for local, _ in pairs)))
+        referred = [remote for _, remote in pairs]
+
+        # The key that joins a subclass's table to its parent's names the row itself.
+        if attributes == tuple(attributes_of(mapper, referred)):
+            continue
+
+        targets = tuple(
+            (target, tuple(map(target.field_for, names)))
+            for target in by_table.get(getattr(referred[0], "table", None), ())
+            if len(names := attributes_of(target.mapper, referred)) == len(pairs)
+        )
+
+        if targets and len(attributes) == len(pairs):
+            found[attributes, referred[0].table] = Reference(attributes, targets)
+
+    yield from found.values()
+
+
+def _foreign_keys(mapper: Mapper[Any]) -> Iterator[list[tuple[Any, Any]]]:
+    """Yield the tables' foreign keys, and those that only a relationship defines."""
+    for ancestor in mapper.iterate_to_root():
+        if isinstance(table := ancestor.local_table, sa.Table):
+            for constraint in table.foreign_key_constraints:
+                # No collection can be on a table that the app doesn't know.
+                with suppress(NoReferenceError):
+                    yield [(key.parent, key.column) for key in constraint.elements]
+
+    for relationship in mapper.relationships:
+        if relationship.direction is MANYTOONE:
+            yield list(relationship.local_remote_pairs or ())

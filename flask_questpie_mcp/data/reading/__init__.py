@@ -1,0 +1,1 @@
+"""``list``, ``count``, ``get`` and ``aggregate``."""

@@ -1,0 +1,308 @@
+"""``list``, ``count`` and ``get``.
+
+Columns are selected through the session, so that the app's own filters apply, and no
+instance is loaded, so that nothing comes from the identity map unchecked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.exc import DBAPIError
+
+from ..access.visibility import View
+from ..app_faults import unreadable
+from ..columns.value_kinds import INTEGER
+from ..db.comparisons import Condition
+from ..db.error_codes import is_stored_data_error
+from ..db.value_sizes import (
+    MAX_CURSOR_BYTES,
+    MAX_VALUE_BYTES,
+    capped_for_cursor,
+    may_be_large,
+    total_size,
+)
+from ..filters.caller_filters import nesting_errors, parse_where
+from ..filters.filter_sql import Comparison, Criterion
+from ..filters.word_search import read_search
+from ..input_errors import invalid
+from ..mapping.fields import Field
+from ..row_keys import not_found, read_id
+from .cursors import Cursor, fingerprint, read_cursor, write_cursor
+from .field_paths import Paths, read_names
+from .ordering import Sort, Term, any_of, ranges_after, read_directions, terms_of
+from .read_budget import ReadBudget
+from .record_shapes import Record, Shape
+from .related_records import Followed, attach, owner_keys, read_with
+from .statement_cache import Parameters, cached_plan, filtered
+
+DEFAULT_PAGE_SIZE = 20
+MAX_OFFSET = 10_000
+
+_LIMIT = sa.bindparam("questpie_mcp_limit", type_=sa.Integer())
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """A statement without its conditions, and how to read its rows."""
+
+    shape: Shape
+    terms: tuple[Term, ...]
+    statement: sa.Select[Any]
+    #: Where in a row its sort values are, their size if they are capped, and its key.
+    position: Sequence[int]
+    position_size: int | None
+    owner_key: Sequence[int]
+    #: Whether the statement joins other rows, under the caller's own conditions.
+    has_joins: bool = False
+
+
+def list_records(
+    view: View,
+    where: Any = None,
+    sort: Any = None,
+    columns: Any = None,
+    with_: Any = None,
+    limit: Any = None,
+    offset: Any = None,
+    cursor: Any = None,
+    search: Any = None,
+) -> Record:
+    view.require("read")
+    criteria = [*view.read_criteria(), *parse_where(view, where)]
+    criteria += read_search(view, search)
+    paths = Paths(view)
+    order = tuple(read_directions(read_names(sort, "sort"), paths.field).items())
+    followed = read_with(view, with_)
+    plan = _plan(view, paths.columns(columns), order, bool(followed), paths)
+    size = read_limit(view, limit)
+    start = Cursor(skip=_read_offset(offset))
+    # A position ends in the key, so it is only for callers who may read that.
+    keyed = all(view.readable.get(field.name) is field for field in view.entity.key)
+    listing = fingerprint(
+        view.entity.name, plan.terms, [where or None, search] if search else where
+    )
+
+    if cursor is not None and cursor != "":
+        if start.skip:
+            raise invalid("offset", "Give 'offset' or 'cursor', not both.")
+
+        start = read_cursor(cursor, plan.terms, listing, keyed)
+
+    budget = ReadBudget(view)
+    rows = _fetch_within(budget, view, plan, criteria, start, size, look_ahead=True)
+    following = None
+
+    if len(rows) > size:
+        del rows[size:]
+
+        if keyed and (position := _position(plan, rows[-1])) is not None:
+            following = write_cursor(Cursor(position), plan.terms, listing)
+
+        following = following or write_cursor(
+            Cursor(start.position, start.skip + size), plan.terms, listing
+        )
+
+    records = _records(budget, view, plan, followed, rows)
+    return {"docs": records, "nextCursor": following}
+
+
+def count_records(view: View, where: Any = None, search: Any = None) -> Record:
+    view.require("read")
+    criteria = [*view.read_criteria(), *parse_where(view, where)]
+    criteria += read_search(view, search)
+
+    def build(*conditions: Condition) -> sa.Select[Any]:
+        count = sa.select(sa.func.count()).select_from(view.entity.model)
+        return count.where(*conditions)
+
+    statement, parameters = filtered(view, "count", criteria, build)
+
+    try:
+        with nesting_errors(view):
+            return {"count": view.session.scalar(statement, parameters)}
+    except DBAPIError as e:
+        if not is_stored_data_error(e):
+            raise
+
+        computed = [name for name, f in view.entity.fields.items() if f.column is None]
+        raise unreadable(view.entity, computed or view.entity.fields) from e
+
+
+def get_record(
+    view: View, id: Any = None, columns: Any = None, with_: Any = None
+) -> Record:
+    view.require("read")
+    pairs = zip(view.entity.key, read_id(view.entity, id), strict=True)
+    key = [Comparison(field, "eq", value) for field, value in pairs]
+    paths = Paths(view)
+    record = first_record(
+        view, key, paths.columns(columns), read_with(view, with_), paths
+    )
+
+    if record is None:
+        raise not_found(view.entity)
+
+    return record
+
+
+def first_record(
+    view: View,
+    criteria: Sequence[Criterion],
+    fields: tuple[Field, ...],
+    followed: Followed,
+    paths: Paths | None = None,
+) -> Record | None:
+    """Return the first readable record that meets the criteria."""
+    plan = _plan(view, fields, (), bool(followed), paths)
+    criteria, budget = [*criteria, *view.read_criteria()], ReadBudget(view)
+    rows = _fetch_within(budget, view, plan, criteria, Cursor(), 1)
+    return next(iter(_records(budget, view, plan, followed, rows)), None)
+
+
+def _plan(
+    view: View,
+    fields: tuple[Field, ...],
+    sort: Sort,
+    related: bool,
+    paths: Paths | None,
+) -> _Plan:
+    # A join holds the caller's conditions, so it can't be kept.
+    if paths is not None and paths.joins:
+        plan = _build_plan(view, fields, sort, related)
+        return replace(plan, statement=paths.join_to(plan.statement), has_joins=True)
+
+    key = view.dialect.name, fields, sort, related
+    return cached_plan(view, key, lambda: _build_plan(view, fields, sort, related))
+
+
+def _build_plan(
+    view: View, fields: tuple[Field, ...], sort: Sort, related: bool
+) -> _Plan:
+    dialect, terms = view.dialect, terms_of(view.entity, sort, view.dialect)
+    position, large = [], []
+
+    # A sort value that is not in the result doesn't count against the budget.
+    for term in terms:
+        is_shown = any(term.selected is field.expression for field in fields)
+
+        if is_shown or not may_be_large(term.field.expression, dialect):
+            position.append(term.selected)
+        else:
+            position.append(capped_for_cursor(term.selected))
+            large.append(term.selected)
+
+    key = owner_keys(view) if related else []
+    size = [total_size(large)] if large else []
+    shape = Shape(view.entity, fields, [*position, *key, *size], dialect)
+    return _Plan(
+        shape,
+        terms,
+        shape.statement.order_by(*(term.clause for term in terms)).limit(_LIMIT),
+        position=shape.extra[: len(terms)],
+        position_size=shape.extra[-1] if large else None,
+        owner_key=shape.extra[len(terms) : len(terms) + len(key)],
+    )
+
+
+def _position(plan: _Plan, row: sa.Row[Any]) -> list[Any] | None:
+    if plan.position_size is not None and row[plan.position_size] > MAX_CURSOR_BYTES:
+        return None
+
+    return [row[index] for index in plan.position]
+
+
+def _fetch_within(
+    budget: ReadBudget,
+    view: View,
+    plan: _Plan,
+    criteria: list[Criterion],
+    start: Cursor,
+    count: int,
+    look_ahead: bool = False,
+) -> list[sa.Row[Any]]:
+    """Fetch up to ``count`` complete rows.
+
+    :param look_ahead: Fetch one more row, which only shows that there is a next page.
+    """
+    limit = count + look_ahead
+    key = None if plan.has_joins else plan.statement
+    statement, parameters = filtered(view, key, criteria, plan.statement.where)
+    run = partial(_fetch, view, plan, statement, parameters, start, limit)
+
+    if not view.follows_relations:
+        return budget.fetch(plan.shape, run, count, limit)
+
+    with nesting_errors(view):
+        return budget.fetch(plan.shape, run, count, limit)
+
+
+def _fetch(
+    view: View,
+    plan: _Plan,
+    statement: sa.Select[Any],
+    parameters: Parameters,
+    start: Cursor,
+    limit: int,
+    cap: int,
+) -> list[sa.Row[Any]]:
+    statements = [statement]
+
+    if start.position is not None:
+        ranges = ranges_after(plan.terms, start.position, view.dialect)
+        ranges = [any_of(ranges)] if start.skip else ranges
+        statements = [statement.where(each) for each in ranges]
+
+    rows: list[sa.Row[Any]] = []
+
+    for statement in statements:
+        if start.skip:
+            statement = statement.offset(start.skip)
+
+        values = {_LIMIT.key: limit - len(rows), MAX_VALUE_BYTES.key: cap}
+        rows += plan.shape.fetch(view.session, statement, parameters | values)
+
+        if len(rows) == limit:
+            break
+
+    return rows
+
+
+def _records(
+    budget: ReadBudget,
+    view: View,
+    plan: _Plan,
+    followed: Followed,
+    rows: Sequence[sa.Row[Any]],
+) -> list[Record]:
+    records = plan.shape.records(rows)
+
+    if followed:
+        keys = [tuple(row[index] for index in plan.owner_key) for row in rows]
+        attach(budget, view, followed, records, keys)
+
+    return records
+
+
+def read_limit(view: View, given: Any) -> int:
+    limit: int = DEFAULT_PAGE_SIZE if given is None else INTEGER.read(given, "limit")
+
+    if limit < 1:
+        raise invalid("limit", "Must be at least 1.")
+
+    return min(limit, view.exposure.page_size)
+
+
+def _read_offset(given: Any) -> int:
+    offset: int = 0 if given is None else INTEGER.read(given, "offset")
+
+    if not 0 <= offset <= MAX_OFFSET:
+        raise invalid(
+            "offset", f"Must be from 0 to {MAX_OFFSET}. Use 'cursor' to go further."
+        )
+
+    return offset

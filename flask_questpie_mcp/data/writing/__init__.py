@@ -1,0 +1,1 @@
+"""``create``, ``update``, ``delete``, ``link`` and ``unlink``."""

@@ -1,0 +1,129 @@
+"""Update or delete all the rows that match a ``where``, one row at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from ...errors import ToolError
+from ..access.visibility import View
+from ..columns.value_kinds import INTEGER
+from ..db.comparisons import Condition
+from ..db.locks import atomic, locked
+from ..filters.caller_filters import nesting_errors, read_where
+from ..input_errors import invalid
+from ..reading.record_shapes import Record, Shape
+from ..row_keys import equal_to
+from .write_data import read_data
+from .write_guard import row_count_guard
+from .writes import remove, rule_admits, select_for_write, stale, store_changes
+
+
+def update_matching(view: View, where: Any, expected_count: Any, data: Any) -> Record:
+    view.require("update")
+    conditions, count = _read_target(view, where, expected_count)
+    values = read_data(view, data)
+
+    with atomic(view), row_count_guard(view):
+        for index, key in enumerate(_lock_keys(view, conditions, count, "update")):
+            if (row := _load(view, key)) is None:
+                raise stale()
+
+            # Rows must not share a mutable value, or the salt of a hash.
+            store_changes(view, row, read_data(view, data) if index else values)
+
+    return {"count": count}
+
+
+def delete_matching(view: View, where: Any, expected_count: Any) -> Record:
+    view.require("delete")
+    conditions, count = _read_target(view, where, expected_count)
+
+    with atomic(view), row_count_guard(view):
+        for key in _lock_keys(view, conditions, count, "delete"):
+            # The deletion of an earlier row may have cascaded to this one.
+            if (row := _load(view, key)) is not None:
+                remove(view, row)
+
+    return {"count": count}
+
+
+def read_expected_count(given: Any) -> int:
+    if given is None:
+        raise invalid(
+            "expected_count", "Required with 'where'. Give how many records match."
+        )
+
+    count: int = INTEGER.read(given, "expected_count")
+
+    if count < 0:
+        raise invalid("expected_count", "Must be at least 0.")
+
+    return count
+
+
+def check_row_count(count: int, limit: int) -> None:
+    if count > limit:
+        raise ToolError(
+            f"This would write {count} records, and the limit is {limit}"
+            " (MCP_MAX_WRITE_ROWS). Split it into several calls.",
+            "input_too_large",
+        )
+
+
+def _read_target(view: View, where: Any, count: Any) -> tuple[list[Condition], int]:
+    view.require("read")
+
+    if view.entity.version is not None:
+        raise invalid(
+            "where",
+            f"Records of {view.entity.name} have versions. Give each one's 'id' and"
+            " 'expected_version'.",
+        )
+
+    if not (conditions := read_where(view, where)):
+        raise invalid("where", "Must have at least one condition.")
+
+    return [*view.conditions("read"), *conditions], read_expected_count(count)
+
+
+def _lock_keys(
+    view: View, conditions: Sequence[Condition], count: int, action: str
+) -> list[list[Condition]]:
+    """Lock the matching rows, check them all, and return a condition for each."""
+    entity = view.entity
+    columns = [field.expression for field in entity.key]
+    shape = Shape(entity, entity.key)
+    matching = shape.statement.where(*conditions)
+    # In the order of the key, so that two of these can't deadlock.
+    statement = locked(view, matching.order_by(*columns).limit(count + 1))
+
+    with nesting_errors(view):
+        rows = shape.fetch(view.session, statement)
+
+    if (found := len(rows)) != count:
+        if found > count:
+            total = sa.select(sa.func.count()).select_from(entity.model)
+            found = max(found, view.session.scalar(total.where(*conditions)) or 0)
+
+        raise ToolError(
+            f"'where' matches {found}, but 'expected_count' is {count}. Check which"
+            " records match before you retry.",
+            "conflict",
+        )
+
+    keys = [equal_to(entity.key, tuple(row), view.dialect) for row in rows]
+
+    if not all(rule_admits(view, key, action) for key in keys):
+        raise ToolError(
+            f"You may not {action} some of the records that match.", "access_denied"
+        )
+
+    return keys
+
+
+def _load(view: View, key: Sequence[Condition]) -> Any:
+    """Load one row at a time, since a row may be large."""
+    return next((row[0] for row in select_for_write(view, key)), None)

@@ -1,0 +1,147 @@
+"""``link`` and ``unlink``: change a many-to-many relation of one row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.orm import lazyload, with_parent
+from sqlalchemy.orm.attributes import set_committed_value
+from sqlalchemy.orm.collections import collection_adapter
+
+from ...errors import ToolError
+from ...schema.arguments import decode_text
+from ..access.app_query_filters import query_filter
+from ..access.row_rules import Verdict, link_verdict, verdict
+from ..access.visibility import View
+from ..db.drivers import MYSQL
+from ..db.locks import atomic
+from ..input_errors import invalid, unknown
+from ..mapping.entities import Entity, Relation, hides
+from ..reading.record_shapes import Record
+from ..row_keys import equal_to, not_found, read_id
+from .instances import Values, rejected
+from .write_guard import row_count_guard
+from .writes import change, lock_row
+
+
+def linkable_relations(view: View) -> dict[str, Relation]:
+    """Return the relations that the caller may link at least some rows through."""
+    return {
+        name: relation
+        for name in view.entity.declared.linkable
+        if (relation := view.exposure.relations.get(name)) is not None
+        and not hides(view.entity, view.readable, relation.local)
+        and verdict(relation.target, "read", view.ctx) is not False
+        and link_verdict(view.entity, name, view.ctx) is not False
+    }
+
+
+def read_ids(given: Any) -> list[Any]:
+    ids = decode_text(given)
+
+    if not isinstance(ids, list | tuple | set | frozenset):
+        raise invalid("ids", "Must be a list of keys.")
+
+    return list(ids)
+
+
+def change_links(view: View, id: Any, name: Any, ids: Any, *, add: bool) -> Record:
+    """Link or unlink rows. This is an update of the row that has the relation."""
+    view.require("update")
+    relations = linkable_relations(view)
+
+    if not isinstance(name, str) or name not in relations:
+        raise unknown("linkable relation", name, relations, "relation")
+
+    target = relations[name].target
+    key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
+    keys = [read_id(target, each, f"ids[{i}]") for i, each in enumerate(read_ids(ids))]
+
+    with atomic(view), row_count_guard(view):
+        if (row := lock_row(view, key, "update", None)) is None:
+            raise not_found(view.entity)
+
+        with view.session.no_autoflush:
+            others = _related_rows(view, name, target, keys)
+
+            try:
+                _set_members(view, row, name, others, add)
+            except (ValueError, AssertionError) as e:
+                raise rejected("ids", e) from e
+
+        return change(view, row, Values())
+
+
+def _related_rows(
+    view: View, name: str, target: Entity, keys: Sequence[Sequence[Any]]
+) -> list[Any]:
+    """Return the rows with these keys, if all are readable and may be linked."""
+    session, rows = view.session, {}
+    readable = (
+        sa.select(target.model)
+        .where(*_conditions(verdict(target, "read", view.ctx)))
+        .where(*query_filter(target, session))
+        .options(lazyload("*"))
+        .limit(1)
+    )
+    # Separate from the read rule, since both may define a CTE of the same name.
+    rule = _conditions(link_verdict(view.entity, name, view.ctx))
+    linkable = sa.select(target.key[0].expression).select_from(target.model).limit(1)
+
+    for index, key in enumerate(keys):
+        has_key = equal_to(target.key, key, view.dialect)
+
+        if (row := session.scalar(readable.where(*has_key))) is None:
+            raise ToolError(f"ids[{index}]: {not_found(target).message}", "not_found")
+
+        if rule and not session.execute(linkable.where(*has_key, *rule)).first():
+            raise ToolError(
+                f"ids[{index}]: You may not link or unlink this record.",
+                "access_denied",
+            )
+
+        rows[id(row)] = row
+
+    return list(rows.values())
+
+
+def _conditions(rows: Verdict) -> list[sa.ColumnElement[bool]]:
+    return [] if rows is True else [sa.false() if rows is False else rows]
+
+
+def _set_members(
+    view: View, row: Any, name: str, others: Sequence[Any], add: bool
+) -> None:
+    """Change the relationship as the app would, so that its ORM events run."""
+    relationship = view.entity.mapper.relationships[name]
+    far = relationship.mapper
+    statement: Any = (
+        sa.select(far)
+        .where(with_parent(row, getattr(view.entity.model, name)))
+        .order_by(*relationship.order_by or ())
+        .options(lazyload("*"))
+    )
+
+    # Otherwise MySQL reads a snapshot from before the row was locked.
+    if view.dialect.name in MYSQL:
+        statement = statement.with_for_update(read=True)
+
+    if relationship.lazy in ("dynamic", "write_only"):
+        # Such a relationship may be too large to load.
+        keys = [sa.inspect(other).identity for other in others]
+        statement = statement.where(sa.tuple_(*far.primary_key).in_(keys))
+        members = view.session.scalars(statement).all()
+        append, remove = getattr(row, name).add, getattr(row, name).remove
+    else:
+        members = view.session.scalars(statement).unique(id).all()
+        set_committed_value(row, name, members)
+        adapter = collection_adapter(getattr(row, name))
+        append, remove = adapter.append_with_event, adapter.remove_with_event
+
+    linked = set(map(id, members))
+
+    for other in others:
+        if (id(other) in linked) != add:
+            (append if add else remove)(other)

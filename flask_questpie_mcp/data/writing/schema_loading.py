@@ -1,0 +1,183 @@
+"""Load a write's ``data`` through the app's schema, with its validators and hooks."""
+
+from __future__ import annotations
+
+import copy
+import traceback
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.sql import visitors
+
+from ...compat import hook_names
+from ...errors import ConfigurationError, ToolError
+from ...schema.arguments import Input, load_field
+from ...schema.values import to_json
+from ..access.visibility import View
+from ..mapping.entities import attributes_of
+from ..mapping.fields import Field
+from .instances import Values, rejected
+
+
+def load_values(
+    view: View, data: Mapping[str, Any], fields: Mapping[str, Field], creating: bool
+) -> Values:
+    """:param fields: The fields that the caller may set, by name."""
+    given = {name: _as_json(fields[name], value) for name, value in data.items()}
+    schema = _input(view, frozenset(fields if creating else ()))
+
+    try:
+        loaded = schema.load(given)
+    except ToolError as e:
+        if e.code != "invalid_input":
+            raise
+
+        lines = (f"data.{line}" for line in e.message.split("\n"))
+        text = "\n".join(lines).replace("data.arguments:", "data:")
+        raise ToolError(text, "invalid_input") from None
+    except (ValueError, AssertionError) as e:
+        if _raised_by_model(e):
+            raise rejected("data", e) from e
+
+        raise
+
+    if not isinstance(loaded, view.entity.model):
+        return Values(loaded)
+
+    _detach(loaded)
+
+    if creating:
+        return _new_row(view, loaded, fields, given)
+
+    return _changes(view, loaded, {fields[n]: v for n, v in given.items()}, schema)
+
+
+def _as_json(field: Field, value: Any) -> Any:
+    """``ctx.collections`` takes Python's own values, and a schema only JSON."""
+    if value is None or not isinstance(value, field.kind.python_only):
+        return value
+
+    if field.parsed_by_kind or field.kind.write_only:
+        return value
+
+    return ((field.show if field.kind.opaque else field.kind.show) or to_json)(value)
+
+
+def _raised_by_model(error: BaseException) -> bool:
+    """Whether it came from a constructor or a validator, which SQLAlchemy calls."""
+    callers = ("sqlalchemy.orm.state", "sqlalchemy.orm.attributes")
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_globals.get("__name__") in callers for frame, _ in frames)
+
+
+def _detach(instance: Any) -> None:
+    state = sa.inspect(instance)
+
+    if state.session is not None and state.pending:
+        state.session.expunge(instance)
+
+
+def _new_row(
+    view: View, instance: Any, fields: Mapping[str, Field], sent: Collection[str]
+) -> Values:
+    """Use the instance that a ``post_load`` hook built as the row itself."""
+    if sa.inspect(instance).has_identity:
+        raise ConfigurationError(
+            f"The schema of {view.entity.declared} loaded an existing row for 'create'."
+            " Have its 'post_load' hook return a new instance, or the data."
+        )
+
+    held = _columns(view, instance)
+    values = Values(
+        {
+            field.attribute: held[field.attribute]
+            for name, field in fields.items()
+            if field.attribute in held
+            and (name in sent or held[field.attribute] is not None)
+        }
+    )
+    values.instance, values.processed = instance, set(values)
+    return values
+
+
+def _changes(
+    view: View, instance: Any, sent: Mapping[Field, Any], schema: Input
+) -> Values:
+    """Take an update's values from the instance that a ``post_load`` hook built.
+
+    A value that the model's code changed, as by hashing it, must not go through that
+    code again. Any other is set as usual, so that validators see the real row.
+    """
+    values, held = Values(), _columns(view, instance)
+    processed: set[str] = set()
+
+    for field, given in sent.items():
+        loaded = None if given is None else load_field(field.parser, given, field.name)
+
+        if _holds(instance, field.attribute, loaded):
+            values[field.attribute] = loaded
+        elif field.attribute in view.entity.mapper.column_attrs:
+            values[field.attribute] = getattr(instance, field.attribute)
+            processed.add(field.attribute)
+        else:
+            parts = visitors.iterate(field.expression)
+            processed.update(attributes_of(view.entity.mapper, parts))
+
+    # A setter may fill other columns too, such as a salt. Those that an instance built
+    # from no data also has are the constructor's defaults, and stay as they are.
+    if processed and (others := held.keys() - processed - values.keys()):
+        with suppress(Exception):
+            _detach(blank := schema.load({}))
+            processed |= others - _columns(view, blank).keys()
+
+    values.update({key: held[key] for key in processed if key in held})
+    values.processed = processed
+    return values
+
+
+def _holds(instance: Any, attribute: str, value: Any) -> bool:
+    try:
+        return bool(getattr(instance, attribute) == value)
+    except Exception:  # The getter of a write-only password raises.
+        return False
+
+
+def _columns(view: View, instance: Any) -> dict[str, Any]:
+    """Return the column attributes that have been set on an instance."""
+    columns = view.entity.mapper.column_attrs
+    return {key: value for key, value in vars(instance).items() if key in columns}
+
+
+def _input(view: View, whole: frozenset[str]) -> Input:
+    """Return the schema, set up so that only the ``whole`` fields can be missing."""
+    plans, entity = view.exposure.plans, view.entity
+    found: Input | None = plans.get(whole)
+
+    if found is None:
+        schema: Any = copy.copy(entity.schema)
+        # A partial field gets no default either, so its column stays as it is.
+        schema.partial = tuple(
+            name
+            for name, field in schema.fields.items()
+            if (field.data_key or name) not in whole
+        )
+        schema.many = False
+
+        if hasattr(schema, "make_instance") and hasattr(schema, "transient"):
+            _adapt_auto_schema(schema)
+
+        found = plans[whole] = Input(schema, f"The schema of {entity.declared}")
+
+    return found
+
+
+def _adapt_auto_schema(schema: Any) -> None:
+    """Keep marshmallow-sqlalchemy's ``load_instance`` from finding or making rows."""
+    schema.transient, schema.instance = True, None
+    is_stock = schema.make_instance.__module__.startswith("marshmallow_sqlalchemy.")
+
+    # Another hook may expect the instance.
+    if is_stock and hook_names(schema, "post_load") == ["make_instance"]:
+        schema.make_instance = lambda data, **kwargs: data
