@@ -68,7 +68,7 @@ def _authenticate(request: Request) -> None:
     except Exception as error:
         # The hooks still run, anonymously, because the app's 'after_request' functions
         # may rely on its 'before_request' ones.
-        call.auth_error = error
+        call.auth_error = _cause(call, error)
         identity = call.runtime.callers.anonymous()
 
     set_caller(call, identity, request)
@@ -80,7 +80,7 @@ def _authenticate_by_login(call: Call, request: Request) -> None:
         with StatementGuard(call.signal):
             identity = call.runtime.callers.from_request()
     except Exception as error:
-        call.auth_error = error
+        call.auth_error = _cause(call, error)
         return
 
     if identity.principal is None and not call.state.settings.allow_anonymous:
@@ -137,6 +137,17 @@ def error_view(error: ToolError) -> Response:
 def _sign_in_error(call: Call) -> Unauthenticated:
     scopes = call.runtime.catalog.scopes() if call.state.settings.issuer else ()
     return Unauthenticated(scopes=sign_in_scopes(scopes))
+
+
+def _cause(call: Call, error: Exception) -> Exception:
+    """A loader whose query was interrupted has timed out, not crashed."""
+    if isinstance(error, SQLAlchemyError):
+        try:
+            call.signal.check()
+        except ToolError as stopped:
+            return stopped
+
+    return error
 
 
 def _is_crash(error: Exception) -> bool:
