@@ -13,10 +13,10 @@ from flask_questpie_mcp import ConfigurationError, Grant, Principal, Workload
 from tests.cli.running import invoke
 
 from .blog import POSTS, Post, is_ann, open_blog, serve_blog
+from .columns.test_types import serve as serve_samples
+from .mapping.test_models import Person, Ticket
 from .site import ALL
-from .test_models import Person, Ticket
-from .test_races import Counter
-from .test_types import serve as serve_samples
+from .writing.test_races import Counter
 
 
 class Base(DeclarativeBase):

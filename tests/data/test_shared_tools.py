@@ -9,10 +9,10 @@ from marshmallow import Schema, fields
 from flask_questpie_mcp.schema.profile import portability_problems
 from tests.support.wire import text_of
 
+from .access.test_leaks import random_call
 from .batching import WRITE, create, delete, link, open_batches, serve_batches, update
 from .blog import USERS, User
 from .site import ALL
-from .test_leaks import random_call
 
 SHARED = {"MCP_SHARED_TOOLS": True, "MCP_BATCH_WRITES": False}
 DESCRIBE = "collections_describe"
