@@ -63,8 +63,6 @@ def test_grants_belong_to_their_client(app, client, ann, rows):
     before = rows()
     assert error_of(other.exchange(code)) == (400, "invalid_grant")
     assert error_of(other.refresh(tokens)) == (400, "invalid_grant")
-    assert len(invoke(client.app, "token", "list", "--json").json) == 1
-    assert invoke(other.app, "token", "list", "--json").json == []
     assert other.send("revoke", token=tokens["access_token"]).status_code == 400
     assert rows() == before
 

@@ -80,13 +80,15 @@ def test_link_to_composite_keys(site, options):
     wire = serve(site, **options)
     seats = [create("seats", aisle="A", number=number) for number in (1, 2, 13)]
     booking, both = {"step": 3}, [{"step": 0}, {"aisle": "A", "number": 2}]
-    links = [link(booking, ids, "seats") for ids in (both, both, [], both[:1])]
+    links = [link(booking, ids, "seats") for ids in (both, both, both[:1])]
     links[-1]["operation"] = "unlink"
     results = wire.value(WRITE, {"steps": seats + of_bookings(create(), *links)})
     assert results["results"][0] == {"id": {"aisle": "A", "number": 1}}
     assert site.sql("SELECT * FROM held") == [(1, "A", 2)]
     unlucky = link(1, [{"aisle": "A", "number": 13}], "seats")
-    assert wire.error(WRITE, {"steps": of_bookings(unlucky)})[0] == "invalid_input"
+
+    for step in (unlucky, link(1, [], "seats")):
+        assert wire.error(WRITE, {"steps": of_bookings(step)})[0] == "invalid_input"
 
 
 def test_versions(lite):
