@@ -7,7 +7,6 @@ available while callers hold on to it and workers retire.
 
 import argparse
 import json
-import os
 import sys
 import threading
 import time
@@ -28,17 +27,13 @@ PRINCIPALS = [f"user{number}" for number in range(50)]
 #: The default limits, for SQLAlchemy's default pool.
 PROCESS_PERMITS, PRINCIPAL_PERMITS = 10, 8
 WARM_UP = 0.2
+MAX_GROWTH = 0.1
 _SETTLE_SECONDS = 3
 _AT_WORK = """
     SELECT count(*) FROM pg_stat_activity
     WHERE datname = current_database() AND pid <> pg_backend_pid()
       AND backend_type = 'client backend' AND state <> 'idle'
 """
-
-
-def resident_mib(pid):
-    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def open_connections(port):
@@ -51,19 +46,19 @@ def open_connections(port):
     )
 
 
-def visit(server):
-    """What one of the app's ordinary views says."""
+def get_json(server, path):
+    """Request one of the app's ordinary views."""
     connection = HTTPConnection("127.0.0.1", server.port, timeout=60)
 
     try:
-        connection.request("GET", "/state")
+        connection.request("GET", path)
         return json.load(connection.getresponse())
     finally:
         connection.close()
 
 
 def apply_load(server, callers, seconds, pause):
-    """Give the memory in use after the warm-up, and at the end."""
+    """Return the memory figures after the warm-up, and at the end."""
     stop, memory = threading.Event(), []
 
     with ThreadPoolExecutor(len(callers)) as pool:
@@ -72,7 +67,7 @@ def apply_load(server, callers, seconds, pause):
         try:
             for share in (WARM_UP, 1 - WARM_UP):
                 wait(running, seconds * share, FIRST_EXCEPTION)
-                memory.append(resident_mib(server.workers[0]))
+                memory.append(get_json(server, "/memory"))
         finally:
             stop.set()
 
@@ -114,7 +109,7 @@ def audit(server, url, callers):
         f"  rows: {counts[True]} must be stored, {counts[False]} must not be,"
         f" {counts[None]} may be; {len(rows)} are"
     )
-    unclosed, state = open_connections(server.port), visit(server)
+    unclosed, state = open_connections(server.port), get_json(server, "/state")
     return {
         "acknowledged writes lost": len(kept - rows.keys()),
         "failed writes stored": sum(told.get(m, False) is False for m in rows),
@@ -138,7 +133,7 @@ def audit(server, url, callers):
 
 
 def run(kind, url, seconds, pause):
-    """Print one server's figures, and give whether all held."""
+    """Print one server's figures, and return whether all held."""
     with serve(
         "tests.benchmarks.load_app:create_app()",
         kind,
@@ -149,7 +144,13 @@ def run(kind, url, seconds, pause):
         warm, last = apply_load(server, callers, seconds, pause)
         outcomes = sum((caller.outcomes for caller in callers), Counter())
         print(f"{kind}: {dict(outcomes.most_common())}")
-        print(f"  memory: {warm:.1f} MiB, then {last:.1f} ({last / warm - 1:+.1%})")
+
+        for name, before in warm.items():
+            after = last[name]
+            print(f"  {name}: {before:.1f}, then {after:.1f} ({after - before:+.1f})")
+
+        growth = last["resident MiB"] / warm["resident MiB"] - 1
+        print(f"  resident memory grew by {growth:.1%}")
         # Work that outlived its deadline is still ending.
         time.sleep(_SETTLE_SECONDS)
         faults = audit(server, url, callers)
@@ -157,7 +158,7 @@ def run(kind, url, seconds, pause):
     for name, count in faults.items():
         print(f"  {name}: {count}")
 
-    return last < warm * 1.1 and not any(faults.values())
+    return growth < MAX_GROWTH and not any(faults.values())
 
 
 def main():

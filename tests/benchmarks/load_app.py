@@ -21,6 +21,8 @@ from flask_questpie_mcp import (
 from flask_questpie_mcp.server.state import EXTENSION_KEY
 from flask_questpie_mcp.signin.tokens import create_personal_token
 
+from .load_memory import measure_memory
+
 #: The deadline of the tool ``hurry``.
 HURRY_SECONDS = 0.15
 
@@ -81,7 +83,7 @@ def download(args, ctx):
 
 @mcp.tool(**private, input_schema=plan)
 def write(args, ctx):
-    """Write a note, then meet a fate."""
+    """Write a note, then end in the way that 'fate' names."""
     note = ctx.collections.notes.create({"marker": args["marker"]})
 
     match args["fate"]:
@@ -170,6 +172,8 @@ def create_app(**config):
         lent = db.engine.pool.checkedout()
         db.session.execute(select(1))
         return {"lent": lent, "surprises": surprises.count}
+
+    app.add_url_rule("/memory", view_func=measure_memory)
 
     with app.app_context():
         db.create_all()
