@@ -21,10 +21,15 @@ UNFINISHED = "unfinished"
 
 
 @contextmanager
-def record(call: Call) -> Iterator[None]:
-    """Record a success in the block's transaction, or a failure after its rollback."""
+def record(call: Call, *, dry_run: bool) -> Iterator[None]:
+    """Record a success in the block's transaction, or a failure after its rollback.
+
+    :param dry_run: Record only a failure. The real run follows, with its own record.
+    """
     record_id = call.audit_id or secrets.token_hex(16)
-    call.before_commit.append(partial(_record_success, record_id))
+
+    if not dry_run:
+        call.before_commit.append(partial(_record_success, record_id))
 
     try:
         yield

@@ -33,10 +33,10 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
     check_access(call, operation)
     acquire_caller_permit(call)
 
-    if not call.state.settings.audit or call.tool is None or operation.read_only:
+    if not call.state.settings.audit or not call.tool or call.tool.operation.read_only:
         return _execute(call, operation, given)
 
-    with audit.record(call):
+    with audit.record(call, dry_run=operation.read_only):
         return _execute(call, operation, given)
 
 

@@ -1,8 +1,9 @@
 """What tasks leave in the database and the log, and what bounds that."""
 
+import pytest
 from flask import abort, request
 
-from .app import YES
+from .app import TASKS, YES
 
 NOTE = {"text": "note"}
 AUDIT = (
@@ -95,3 +96,17 @@ def test_hook_that_needs_a_credential_is_logged(new_site, caplog):
 def test_worker_with_another_database_is_logged(new_site, caplog):
     new_site(queue=True).run("0" * 32)
     assert "different database" in caplog.text
+
+
+@pytest.mark.parametrize("capabilities", [TASKS, {}])
+def test_invalid_arguments_are_audited_as_in_an_ordinary_call(new_site, capabilities):
+    site = new_site(queue=True, MCP_AUDIT=True)
+    client = site.client(capabilities=capabilities)
+    assert client.error("add_note", {})[0] == "invalid_input"
+    assert site.sql(AUDIT) == [("ann", "cli", "add_note", "invalid_input")]
+
+
+def test_starting_a_task_is_not_audited_as_a_success(new_site):
+    site = new_site(queue=True, MCP_AUDIT=True)
+    site.client().start()
+    assert outcomes(site) == []
