@@ -88,9 +88,11 @@ def _tool(
 
 
 def _can_start_a_task(task_state: TaskState, ctx: Context) -> bool:
-    return task_support(_call_of(ctx)) == "tools" and any(
-        tool.operation.access.allows(ctx) for tool in task_state.tools.values()
-    )
+    # A sign-in page runs this rule too, before there is a call or a client.
+    if isinstance(call := peer_of(ctx), Call) and task_support(call) != "tools":
+        return False
+
+    return any(tool.operation.access.allows(ctx) for tool in task_state.tools.values())
 
 
 def _get(task_state: TaskState, call: Call, task_id: str) -> Result:

@@ -75,3 +75,14 @@ def test_expired_access_token_stops_nothing(app):
 
     app.resume.set()
     assert [status for status, _ in poll(lambda: endings(app))] == ["completed"] * 2
+
+
+def test_pages_name_the_polling_tools(app, caplog):
+    """They need no scope, so every token can use them."""
+    client, ann = Client(app), Browser(app).log_in()
+    client.register()
+
+    for url in (client.url(), "/mcp/connections"):
+        assert "mcp_task_cancel" in ann.get(url).text
+
+    assert caplog.text == ""
