@@ -48,7 +48,7 @@ def view_drafts(
     for endpoint in sorted(
         app.view_functions, key=lambda each: bool(_ACCOUNT_VIEWS.search(each))
     ):
-        if re.search(r"^mcp\.|(^|\.)static$", endpoint):
+        if re.search(r"^mcp(_pages)?\.|(^|\.)static$", endpoint):
             continue
 
         views = list(views_of(app, endpoint))

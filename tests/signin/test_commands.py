@@ -13,6 +13,7 @@ from tests.cli.running import invoke
 from tests.support.issuer import serve_in_thread
 from tests.support.official import run
 
+from .flows import CALLBACK, Client
 from .site import ORIGIN, READ, SCOPES, create_site
 
 
@@ -172,3 +173,28 @@ def test_config_needs_only_the_url(app):
     assert ran.json["mcpServers"] == {"Notes": {"type": "http", "url": f"{ORIGIN}/mcp"}}
     assert f"{ORIGIN}/mcp/connections" in ran.err
     assert invoke(app, "config", "claude-desktop", "--http").out == f"{ORIGIN}/mcp\n"
+
+
+def test_scaffold_drafts_no_tool_for_a_sign_in_page(app):
+    script = invoke(app, "scaffold").out
+    assert '"login"' in script
+    assert "mcp_pages" not in script
+
+
+@pytest.mark.parametrize("config", [{"create_tables": False}])
+def test_missing_table_is_logged_with_the_command(app, ann, caplog):
+    client = Client(app)
+    refresh = {"grant_type": "refresh_token", "client_id": "a", "refresh_token": "b"}
+
+    for send in (
+        lambda: client.post("/mcp/oauth/register", json={"redirect_uris": [CALLBACK]}),
+        lambda: client.post("/mcp/oauth/token", data=refresh),
+        lambda: client.post("/mcp/oauth/revoke", data={"client_id": "a", "token": "b"}),
+        lambda: ann.get("/mcp/oauth/authorize?client_id=a"),
+        lambda: ann.get("/mcp/connections"),
+    ):
+        caplog.clear()
+        response = send()
+        assert response.status_code == 500
+        assert "init-db" not in response.text
+        assert "flask mcp init-db" in caplog.text
