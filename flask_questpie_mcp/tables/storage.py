@@ -148,10 +148,14 @@ def _delete_expired(connection: sa.Connection, table: sa.Table) -> int:
     expired = sa.select(table.c.id).where(table.c.expires_at < now())
     ids = connection.scalars(expired.limit(_PRUNE_ROWS)).all()
 
-    if ids:
-        # Locked by key, so that MySQL locks no gap, and never waited for.
-        locking = expired.where(table.c.id.in_(ids)).with_for_update(skip_locked=True)
-        ids = connection.scalars(locking).all()
-        connection.execute(table.delete().where(table.c.id.in_(ids)))
+    if not ids:
+        return 0
 
-    return len(ids)
+    # Locked by key, so that MySQL locks no gap, and never waited for.
+    locking = expired.where(table.c.id.in_(ids)).with_for_update(skip_locked=True)
+    delete = table.delete().where(table.c.id.in_(connection.scalars(locking).all()))
+
+    if connection.dialect.name == "sqlite":  # It locks no row, so one may be renewed.
+        delete = delete.where(table.c.expires_at < now())
+
+    return connection.execute(delete).rowcount

@@ -138,3 +138,29 @@ def test_expired_rows_go(database_url, tmp_path, monkeypatch):
     call()
     assert "mcp_audit 0" in invoke(app, "prune").rows
     assert len(invoke(app, "audit", "--json").json) == 1
+
+
+def test_pruning_spares_a_row_that_was_just_renewed(tmp_path):
+    """SQLite has no row locks, so another worker can write just before the DELETE."""
+    app = make_app(tmp_path, MCP_AUDIT=True)
+    db = SQLAlchemy(app)
+    call = caller(app, QuestpieMCP(app))
+    table_names(app, db)
+    call()
+    other_worker = sa.create_engine(app.config["SQLALCHEMY_DATABASE_URI"])
+
+    def expire_at(time):
+        with other_worker.begin() as connection:
+            connection.exec_driver_sql(f"UPDATE mcp_audit SET expires_at = {time}")
+
+    def renew(connection, cursor, sql, *rest):
+        if sql.startswith("DELETE FROM mcp_audit"):
+            expire_at(2**62)
+
+    expire_at(1)
+
+    with app.app_context():
+        sa.event.listen(db.engine, "before_cursor_execute", renew)
+
+    assert "mcp_audit 0" in invoke(app, "prune").rows
+    assert len(invoke(app, "audit", "--json").json) == 1
