@@ -1,4 +1,4 @@
-"""Which library a request's time is spent in, by sampling the server under wrk.
+"""Which library a request's time is spent in, by sampling the server under load.
 
 Time in the standard library, in C or in the kernel counts for the library that called.
 """
@@ -11,7 +11,8 @@ from pathlib import Path
 from statistics import median
 
 from .jobs import JOBS, make_database
-from .speed import measure, running
+from .rates import measure
+from .speed import running
 
 NAMES = ["floor", "questpie", "django-mcpz"]
 PARTS = {
@@ -69,9 +70,7 @@ def main():
             for name in NAMES:
                 (folder / name).write_text("")
 
-            report(
-                job, measure(contenders, JOBS[job], options.rounds, 1, folder), folder
-            )
+            report(job, measure(contenders, JOBS[job], options.rounds, 20), folder)
 
 
 if __name__ == "__main__":

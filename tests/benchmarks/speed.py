@@ -1,7 +1,7 @@
 """Requests per second of server CPU, beside the peers and a bare Flask view.
 
-Each contender is one worker on one core, and wrk has another. They take turns in short
-rounds, and are compared within each round, so that a machine's drift cancels out.
+Each contender is one worker on one core, and the client has another. They are compared
+within each round, so that a machine's drift cancels out.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from tests.support.servers import ROOT
 
 from .contenders import signed_in
 from .jobs import JOBS, PAGE, POSTS, make_database
+from .rates import measure
 
 _SQL = {"BENCHMARK_RULE": "sql"}
 #: The app, the server and the environment of each contender.
@@ -36,6 +37,8 @@ CONTENDERS = {
     "fastmcp": ("fast:app", "uvicorn", {}),
     "questpie-granian": ("questpie:app", "granian", {}),
     "questpie-c-parser": ("questpie:app", "gevent, fast", {}),
+    "floor-gthread": ("floor:app", "gthread", {}),
+    "floor-in-worker-gthread": ("floor:in_worker", "gthread", {}),
     "questpie-gthread": ("questpie:app", "gthread", {}),
     "questpie-sql-gthread": ("questpie:app", "gthread", _SQL),
     "baseline-gthread": ("questpie:app", "gthread", _SQL),
@@ -59,6 +62,9 @@ COMPARISONS = [
     ("questpie-gthread", "django-mcpz-gthread", _ALL),
     ("questpie-sql-gthread", "django-mcpz-gthread", {}),
     ("questpie-inline-gthread", "django-mcpz-gthread", {}),
+    ("floor-gthread", "django-mcpz-gthread", {}),
+    ("floor-in-worker-gthread", "django-mcpz-gthread", {}),
+    ("floor", "django-mcpz", {}),
     ("questpie", "sdk", {}),
     ("questpie-c-parser", "sdk", {}),
     ("questpie-granian", "sdk", {"call": 1.25}),
@@ -66,13 +72,12 @@ COMPARISONS = [
     ("questpie-sql", "baseline", _ALL),
     ("questpie-sql-gthread", "baseline-gthread", _ALL),
 ]
-CONNECTIONS = 8
 GUNICORN = {
     "gevent": ["--worker-class=gevent", "--http-parser=python"],
     "gevent, fast": ["--worker-class=gevent", "--http-parser=fast"],
     "gthread": ["--worker-class=gthread", "--http-parser=python", "--threads=8"],
 }
-WRK_CORE, *_, SERVER_CORE = sorted(os.sched_getaffinity(0)) * 2
+CLIENT_CORE, *_, SERVER_CORE = sorted(os.sched_getaffinity(0)) * 2
 
 
 @dataclass(frozen=True)
@@ -154,57 +159,6 @@ def listens(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
-def rate(contender, job, seconds, folder):
-    """One round. A reply is checked in full, and all others must equal it."""
-    expected = contender.reply(job)
-    job.check(expected, bare=contender.name.startswith("floor"))
-    (folder / "request").write_bytes(job.body)
-    (folder / "reply").write_bytes(expected)
-    command = [
-        *("taskset", "--cpu-list", str(WRK_CORE), "wrk", "--threads", "1"),
-        *("--connections", str(CONNECTIONS), "--duration", f"{int(seconds) + 1}s"),
-        *("--timeout", "60s", "--script", Path(__file__).with_name("check.lua")),
-        *(f"-H{name}: {value}" for name, value in job.headers.items()),
-        f"http://127.0.0.1:{contender.port}/mcp",
-        *("--", folder / "request", folder / "reply"),
-    ]
-    before = contender.cpu_seconds()
-
-    # wrk takes only whole seconds, but also reports when it is interrupted.
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as wrk:
-        time.sleep(seconds)
-        wrk.send_signal(signal.SIGINT)
-        output = wrk.stdout.read()
-
-    spent = contender.cpu_seconds() - before
-    count, wrong, sample = output.partition("\nresult\t")[2].split("\t", 2)
-    assert wrong == "0", f"{contender.name}: {wrong} wrong or lost, such as {sample}"
-    wait_until_idle(contender)
-    return int(count) / spent
-
-
-def wait_until_idle(contender):
-    """wrk leaves requests behind, which must not run into the next contender's turn."""
-    before = 0
-
-    while (now := contender.cpu_seconds()) - before > 0.001:
-        before = now
-        time.sleep(0.02)
-
-
-def measure(contenders, job, rounds, seconds, folder):
-    rates = {each.name: [] for each in contenders}
-
-    for each in contenders:
-        rate(each, job, seconds, folder)
-
-    for round in range(rounds):
-        for each in contenders[:: -1 if round % 2 else 1]:
-            rates[each.name].append(rate(each, job, seconds, folder))
-
-    return rates
-
-
 def ratio(rates, name, other):
     """The median of the rounds' ratios, and that with its quartiles as text."""
     ratios = [a / b for a, b in zip(rates[name], rates[other], strict=True)]
@@ -248,14 +202,10 @@ def run_jobs(names, options, folder):
         ]
 
         for name in names:
-            job = JOBS[name]
-            yield (
-                name,
-                measure(contenders, job, options.rounds, options.seconds, folder),
-            )
+            yield name, measure(contenders, JOBS[name], options.rounds, options.turns)
 
 
-def run_page(options, folder):
+def run_page(options):
     with postgresql() as server, server.database() as url, ExitStack() as stack:
         job = replace(PAGE, token=signed_in.fill_database(url, POSTS))
         contenders = [
@@ -263,7 +213,7 @@ def run_page(options, folder):
             for name in PAGE_CONTENDERS
             if name in options.only
         ]
-        return measure(contenders, job, options.rounds, options.seconds, folder)
+        return measure(contenders, job, options.rounds, options.turns)
 
 
 def main():
@@ -271,8 +221,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=jobs, default=jobs)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--rounds", type=int, default=9, help="at least 2")
-    parser.add_argument("--seconds", type=float, default=0.38, help="for each turn")
+    parser.add_argument("--rounds", type=int, default=7, help="at least 2")
+    parser.add_argument("--turns", type=int, default=8, help="of each, in a round")
     parser.add_argument(
         "--baseline", type=Path, help="another checkout, to run with the SQL rule"
     )
@@ -281,6 +231,7 @@ def main():
     if options.rounds < 2:
         parser.error("--rounds must be at least 2")
 
+    os.sched_setaffinity(0, {CLIENT_CORE})
     held = True
 
     with tempfile.TemporaryDirectory() as folder:
@@ -289,7 +240,7 @@ def main():
                 held &= report(name, rates)
 
         if "page" in options.jobs:
-            held &= report("page", run_page(options, Path(folder)))
+            held &= report("page", run_page(options))
 
     return 0 if held else 1
 

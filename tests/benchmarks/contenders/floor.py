@@ -4,6 +4,9 @@ import msgspec
 from flask import Flask, Response, request
 from flask_sqlalchemy import SQLAlchemy
 
+from flask_questpie_mcp.concurrency import Event
+from flask_questpie_mcp.workers import switch_to
+
 from . import FILLER_TEXT, FILLERS, database_path
 from .models import as_dicts, page
 
@@ -44,3 +47,16 @@ def serve():
             value = {"tools": TOOLS}
 
     return Response(msgspec.json.encode(value), content_type="application/json")
+
+
+def in_worker(environ, start_response):
+    """The same, on a second thread: the least that any deadline can cost on gthread."""
+    done, chunks = Event(), []
+
+    def work():
+        chunks.extend(app(environ, start_response))
+        done.set()
+
+    switch_to(work)
+    done.wait(60)
+    return chunks
