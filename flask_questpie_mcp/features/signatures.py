@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
-from itertools import pairwise
-from traceback import walk_stack
-from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, get_args
 
 from marshmallow import fields
 
@@ -18,11 +15,11 @@ from ..context import Context
 from ..errors import ConfigurationError
 from ..policy import takes
 from ..schema import adapt, holds_model, is_model
-from .handler_layers import handler_layers, without_decorators
+from .handler_layers import handler_layers, has_wrapper, without_decorators
+from .type_hints import Hint, annotation_names, evaluate, may_be, union_members
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_NONE = type(None)
 #: A handler with only these types needs no pydantic, which is slow to import.
 _PLAIN_FIELDS: dict[Any, Any] = {
     str: fields.String,
@@ -56,13 +53,6 @@ class TypedHandler:
         return self.function(*leading, **given)
 
 
-@dataclass(frozen=True)
-class _Hint:
-    #: ``Any`` stands in for what is missing or can't be evaluated.
-    type: Any
-    unresolved: str | None = None
-
-
 def typed_handler(handler: Any, name: str) -> TypedHandler | None:
     """Read a handler's signature. Return ``None`` for the ``(args, ctx)`` kind."""
     if not callable(handler) or inspect.iscoroutinefunction(handler):
@@ -82,19 +72,14 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
         for each in signature.parameters.values()
         if each.name not in bound and each.kind not in _VARIADIC
     ]
-    names = _namespace(inner)
-    hints = {each.name: _evaluate(each.annotation, names) for each in parameters}
+    names = annotation_names(inner)
+    hints = {each.name: evaluate(each.annotation, names) for each in parameters}
 
-    if takes(handler, "args", "ctx"):
-        pairs = list(_may_be_args_and_ctx(signature, hints))
-
-        if takes(visible, "args", "ctx") and pairs[0]:
-            return None
-
-        # A decorator may add arguments before or after these two, or convert 'args'.
-        if any(hasattr(each, "__wrapped__") for each in outer):
-            if any(pairs) or "args" in hints:
-                return None
+    # 'functools.wraps' copies annotations, so those of a wrapper can't be trusted.
+    if takes(handler, "args", "ctx") and (
+        has_wrapper(visible) or _may_be_args_and_ctx(signature, hints)
+    ):
+        return None
 
     # Most likely 'ctx' was forgotten, rather than one untyped argument intended.
     if [(p.name, p.annotation) for p in parameters] == [("args", Parameter.empty)]:
@@ -103,7 +88,7 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
     where = f"The signature of {name!r}"
     contexts = tuple(p.name for p in parameters if _gets_context(p, hints[p.name]))
     arguments = [each for each in parameters if each.name not in contexts]
-    returns = _evaluate(signature.return_annotation, names)
+    returns = evaluate(signature.return_annotation, names)
 
     for hint in (returns, *(hints[each.name] for each in arguments)):
         if hint.unresolved:
@@ -142,79 +127,8 @@ def with_output_schema(
     return lambda loaded, ctx: adapter.dump(typed(loaded, ctx), float("inf")), None
 
 
-def _namespace(function: Any) -> dict[str, Any]:
-    """Return the names that a function's postponed annotations may use.
-
-    They include the locals of an app factory that is still running.
-    """
-    code = getattr(function, "__code__", None)
-    names: dict[str, Any] = {}
-
-    for frame, _ in walk_stack(inspect.currentframe()):
-        if code is not None and any(code is each for each in frame.f_code.co_consts):
-            names, code = {**frame.f_locals, **names}, frame.f_code
-
-    return {"Context": Context, **getattr(function, "__globals__", {}), **names}
-
-
-def _evaluate(annotation: Any, names: dict[str, Any]) -> _Hint:
-    if annotation is Parameter.empty:
-        return _Hint(Any)
-
-    holder = SimpleNamespace(__annotations__={"value": annotation})
-
-    try:
-        return _Hint(get_type_hints(holder, names, {}, include_extras=True)["value"])
-    except Exception as e:  # Python never evaluates it, so it may be any text.
-        # The rest may still show that it isn't a dict, as in 'list[Missing]'.
-        if isinstance(e, NameError) and e.name and e.name not in names:
-            rest = _evaluate(annotation, names | {e.name: Any})
-            return _Hint(rest.type, str(annotation))
-
-        return _Hint(Any, str(annotation))
-
-
-def _alternatives(kind: Any) -> list[Any]:
-    """Return the members of a union, seen through ``Annotated`` and aliases."""
-    if get_origin(kind) is Annotated:
-        return _alternatives(get_args(kind)[0])
-
-    if get_origin(kind) in (Union, UnionType):
-        return [each for member in get_args(kind) for each in _alternatives(member)]
-
-    inner = getattr(kind, "__supertype__", None) or getattr(kind, "__value__", None)
-    return [kind] if inner is None else _alternatives(inner)
-
-
-def _may_be(hint: _Hint, actual: type) -> bool:
-    alternatives = _alternatives(hint.type)
-
-    for each in alternatives:
-        kind = get_origin(each) or each
-
-        # A dict of arguments is a collection, but only of strings.
-        if kind is Literal or (
-            kind in (Iterable, Collection)
-            and get_args(each) not in ((), (str,), (Any,))
-        ):
-            continue
-
-        if kind is Any or not isinstance(kind, type):
-            return True
-
-        try:
-            if actual in kind.__mro__ or issubclass(actual, kind):
-                return True
-        except TypeError:  # A protocol, which can't be tested.
-            return True
-
-    return alternatives == [_NONE]
-
-
-def _may_be_args_and_ctx(
-    signature: inspect.Signature, hints: dict[str, _Hint]
-) -> Iterator[bool]:
-    """Yield whether each two neighbouring positions could take ``args`` and ``ctx``."""
+def _may_be_args_and_ctx(signature: inspect.Signature, hints: dict[str, Hint]) -> bool:
+    """Whether the first two positions could take ``args`` and ``ctx``."""
     names = []
 
     for name, each in signature.parameters.items():
@@ -223,16 +137,17 @@ def _may_be_args_and_ctx(
         elif each.kind in _POSITIONAL:
             names.append(name)
 
-    for first, second in pairwise(names):
-        # Annotations are never enforced, so that of 'ctx' may be wrong.
-        yield _may_be(hints.get(first, _Hint(Any)), dict) and (
-            second == "ctx" or _may_be(hints.get(second, _Hint(Any)), Context)
-        )
+    if len(names) < 2:
+        return False
+
+    first, second = (hints.get(name, Hint(Any)) for name in names[:2])
+    # Annotations are never enforced, so that of 'ctx' may be wrong.
+    return may_be(first, dict) and (names[1] == "ctx" or may_be(second, Context))
 
 
-def _gets_context(parameter: Parameter, hint: _Hint) -> bool:
+def _gets_context(parameter: Parameter, hint: Hint) -> bool:
     return (parameter.name == "ctx" and hint.type is Any) or any(
-        Context in getattr(each, "__mro__", ()) for each in _alternatives(hint.type)
+        Context in getattr(each, "__mro__", ()) for each in union_members(hint.type)
     )
 
 
@@ -247,7 +162,7 @@ def _is_data(kind: Any) -> bool:
 
 
 def _input_schema(
-    parameters: list[Parameter], hints: dict[str, _Hint], where: str
+    parameters: list[Parameter], hints: dict[str, Hint], where: str
 ) -> Any:
     plain = {p.name: _plain_field(hints[p.name].type, p.default) for p in parameters}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import datetime as dt
 import functools
+import inspect
 import subprocess
 import sys
 from collections.abc import Iterable, Mapping
@@ -69,12 +70,43 @@ def add_more(start, a: int, b: int = 1, *, secret: str = "") -> int:
     return start + a + b
 
 
+def passes_self_on(method):
+    @functools.wraps(method)
+    def wrapper(self, *args, **kwargs):
+        return method(self, *args, **kwargs)
+
+    return wrapper
+
+
+class PassesOn:
+    def __init__(self, function):
+        self.function = function
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, *args, **kwargs):
+        return self.function(*args, **kwargs)
+
+
+def run(function, *args, **kwargs):
+    return function(*args, **kwargs)
+
+
+def states_signature(function):
+    wrapper = functools.wraps(function)(lambda *a, **k: run(function, *a, **k))
+    wrapper.__signature__ = inspect.signature(function)
+    return wrapper
+
+
 class Adder:
     def __call__(self, a: int, b: int = 1):
         return a + b
 
     @passes_on
     def method(self, a: int, /, *, b: int = 1):
+        return a + b
+
+    @passes_self_on
+    def other(self, a: int, b: int = 1):
         return a + b
 
 
@@ -88,6 +120,9 @@ class Adder:
         passes_on(functools.partial(passes_on(add_more), 0, secret="s")),
         Adder(),
         Adder().method,
+        Adder().other,
+        PassesOn(add),
+        states_signature(add),
     ],
 )
 def test_arguments_come_from_the_signature(handler):
@@ -202,6 +237,59 @@ class Converts:
         return self.__wrapped__(Point(1), ctx)
 
 
+def converts_under_the_same_name(function):
+    return functools.wraps(function)(lambda point, ctx: function(Point(1), ctx))
+
+
+def convert(function, args, ctx):
+    return function(Point(1), ctx)
+
+
+def converts_in_a_helper(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return convert(function, *args, **kwargs)
+
+    return wrapper
+
+
+def converts_in_another_wrapper(function):
+    inner = functools.partial(convert, function)
+
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        return inner(*args, **kwargs)
+
+    return wrapper
+
+
+def logs_and_converts(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        print(args, kwargs)
+        return function(Point(1), args[1])
+
+    return wrapper
+
+
+def converts_sometimes(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        if kwargs:
+            return function(*args, **kwargs)
+
+        given, ctx = args
+        return convert(function, given, ctx)
+
+    return wrapper
+
+
+def converts_without_source(function):
+    names = {"function": function, "Point": Point}
+    wrapper = eval("lambda *args, **kwargs: function(Point(1), args[1])", names)
+    return functools.wraps(function)(wrapper)
+
+
 def converted(point: Point, ctx: Context):
     return bare({}, ctx)
 
@@ -223,6 +311,12 @@ def adapts(function):
         converts_in_place(converted),
         converts_by_name(converted),
         converts_without_keywords(converted),
+        converts_under_the_same_name(converted),
+        converts_in_a_helper(converted),
+        converts_in_another_wrapper(converted),
+        logs_and_converts(converted),
+        converts_sometimes(converted),
+        converts_without_source(converted),
         passes_on(Converts(converted)),
         lambda *both: bare(*both),
         lambda a, b: bare(a, b),
