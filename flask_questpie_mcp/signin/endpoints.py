@@ -8,10 +8,10 @@ from math import ceil
 from typing import Any
 
 from flask import Response, current_app, jsonify, request
-from werkzeug.exceptions import RequestEntityTooLarge
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from ..auth.oauth_discovery import advertised_scopes
-from ..errors import ToolError
+from ..errors import ToolError, logger, new_correlation_id
 from ..server.state import State, state_of
 from ..store.rates import Rate
 from .clients import (
@@ -37,11 +37,10 @@ def _endpoint(view: Callable[[State], Response]) -> Callable[[], Response]:
                 response = view(state_of(current_app))
         except RequestEntityTooLarge:
             response = _error(413, "invalid_request", "The request is too large.")
-        except ToolError as error:
-            if error.code != "busy":
-                raise
-
-            response = _error(503, "temporarily_unavailable", error.message)
+        except HTTPException:
+            raise
+        except Exception as error:
+            response = _unexpected_error(error)
 
         response.headers["Cache-Control"] = "no-store"
         response.headers["Access-Control-Allow-Origin"] = "*"
@@ -121,6 +120,16 @@ def revoke(state: State) -> Response:
     from .authorization_server import revocation_response
 
     return revocation_response(state)
+
+
+def _unexpected_error(error: Exception) -> Response:
+    """Return an OAuth error, since a client can't read the app's error page."""
+    if isinstance(error, ToolError) and error.code == "busy":
+        return _error(503, "temporarily_unavailable", error.message)
+
+    id = new_correlation_id()
+    logger.error("%s failed (correlation id %s).", request.endpoint, id, exc_info=error)
+    return _error(500, "server_error", f"The server failed (correlation id {id}).")
 
 
 def _error(status: int, error: str, description: str) -> Response:

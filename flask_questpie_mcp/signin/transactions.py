@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import sqlalchemy as sa
 
 from ..server.state import State
+from ..tables.storage import as_tool_errors
 
 
-def begin(state: State, *tables: sa.Table) -> AbstractContextManager[sa.Connection]:
+@contextmanager
+def begin(state: State, *tables: sa.Table) -> Iterator[sa.Connection]:
     """Begin a transaction, after the app's session has given back its connection.
 
     The user loader took that one. Requests that each held it while waiting for a second
     could drain the pool.
     """
     state.database.return_connection()
-    return state.tables.begin(*tables)
+
+    with as_tool_errors("busy"), state.tables.begin(*tables) as connection:
+        yield connection

@@ -14,6 +14,7 @@ from ..errors import logger
 from ..server.state import State
 from ..subrequest import call_in_context
 from ..tables.definitions import connections, now, tokens
+from ..tables.storage import as_tool_errors
 from .tokens import ACCESS, Token, find_token, is_own
 from .urls import check_public_host, resource_of
 
@@ -35,7 +36,7 @@ def _verify(state: State, resource: str, bearer: str) -> Principal | None:
     if not check_public_host(state.settings):
         raise Unauthenticated(bad_token=True)
 
-    with state.tables.begin(tokens, connections) as connection:
+    with as_tool_errors("busy"), state.tables.begin(tokens, connections) as connection:
         token = find_token(connection, resource, bearer)
 
     if token is None or token.kind != ACCESS:
@@ -62,8 +63,9 @@ def _record_use(state: State, token: Token) -> None:
             without_lock_wait(connection),
         ):
             connection.execute(statement.values(last_used_at=now()))
-    except sa.exc.DBAPIError as error:
-        logger.info("A connection's last use was not stored: %r", error.orig)
+    except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+        cause = getattr(error, "orig", error)
+        logger.info("A connection's last use was not stored: %r", cause)
 
 
 def _is_revoked(state: State, principal: Principal) -> bool:
@@ -75,7 +77,7 @@ def _is_revoked(state: State, principal: Principal) -> bool:
     )
 
     def is_gone() -> bool:
-        with state.tables.begin(connections) as connection:
+        with as_tool_errors("busy"), state.tables.begin(connections) as connection:
             return connection.scalar(statement) is None
 
     return call_in_context(state.app.app_context(), is_gone)

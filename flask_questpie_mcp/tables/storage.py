@@ -13,6 +13,7 @@ from flask import Flask, appcontext_pushed
 
 from ..concurrency import PerProcess
 from ..data.db.database import Database
+from ..data.db.error_codes import public_failure
 from ..errors import ConfigurationError
 from .definitions import VERSION, metadata, now
 
@@ -142,6 +143,18 @@ class Tables:
                 )
 
             self._found.add(key)
+
+
+@contextmanager
+def as_tool_errors(*codes: str) -> Iterator[None]:
+    """Raise a database error as a ``ToolError``, if it maps to one of these codes."""
+    try:
+        yield
+    except sa.exc.SQLAlchemyError as error:
+        if (public := public_failure(error)) and public.code in codes:
+            raise public from error
+
+        raise
 
 
 def _delete_expired(connection: sa.Connection, table: sa.Table) -> int:

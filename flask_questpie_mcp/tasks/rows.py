@@ -16,11 +16,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..data.db.error_codes import public_failure
 from ..data.db.transaction import unguarded
 from ..errors import ToolError, failure
 from ..server.state import State
 from ..tables.definitions import VERSION, digest, now, task_leases, tasks
+from ..tables.storage import as_tool_errors
 
 QUEUED, RUNNING, INPUT_REQUIRED = "queued", "running", "input_required"
 COMPLETED, FAILED, CANCELLED = FINAL = "completed", "failed", "cancelled"
@@ -78,14 +78,12 @@ _READ = (
 @contextmanager
 def begin(state: State) -> Iterator[sa.Connection]:
     """Open a transaction that is separate from the current call's."""
-    try:
-        with unguarded(), state.tables.begin(tasks, task_leases) as connection:
-            yield connection
-    except sa.exc.SQLAlchemyError as error:
-        if (public := public_failure(error)) and public.code in ("busy", "conflict"):
-            raise public from error
-
-        raise
+    with (
+        as_tool_errors("busy", "conflict"),
+        unguarded(),
+        state.tables.begin(tasks, task_leases) as connection,
+    ):
+        yield connection
 
 
 def read(connection: sa.Connection, task_id: str) -> Task | None:

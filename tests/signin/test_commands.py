@@ -198,3 +198,7 @@ def test_missing_table_is_logged_with_the_command(app, ann, caplog):
         assert response.status_code == 500
         assert "init-db" not in response.text
         assert "flask mcp init-db" in caplog.text
+
+        if response.request.method == "POST":  # The others are pages, for a person.
+            assert response.json["error"] == "server_error"
+            assert response.headers["Access-Control-Allow-Origin"] == "*"

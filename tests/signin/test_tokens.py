@@ -289,3 +289,36 @@ def test_no_statement_scans_a_table(app, ann):
 
     assert len(steps) > 20
     assert [step for step in steps if step[0].startswith("SCAN")] == []
+
+
+def test_crash_in_the_user_loader_is_an_oauth_error(app, client, ann, caplog):
+    """The cause is only logged, and the refresh token still works afterwards."""
+    tokens = client.connect(ann)
+    app.users["ann"].is_active = lambda: {}["a secret"]
+    response = client.refresh(tokens)
+    assert error_of(response) == (500, "server_error")
+    assert "a secret" in caplog.text and "a secret" not in response.text
+    app.users["ann"].is_active = True
+    assert client.refresh(tokens).status_code == 200
+
+
+@pytest.mark.parametrize("cause", ["lock", "pool"])
+def test_busy_database_asks_for_a_retry(tmp_path, dispose_engines, cause):
+    pool = {"pool_size": 1, "max_overflow": int(cause == "lock"), "pool_timeout": 0.01}
+    app = create_site(
+        f"sqlite:///{tmp_path}/db?timeout=0", SQLALCHEMY_ENGINE_OPTIONS=pool
+    )
+    client, ann = Client(app), Browser(app).log_in()
+    client.register()
+    tokens = client.connect(ann)
+
+    with app.app_context():
+        engine = app.db.engine
+
+    with engine.connect() as holder:
+        holder.exec_driver_sql("BEGIN EXCLUSIVE")
+        assert error_of(client.refresh(tokens)) == (503, "temporarily_unavailable")
+        assert ann.get("/mcp/connections").status_code == 503
+        assert '"busy"' in client.call(tokens).text
+
+    assert client.whoami(client.refresh(tokens).json)

@@ -140,7 +140,7 @@ async def _check_token_endpoint(target: Target, url: str) -> Finding:
     if response.status == 500:
         fix = "Read the app's log. Run 'flask mcp check' to look for missing tables."
 
-    message = f"{target.quote(url)} returns {response.status}, without an OAuth error."
+    message = f"{target.quote(url)} returns {response.status}, so clients get no token."
     return Finding("error", "sign-in", message, fix)
 
 
