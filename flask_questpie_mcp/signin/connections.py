@@ -44,9 +44,7 @@ class Connection:
 
 def list_connections(state: State, principal_id: str | None) -> list[Connection]:
     """Return the connections of one user, or of all, newest first."""
-    # Another app may share the database, with other users under the same ids.
-    here = connections.c.resource_key == digest(resource_of(state.settings))
-    statement = connections.select().where(here, _is_active())
+    statement = connections.select().where(_is_for_this_app(state), _is_active())
 
     if principal_id is not None:
         statement = statement.where(_belongs_to(principal_id))
@@ -73,7 +71,9 @@ def list_connections(state: State, principal_id: str | None) -> list[Connection]
 def below_connection_limit(state: State, principal_id: str) -> bool:
     """Whether a user may make another connection. Pending ones count too."""
     statement = sa.select(sa.func.count()).where(
-        _belongs_to(principal_id), connections.c.expires_at > now()
+        _is_for_this_app(state),
+        _belongs_to(principal_id),
+        connections.c.expires_at > now(),
     )
 
     with begin(state, connections) as connection:
@@ -168,6 +168,11 @@ def _principal_id(state: State, user: Any) -> str:
 def _ids_of(user: Any) -> list[str]:
     login_id = user.get_id() if hasattr(user, "get_id") else None
     return [str(id) for id in (login_id, getattr(user, "id", None)) if id is not None]
+
+
+def _is_for_this_app(state: State) -> sa.ColumnElement[bool]:
+    """Another app may share the database, with other users under the same ids."""
+    return connections.c.resource_key == digest(resource_of(state.settings))
 
 
 def _belongs_to(principal_id: str) -> sa.ColumnElement[bool]:

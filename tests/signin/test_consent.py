@@ -219,6 +219,16 @@ def test_connections_per_user_are_bounded(client, ann, bob, monkeypatch):
     assert client.connect(bob)
 
 
+def test_another_apps_connections_do_not_count(tmp_path, dispose_engines, monkeypatch):
+    """The user could neither see nor revoke them here."""
+    monkeypatch.setattr(connections, "MAX_CONNECTIONS", 1)
+
+    for origin in ("https://notes.example", "https://other.example"):
+        app = create_site(f"sqlite:///{tmp_path}/db", MCP_PUBLIC_URL=f"{origin}/mcp")
+        ann = Browser(app, origin).log_in()
+        assert ann.submit(name="Script", days=1).status_code == 200
+
+
 def test_templates_can_be_overridden(dispose_engines):
     app = create_site()
     app.jinja_loader = DictLoader(
