@@ -90,7 +90,13 @@ class TaskClient(Client):
             raise Unauthenticated
 
         if self._token is not None:
-            return callers.from_token(self._token)
+            identity = callers.from_token(self._token)
+
+            # The result goes to the task's owner, so it must not run as anyone else.
+            if identity.principal is None or identity.principal.id != self.principal.id:
+                raise Unauthenticated
+
+            return identity
 
         if not self.saved.has_user:
             return Identity(self.principal, None)

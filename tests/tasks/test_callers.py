@@ -72,6 +72,42 @@ def test_pool_asks_the_token_loader_again(new_site):
     assert site.notes() == ["bob's", "last"]
 
 
+def test_token_that_now_names_another_user_is_refused(new_site):
+    site, users = new_site(MCP_MAX_TASK_WORKERS=1), {"a": "ann", "b": "bob", "c": "ann"}
+    site.mcp.token_loader(lambda token: Principal(users[token], scopes=False))
+    site.client("b").start("pause", "bob's")
+    site.wait_until_started()
+    task_id = site.client("a").start()
+    users["a"] = "bob"
+    site.resume.set()
+    assert details(site.client("c").wait(task_id))["code"] == "access_denied"
+    assert site.notes() == ["bob's"]
+
+
+@pytest.mark.parametrize("checks_expiry", [False, True])
+def test_queue_leaves_a_tokens_expiry_to_the_user_loader(new_site, checks_expiry):
+    """A queue's worker has the principal's claims, but never the token."""
+    site, clock = new_site(queue=True), [0]
+    expiry = {"secret-ann": 1, "refreshed": 3}
+
+    @site.mcp.token_loader
+    def load_token(token):
+        if clock[0] < expiry[token]:
+            return Principal("ann", scopes=False, claims={"exp": expiry[token]})
+
+    @site.mcp.user_loader
+    def load_user(principal):
+        if not checks_expiry or clock[0] < principal.claims["exp"]:
+            return site.db.session.get(site.User, principal.id)
+
+    task_id = site.client().start()
+    clock[0] = 2
+    site.run()
+    status = site.client("refreshed").get(task_id)["status"]
+    expected = ("failed", []) if checks_expiry else ("completed", ["note"])
+    assert (status, site.notes()) == expected
+
+
 def test_hooks_see_the_first_request_without_credentials(new_site):
     site, seen = new_site(queue=True), []
 

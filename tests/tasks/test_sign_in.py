@@ -53,11 +53,16 @@ def endings(app):
         return len(rows) == 2 and rows
 
 
-def test_revoking_stops_running_and_waiting_tasks(app):
+@pytest.mark.parametrize("ending", ["revoked", "expired"])
+def test_ended_connection_stops_running_and_waiting_tasks(app, ending):
     start_two(app)
 
     with app.app_context():
-        app.mcp.revoke_connections("ann")
+        if ending == "revoked":
+            app.mcp.revoke_connections("ann")
+        else:
+            app.db.session.execute(sa.text("UPDATE mcp_connections SET expires_at = 1"))
+            app.db.session.commit()
 
     for status, outcome in poll(lambda: endings(app)):
         assert status == "failed"
