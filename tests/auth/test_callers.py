@@ -46,7 +46,7 @@ def test_token():
     assert Wire(make_site()[0], "ann").value("who") == everywhere("ann")
 
 
-def test_nobody():
+def test_anonymous_caller():
     """Without a principal a request gets 401, unless anonymous callers are let in."""
     assert refusal(Wire(make_site()[0])) == (401, None)
     wire = Wire(make_site(MCP_ALLOW_ANONYMOUS=True)[0])
@@ -68,7 +68,7 @@ def test_bad_token(token):
 
 
 def test_bad_token_and_hooks():
-    """Hooks run in pairs, for nobody, and can't turn a bad token's 401 into a page."""
+    """Hooks run in pairs, with no user, and can't make a bad token's 401 a page."""
     app, _ = make_site()
     app.before_request(lambda: setattr(g, "visitor", current_user.get_id()))
     app.before_request(
@@ -201,7 +201,7 @@ def test_broken_loader(loader, crash, caplog):
 
 
 def test_broken_loader_keeps_hooks_paired(caplog):
-    """The hooks run for nobody, and the loader's own error is what is logged."""
+    """The hooks see an anonymous caller, and the loader's own error is logged."""
     app, mcp = make_site(TESTING=False)
     mcp.token_loader(lambda token: int(token))
     app.before_request(lambda: setattr(g, "started", current_principal()))

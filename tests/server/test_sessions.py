@@ -204,7 +204,7 @@ def test_changed_id(client):
 
 @pytest.mark.parametrize("steals", [True, False], ids=["stolen id", "own session"])
 def test_another_principal(cluster, connect, client, steals):
-    """Nobody else can answer, cancel, watch or end what a session does."""
+    """No other caller can answer, cancel, watch or end what a session does."""
     client.result("resources/subscribe", {"uri": "note://own"})
     running, asking = client.hold(), client.call("introduce")
     question = asking.next()

@@ -153,7 +153,7 @@ def test_granting_needs_a_fresh_login(app, client, ann):
     assert "code" in query_of(ann.decide(ann.get(back).location).location)
 
 
-def test_nobody_grants_more_than_they_hold(app, client):
+def test_users_grant_no_more_than_they_hold(app, client):
     app.mcp.principal_loader(lambda: Principal("ann", scopes=["collections:read"]))
     ann, held = Browser(app), [READ, "collections:read"]
     assert Page(ann.get(client.url()).text).ticked == held

@@ -105,7 +105,7 @@ def test_authority(start, flags, env, caller):
 
 
 def test_no_authority(start):
-    """With nobody named, the command exits and says so, on stderr alone."""
+    """With no caller named, the command exits and says so, on stderr alone."""
     with start() as host:
         assert host.process.stdout.read() == b""
         assert host.process.wait() == 2

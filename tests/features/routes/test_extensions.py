@@ -52,7 +52,7 @@ def connect(request):
 
 
 def test_flask_login(connect):
-    """'login_required' admits the caller as 'current_user', and nobody else."""
+    """'login_required' admits the caller as 'current_user', and no other user."""
     assert connect(apps.login_app).value("whoami") == {"id": "ann"}
     assert connect(apps.login_app, None).error("whoami")[0] == "access_denied"
 

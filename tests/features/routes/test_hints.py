@@ -39,7 +39,7 @@ def test_login_names_before_route(site, caplog, reply):
     [(None, "whoami", "access=authenticated"), ("ann", "sensitive", "never fresh")],
 )
 def test_flask_login_has_other_causes(caplog, token, tool, fix):
-    """With Flask-Login, the cause is a caller who is nobody or a stale login."""
+    """With Flask-Login, the cause is an anonymous caller or a stale login."""
     assert fix in warned(Wire(login_app(), token).call(tool), caplog)
 
 
