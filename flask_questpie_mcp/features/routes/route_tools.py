@@ -33,7 +33,7 @@ from .rejection_warnings import warn_of_bare_400
 from .responses import read_reply, render_reply
 from .route_options import RouteDeclaration
 from .smorest import declared_schemas
-from .url_paths import addresses, bad_path, choose
+from .url_paths import addresses, bad_path, choose, path_fields
 from .url_rules import View, find_view
 
 
@@ -100,7 +100,7 @@ class _Route:
         self._view = view
         self._dispatcher = dispatcher
         self._addresses = addresses(view.rule)
-        self._variables = self._addresses[-1].fields()
+        self._variables = path_fields(self._addresses)
         self._max_file_bytes = (
             settings.max_output_bytes if declared.result == "file" else None
         )

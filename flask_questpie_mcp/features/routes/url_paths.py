@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from decimal import Decimal
 from typing import Any
 from urllib.parse import unquote
 
-from marshmallow import fields, validate
+from marshmallow import ValidationError, fields, validate
 from werkzeug import routing
 
 from ...errors import ToolError
@@ -17,6 +17,7 @@ _VARIABLE = re.compile(r"<(?:(\w+)(?:\((.*?)\))?:)?(\w+)>")
 
 #: Roughly what web servers accept, so the app's converters never see more.
 _MAX_PATH_LENGTH = 4096
+_INVALID = "Not a value that this route takes."
 
 
 class Address:
@@ -29,15 +30,12 @@ class Address:
         self._path = _Template(rule, rule.rule)
         self.converters = self._domain.converters | self._path.converters
 
-    def fields(self) -> dict[str, Any]:
-        return {name: _field(each) for name, each in self.converters.items()}
-
     def build(
         self, chosen: Mapping[str, Any], fixed: Mapping[str, Any]
     ) -> tuple[str, str]:
         """Return the domain and the path, unquoted.
 
-        :param chosen: The caller's values, as :meth:`fields` load them.
+        :param chosen: The caller's values, as :func:`path_fields` load them.
         :param fixed: The app's values, as ``url_for`` would take them.
         """
         texts = {
@@ -67,6 +65,15 @@ def addresses(rule: routing.Rule) -> list[Address]:
     return [Address(each) for each in (*shorter, rule)]
 
 
+def path_fields(known: list[Address]) -> dict[str, Any]:
+    """Return a field for each variable of the rule that has these addresses."""
+    defaults = [item for each in known for item in (each.rule.defaults or {}).items()]
+    return {
+        name: _field(converter, [value for key, value in defaults if key == name])
+        for name, converter in known[-1].converters.items()
+    }
+
+
 def choose(known: list[Address], method: str, values: Mapping[str, Any]) -> Address:
     own = known[-1]
     values = {**(own.rule.defaults or {}), **values}
@@ -74,7 +81,7 @@ def choose(known: list[Address], method: str, values: Mapping[str, Any]) -> Addr
 
 
 def bad_path(names: object) -> ToolError:
-    return ToolError(f"{names}: Not a value that this route takes.", "invalid_input")
+    return ToolError(f"{names}: {_INVALID}", "invalid_input")
 
 
 class _Template:
@@ -121,7 +128,25 @@ def _is_valid(converter: routing.BaseConverter, text: str) -> bool:
     )
 
 
-def _field(converter: routing.BaseConverter) -> Any:
+class _MatchesConverter(validate.Validator):
+    """:param defaults: Valid even if they don't match, since a shorter URL has them."""
+
+    error = _INVALID
+
+    def __init__(
+        self, converter: routing.BaseConverter, defaults: Collection[Any]
+    ) -> None:
+        self._converter = converter
+        self._defaults = defaults
+
+    def __call__(self, value: str) -> str:
+        if value not in self._defaults and not _is_valid(self._converter, value):
+            raise ValidationError(_INVALID)
+
+        return value
+
+
+def _field(converter: routing.BaseConverter, defaults: Collection[Any]) -> Any:
     if isinstance(converter, routing.IntegerConverter | routing.FloatConverter):
         whole = isinstance(converter, routing.IntegerConverter)
         low = 0 if converter.min is None and not converter.signed else converter.min
@@ -137,7 +162,7 @@ def _field(converter: routing.BaseConverter) -> Any:
         choices = validate.OneOf(sorted(converter.items))
         return fields.String(required=True, validate=choices)
 
-    return fields.String(required=True)
+    return fields.String(required=True, validate=_MatchesConverter(converter, defaults))
 
 
 def _text(converter: routing.BaseConverter, value: Any) -> str:

@@ -130,6 +130,31 @@ def test_all_problems_at_once():
     ]
 
 
+def test_values_that_no_path_can_hold_are_reported_with_the_rest():
+    wire = exposing(
+        "/<user>/<string(length=2):lang>",
+        query={"page": fields.Integer()},
+        body={"title": fields.String(required=True)},
+    )
+    sent = {"user": "a/b", "lang": "this", "page": "x"}
+    assert wire.error("echo", sent)[1].splitlines() == [
+        "user: Not a value that this route takes.",
+        "lang: Not a value that this route takes.",
+        "page: Not a valid integer.",
+        "title: Missing data for required field.",
+    ]
+
+
+def test_default_of_a_shorter_url_need_not_match_the_converter(site):
+    @site.app.get("/", defaults={"name": ""})
+    @site.app.get("/<path:name>")
+    @site.mcp.expose(access=True, rule="/<path:name>")
+    def view(name):
+        return {"path": request.path}
+
+    assert site.value(name="") == {"path": "/"}
+
+
 def test_problems_of_a_nested_body():
     """A body's problem is not mistaken for that of a path variable of the same name."""
     wire = exposing("/<int:id>", body={"id": fields.Integer()})
