@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from typing import Any
+from urllib.parse import parse_qsl
 
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.test import encode_multipart
@@ -19,6 +20,7 @@ from ...schema.wtforms.submission import Submission
 from .dispatch import Dispatcher
 from .environ import FORM, PREFER_HTML, RouteRequest, url_encoded
 from .form_watch import FormWatch, watch_class
+from .prefill_redaction import Redactor
 from .rejection_warnings import warn_of_missing_form
 from .responses import RouteResponse, raise_for_status
 from .route_options import RouteOptions
@@ -50,6 +52,7 @@ class FormPoster:
             prefill = get_rule is not None and get_rule.endpoint == view.rule.endpoint
 
         self._prefill = prefill
+        self._has_result_function = callable(options.get("result"))
         self._get_rule = None if get_rule is view.rule else get_rule
         where = f"The form of {name!r}"
         self.adapter = WTFormsAdapter(options["form"], where, prefill)
@@ -74,13 +77,18 @@ class FormPoster:
             partial=self._prefill,
         )
         _raise_problems(submission.problems, path)
+        redactor = Redactor(shown, [arguments, _url_values(sent)])
         sent = _with_data(sent, submission.data)
         watch = FormWatch(self._name, self.adapter, prefix, is_prefill=False)
         response = self._dispatcher.send(self._name, sent, ctx, watch)
 
         if response.status_code < 400 or response.status_code in (400, 422):
-            errors = [(at, submission.redact(text)) for at, text in watch.errors]
-            _raise_problems(errors, path)
+            _raise_problems([(at, redactor.text(t)) for at, t in watch.errors], path)
+
+        response.flashes = redactor.flashes(response.flashes)
+
+        if response.location and not self._has_result_function:
+            response.location = redactor.url(response.location)
 
         return response
 
@@ -102,10 +110,15 @@ class FormPoster:
         if page.status_code < 300:
             warn_of_missing_form(self._name, ctx)
 
-        texts = [text for _, text in page.flashes]
+        flashes = Redactor(watch.shown, _url_values(sent)).flashes(page.flashes)
+        texts = [text for _, text in flashes]
         raise ToolError(
             " ".join(["The form is not available, so nothing was sent.", *texts])
         )
+
+
+def _url_values(sent: RouteRequest) -> list[str]:
+    return [*sent.path.split("/"), *(value for _, value in parse_qsl(sent.query))]
 
 
 def _raise_problems(problems: Problems, path: Path) -> None:

@@ -16,8 +16,6 @@ from .controls import Control, Group, is_multiple, label_text
 from .form_values import decimal_point, to_form_value
 from .shown import ShownField, ShownForm
 
-#: A shorter value would be found in ordinary words and numbers.
-_MIN_REDACTED_LENGTH = 3
 _MAY_SEND_NOTHING = ("boolean", "form")
 
 
@@ -76,21 +74,6 @@ class Submission:
 
         # WTForms takes a post with no data for no post, and would untick nothing.
         return data or MultiDict({"_": ""})
-
-    def redact(self, message: str) -> str:
-        """Remove prefilled text from a validator's message, which may quote it."""
-        prefilled = [
-            text
-            for name, each in self._shown.items()
-            if each.kind != "choice" and self._values.get(name) is each.values
-            for value in each.values
-            if len(text := value.strip()) >= _MIN_REDACTED_LENGTH and text in message
-        ]
-
-        for text in sorted(prefilled, key=len, reverse=True):
-            message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "[...]", message)
-
-        return message
 
     def _set_group(
         self, group: Group, given: Any, prefix: str, path: Path, is_shown: bool

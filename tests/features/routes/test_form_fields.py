@@ -243,6 +243,32 @@ def test_stored_value_that_is_no_longer_a_choice(site):
     assert site.error()[1].startswith("size: Not a valid choice.")
 
 
+@pytest.mark.parametrize(
+    ("location", "shown"), [("/a/b", "[...]"), ("/?next=/a/b#c", "/?next=[...]#c")]
+)
+def test_redirect_does_not_quote_a_prefilled_url(site, location, shown):
+    form_class = form_of(to=w.HiddenField(default="/a/b"))
+
+    @site.app.route("/", methods=["GET", "POST"])
+    @site.mcp.expose(access=True, method="POST", form=form_class)
+    def view():
+        return page(form_class()) if request.method == "GET" else redirect(location)
+
+    assert site.value()["redirect"] == shown
+
+
+def test_unavailable_form_does_not_quote_a_prefilled_value(site):
+    form_class = form_of(a=w.StringField(default="hush"))
+
+    @site.app.route("/", methods=["GET", "POST"])
+    @site.mcp.expose(access=True, method="POST", form=form_class)
+    def view():
+        flash(f"{form_class().a.data} is locked.")
+        return redirect("/done")
+
+    assert site.error()[1].endswith("nothing was sent. [...] is locked.")
+
+
 def test_error_does_not_quote_a_prefilled_value(site):
     def reject(form, field):
         raise v.ValidationError(f"{field.data} and {form.b.data} differ.")

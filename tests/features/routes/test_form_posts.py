@@ -159,6 +159,36 @@ def test_refusal_by_flash(blog, category, result):
     assert failure(blog, body="New") == ("tool_error", "Not yours.", False)
 
 
+def test_flashes_and_redirect_quote_no_prefilled_value(blog):
+    """Nor one that the call replaces. What the caller sent is kept."""
+    blog.expose()
+
+    def view(post):
+        flash(f"Renamed '{post.title}' to '{request.form['title']}'.")
+        return redirect("/posts/Secret%20plan/1?q=Secret+plan&price=1.2345&to=Open")
+
+    blog.on["POST"] = view
+    value = edit(blog, title="Open")
+    assert value["messages"][0]["text"] == "Renamed '[...]' to 'Open'."
+    assert value["redirect"] == "/posts/[...]/1?q=[...]&price=[...]&to=Open"
+
+    blog.on["POST"] = lambda post: flash(f"{post.title} is shut.", "error") or "Page"
+    assert failure(blog, body="New")[:2] == ("tool_error", "[...] is shut.")
+
+
+@pytest.mark.parametrize("guess", ["Secret plan", "Open plan, Secret plan, No plan"])
+def test_redaction_confirms_no_guess(blog, guess):
+    blog.expose()
+    blog.on["POST"] = lambda post: flash(f"Got {request.form['body']}.") or "Page"
+    assert edit(blog, body=guess)["messages"][0]["text"] == f"Got {guess}."
+
+
+def test_result_function_gets_the_whole_location(blog):
+    blog.expose(result=lambda response: {"to": response.location})
+    blog.on["POST"] = lambda post: redirect("/prices/1.2345")
+    assert edit(blog) == {"to": "/prices/1.2345"}
+
+
 def test_warning_after_a_write_is_a_success(blog):
     blog.expose()
     blog.on["POST"] = lambda post: flash("No mail was sent.", "warning")
