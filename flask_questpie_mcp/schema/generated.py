@@ -26,6 +26,7 @@ from .nodes import (
     tuple_of,
     types_of,
 )
+from .patterns import describe_pattern
 from .problems import MAX_PROBLEMS
 
 _MAX_NESTING = 16
@@ -101,6 +102,9 @@ def _portable_keywords(node: Node, direction: Direction) -> Node:
     if node.get("format") not in _FORMATS:
         if direction == "dump" or node.get("format") not in _INPUT_FORMATS:
             node.pop("format", None)
+
+    if pattern := node.pop("pattern", None):
+        describe_pattern(node, pattern, direction)
 
     if positions := node.pop("prefixItems", None):
         rest = [node["items"]] if isinstance(node.get("items"), dict) else []

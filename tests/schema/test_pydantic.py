@@ -181,3 +181,25 @@ def test_a_model_is_the_form_of_a_question():
     answer = {"choice": {"action": "accept", "content": {"level": "2"}}}
     result = client.call_tool("choose", input_responses=answer)
     assert result.content[0].text == repr(Choice(level=Level.HIGH))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "listed"),
+    [
+        ("[a-c]+$", {"pattern": "[a-c]+$"}),
+        ("(?i)^ABC$", {"description": "Matches (?i)^ABC$"}),
+        ("^(?P<all>[a-c]+)$", {"description": "Matches ^(?P<all>[a-c]+)$"}),
+    ],
+)
+def test_only_a_pattern_that_javascript_compiles_is_listed(pattern, listed):
+    probe = Probe(model(Annotated[str, Field(pattern=pattern)]))
+    node = probe.definition["inputSchema"]["properties"]["x"]
+    assert node == {"type": "string"} | listed
+    assert probe.loads({"x": "abc"}).x == "abc"
+    assert probe.refuses({"x": "xyz"}).startswith("x: ")
+
+
+def test_a_result_promises_no_pattern_that_hosts_read_more_narrowly():
+    probe = Probe(None, model(Annotated[str, Field(pattern=r"^\w+$")]))
+    assert "pattern" not in probe.definition["outputSchema"]["properties"]["x"]
+    assert probe.dumps({"x": "é"}) == {"x": "é"}

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import datetime as dt
 import math
-import re
 from collections.abc import Iterable
 from decimal import Decimal
-from itertools import pairwise
 from typing import Any
 
 import msgspec
 from marshmallow import fields, validate
 
 from ..nodes import Direction, Labels, Node, describe_labels, note, types_of
+from ..patterns import describe_regex
 from .introspection import (
     Field,
     is_delimited,
@@ -24,19 +23,6 @@ from .introspection import (
 )
 
 _SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
-# The regular expression syntax that means the same in Python and JavaScript.
-_ESCAPE = r"\\(?:[dwsnrtfv^$\\.*+?()\[\]{}|/]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})"
-_TOKEN = re.compile(
-    rf"""
-      {_ESCAPE} | \\[DWSbAZ]
-    | \[ \^? (?: {_ESCAPE} | \\[-DWS] | [^\\\[\]] )+ \]
-    | \( (?: \?[:=!] | (?!\?) )
-    | (?: [*+?] | \{{ [0-9]+ (?: ,[0-9]* )? \}} ) (?!\+)
-    | [^\\\[\]{{}}(*+?]
-    """,
-    re.VERBOSE,
-)
-_ANCHORS = {r"\A": "^", r"\Z": "$"}
 
 
 def constrain(node: Node, field: Field, direction: Direction) -> None:
@@ -59,7 +45,7 @@ def constrain(node: Node, field: Field, direction: Direction) -> None:
             case validate.NoneOf():
                 _forbid(node, _values(node, field, validator.iterable))
             case validate.Regexp():
-                _pattern(node, validator, direction)
+                describe_regex(node, validator.regex, direction)
             # marshmallow allows more than these formats do, and hosts check results.
             case validate.Email() if direction == "load":
                 node["format"] = "email"
@@ -207,19 +193,6 @@ def _number(value: Any) -> int | float:
     return int(value) if value == int(value) else float(value)
 
 
-def _pattern(node: Node, validator: validate.Regexp, direction: Direction) -> None:
-    pattern = _portable_pattern(validator.regex)
-
-    if pattern is None:
-        note(node, f"Matches Python's {validator.regex!r}.")
-    elif direction == "dump" and _uses_classes(pattern):
-        note(node, f"Matches {pattern}")
-    elif "pattern" in node:
-        node.setdefault("allOf", []).append({"pattern": pattern})
-    else:
-        node["pattern"] = pattern
-
-
 def _url(node: Node, validator: validate.URL) -> None:
     node["format"] = "uri-reference" if validator.relative else "uri"
 
@@ -227,42 +200,3 @@ def _url(node: Node, validator: validate.URL) -> None:
         note(node, "A relative URL, starting with a slash.")
     elif set(validator.schemes) != validate.URL.default_schemes:
         note(node, f"Schemes: {', '.join(sorted(validator.schemes))}.")
-
-
-def _portable_pattern(regex: re.Pattern[Any]) -> str | None:
-    """Return the JSON Schema pattern that is equivalent to ``regex.match``, if any.
-
-    A pattern that JavaScript can't compile makes some hosts drop the whole server.
-    """
-    if not isinstance(regex.pattern, str) or regex.flags & ~(re.UNICODE | re.ASCII):
-        return None
-
-    tokens = _TOKEN.findall(regex.pattern)
-
-    if "".join(tokens) != regex.pattern or _repeats_a_lookahead(tokens):
-        return None
-
-    pattern = "".join(_ANCHORS.get(token, token) for token in tokens)
-
-    # Python matches at the start, and JSON Schema anywhere.
-    if "|" in tokens:
-        return f"^(?:{pattern})"
-
-    return pattern if pattern.startswith("^") else f"^{pattern}"
-
-
-def _repeats_a_lookahead(tokens: list[str]) -> bool:
-    opened = []
-
-    for token, following in pairwise(tokens):
-        if token.startswith("("):
-            opened.append(token)
-        elif token == ")" and opened.pop() in ("(?=", "(?!") and following[0] in "*+?{":
-            return True
-
-    return False
-
-
-def _uses_classes(pattern: str) -> bool:
-    """Classes such as ``\\w`` cover every script in Python, and ASCII in JavaScript."""
-    return re.search(r"\\[dwsbDWS]", pattern) is not None

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import datetime as dt
-import re
 from collections.abc import Iterable
 from decimal import Decimal
+from math import inf
 from typing import Any
 
 from wtforms import validators
 
 from ..nodes import Node, describe_labels, note
+from ..patterns import describe_regex
 from ..uploads import describe_upload
 from .controls import Control, Group, input_type, is_multiple, label_text
 
@@ -28,7 +29,6 @@ _SCALARS: dict[str, Node] = {
     "time": {"type": "string", "description": "A time, as 14:30."},
     "datetime": {"type": "string", "description": "As 2025-03-01T14:30:00."},
 }
-_PYTHON_ONLY = re.compile(r"\(\?[^:=!]|\\[AZ]")
 
 
 def describe_group(group: Group, prefilled: bool) -> Node:
@@ -110,7 +110,7 @@ def _constrain(node: Node, validator: Any) -> None:
             node |= {keyword: bound for keyword, bound in bounds.items() if bound > -1}
         case validators.NumberRange(min=low, max=high) if kind in ("integer", "number"):
             for keyword, bound in (("minimum", low), ("maximum", high)):
-                if isinstance(bound, int | float | Decimal):
+                if isinstance(bound, int | float | Decimal) and abs(bound) != inf:
                     node[keyword] = bound if isinstance(bound, int) else float(bound)
         case validators.Email():
             node["format"] = "email"
@@ -121,12 +121,7 @@ def _constrain(node: Node, validator: Any) -> None:
         case validators.MacAddress():
             note(node, "A MAC address, as 00:1a:2b:3c:4d:5e.")
         case validators.Regexp(regex=regex) if kind == "string":
-            if regex.flags & ~re.UNICODE or _PYTHON_ONLY.search(regex.pattern):
-                note(node, f"Must match the Python pattern {regex.pattern}")
-            elif regex.pattern.startswith("^") and "|" not in regex.pattern:
-                node["pattern"] = regex.pattern
-            else:
-                node["pattern"] = f"^(?:{regex.pattern})"
+            describe_regex(node, regex, "load")
         case validators.IPAddress(ipv4=four, ipv6=six):
             if four and six:
                 note(node, "An IPv4 or IPv6 address.")

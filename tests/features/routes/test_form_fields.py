@@ -129,6 +129,14 @@ def test_bad_value(site, field, given, message):
         ),
         (w.StringField(validators=[v.Length(2, 5)]), {"minLength": 2, "maxLength": 5}),
         (w.StringField(validators=[v.Regexp("a|b")]), {"pattern": "^(?:a|b)"}),
+        (
+            w.StringField(validators=[v.Regexp(r"a\-{,3}")]),
+            {"description": r"Matches Python's re.compile('a\\-{,3}')."},
+        ),
+        (
+            w.FloatField(validators=[v.NumberRange(0, float("inf"))]),
+            {"type": "number", "minimum": 0},
+        ),
         (w.StringField(validators=[v.URL()]), {"format": "uri"}),
         (w.StringField(validators=[v.UUID()]), {"format": "uuid"}),
         (w.StringField(validators=[v.IPAddress()]), {"format": "ipv4"}),
