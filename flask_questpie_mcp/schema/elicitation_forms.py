@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import ConfigurationError
 from .arguments import Input
-from .nodes import Labels, Node, describe_labels, types_of
+from .nodes import Labels, Node, describe_labels, pick, types_of
 from .values import decode_text
 
 _COMMON = ("title", "description", "default")
@@ -30,7 +30,7 @@ def form_schema(form: Input) -> Node:
 
     if not form.adapter.verbatim:
         controls = {key: _control(form, key, node) for key, node in controls.items()}
-        schema = {"type": "object", "properties": {}, **_pick(schema, "required")}
+        schema = {"type": "object", "properties": {}, **pick(schema, ["required"])}
 
     for key, control in controls.items():
         if not _is_control(control):
@@ -55,7 +55,7 @@ def legacy_form(schema: Node) -> Node:
                 controls[name] = {
                     "type": "boolean",
                     "title": f"{control.get('title', key)}: {titles[value]}",
-                    **_pick(control, "description"),
+                    **pick(control, ["description"]),
                     "default": value in control.get("default", ()),
                 }
         elif "oneOf" in control:
@@ -141,7 +141,7 @@ def _control(form: Input, key: str, node: Node) -> Node:
     if kind is None:
         return {}
 
-    control = {"type": kind, **_pick(node, *_COMMON, *_KEYWORDS[kind])}
+    control = {"type": kind, **pick(node, _COMMON + _KEYWORDS[kind])}
 
     if control.get("format") not in _FORMATS:
         control.pop("format", None)
@@ -156,7 +156,7 @@ def _control(form: Input, key: str, node: Node) -> Node:
             control["default"] = [str(each) for each in control["default"]]
     elif "enum" in node and kind != "boolean":
         titles = form.adapter.labels(key, node)
-        control = {"type": "string", **_pick(node, *_COMMON, "enumNames")}
+        control = {"type": "string", **pick(node, [*_COMMON, "enumNames"])}
         control.update(_choices(node, titles, "oneOf"))
 
         if "default" in control:
@@ -181,7 +181,3 @@ def _choices(node: Node, titles: Labels, keyword: str) -> Node:
         return {keyword: [{"const": v, "title": titles.get(v, v)} for v in values]}
 
     return {"type": "string", "enum": values}
-
-
-def _pick(node: Node, *keywords: str) -> Node:
-    return {keyword: node[keyword] for keyword in keywords if keyword in node}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
 from .values import MAX_SAFE_INTEGER, to_json
@@ -26,6 +26,10 @@ _TYPES = {
 def types_of(node: Mapping[str, Any]) -> list[str]:
     stated = node.get("type", [])
     return [stated] if isinstance(stated, str) else list(stated)
+
+
+def pick(mapping: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    return {key: mapping[key] for key in keys if key in mapping}
 
 
 def note(node: Node, sentence: str) -> None:
@@ -101,3 +105,25 @@ def allow_large_integers(node: Node) -> Node:
             node["enum"] = to_json(node["enum"])
 
     return node
+
+
+def with_references_under(name: str, node: Any, keep: Collection[str] = ()) -> Any:
+    """Return a copy whose references still hold once it is the property ``name``.
+
+    :param keep: The keywords that stay at the root, such as ``$defs``.
+    """
+    if isinstance(node, list):
+        return [with_references_under(name, each, keep) for each in node]
+
+    if not isinstance(node, dict):
+        return node
+
+    copy = {key: with_references_under(name, each, keep) for key, each in node.items()}
+
+    if isinstance(reference := node.get("$ref"), str):
+        start, *steps = reference.split("/")
+
+        if start == "#" and not (steps and steps[0] in keep):
+            copy["$ref"] = "/".join(["#/properties", name, *steps])
+
+    return copy

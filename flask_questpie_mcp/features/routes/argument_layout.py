@@ -6,25 +6,22 @@ will load them itself, and no transform may run twice.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from marshmallow import Schema, ValidationError, fields, validate
+from marshmallow import ValidationError, fields, validate
 
 from ...errors import ConfigurationError, suggest
 from ...schema.arguments import Input, InvalidArguments, decode_text
 from ...schema.coercion import Problem, Problems
-from ...schema.json_schema import JSONSchema
 from ...schema.marshmallow.error_messages import flatten_messages
+from ...schema.nodes import pick, types_of
 from ...schema.problems import MAX_PROBLEMS, input_error
 from ..operation import Arguments
-from .array_bodies import wrap_non_object
-
-#: References are resolved from the root, so these must be moved there.
-_DEFINITIONS = ("$defs", "definitions")
+from .body_argument import DEFINITIONS, under_body, wrap_non_object
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ class Layout:
         self._variables = path
         self._queries = [Input(each, f"The query of {name!r}") for each in queries]
         self._outside = [Input(dict(path), f"The path of {name!r}"), *self._queries]
-        wrapped = _wrap_non_object(body, f"The body of {name!r}") if as_json else None
+        wrapped = wrap_non_object(body, f"The body of {name!r}") if as_json else None
         self._wrapped = wrapped is not None
         self._body = None
         self._clear = None
@@ -88,7 +85,7 @@ class Layout:
         merged: dict[str, Any] = {"additionalProperties": False}
 
         if self._body and self._nested:
-            parts.append(_under_body(self._body.json_schema))
+            parts.append(under_body(self._body.json_schema))
         elif self._body:
             parts.append(self._body.json_schema)
             merged = dict(self._body.json_schema)
@@ -106,7 +103,7 @@ class Layout:
         required = [k for p in parts for k in p.get("required", ()) if k not in fixed]
 
         for part in parts:
-            for key, defined in _pick(part, _DEFINITIONS).items():
+            for key, defined in pick(part, DEFINITIONS).items():
                 merged[key] = merged.get(key, {}) | defined
 
         return merged | {"required": required} if required else merged
@@ -124,7 +121,7 @@ class Layout:
                 arguments["body"] = _normalize(self._body, body, problems, "body")
 
         for each in filter(None, (*self._outside, self._clear)):
-            arguments |= _normalize(each, _pick(given, _names(each)), problems)
+            arguments |= _normalize(each, pick(given, _names(each)), problems)
 
         return InvalidArguments(arguments, problems) if problems else arguments
 
@@ -137,7 +134,7 @@ class Layout:
         query: dict[str, Any] = {}
 
         for each in self._queries:
-            own = {k: v for k, v in _pick(given, _names(each)).items() if v is not None}
+            own = {k: v for k, v in pick(given, _names(each)).items() if v is not None}
             problems += _validate(each, own, known)
             query |= own
 
@@ -187,7 +184,7 @@ class Layout:
         self, body: Input, given: Arguments, known: Problems, problems: Problems
     ) -> Any:
         if self._wrapped:
-            problems += _validate(body, _pick(given, ["body"]), known)
+            problems += _validate(body, pick(given, ["body"]), known)
             return given.get("body")
 
         if self._nested:
@@ -204,7 +201,7 @@ class Layout:
         values = {k: v for k, v in values.items() if v is not None or k in required}
 
         if self._clear and given.get("clear") is not None:
-            found = _validate(self._clear, _pick(given, ["clear"]), known)
+            found = _validate(self._clear, pick(given, ["clear"]), known)
             problems += found
 
             for key in () if found else given["clear"]:
@@ -241,39 +238,8 @@ def _names(part: Input | None) -> Collection[str]:
     return () if part is None else tuple(part.json_schema.get("properties", ()))
 
 
-def _pick(given: Arguments, names: Iterable[str]) -> Arguments:
-    return {key: given[key] for key in names if key in given}
-
-
 def _omit(given: Arguments, names: Collection[object]) -> Arguments:
     return {key: value for key, value in given.items() if key not in names}
-
-
-def _wrap_non_object(body: Any, where: str) -> Any:
-    """Return a schema with the one argument ``body``, if the body is not an object."""
-    if isinstance(body, Schema) and body.many:
-        return {"body": fields.Nested(body, many=True, required=True)}
-
-    if isinstance(body, JSONSchema) and body.schema.get("type") != "object":
-        return JSONSchema(_under_body(body.schema) | {"required": ["body"]})
-
-    if body is not None and not isinstance(body, Schema | JSONSchema | Mapping):
-        return wrap_non_object(body, where)
-
-    return None
-
-
-def _under_body(schema: Mapping[str, Any]) -> dict[str, Any]:
-    outer: dict[str, Any] = {
-        "type": "object",
-        "properties": {"body": _omit(dict(schema), [*_DEFINITIONS, "$schema"])},
-        "additionalProperties": False,
-    }
-
-    if schema.get("required"):
-        outer["required"] = ["body"]
-
-    return outer | _pick(dict(schema), _DEFINITIONS)
 
 
 def _nullable(body: Input) -> list[str]:
@@ -300,9 +266,8 @@ def _allows_null(schema: Any) -> bool:
     if not isinstance(schema, Mapping):
         return False
 
-    kinds = schema.get("type", ())
     return (
-        "null" in ([kinds] if isinstance(kinds, str) else kinds)
+        "null" in types_of(schema)
         or None in schema.get("enum", ())
         or any(map(_allows_null, (*schema.get("anyOf", ()), *schema.get("oneOf", ()))))
     )

@@ -208,6 +208,32 @@ def test_references_under_body(site, section, kind, sent):
     assert site.value(id="a", body=sent)["json"] == sent
 
 
+@pytest.mark.parametrize(
+    ("body", "valid", "invalid"),
+    [
+        ({"type": "array", "items": {"$ref": "#"}}, [[], [[]]], [1]),
+        (
+            {
+                "type": "object",
+                "properties": {
+                    "id": {"type": "integer"},
+                    "parent": {"$ref": "#/properties/id"},
+                },
+            },
+            {"parent": 1},
+            {"parent": "x"},
+        ),
+    ],
+)
+def test_references_into_a_body_move_with_it(site, body, valid, invalid):
+    site.route("/<id>", "POST", body=JSONSchema(body))(echo)
+    listed = Draft202012Validator(site.schema())
+    assert listed.is_valid({"id": "a", "body": valid})
+    assert not listed.is_valid({"id": "a", "body": invalid})
+    assert site.value(id="a", body=valid)["json"] == valid
+    assert site.error(id="a", body=invalid)[0] == "invalid_input"
+
+
 def test_open_body(site):
     """A body that takes any field gets whatever no other part claims."""
     site.route("/<int:id>", "POST", body=JSONSchema({"type": "object"}))(echo)
