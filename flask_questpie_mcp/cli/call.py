@@ -16,8 +16,9 @@ from ..protocol.rpc_errors import INVALID_PARAMS, MISSING_REQUIRED_CLIENT_CAPABI
 from ..settings import MAX_MESSAGE_BYTES
 from ..transports.inprocess import LocalClient
 from ._hidden_tools import hidden_tools
+from ._logs import redirect_log
 from ._options import CallerOptions, caller_options, load_state
-from ._output import echo_err, format_json, redirect_log, result_writer
+from ._output import echo_err, format_json, result_writer
 from ._requests import RequestFailed, send
 
 

@@ -15,9 +15,10 @@ from ..server.limits import StreamLimits
 from ..server.listings import tool_list
 from ..server.state import State
 from ..settings import BUDGETS
-from ._check_requests import REQUEST_CHECKS
-from ._check_rules import check_rules
-from ._check_static import STATIC_CHECKS
+from ._checks.requests import REQUEST_CHECKS
+from ._checks.rules import check_rules
+from ._checks.static import STATIC_CHECKS
+from ._findings import Finding, exit_on_findings, format_findings
 from ._options import (
     CallerOptions,
     caller_options,
@@ -25,15 +26,7 @@ from ._options import (
     load_state,
     strict_option,
 )
-from ._output import (
-    Finding,
-    exit_on_findings,
-    format_findings,
-    format_json,
-    format_table,
-    pluralize,
-    result_writer,
-)
+from ._output import format_json, format_table, pluralize, result_writer
 
 _LARGEST_TOOLS_SHOWN = 5
 

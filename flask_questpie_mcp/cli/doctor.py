@@ -9,8 +9,9 @@ from dataclasses import asdict
 import click
 
 from ._doctor_checks import run_checks
+from ._findings import exit_on_findings, format_findings
 from ._options import endpoint_url, json_option, strict_option
-from ._output import exit_on_findings, format_findings, format_json, result_writer
+from ._output import format_json, result_writer
 
 
 def _token(ctx: click.Context, param: click.Parameter, value: str | None) -> str | None:

@@ -16,16 +16,9 @@ from ..data.access.app_query_filters import query_filter
 from ..data.access.row_rules import Verdict, link_verdict, verdict
 from ..data.mapping.entities import Entity
 from ..errors import suggest
-from ._check_rules import log_message
+from ._logs import capture_warnings, log_message
 from ._options import CallerOptions, caller_options, json_option, load_state
-from ._output import (
-    capture_warnings,
-    describe_error,
-    echo_err,
-    format_json,
-    pluralize,
-    result_writer,
-)
+from ._output import describe_error, echo_err, format_json, pluralize, result_writer
 from ._requests import run_in_context
 
 
@@ -39,8 +32,8 @@ def rules(caller: CallerOptions, name: str | None, as_json: bool) -> None:
     NAME is a collection or a global. Without it, all of them are shown.
     """
     with result_writer() as write:
-        connection = caller.connect(load_state(), can_stream=False)
-        entities = connection.state.runtime.catalog.registry.all_entities()
+        client = caller.connect(load_state(), can_stream=False)
+        entities = client.state.runtime.catalog.registry.all_entities()
         names = [entity.name for entity in entities]
 
         if name is not None and name not in names:
@@ -49,7 +42,7 @@ def rules(caller: CallerOptions, name: str | None, as_json: bool) -> None:
             )
 
         chosen = [entity for entity in entities if name in (None, entity.name)]
-        reports = run_in_context(connection, partial(_reports, chosen))
+        reports = run_in_context(client, partial(_reports, chosen))
 
         if as_json:
             write(format_json(reports))
@@ -85,7 +78,7 @@ def _report(
     entity: Entity,
     ctx: Context,
 ) -> dict[str, Any]:
-    """:param entity: The collection whose rows the rule admits."""
+    """Run one of ``owner``'s rules, and count the rows of ``entity`` that it admits."""
     with capture_warnings() as log:
         rows = rule(ctx)
 

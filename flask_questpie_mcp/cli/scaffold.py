@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import click
@@ -12,20 +10,15 @@ import sqlalchemy as sa
 from flask import Flask
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from ..data.collection_options import Declaration, declare
-from ..data.mapping.entities import resolve
-from ..errors import ConfigurationError
+from ..data.collection_options import Declaration
 from ..server.state import EXTENSION_KEY
 from ._options import load_app
 from ._output import echo_err, result_writer
-from ._scaffold_models import NO_MODELS, Namespace, find_models, table_of
-from ._scaffold_options import draft_linkable, draft_relations, draft_search
-from ._scaffold_views import view_drafts
-from ._secret_names import looks_secret
+from ._scaffold.collections import collection_name, draft_collection, is_usable
+from ._scaffold.models import NO_MODELS, find_models
+from ._scaffold.namespace import Namespace
+from ._scaffold.views import draft_views
 
-_WIDTH = 88
-#: Leaves room for the longest operation within a portable tool name.
-_MAX_NAME_LENGTH = 30
 _ADVICE = """\
 # access=False denies every caller. To allow access, give it a rule that returns a
 # filter, such as access={"read": lambda ctx: {"owner_id": ctx.user.id}}."""
@@ -74,7 +67,7 @@ def scaffold(names: Sequence[str]) -> None:
         )
         known = {each.model for each in declared.values()}
         models = [model for model in found if names or model not in known]
-        models = [model for model in models if _is_usable(model)]
+        models = [model for model in models if is_usable(model)]
 
         if not models:
             echo_err("There is no model left to declare.")
@@ -98,7 +91,7 @@ def _script(
     named: dict[str, type[Any]] = {}
 
     for model in models:
-        named[_collection_name(model, [*declared, *named])] = model
+        named[collection_name(model, [*declared, *named])] = model
 
     release = _release(app, app_name, named)
 
@@ -119,7 +112,7 @@ def _script(
 
     names = {d.model: name for name, d in declared.items() if d.kind == "collections"}
     names |= {model: name for name, model in named.items()}
-    declarations = [_declaration(mcp, model, names, namespace) for model in models]
+    declarations = [draft_collection(mcp, model, names, namespace) for model in models]
     body = [_ADVICE, *declarations] if models else []
 
     if skeleton:
@@ -128,7 +121,7 @@ def _script(
     if views:
         state = app.extensions.get(EXTENSION_KEY)
         routes = state.declared.routes if state else []
-        body.append(view_drafts(app, mcp, routes, namespace))
+        body.append(draft_views(app, mcp, routes, namespace))
 
     if not any(body):
         return ""
@@ -147,98 +140,6 @@ def _release(app: Flask, app_name: str, collections: Collection[str]) -> str:
         return "# MCP_ROUTES is set already."
 
     return f'{app_name}.config["MCP_ROUTES"] = []'
-
-
-def _declaration(
-    mcp: str, model: type[Any], names: Mapping[Any, str], namespace: Namespace
-) -> str:
-    attributes = sa.inspect(model).column_attrs
-    secret = [key for key, each in attributes.items() if _is_secret(key, each.columns)]
-    unsupported = [key for key in attributes.keys() if _problem(model, [key])]
-    fields = [key for key in attributes.keys() if key not in (*secret, *unsupported)]
-    found = namespace.find(lambda value: value is model, [model.__module__])
-    lines = [
-        f"{mcp}.collection(",
-        f'    "{names[model]}",',
-        f"    {found or model.__name__},",
-    ]
-
-    if secret:
-        lines.append(f"    # Left out because they look secret: {', '.join(secret)}")
-
-    if unsupported:
-        lines.append(
-            f"    # Left out because they have no JSON form: {', '.join(unsupported)}"
-        )
-
-    lines += _option("fields", "[]", map(_quote, fields))
-
-    if search := draft_search(model, fields):
-        lines += _option("search", "[]", map(_quote, search))
-
-    if relations := draft_relations(model, names):
-        pairs = (f"{_quote(key)}: {_quote(name)}" for key, name in relations.items())
-        lines += _option("relations", "{}", pairs)
-
-    if linkable := draft_linkable(model, relations):
-        lines.append("    # Replace False with a rule for the rows that may be linked.")
-        lines += _option(
-            "linkable", "{}", (f"{_quote(key)}: False" for key in linkable)
-        )
-
-    return "\n".join([*lines, "    access=False,", ")"])
-
-
-def _quote(name: str) -> str:
-    return json.dumps(name, ensure_ascii=False)
-
-
-def _option(name: str, brackets: str, items: Iterable[str]) -> list[str]:
-    start, end, items = f"    {name}={brackets[0]}", f"{brackets[1]},", list(items)
-
-    if len(line := f"{start}{', '.join(items)}{end}") <= _WIDTH:
-        return [line]
-
-    return [start, *(f"        {each}," for each in items), f"    {end}"]
-
-
-def _is_secret(attribute: str, columns: Sequence[Any]) -> bool:
-    names = [column.name for column in columns if isinstance(column, sa.Column)]
-    # The class of a PasswordType or an EncryptedType says so, whatever the name.
-    types = [type(column.type).__name__ for column in columns]
-    return any(map(looks_secret, [attribute, *names, *types])) or any(
-        "Encrypted" in name for name in types
-    )
-
-
-def _is_usable(model: type[Any]) -> bool:
-    if problem := _problem(model, []):
-        echo_err(f"Left out {model.__name__} because of its primary key. {problem}")
-
-    return problem is None
-
-
-def _problem(model: type[Any], fields: list[str]) -> str | None:
-    """Return the error that declaring these fields would raise, if any."""
-    try:
-        resolve(declare("collections", "model", model, access=False, fields=fields))
-    except ConfigurationError as error:
-        return str(error)
-
-    return None
-
-
-def _collection_name(model: type[Any], taken: Collection[str]) -> str:
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", table_of(model) or model.__name__)
-    stem = re.sub(r"[^a-z0-9]+", "_", words.lower()).lstrip("_0123456789")
-    name = stem = stem[:_MAX_NAME_LENGTH].rstrip("_") or "rows"
-    number = 1
-
-    while name in taken:
-        number += 1
-        name = f"{stem}_{number}"
-
-    return name
 
 
 def _is_extension(value: object) -> bool:

@@ -6,7 +6,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 
-from .._output import Finding
+from .._findings import Finding
 from .clients import check_clients
 from .endpoint import check_connection, check_origins, with_path_hint
 from .oauth import check_challenge, check_issuer, check_metadata, check_token
@@ -52,9 +52,9 @@ async def _steps(target: Target, origin: str | None) -> AsyncIterator[Finding]:
 
         if target.token is not None:
             response = await target.initialize(with_token=True)
-            yield (judged := check_token(target, response, document))
+            yield (checked := check_token(target, response, document))
 
-            if judged.level == "error":
+            if checked.level == "error":
                 return
         elif first.status == 401:
             message = "The server requires a token, so no client was tried."

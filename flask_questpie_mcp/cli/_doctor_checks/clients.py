@@ -9,7 +9,8 @@ from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
 from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 
-from .._output import Finding, pluralize
+from .._findings import Finding
+from .._output import pluralize
 from .target import Target
 
 #: For each check, the client's mode and the headers that it depends on.

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import httpx2
 
 from ...config_readers import origin_of
-from .._output import Finding
+from .._findings import Finding
 from .._requests import SKIP_HOOK_FIX
 from .target import Response, Target
 

@@ -16,7 +16,7 @@ from mcp.shared.auth_utils import check_resource_allowed
 from werkzeug.datastructures import WWWAuthenticate
 
 from ...auth.oauth_discovery import RESOURCE_METADATA_PATH
-from .._output import Finding
+from .._findings import Finding
 from .endpoint import check_redirect, describe_response, is_mcp_response
 from .target import NoResponse, Response, Target
 

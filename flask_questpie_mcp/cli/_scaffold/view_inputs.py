@@ -13,8 +13,8 @@ from typing import Any
 
 from marshmallow import Schema
 
-from ..features.routes.url_rules import layers
-from ..schema import is_form_class
+from ...features.routes.url_rules import layers
+from ...schema import is_form_class
 
 #: How many calls deep to follow the app's own helpers, such as a form factory.
 _MAX_DEPTH = 2

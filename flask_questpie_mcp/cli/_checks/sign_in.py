@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..errors import suggest
-from ..server.state import State
-from ..signin.people import NO_LOGIN, NO_LOGIN_FIX, has_login, has_login_page
-from ..signin.urls import metadata_paths, public_url, rule_path
-from ._output import Finding
-from ._requests import SKIP_HOOK_FIX, http_request
+from ...errors import suggest
+from ...server.state import State
+from ...signin.people import NO_LOGIN, NO_LOGIN_FIX, has_login, has_login_page
+from ...signin.urls import metadata_paths, public_url, rule_path
+from .._findings import Finding
+from .._requests import SKIP_HOOK_FIX, http_request
 
 
 def check_sign_in(state: State) -> Iterator[Finding]:
@@ -53,7 +53,7 @@ def _login(state: State) -> Iterator[Finding]:
 
 
 def _endpoints(state: State) -> Iterator[Finding]:
-    """Request the metadata, and a token of no kind. Neither stores anything."""
+    """Request the metadata, and a token with no grant type. Neither stores anything."""
     settings = state.settings
     metadata, token = metadata_paths(settings)[0], rule_path(settings, "token")
 

@@ -7,21 +7,22 @@ from urllib.parse import urlsplit
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from ..auth.oauth_discovery import metadata_paths
-from ..context import Context
-from ..errors import ConfigurationError
-from ..server.state import State
-from ..tables.storage import CREATE_TABLES
-from ..transports.inprocess import Authority, LocalClient
-from ._check_static import Check
-from ._output import Finding, describe_error
-from ._requests import (
+from ...auth.oauth_discovery import metadata_paths
+from ...context import Context
+from ...errors import ConfigurationError
+from ...server.state import State
+from ...tables.storage import CREATE_TABLES
+from ...transports.inprocess import Authority, LocalClient
+from .._findings import Finding
+from .._output import describe_error
+from .._requests import (
     SKIP_HOOK_FIX,
     RequestFailed,
     RequestIntercepted,
     http_request,
     run_in_context,
 )
+from .static import Check
 
 
 def anonymous_request(state: State) -> Iterator[Finding]:
@@ -104,7 +105,7 @@ def tables(state: State) -> Iterator[Finding]:
 
 def sign_in(state: State) -> Iterator[Finding]:
     if state.settings.sign_in:
-        from ._check_sign_in import check_sign_in
+        from .sign_in import check_sign_in
 
         yield from check_sign_in(state)
 

@@ -6,23 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from ..concurrency import is_patched
-from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
-from ..data.mapping.entities import Entity
-from ..data.mapping.fields import model_field
-from ..errors import ConfigurationError
-from ..features.collections.members import runs_members
-from ..features.collections.released import Released
-from ..features.routes.frameworks import can_infer
-from ..features.routes.url_rules import find_view
-from ..release_operations import OPERATIONS, SHARED_TOOLS
-from ..schema.profile import portability_problems
-from ..server.state import State
-from ..settings import LATE_CONFIG_FIX
-from ..subrequest import call_in_context
-from ._check_rows import unfiltered_without_caller
-from ._output import Finding
-from ._secret_names import looks_secret
+from ...concurrency import is_patched
+from ...data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
+from ...data.mapping.entities import Entity
+from ...data.mapping.fields import model_field
+from ...errors import ConfigurationError
+from ...features.collections.members import runs_members
+from ...features.collections.released import Released
+from ...features.routes.frameworks import can_infer
+from ...features.routes.url_rules import find_view
+from ...release_operations import OPERATIONS, SHARED_TOOLS
+from ...schema.profile import portability_problems
+from ...server.state import State
+from ...settings import LATE_CONFIG_FIX
+from ...subrequest import call_in_context
+from .._findings import Finding
+from .._secret_names import looks_secret
+from .rows import unfiltered_without_caller
 
 Check = Callable[[State], Iterator[Finding]]
 
@@ -182,14 +182,14 @@ def many_tools(state: State) -> Iterator[Finding]:
 
 def descriptions(state: State) -> Iterator[Finding]:
     catalog = state.runtime.catalog
-    things: list[tuple[str, str, Any]] = [
+    entries: list[tuple[str, str, Any]] = [
         *(("tool", name, tool) for name, tool in catalog.tools.items()),
         *(("prompt", name, prompt) for name, prompt in catalog.prompts.items()),
         *(("resource", resource.uri, resource) for resource in catalog.resources),
     ]
 
-    for kind, name, thing in things:
-        if not (thing.definition.get("description") or "").strip():
+    for kind, name, entry in entries:
+        if not (entry.definition.get("description") or "").strip():
             yield Finding(
                 "warning",
                 "description",

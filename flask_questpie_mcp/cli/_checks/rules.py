@@ -11,19 +11,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from ..auth.rules import allows, passes
-from ..context import Context
-from ..data.access.row_rules import link_verdict, verdict
-from ..errors import ConfigurationError
-from ..server.state import State
-from ..transports.inprocess import LocalClient
-from ._check_rows import (
+from ...auth.rules import allows, passes
+from ...context import Context
+from ...data.access.row_rules import link_verdict, verdict
+from ...errors import ConfigurationError
+from ...server.state import State
+from ...transports.inprocess import LocalClient
+from .._findings import Finding
+from .._logs import capture_warnings, log_message, redirect_log
+from .._requests import RequestFailed, RequestIntercepted, run_in_context
+from .rows import (
     rules_that_admit_all,
     unfiltered_queries,
     unfiltered_without_caller,
 )
-from ._output import Finding, capture_warnings, describe_error, redirect_log
-from ._requests import RequestFailed, RequestIntercepted, run_in_context
 
 _FIX = "Return True or False or, from a row rule, a filter or a SQL condition."
 
@@ -90,17 +91,15 @@ def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:
             for rule in rules.values():
                 yield f"{name}.{field}", partial(passes, rule)
 
-    for things in (catalog.single_tools(), catalog.prompts.values(), catalog.resources):
-        for thing in things:
-            name, access = thing.operation.name, thing.operation.access
+    for entries in (
+        catalog.single_tools(),
+        catalog.prompts.values(),
+        catalog.resources,
+    ):
+        for entry in entries:
+            name, access = entry.operation.name, entry.operation.access
             yield name, partial(passes, access.release_rule)
             yield name, partial(allows, access.rule)
 
     for name, provider in state.declared.providers.items():
         yield name, partial(allows, provider.access.rule)
-
-
-def log_message(record: logging.LogRecord, ctx: Context) -> str:
-    text = record.getMessage().replace(f" (correlation id {ctx.correlation_id})", "")
-    error = record.exc_info[1] if record.exc_info else None
-    return text if error is None else f"{text} {describe_error(error)}"

@@ -9,16 +9,16 @@ from typing import Any
 
 from flask import Flask
 
-from ..errors import ConfigurationError
-from ..features.routes.frameworks import can_infer
-from ..features.routes.route_options import RouteDeclaration
-from ..features.routes.smorest import declared_schemas
-from ..features.routes.url_rules import View, views_of
-from ..schema import adapt
-from ._scaffold_models import Namespace
-from ._view_inputs import ViewInputs, view_inputs
+from ...errors import ConfigurationError
+from ...features.routes.frameworks import can_infer
+from ...features.routes.route_options import RouteDeclaration
+from ...features.routes.smorest import declared_schemas
+from ...features.routes.url_rules import View, views_of
+from ...schema import adapt
+from .._output import LINE_WIDTH
+from .namespace import Namespace
+from .view_inputs import ViewInputs, view_inputs
 
-_WIDTH = 88
 #: Views that agents have little use for. They come last.
 _ACCOUNT_VIEWS = re.compile(
     r"auth\b|(log|sign)_?(in|out|up)|register|password|token", re.I
@@ -32,7 +32,7 @@ _ADVICE = """\
 # fields, such as Delete, give form=FlaskForm."""
 
 
-def view_drafts(
+def draft_views(
     app: Flask, mcp: str, declared: Sequence[RouteDeclaration], namespace: Namespace
 ) -> str:
     """Return the code for the views that aren't declared yet. It releases nothing."""
@@ -77,7 +77,7 @@ def view_drafts(
 
 
 def _views_to_draft(app: Flask, views: Sequence[View]) -> list[View]:
-    """Return one view for each method, less the GET that only shows a POST's form."""
+    """Return one view for each method. Skip a GET that only shows a POST's form."""
     by_method: dict[str, View] = {}
 
     for view in views:
@@ -144,7 +144,7 @@ def _draft(
 
     if not is_complete:
         yield f"# {line}"
-    elif len(line) <= _WIDTH:
+    elif len(line) <= LINE_WIDTH:
         yield line
     else:
         yield from (f"{call}(", *(f"    {each}," for each in arguments), ")")

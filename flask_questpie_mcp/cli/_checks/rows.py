@@ -11,14 +11,15 @@ import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import InstrumentedAttribute, Session
 
-from ..context import Context
-from ..data.access.app_query_filters import query_filter, uncopied_filter
-from ..data.access.row_rules import Verdict, verdict
-from ..data.mapping.entities import Entity
-from ..data.registry import Registry
-from ..errors import ConfigurationError
-from ..server.state import State
-from ._output import Finding, describe_error
+from ...context import Context
+from ...data.access.app_query_filters import query_filter, uncopied_filter
+from ...data.access.row_rules import Verdict, verdict
+from ...data.mapping.entities import Entity
+from ...data.registry import Registry
+from ...errors import ConfigurationError
+from ...server.state import State
+from .._findings import Finding
+from .._output import describe_error
 
 
 def unfiltered_without_caller(state: State) -> Iterator[Finding]:

@@ -1,0 +1,1 @@
+"""The checks of ``flask mcp check``. Each yields its findings."""
