@@ -13,12 +13,13 @@ from typing import Any
 
 from marshmallow import fields
 
-from ..errors import suggest
 from .coercion import COERCER, Coercer, Path, Problems, decoded, json_schema_coercer
 from .marshmallow.field_coercers import field_coercer
 from .nodes import (
+    MAX_NESTING,
     Direction,
     Node,
+    add_bound,
     allow_large_integers,
     note,
     nullable,
@@ -27,9 +28,8 @@ from .nodes import (
     types_of,
 )
 from .patterns import describe_pattern
-from .problems import MAX_PROBLEMS
+from .problems import MAX_PROBLEMS, unknown_field
 
-_MAX_NESTING = 16
 _FORMATS = ("date", "date-time", "duration", "uuid")
 #: Libraries allow more than hosts do in these formats, so a result can't promise them.
 _INPUT_FORMATS = ("email", "uri", "ipv4", "ipv6")
@@ -73,7 +73,7 @@ def inline(root: Node, direction: Direction) -> Node:
             target = root["$defs"][name]
             rest = {key: value for key, value in node.items() if key != "$ref"}
 
-            if name in within or len(within) >= _MAX_NESTING:
+            if name in within or len(within) >= MAX_NESTING:
                 return {"type": "object"} if target.get("type") == "object" else {}
 
             # The name of a class is no title for the field that holds it.
@@ -116,20 +116,9 @@ def _portable_keywords(node: Node, direction: Direction) -> Node:
     elif "array" in types_of(node):
         node.setdefault("items", {})
 
-    for keyword, words, step, nearest in (
-        ("minimum", "More than", 1, math.floor),
-        ("maximum", "Less than", -1, math.ceil),
-    ):
-        if (bound := node.pop(f"exclusive{keyword.title()}", None)) is None:
-            continue
-
-        if "integer" in types_of(node):
-            bound = nearest(bound) + step
-        else:
-            note(node, f"{words} {bound}.")
-
-        bounds: list[Any] = [bound, node.get(keyword, bound)]
-        node[keyword] = max(bounds) if step > 0 else min(bounds)
+    for keyword in ("minimum", "maximum"):
+        if (bound := node.pop(f"exclusive{keyword.title()}", None)) is not None:
+            add_bound(node, keyword, bound, inclusive=False)
 
     return allow_large_integers(node) if direction == "dump" else node
 
@@ -184,7 +173,7 @@ def _with_coercers(node: Node) -> Node:
 def _unknown(known: Collection[str]) -> Coercer:
     def coerce(value: Any, path: Path, problems: Problems) -> Any:
         if len(problems) <= MAX_PROBLEMS:
-            problems.append((path, f"Unknown field.{suggest(path[-1], known)}"))
+            problems.append((path, unknown_field(path[-1], known)))
 
         return value
 

@@ -9,9 +9,7 @@ import msgspec
 
 from ..errors import ConfigurationError
 from .adapter import Adapter
-from .coercion import (
-    Problems,
-)
+from .coercion import Problems
 from .nodes import Direction, Node
 from .validation import Validator
 from .values import encode_text

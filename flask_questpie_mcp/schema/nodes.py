@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
@@ -12,6 +13,9 @@ Node: TypeAlias = dict[str, Any]
 Direction: TypeAlias = Literal["load", "dump"]
 #: The labels of a field's choices, by each choice as text.
 Labels: TypeAlias = Mapping[str, str]
+
+#: Below this many nested schemas, an object is described without its fields.
+MAX_NESTING = 16
 
 _TYPES = {
     str: "string",
@@ -39,6 +43,33 @@ def note(node: Node, sentence: str) -> None:
 
 def describe_labels(labels: Labels) -> str:
     return "; ".join(f"{choice}: {label}" for choice, label in labels.items()) + "."
+
+
+def add_bound(node: Node, keyword: str, bound: Any, inclusive: bool) -> None:
+    """Add a ``minimum`` or ``maximum``. Gemini refuses the exclusive keywords."""
+    if abs(bound) == math.inf:
+        return
+
+    is_minimum = keyword == "minimum"
+
+    if "integer" in types_of(node) and is_minimum:
+        bound = math.ceil(bound) if inclusive else math.floor(bound) + 1
+    elif "integer" in types_of(node):
+        bound = math.floor(bound) if inclusive else math.ceil(bound) - 1
+    elif not inclusive:  # Loading enforces the exact bound.
+        note(node, f"{'More' if is_minimum else 'Less'} than {as_number(bound)}.")
+
+    tighten(node, keyword, as_number(bound))
+
+
+def tighten(node: Node, keyword: str, bound: float) -> None:
+    """Set a keyword such as ``minLength``, unless it is already stricter."""
+    stricter = max if keyword.startswith("min") else min
+    node[keyword] = stricter(bound, node.get(keyword, bound))
+
+
+def as_number(value: Any) -> int | float:
+    return int(value) if value == int(value) else float(value)
 
 
 def one_of(values: Iterable[Any]) -> Node:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
-from ..errors import ToolError, failure
+from ..errors import ToolError, failure, suggest
 from .coercion import Path
 from .values import to_json
 
+#: marshmallow's words, which every kind of schema uses.
+MISSING_FIELD = "Missing data for required field."
+UNKNOWN_FIELD = "Unknown field."
+
 MAX_PROBLEMS = 8
 _MAX_NAME = 64
-MAX_MESSAGE = 400
+_MAX_MESSAGE = 400
 #: A shorter value is more likely to be in a message by chance than as a quotation.
 _MIN_QUOTE = 4
 
@@ -21,7 +25,7 @@ _MIN_QUOTE = 4
 def input_error(problems: Iterable[tuple[Path, str]]) -> ToolError:
     pairs = list(islice(problems, MAX_PROBLEMS + 1))
     lines = [
-        f"{_dotted(path)}: {_cut(message, MAX_MESSAGE)}"
+        f"{_dotted(path)}: {_cut(message, _MAX_MESSAGE)}"
         for path, message in pairs[:MAX_PROBLEMS]
     ]
 
@@ -32,6 +36,11 @@ def input_error(problems: Iterable[tuple[Path, str]]) -> ToolError:
         lines[-1] += " (More problems follow.)"
 
     return ToolError(to_json("\n".join(lines)), "invalid_input")
+
+
+def unknown_field(name: object, known: Collection[str]) -> str:
+    """Return the message for an unknown name, with a near match if there is one."""
+    return f"{UNKNOWN_FIELD}{suggest(name, known)}"
 
 
 def _dotted(path: Path) -> str:
@@ -51,7 +60,7 @@ def without_value(message: str, given: Any, rule: object = "") -> str:
     """
     for text in _texts(given):
         if len(text) >= _MIN_QUOTE and text in message and text not in repr(rule):
-            if len(message) > MAX_MESSAGE:
+            if len(message) > _MAX_MESSAGE:
                 return "Invalid value."
 
             message = re.sub(rf"(?<!\w){re.escape(text)}(?!\w)", "...", message)

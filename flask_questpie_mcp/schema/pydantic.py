@@ -23,13 +23,13 @@ from .generated import generated_coercer, inline
 from .marshmallow.field_coercers import field_coercer
 from .marshmallow.scalars import describe_scalar
 from .nodes import Direction, Node, note
-from .problems import input_error, without_value
+from .problems import MISSING_FIELD, UNKNOWN_FIELD, input_error, without_value
 from .validation import ResultError
 from .values import to_json
 
 _MESSAGES = {
-    "missing": "Missing data for required field.",
-    "extra_forbidden": "Unknown field.",
+    "missing": MISSING_FIELD,
+    "extra_forbidden": UNKNOWN_FIELD,
     # pydantic's own would name the Python class.
     "model_type": "Must be an object.",
     "dataclass_type": "Must be an object.",

@@ -14,12 +14,12 @@ from typing import Any
 
 from marshmallow import ValidationError, fields, validate
 
-from ...errors import ConfigurationError, suggest
+from ...errors import ConfigurationError
 from ...schema.arguments import Input, InvalidArguments, decode_text
 from ...schema.coercion import Problem, Problems
 from ...schema.marshmallow.error_messages import flatten_messages
 from ...schema.nodes import pick, types_of
-from ...schema.problems import MAX_PROBLEMS, input_error
+from ...schema.problems import MAX_PROBLEMS, MISSING_FIELD, input_error, unknown_field
 from ..operation import Arguments
 from .body_argument import DEFINITIONS, under_body, wrap_non_object
 
@@ -155,8 +155,7 @@ class Layout:
         unknown = (k for k in given if k in fixed or (k not in names and not is_open))
 
         for index, key in enumerate(unknown):
-            hint = suggest(key, names) if index < MAX_PROBLEMS else ""
-            yield (key,), f"Unknown field.{hint}"
+            yield (key,), unknown_field(key, names if index < MAX_PROBLEMS else ())
 
     def _read_path(
         self,
@@ -176,7 +175,7 @@ class Layout:
                 except ValidationError as e:
                     problems += flatten_messages(e.messages, field, given[key], (key,))
             elif key not in fixed:
-                problems.append(((key,), "Missing data for required field."))
+                problems.append(((key,), MISSING_FIELD))
 
         return path
 

@@ -15,6 +15,7 @@ from ...schema.adapter import Adapter
 from ...schema.coercion import Coercer, Problem, object_coercer
 from ...schema.json_schema import JSONSchema
 from ...schema.nodes import Direction, Node, pick, with_references_under
+from ...schema.problems import MISSING_FIELD
 
 #: The keywords whose subschemas stay at the root of the tool's schema.
 DEFINITIONS = ("$defs", "definitions")
@@ -72,7 +73,7 @@ class _UnderBody(Adapter):
 
     def validate(self, arguments: dict[str, Any]) -> Iterator[Problem]:
         if "body" not in arguments:
-            yield ("body",), "Missing data for required field."
+            yield ("body",), MISSING_FIELD
         else:
             for path, message in self._inner.validate(arguments["body"]):
                 yield ("body", *path), message

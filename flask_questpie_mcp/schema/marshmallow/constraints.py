@@ -11,7 +11,17 @@ from typing import Any
 import msgspec
 from marshmallow import fields, validate
 
-from ..nodes import Direction, Labels, Node, describe_labels, note, types_of
+from ..nodes import (
+    Direction,
+    Labels,
+    Node,
+    add_bound,
+    as_number,
+    describe_labels,
+    note,
+    tighten,
+    types_of,
+)
 from ..patterns import describe_regex
 from .introspection import (
     Field,
@@ -59,7 +69,7 @@ def advertised(node: Node, field: Field, value: Any) -> Any:
 
     if isinstance(field, fields.Number) and isinstance(plain, str):
         if "string" not in types_of(node):
-            return _number(Decimal(plain))
+            return as_number(Decimal(plain))
 
     return plain
 
@@ -148,15 +158,7 @@ def _range(node: Node, field: Field, validator: validate.Range) -> None:
         elif not isinstance(bound, int | float | Decimal):
             bound = serialize(field, bound)
 
-        if "integer" in types and keyword == "minimum":
-            bound = math.ceil(bound) if inclusive else math.floor(bound) + 1
-        elif "integer" in types:
-            bound = math.floor(bound) if inclusive else math.ceil(bound) - 1
-        elif not inclusive:
-            # Gemini refuses 'exclusiveMinimum'. Loading enforces the exact bound.
-            note(node, f"{short_of} {_number(bound)}.")
-
-        _tighten(node, keyword, _number(bound))
+        add_bound(node, keyword, bound, inclusive)
 
 
 def _length(node: Node, field: Field, validator: validate.Length) -> None:
@@ -178,19 +180,10 @@ def _length(node: Node, field: Field, validator: validate.Length) -> None:
 
     for kind in _SIZES.keys() & types_of(node):
         if low is not None:
-            _tighten(node, f"min{_SIZES[kind]}", low)
+            tighten(node, f"min{_SIZES[kind]}", low)
 
         if high is not None:
-            _tighten(node, f"max{_SIZES[kind]}", high)
-
-
-def _tighten(node: Node, keyword: str, bound: float) -> None:
-    tighter = max if keyword.startswith("min") else min
-    node[keyword] = tighter(bound, node.get(keyword, bound))
-
-
-def _number(value: Any) -> int | float:
-    return int(value) if value == int(value) else float(value)
+            tighten(node, f"max{_SIZES[kind]}", high)
 
 
 def _url(node: Node, validator: validate.URL) -> None:

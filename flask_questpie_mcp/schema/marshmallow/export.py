@@ -15,6 +15,7 @@ from marshmallow.exceptions import RegistryError
 from ... import compat
 from ...errors import ConfigurationError
 from ..nodes import (
+    MAX_NESTING,
     Direction,
     Node,
     allow_large_integers,
@@ -37,7 +38,6 @@ from .introspection import (
 from .polymorphic import describe_variants, type_field, variants
 from .scalars import describe_scalar
 
-_MAX_NESTING = 16
 _ANNOTATIONS = ("title", "examples", "deprecated", "x-mcp-header")
 #: A 'json_schema' with one of these replaces the field's own. Any other extends it.
 _DEFINING = {"type", "enum", "const", "anyOf", "oneOf", "allOf"}
@@ -119,7 +119,7 @@ class _Location:
 def _object(schema: Schema, place: _Location, unknown: str | None) -> Node:
     identity = (type(schema), tuple(schema.fields))
 
-    if identity in place.within or len(place.within) >= _MAX_NESTING:
+    if identity in place.within or len(place.within) >= MAX_NESTING:
         return {"type": "object"}
 
     place = replace(place, within=(*place.within, identity))

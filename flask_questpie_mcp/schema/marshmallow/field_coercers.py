@@ -23,6 +23,7 @@ from ..coercion import (
     object_coercer,
     unchanged,
 )
+from ..problems import UNKNOWN_FIELD
 from ..values import MAX_EXPONENT, MAX_SAFE_INTEGER, decode_text, to_json
 from .export import stated_schema
 from .introspection import (
@@ -124,7 +125,7 @@ def _nested(field: fields.Nested, partial: Partial) -> Coercer:
 
 
 def _reserved(value: Any, path: Path, problems: Problems) -> Any:
-    problems.append((path, "Unknown field."))
+    problems.append((path, UNKNOWN_FIELD))
     return value
 
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import datetime as dt
 from collections.abc import Iterable
 from decimal import Decimal
-from math import inf
 from typing import Any
 
 from wtforms import validators
 
-from ..nodes import Node, describe_labels, note
+from ..nodes import Node, add_bound, describe_labels, note
 from ..patterns import describe_regex
 from ..uploads import describe_upload
 from .controls import Control, Group, input_type, is_multiple, label_text
@@ -110,8 +109,8 @@ def _constrain(node: Node, validator: Any) -> None:
             node |= {keyword: bound for keyword, bound in bounds.items() if bound > -1}
         case validators.NumberRange(min=low, max=high) if kind in ("integer", "number"):
             for keyword, bound in (("minimum", low), ("maximum", high)):
-                if isinstance(bound, int | float | Decimal) and abs(bound) != inf:
-                    node[keyword] = bound if isinstance(bound, int) else float(bound)
+                if isinstance(bound, int | float | Decimal):
+                    add_bound(node, keyword, bound, inclusive=True)
         case validators.Email():
             node["format"] = "email"
         case validators.UUID():

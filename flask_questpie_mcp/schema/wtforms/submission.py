@@ -9,9 +9,8 @@ from typing import Any
 
 from werkzeug.datastructures import MultiDict
 
-from ...errors import suggest
 from ..coercion import Path, Problems
-from ..problems import MAX_PROBLEMS
+from ..problems import MAX_PROBLEMS, MISSING_FIELD, unknown_field
 from .controls import Control, Group, is_multiple, label_text
 from .form_values import decimal_point, to_form_value
 from .shown import ShownField, ShownForm
@@ -85,8 +84,7 @@ class Submission:
         unknown = [key for key in given if key not in group.arguments]
 
         for key in unknown[: MAX_PROBLEMS + 1]:
-            hint = suggest(key, group.arguments)
-            self.problems.append(((*path, key), f"Unknown field.{hint}"))
+            self.problems.append(((*path, key), unknown_field(key, group.arguments)))
 
         for key, control in group.arguments.items():
             name, here = prefix + control.field.name, (*path, key)
@@ -95,7 +93,7 @@ class Submission:
             if key in given and not (given[key] is None and control.required):
                 self._set(control, given[key], name, here, is_shown)
             elif control.required and not self._partial:
-                self.problems.append((here, "Missing data for required field."))
+                self.problems.append((here, MISSING_FIELD))
             elif not is_shown:
                 self._set_default(control, name, here)
 
@@ -172,13 +170,7 @@ class Submission:
 
         if control.group is not None and not field.default:
             self._set_group(control.group, {}, name + control.separator, path, False)
-        elif control.kind not in (
-            "form",
-            "list",
-            "password",
-            "button",
-            "file",
-        ):
+        elif control.kind not in ("form", "list", "password", "button", "file"):
             if control.kind == "boolean" or is_multiple(field) or field.flags.required:
                 self._values[name] = _default_values(control)
 
