@@ -13,7 +13,6 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
-from sqlalchemy.orm import Session
 
 from ..errors import ConfigurationError, ToolError
 from .db.error_codes import is_bad_value, is_missing_value, is_stored_data_error
@@ -33,18 +32,17 @@ def unreadable(entity: Entity, names: Iterable[str]) -> DataFault:
 
 
 def fetch_rows(
-    session: Session,
+    run: Callable[[Any], Sequence[Any]],
     entity: Entity,
     statement: Any,
     columns: Callable[[], Mapping[str, Any]],
-    parameters: Mapping[str, Any] | None = None,
 ) -> Sequence[Any]:
-    """Run a SELECT. If a stored value breaks it, name the value's field.
+    """Return ``run(statement)``. If a stored value breaks it, name the value's field.
 
     :param columns: Returns what the statement selects, by name. Called only on failure.
     """
     try:
-        return session.execute(statement, parameters).all()
+        return run(statement)
     except Exception as e:
         if is_stored_data_error(e):
             # The transaction may be aborted, so no query can find the field.
@@ -57,7 +55,7 @@ def fetch_rows(
             alone = statement.with_only_columns(column, maintain_column_froms=True)
 
             try:
-                session.execute(alone, parameters).all()
+                run(alone)
             except Exception:
                 return True
 

@@ -1,6 +1,6 @@
 """``list``, ``count`` and ``get``.
 
-Columns are selected through the session, so that the app's own filters apply, and no
+Columns are selected in the app's session, so that its own filters apply, and no
 instance is loaded, so that nothing comes from the identity map unchecked.
 """
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +13,7 @@ from ...errors import ToolError
 from ...schema.values import MAX_SAFE_INTEGER
 from ..app_faults import fetch_rows, unreadable
 from ..columns.value_kinds import show_integer
+from ..db.column_selects import select_columns
 from ..db.value_sizes import capped, may_be_large, total_size
 from ..mapping.entities import Entity
 from ..mapping.fields import Field
@@ -36,8 +37,8 @@ class Shape:
         capped_on: sa.Dialect | None = None,
     ) -> None:
         self._entity = entity
-        self._names = [field.name for field in fields]
-        self._conversions = [(f.name, f.show) for f in fields if f.show is not None]
+        self._fields = fields
+        self._blank: Record = dict.fromkeys(field.name for field in fields)
         self.columns = [field.expression for field in fields]
         #: Where in a row each of the extra expressions is.
         self.extra = [self._place(expression) for expression in extra]
@@ -61,28 +62,39 @@ class Shape:
         """Run a statement whose first columns are this shape's fields."""
 
         def columns() -> dict[str, Any]:
-            return dict(zip(self._names, statement.selected_columns, strict=False))
+            names = (field.name for field in self._fields)
+            return dict(zip(names, statement.selected_columns, strict=False))
 
-        return fetch_rows(session, self._entity, statement, columns, parameters)
+        mapper = self._entity.mapper
+        run = partial(select_columns, session, mapper, parameters=parameters)
+        return fetch_rows(run, self._entity, statement, columns)
 
-    def records(self, rows: Iterable[Sequence[Any]]) -> list[Record]:
-        names = self._names
-        records = [dict(zip(names, row)) for row in rows]  # noqa: B905
+    def records(self, rows: Sequence[Sequence[Any]]) -> list[Record]:
+        # Filling in copies is quicker than building each dict, which has to grow.
+        blank = self._blank
+        records = [blank.copy() for _ in rows]
+        values: Sequence[Any]
 
-        for name, show in self._conversions:
-            if show is show_integer and _are_safe(map(itemgetter(name), records)):
-                continue
+        for field, values in zip(self._fields, zip(*rows)):  # noqa: B905
+            name, show = field.name, field.show
 
-            try:
-                for record in records:
-                    if (value := record[name]) is not None:
-                        record[name] = show(value)
-            except ToolError:
-                raise
-            except Exception as e:
-                raise unreadable(self._entity, [name]) from e
+            if show is not None and not (show is show_integer and _are_safe(values)):
+                values = self._shown(name, show, values)
+
+            for record, value in zip(records, values):  # noqa: B905
+                record[name] = value
 
         return records
+
+    def _shown(
+        self, name: str, show: Callable[[Any], Any], values: Iterable[Any]
+    ) -> list[Any]:
+        try:
+            return [None if value is None else show(value) for value in values]
+        except ToolError:
+            raise
+        except Exception as e:
+            raise unreadable(self._entity, [name]) from e
 
     def _cap(self, count: int, dialect: sa.Dialect) -> list[int]:
         columns = self.columns

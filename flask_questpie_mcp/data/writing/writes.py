@@ -119,7 +119,7 @@ def select_for_write(
         .execution_options(populate_existing=True)
     )
     return fetch_rows(
-        view.session,
+        lambda each: view.session.execute(each).all(),
         entity,
         locked(view, statement),
         lambda: {each.key: each.class_attribute for each in entity.mapper.column_attrs},
