@@ -23,7 +23,7 @@ from .features.routes.route_tools import route_tools
 from .features.schema_resources import schema_resources
 from .features.tool_flags import ToolFlags
 from .features.tools import Tool
-from .features.views import view_resources, with_built_in_view
+from .features.ui_resources import view_resources, with_built_in_view
 from .policy import add_unique
 from .settings import Settings
 from .tables.storage import Tables

@@ -89,7 +89,7 @@ def prompt(
         for key, each in properties.items()
     ]
     # A host's form sends "" for what was left blank, which only free text can mean.
-    never_blank = {
+    not_free_text = {
         key
         for key, each in schema.exact_schema.get("properties", {}).items()
         if isinstance(each, dict)
@@ -102,7 +102,7 @@ def prompt(
 
     def normalize(given: Arguments) -> Arguments:
         return schema.normalize(
-            {k: v for k, v in given.items() if v != "" or k not in never_blank}
+            {k: v for k, v in given.items() if v != "" or k not in not_free_text}
         )
 
     return Prompt(

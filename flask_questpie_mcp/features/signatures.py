@@ -169,7 +169,7 @@ def _input_schema(
     if None not in plain.values():
         return plain
 
-    from ..schema.pydantic import parameters_model
+    from ..schema.pydantic.annotation_models import parameters_model
 
     declared = {
         p.name: (hints[p.name].type, ... if p.default is Parameter.empty else p.default)

@@ -41,12 +41,12 @@ def adapt(spec: Any, where: str) -> Adapter:
         item = spec[0] if isinstance(spec, list) and len(spec) == 1 else spec
 
         if isinstance(item, restx.model.ModelBase):
-            from .restx import ModelAdapter
+            from .restx_models import ModelAdapter
 
             return ModelAdapter(spec, where)
 
         if isinstance(spec, restx.reqparse.RequestParser):
-            from .restx import ParserAdapter
+            from .restx_parsers import ParserAdapter
 
             return ParserAdapter(spec.args, where)
 

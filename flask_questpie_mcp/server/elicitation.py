@@ -22,7 +22,8 @@ from ..protocol.rpc_errors import (
     missing_capabilities,
 )
 from ..schema.arguments import Input
-from ..schema.elicitation_forms import form_schema, legacy_answer, legacy_form
+from ..schema.elicitation_forms import form_schema
+from ..schema.legacy_elicitation_forms import legacy_answer, legacy_form
 
 _CAPABILITIES = {
     "elicitation/create": "elicitation",

@@ -6,7 +6,7 @@ from functools import partial
 
 from ..features.budgets import check_input
 from ..features.operation import Result
-from ..features.views import APPS_EXTENSION_ID
+from ..features.ui_resources import APPS_EXTENSION_ID
 from ..protocol.messages import encode, is_id
 from ..protocol.notifications import Subscription, check_log_level
 from ..protocol.replies import Reply

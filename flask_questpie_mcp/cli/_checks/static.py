@@ -13,7 +13,7 @@ from ...data.mapping.fields import model_field
 from ...errors import ConfigurationError
 from ...features.collections.members import runs_members
 from ...features.collections.released import Released
-from ...features.routes.frameworks import can_infer
+from ...features.routes.api_frameworks import can_infer
 from ...features.routes.url_rules import find_view
 from ...release_operations import OPERATIONS, SHARED_TOOLS
 from ...schema.profile import portability_problems

@@ -10,7 +10,7 @@ from typing import Any
 from flask import Flask
 
 from ...errors import ConfigurationError
-from ...features.routes.frameworks import can_infer
+from ...features.routes.api_frameworks import can_infer
 from ...features.routes.route_options import RouteDeclaration
 from ...features.routes.smorest import declared_schemas
 from ...features.routes.url_rules import View, views_of

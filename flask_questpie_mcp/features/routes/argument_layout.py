@@ -25,7 +25,7 @@ from .body_argument import DEFINITIONS, under_body, wrap_non_object
 
 
 @dataclass(frozen=True)
-class Parts:
+class RequestParts:
     """A call's arguments, each where the request will carry it."""
 
     path: Mapping[str, Any]
@@ -34,7 +34,7 @@ class Parts:
     body: Any
 
 
-class Layout:
+class ArgumentLayout:
     """Maps each argument to its part of the request."""
 
     def __init__(
@@ -48,7 +48,7 @@ class Layout:
     ) -> None:
         self._variables = path
         self._queries = [Input(each, f"The query of {name!r}") for each in queries]
-        self._outside = [Input(dict(path), f"The path of {name!r}"), *self._queries]
+        self._url_inputs = [Input(dict(path), f"The path of {name!r}"), *self._queries]
         wrapped = wrap_non_object(body, f"The body of {name!r}") if as_json else None
         self._wrapped = wrapped is not None
         self._body = None
@@ -64,13 +64,17 @@ class Layout:
             names = _nullable(self._body) if as_json else self._body.adapter.clearable()
             self._clear = _clear_input(names, name)
 
-        taken = [key for each in (*self._outside, self._clear) for key in _names(each)]
-        collides = not set(taken).isdisjoint(_names(self._body))
+        non_body = [
+            key for each in (*self._url_inputs, self._clear) for key in _names(each)
+        ]
+        collides = not set(non_body).isdisjoint(_names(self._body))
         self._nested = collides and not self._wrapped
         #: Where the body's fields are among the arguments.
         self.body_path = ("body",) if self._nested else ()
-        self._taken = taken
-        self._names = taken + (["body"] if self._nested else list(_names(self._body)))
+        self._non_body_names = non_body
+        self._names = non_body + (
+            ["body"] if self._nested else list(_names(self._body))
+        )
 
         for key in self._names:
             if self._names.count(key) > 1:
@@ -81,7 +85,7 @@ class Layout:
 
     def json_schema(self, fixed: Collection[str] = ()) -> dict[str, Any]:
         """:param fixed: The path variables that are not the caller's to choose."""
-        parts = [each.json_schema for each in self._outside]
+        parts = [each.json_schema for each in self._url_inputs]
         merged: dict[str, Any] = {"additionalProperties": False}
 
         if self._body and self._nested:
@@ -110,7 +114,7 @@ class Layout:
 
     def normalize(self, given: Arguments) -> Arguments:
         problems: Problems = []
-        arguments = _omit(given, self._taken)
+        arguments = _omit(given, self._non_body_names)
 
         if self._body and not self._nested:
             arguments = _normalize(self._body, arguments, problems)
@@ -120,12 +124,12 @@ class Layout:
             if isinstance(body, dict):
                 arguments["body"] = _normalize(self._body, body, problems, "body")
 
-        for each in filter(None, (*self._outside, self._clear)):
+        for each in filter(None, (*self._url_inputs, self._clear)):
             arguments |= _normalize(each, pick(given, _names(each)), problems)
 
         return InvalidArguments(arguments, problems) if problems else arguments
 
-    def split(self, given: Arguments, fixed: Collection[str]) -> Parts:
+    def split(self, given: Arguments, fixed: Collection[str]) -> RequestParts:
         """Split what :meth:`normalize` returned, or raise with all of its problems."""
         known = given.problems if isinstance(given, InvalidArguments) else []
         problems = list(self._unknown(given, fixed))
@@ -143,7 +147,7 @@ class Layout:
         if problems:
             raise input_error(problems)
 
-        return Parts(path, query, body)
+        return RequestParts(path, query, body)
 
     def _unknown(self, given: Arguments, fixed: Collection[str]) -> Iterator[Problem]:
         names = [key for key in self._names if key not in fixed]
@@ -189,7 +193,7 @@ class Layout:
         if self._nested:
             values = {} if given.get("body") is None else given["body"]
         else:
-            values = _omit(given, self._taken)
+            values = _omit(given, self._non_body_names)
 
         if not isinstance(values, dict):
             problems.append((("body",), "Must be an object."))

@@ -1,4 +1,4 @@
-"""Lets a route tool's request pass Flask-WTF's CSRF check, if the app uses it.
+"""Let a route tool's request pass Flask-WTF's CSRF check, if the app uses it.
 
 The MCP endpoint has already ruled out a forged request, by its content type and
 origin. The view stays protected for every other request.

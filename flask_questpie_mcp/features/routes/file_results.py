@@ -1,4 +1,4 @@
-"""Converts a view's response to text, an image or an embedded resource."""
+"""Convert a view's response to text, an image or an embedded resource."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Submits a WTForms form as a browser does: get it, fill it in, and post it."""
+"""Submit a WTForms form as a browser does: get it, fill it in, and post it."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ from ...errors import ConfigurationError, ToolError
 from ...schema.coercion import Path, Problems
 from ...schema.problems import input_error
 from ...schema.wtforms import WTFormsAdapter
-from ...schema.wtforms.page import with_page
-from ...schema.wtforms.shown import ShownForm
-from ...schema.wtforms.submission import Submission
-from .dispatch import Dispatcher
-from .environ import FORM, PREFER_HTML, RouteRequest, url_encoded
+from ...schema.wtforms.form_submission import Submission
+from ...schema.wtforms.html_inputs import with_html_inputs
+from ...schema.wtforms.shown_form import ShownForm
 from .form_watch import FormWatch, watch_class
 from .prefill_redaction import Redactor
 from .rejection_warnings import warn_of_missing_form
-from .responses import RouteResponse, raise_for_status
+from .route_dispatch import Dispatcher
+from .route_environ import FORM, PREFER_HTML, RouteRequest, url_encoded
 from .route_options import RouteOptions
+from .route_responses import RouteResponse, raise_for_status
 from .url_rules import View, rule_for_get
 
 
@@ -105,7 +105,7 @@ class FormPoster:
         if page.status_code == 200 and watch.shown is not None:
             charset = page.mimetype_params.get("charset", "utf-8")
             html = "" if page.is_json else page.get_data().decode(charset, "replace")
-            return with_page(watch.shown, html), watch.cookies
+            return with_html_inputs(watch.shown, html), watch.cookies
 
         if page.status_code < 300:
             warn_of_missing_form(self._name, ctx)

@@ -1,4 +1,4 @@
-"""Finds the instance of a WTForms class that a view builds during a route's request."""
+"""Find the instance of a WTForms class that a view builds during a route's request."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ...compat import form_prefix
 from ...errors import ConfigurationError
 from ...schema.coercion import Problems
 from ...schema.wtforms import WTFormsAdapter
-from ...schema.wtforms.shown import ShownForm, form_errors, read_form
-from .environ import FORM_KEY
+from ...schema.wtforms.shown_form import ShownForm, form_errors, read_form
+from .route_environ import FORM_KEY
 
 _watched: WeakSet[Any] = WeakSet()
 

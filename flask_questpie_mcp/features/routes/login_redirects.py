@@ -1,4 +1,4 @@
-"""Detects a response that asks the user to log in."""
+"""Detect a response that asks the user to log in."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _USUAL_NAMES = frozenset({"login", "log_in", "log-in", "signin", "sign_in", "sig
 _NAMES_AFTER_FORM = _USUAL_NAMES | {"authenticate"}
 
 
-def on_refusal(app: Flask, receiver: Callable[..., object]) -> None:
+def on_unauthorized(app: Flask, receiver: Callable[..., object]) -> None:
     """Call ``receiver`` whenever Flask-Login rejects a request."""
     if manager_of(app) is not None:
         from flask_login import user_needs_refresh, user_unauthorized
@@ -25,7 +25,9 @@ def on_refusal(app: Flask, receiver: Callable[..., object]) -> None:
         user_needs_refresh.connect(receiver, app)
 
 
-def is_login(app: Flask, request: Request, location: str, after_form: bool) -> bool:
+def is_login_redirect(
+    app: Flask, request: Request, location: str, after_form: bool
+) -> bool:
     """Whether a redirect from ``request`` leads to a login view."""
     target = urlsplit(urljoin(request.url, location))
     path = unquote(target.path).removeprefix(request.root_path)

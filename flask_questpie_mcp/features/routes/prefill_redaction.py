@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from urllib.parse import unquote, unquote_plus
 
-from ...schema.wtforms.shown import ShownForm
+from ...schema.wtforms.shown_form import ShownForm
 
 #: A shorter value would be found in ordinary words and numbers.
 _MIN_LENGTH = 3

@@ -1,4 +1,4 @@
-"""Logs the likely cause when a view rejects a call without explaining why."""
+"""Log the likely cause when a view rejects a call without explaining why."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Builds each released route into a tool."""
+"""Build each released route into a tool."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ from ..tools import (
     tool_definition,
     workload_policy,
 )
-from .argument_layout import Layout, Parts
-from .dispatch import Dispatcher, Hook, Misrouted
-from .environ import FORM, JSON, PREFER_JSON, RouteRequest, url_encoded
-from .frameworks import inferred_schemas, inferred_variables, view_description
+from .api_frameworks import inferred_schemas, inferred_variables, view_description
+from .argument_layout import ArgumentLayout, RequestParts
 from .rejection_warnings import warn_of_bare_400
-from .responses import read_reply, render_reply
+from .route_dispatch import Dispatcher, Hook, Misrouted
+from .route_environ import FORM, JSON, PREFER_JSON, RouteRequest, url_encoded
 from .route_options import RouteDeclaration
+from .route_responses import read_response, render_response
 from .smorest import declared_schemas
-from .url_paths import addresses, bad_path, choose, path_fields
+from .url_paths import choose_builder, invalid_path, path_builders, path_fields
 from .url_rules import View, find_view
 
 
@@ -99,8 +99,8 @@ class _Route:
         self._declared = declared
         self._view = view
         self._dispatcher = dispatcher
-        self._addresses = addresses(view.rule)
-        self._variables = path_fields(self._addresses)
+        self._builders = path_builders(view.rule)
+        self._variables = path_fields(self._builders)
         self._max_file_bytes = (
             settings.max_output_bytes if declared.result == "file" else None
         )
@@ -133,7 +133,7 @@ class _Route:
                 " or 'form='."
             )
 
-        self._layout = Layout(
+        self._layout = ArgumentLayout(
             name,
             self._variables,
             schemas.get("query", ()),
@@ -174,7 +174,7 @@ class _Route:
                 normalize=self._layout.normalize,
                 load=self._load,
                 handler=self._call,
-                render=partial(render_reply, output=output),
+                render=partial(render_response, output=output),
                 read_only=bool(options.get("read_only")),
                 timeout_ms=options.get("timeout_ms"),
                 workload=entry.workload.get("execute", workload_policy(name, options)),
@@ -215,7 +215,9 @@ class _Route:
             )
             return self._variables
 
-    def _load(self, given: Arguments, ctx: Context) -> tuple[Parts, Mapping[str, Any]]:
+    def _load(
+        self, given: Arguments, ctx: Context
+    ) -> tuple[RequestParts, Mapping[str, Any]]:
         fixed = self._fixed(ctx)
 
         if any(value is None for value in fixed.values()):
@@ -223,13 +225,15 @@ class _Route:
 
         return self._layout.split(given, fixed), fixed
 
-    def _call(self, loaded: tuple[Parts, Mapping[str, Any]], ctx: Context) -> Any:
+    def _call(
+        self, loaded: tuple[RequestParts, Mapping[str, Any]], ctx: Context
+    ) -> Any:
         parts, fixed = loaded
         method, poster = self._view.method, self._poster
-        address = choose(self._addresses, method, {**parts.path, **fixed})
-        domain, path = address.build(parts.path, fixed)
+        builder = choose_builder(self._builders, method, {**parts.path, **fixed})
+        domain, path = builder.build(parts.path, fixed)
         sent = RouteRequest(
-            address.rule,
+            builder.rule,
             method,
             domain,
             path,
@@ -246,7 +250,7 @@ class _Route:
                 response = poster.submit(sent, parts.body, self._layout.body_path, ctx)
         except Misrouted:
             if parts.path:
-                raise bad_path(", ".join(parts.path)) from None
+                raise invalid_path(", ".join(parts.path)) from None
 
             raise ConfigurationError(
                 f"The path of {self._name!r} leads to another of the app's routes."
@@ -254,9 +258,9 @@ class _Route:
 
         warn = partial(warn_of_bare_400, self._name, ctx, self._layout.content)
         is_post = poster is not None and method != "GET"
-        return read_reply(response, self._declared.result, warn, is_post)
+        return read_response(response, self._declared.result, warn, is_post)
 
-    def _content(self, parts: Parts) -> tuple[str, bytes] | None:
+    def _content(self, parts: RequestParts) -> tuple[str, bytes] | None:
         if self._layout.content is None or self._poster is not None:
             return None
 

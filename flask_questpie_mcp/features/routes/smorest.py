@@ -1,4 +1,4 @@
-"""Reads the schemas that flask-smorest views already declare."""
+"""Read the schemas that flask-smorest views already declare."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Describes a URL rule's variables as arguments, and builds a path from them."""
+"""Describe a URL rule's variables as arguments, and build a path from them."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _MAX_PATH_LENGTH = 4096
 _INVALID = "Not a value that this route takes."
 
 
-class Address:
-    """The path of one rule, and its subdomain or host if it has one."""
+class PathBuilder:
+    """Builds the path of one rule, and its subdomain or host if it has one."""
 
     def __init__(self, rule: routing.Rule) -> None:
         self.rule = rule
@@ -47,8 +47,8 @@ class Address:
         return self._domain.fill(texts), self._path.fill(texts)
 
 
-def addresses(rule: routing.Rule) -> list[Address]:
-    """Return the addresses that Flask may redirect the rule to, then the rule's own.
+def path_builders(rule: routing.Rule) -> list[PathBuilder]:
+    """Return a builder for each rule that Flask may redirect this one to, then its own.
 
     Given ``/page/<int:n>`` and ``/`` with ``defaults={"n": 1}``, page 1 lives at ``/``.
     """
@@ -62,25 +62,29 @@ def addresses(rule: routing.Rule) -> list[Address]:
         and not other.build_only
         and not other.defaults.keys() <= (rule.defaults or {}).keys()
     ]
-    return [Address(each) for each in (*shorter, rule)]
+    return [PathBuilder(each) for each in (*shorter, rule)]
 
 
-def path_fields(known: list[Address]) -> dict[str, Any]:
-    """Return a field for each variable of the rule that has these addresses."""
-    defaults = [item for each in known for item in (each.rule.defaults or {}).items()]
+def path_fields(builders: list[PathBuilder]) -> dict[str, Any]:
+    """Return a field for each variable of the last builder's rule."""
+    defaults = [
+        item for each in builders for item in (each.rule.defaults or {}).items()
+    ]
     return {
         name: _field(converter, [value for key, value in defaults if key == name])
-        for name, converter in known[-1].converters.items()
+        for name, converter in builders[-1].converters.items()
     }
 
 
-def choose(known: list[Address], method: str, values: Mapping[str, Any]) -> Address:
-    own = known[-1]
+def choose_builder(
+    builders: list[PathBuilder], method: str, values: Mapping[str, Any]
+) -> PathBuilder:
+    own = builders[-1]
     values = {**(own.rule.defaults or {}), **values}
-    return next((a for a in known[:-1] if a.rule.suitable_for(values, method)), own)
+    return next((a for a in builders[:-1] if a.rule.suitable_for(values, method)), own)
 
 
-def bad_path(names: object) -> ToolError:
+def invalid_path(names: object) -> ToolError:
     return ToolError(f"{names}: {_INVALID}", "invalid_input")
 
 
@@ -104,14 +108,14 @@ class _Template:
     def fill(self, texts: Mapping[str, str]) -> str:
         for name, converter in self.converters.items():
             if not _is_valid(converter, texts[name]):
-                raise bad_path(name)
+                raise invalid_path(name)
 
         filled = _VARIABLE.sub(lambda found: texts[found[3]], self._template)
         read = self._pattern.fullmatch(filled)
 
         # In '/<tenant>-<name>', part of a name with a dash would be read as the tenant.
         if read is None or any(read[name] != texts[name] for name in self.converters):
-            raise bad_path(", ".join(self.converters))
+            raise invalid_path(", ".join(self.converters))
 
         return filled
 

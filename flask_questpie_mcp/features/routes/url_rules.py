@@ -1,4 +1,4 @@
-"""Finds the URL rule and method that a declaration refers to."""
+"""Find the URL rule and method that a declaration refers to."""
 
 from __future__ import annotations
 

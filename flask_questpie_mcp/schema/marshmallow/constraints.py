@@ -142,7 +142,7 @@ def _range(node: Node, field: Field, validator: validate.Range) -> None:
     )
     types = types_of(node)
 
-    for keyword, bound, inclusive, up_to, short_of in sides:
+    for keyword, bound, inclusive, inclusive_words, exclusive_words in sides:
         if bound is None or bound in (math.inf, -math.inf):
             continue
 
@@ -150,7 +150,7 @@ def _range(node: Node, field: Field, validator: validate.Range) -> None:
             shown = (
                 bound if isinstance(field, fields.Number) else serialize(field, bound)
             )
-            note(node, f"{up_to if inclusive else short_of} {shown}.")
+            note(node, f"{inclusive_words if inclusive else exclusive_words} {shown}.")
             continue
 
         if isinstance(field, fields.TimeDelta):

@@ -36,7 +36,7 @@ from .introspection import (
     plucked,
 )
 from .polymorphic import describe_variants, type_field, variants
-from .scalars import describe_scalar
+from .scalar_fields import describe_scalar
 
 _ANNOTATIONS = ("title", "examples", "deprecated", "x-mcp-header")
 #: A 'json_schema' with one of these replaces the field's own. Any other extends it.

@@ -13,10 +13,10 @@ from ..adapter import Adapter
 from ..coercion import Problem
 from ..nodes import Direction, Labels, Node
 from ..problems import input_error
-from .controls import Group, is_multiple, read_class
-from .export import describe_group
-from .shown import form_errors
-from .submission import Submission
+from .form_fields import FieldGroup, is_multiple, read_form_class
+from .form_schema import describe_group
+from .form_submission import Submission
+from .shown_form import form_errors
 
 T = TypeVar("T")
 
@@ -36,8 +36,8 @@ class WTFormsAdapter(Adapter):
         self._prefilled = prefilled
         self.group, self._node = _in_blank_request(self._read)
 
-    def _read(self) -> tuple[Group, Node]:
-        group = read_class(self.form_class, self.where)
+    def _read(self) -> tuple[FieldGroup, Node]:
+        group = read_form_class(self.form_class, self.where)
         return group, describe_group(group, self._prefilled)
 
     def describe(self, direction: Direction) -> Node:

@@ -1,4 +1,4 @@
-"""Converts one argument to the text that a browser would send for its field."""
+"""Convert one argument to the text that a browser would send for its field."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from werkzeug.datastructures import FileStorage
 
 from ..uploads import read_upload
 from ..values import MAX_EXPONENT
-from .controls import Control
+from .form_fields import Control
 
 _EXAMPLES = {
     "date": "2025-03-01",
@@ -54,7 +54,7 @@ def to_form_value(control: Control, value: Any) -> str | FileStorage:
         return _number(value)
 
     if kind in _EXAMPLES:
-        return _moment(control, value)
+        return _date_or_time(control, value)
 
     if not isinstance(value, str):
         raise ValueError("Not a valid string.")
@@ -79,7 +79,7 @@ def _number(value: Any) -> str:
     raise ValueError("Not a valid number.")
 
 
-def _moment(control: Control, value: Any) -> str:
+def _date_or_time(control: Control, value: Any) -> str:
     """Read ISO 8601, and write it in one of the field's own formats."""
     kind, field = control.kind, control.field
     text = re.sub("Z$", "+00:00", value.strip().upper()) if type(value) is str else ""

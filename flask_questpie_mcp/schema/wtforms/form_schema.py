@@ -12,7 +12,7 @@ from wtforms import validators
 from ..nodes import Node, add_bound, describe_labels, note
 from ..patterns import describe_regex
 from ..uploads import describe_upload
-from .controls import Control, Group, input_type, is_multiple, label_text
+from .form_fields import Control, FieldGroup, input_type, is_multiple, label_text
 
 _SCALARS: dict[str, Node] = {
     "text": {"type": "string"},
@@ -30,7 +30,7 @@ _SCALARS: dict[str, Node] = {
 }
 
 
-def describe_group(group: Group, prefilled: bool) -> Node:
+def describe_group(group: FieldGroup, prefilled: bool) -> Node:
     properties, required = {}, []
 
     for key, control in group.arguments.items():

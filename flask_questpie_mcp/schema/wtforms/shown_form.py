@@ -1,4 +1,4 @@
-"""Reads a form that a view has built: the values that it shows, and its errors."""
+"""Read a form that a view has built: the values that it shows, and its errors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from wtforms import widgets
 from ...compat import form_prefix, rendered_value
 from ..coercion import Path, Problem
 from ..values import plain_text
-from .controls import choices_of, has_flag, is_editable, is_multiple, kind_of
+from .form_fields import choices_of, has_flag, is_editable, is_multiple, kind_of
 from .form_values import decimal_point
 
 _MAX_LISTED_CHOICES = 20

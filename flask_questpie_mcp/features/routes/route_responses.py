@@ -1,4 +1,4 @@
-"""Converts a view's response to a tool result or a tool error."""
+"""Convert a view's response to a tool result or a tool error."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _MAX_MESSAGE_LENGTH = 1000
 
 #: The keys that common JSON error formats use for the message.
 _MESSAGE_KEYS = ("message", "msg", "error", "description", "detail", "errors")
-_REFUSALS = ("error", "danger", "warning")
+_FAILURE_CATEGORIES = ("error", "danger", "warning")
 
 #: A flashed message's category and text.
 Flash = tuple[str, str]
@@ -51,9 +51,11 @@ class _Data:
     note: str | None
 
 
-def refusal(flashes: Iterable[Flash]) -> str:
+def failure_text(flashes: Iterable[Flash]) -> str:
     """Return the text of the flashed messages that report a failure."""
-    return " ".join(text for kind, text in flashes if kind.lower() in _REFUSALS)
+    return " ".join(
+        text for kind, text in flashes if kind.lower() in _FAILURE_CATEGORIES
+    )
 
 
 def raise_for_status(
@@ -66,7 +68,7 @@ def raise_for_status(
         raise RuntimeError(f"The view answered {response.status_code}.")
 
 
-def read_reply(
+def read_response(
     response: RouteResponse,
     result: Callable[[Any], Any] | Literal["file"] | None,
     on_bare_400: Callable[[], object],
@@ -75,10 +77,10 @@ def read_reply(
     """:param is_form: Whether the request posted a WTForms form."""
     raise_for_status(response, on_bare_400)
     status = response.status_code
-    refused = "" if response.stored else refusal(response.flashes)
+    flashed_failure = "" if response.stored else failure_text(response.flashes)
 
-    if is_form and refused:
-        raise ToolError(refused)
+    if is_form and flashed_failure:
+        raise ToolError(flashed_failure)
 
     if callable(result):
         return result(response)
@@ -88,7 +90,7 @@ def read_reply(
 
     # A form's page holds its prefilled values, which must not reach the caller.
     if status < 300 and result == "file":
-        if not (is_page(response) and (is_form or refused)):
+        if not (is_page(response) and (is_form or flashed_failure)):
             return _File(response)
 
     if status < 300 and response.is_json:
@@ -101,8 +103,8 @@ def read_reply(
             "stored": response.stored,
         }
 
-    if refused:
-        raise ToolError(refused)
+    if flashed_failure:
+        raise ToolError(flashed_failure)
 
     if result == "file":
         texts = [text for _, text in response.flashes]
@@ -115,7 +117,7 @@ def read_reply(
     )
 
 
-def render_reply(value: Any, settings: Settings, output: Output | None) -> Result:
+def render_response(value: Any, settings: Settings, output: Output | None) -> Result:
     if isinstance(value, _File):
         return render_file(value.response)
 

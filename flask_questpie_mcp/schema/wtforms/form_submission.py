@@ -1,4 +1,4 @@
-"""Merges arguments into the values that a form shows, to build the data to post."""
+"""Merge arguments into the values that a form shows, to build the data to post."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from werkzeug.datastructures import MultiDict
 
 from ..coercion import Path, Problems
 from ..problems import MAX_PROBLEMS, MISSING_FIELD, unknown_field
-from .controls import Control, Group, is_multiple, label_text
+from .form_fields import Control, FieldGroup, is_multiple, label_text
 from .form_values import decimal_point, to_form_value
-from .shown import ShownField, ShownForm
+from .shown_form import ShownField, ShownForm
 
 _MAY_SEND_NOTHING = ("boolean", "form")
 
@@ -28,7 +28,7 @@ class Submission:
 
     def __init__(
         self,
-        group: Group,
+        group: FieldGroup,
         arguments: dict[str, Any],
         *,
         shown: ShownForm | None = None,
@@ -75,7 +75,7 @@ class Submission:
         return data or MultiDict({"_": ""})
 
     def _set_group(
-        self, group: Group, given: Any, prefix: str, path: Path, is_shown: bool
+        self, group: FieldGroup, given: Any, prefix: str, path: Path, is_shown: bool
     ) -> None:
         if not isinstance(given, dict):
             self.problems.append((path, "Must be an object."))

@@ -1,4 +1,4 @@
-"""Reads the values that an HTML page shows for a form's fields.
+"""Read the values that an HTML page shows for a form's fields.
 
 A template may fill an input from something other than the form, or lock it.
 """
@@ -13,7 +13,7 @@ from html.parser import HTMLParser
 
 from flask import current_app
 
-from .shown import ShownField, ShownForm
+from .shown_form import ShownField, ShownForm
 
 _NOT_PREFILLED = ("password", "file", "submit", "button", "reset", "image")
 
@@ -26,7 +26,7 @@ class _Input:
     editable: bool = False
 
 
-def with_page(shown: ShownForm, html: str) -> ShownForm:
+def with_html_inputs(shown: ShownForm, html: str) -> ShownForm:
     """Return the form as the page shows it, as far as the page has its fields."""
     parser = _Parser()
     parser.feed(html)

@@ -1,4 +1,4 @@
-"""Reads the fields of a WTForms class, without building the form.
+"""Read the fields of a WTForms class, without building the form.
 
 A form's ``__init__`` may need arguments or a request, so each field is bound alone.
 """
@@ -52,7 +52,7 @@ class Control:
     #: The labels of the choices that the class states, by value.
     choices: Mapping[str, str]
     #: The fields of a ``FormField``.
-    group: Group | None = None
+    group: FieldGroup | None = None
     #: The field that a ``FieldList`` repeats.
     entry: Control | None = None
     separator: str = ""
@@ -72,7 +72,7 @@ class Control:
 
 
 @dataclass(frozen=True)
-class Group:
+class FieldGroup:
     """The fields of a form class that a caller can set, by attribute name."""
 
     arguments: Mapping[str, Control]
@@ -80,7 +80,9 @@ class Group:
     default_button: Control | None = None
 
 
-def read_class(form_class: Any, where: str, parents: tuple[Any, ...] = ()) -> Group:
+def read_form_class(
+    form_class: Any, where: str, parents: tuple[Any, ...] = ()
+) -> FieldGroup:
     """:param parents: The forms that this one is nested in."""
     if form_class in parents:
         raise ConfigurationError(
@@ -98,7 +100,7 @@ def read_class(form_class: Any, where: str, parents: tuple[Any, ...] = ()) -> Gr
         if (control := _read(unbound, key, blank, where, (*parents, form_class)))
     }
     pressed = None if parents else _default_button(controls)
-    return Group(
+    return FieldGroup(
         {key: each for key, each in controls.items() if key != pressed},
         None if pressed is None else controls[pressed],
     )
@@ -199,7 +201,7 @@ def _read(
         return entry and Control(kind, bound, {}, entry=entry, separator=separator)
 
     if kind == "form" and isinstance(bound.form_class, type):
-        group = read_class(bound.form_class, inner, parents)
+        group = read_form_class(bound.form_class, inner, parents)
         return Control(kind, bound, {}, group=group, separator=bound.separator)
 
     if kind == "form":

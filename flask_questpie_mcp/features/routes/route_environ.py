@@ -1,4 +1,4 @@
-"""Builds the WSGI environ of a route tool's request from the MCP request's."""
+"""Build the WSGI environ of a route tool's request from the MCP request's."""
 
 from __future__ import annotations
 

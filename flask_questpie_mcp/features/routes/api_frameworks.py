@@ -1,4 +1,4 @@
-"""Reads the arguments that a view declares to an API framework, for ``infer=True``."""
+"""Read the arguments that a view declares to an API framework, for ``infer=True``."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Runs a route's request through the app, inside the call that asked for it."""
+"""Run a route's request through the app, inside the call that asked for it."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ from ...errors import ToolError, failure
 from ...schema.values import plain_text
 from ...subrequest import SkipHooks, Subrequest
 from .csrf import pass_csrf_check
-from .environ import FORM_KEY, RouteRequest, inner_environ
-from .login_redirects import is_login, on_refusal
+from .login_redirects import is_login_redirect, on_unauthorized
 from .rejection_warnings import warn_of_login
-from .responses import Flash, RouteResponse, refusal
+from .route_environ import FORM_KEY, RouteRequest, inner_environ
+from .route_responses import Flash, RouteResponse, failure_text
 
 if TYPE_CHECKING:
     from .form_watch import FormWatch
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _ROUTE_KEY = "questpie_mcp.route"
 
 #: Well over any output budget, since indentation and HTML don't count against that.
-_MAX_REPLY_BYTES = 16 << 20
+_MAX_RESPONSE_BYTES = 16 << 20
 
 Hook = Callable[[Context], object]
 
@@ -45,7 +45,7 @@ class Dispatcher:
         self.app = app
         self._database = database
         self._hooks = hooks
-        on_refusal(app, _record_refusal)
+        on_unauthorized(app, _record_unauthorized)
         message_flashed.connect(_record_flash, app)
 
     def send(
@@ -96,7 +96,7 @@ class _RouteCall:
     hooks: Sequence[Hook]
     form: FormWatch | None
     #: Whether Flask-Login refused the request.
-    refused: bool = False
+    unauthorized: bool = False
     flashes: list[Flash] = field(default_factory=list)
     _request: Request = field(init=False)
 
@@ -154,7 +154,7 @@ class _RouteCall:
 
         # A flash may only be a warning, and without an engine no write would be seen.
         return bool(
-            self.form.errors or (refusal(self.flashes) and self.database.engines())
+            self.form.errors or (failure_text(self.flashes) and self.database.engines())
         )
 
     def _ignore_hook_commits(self, response: Response) -> Response:
@@ -166,9 +166,9 @@ class _RouteCall:
         return response
 
     def needs_login(self, response: Response) -> bool:
-        return self.refused or (
+        return self.unauthorized or (
             300 <= response.status_code < 400
-            and is_login(
+            and is_login_redirect(
                 self.app, self._request, response.location or "", bool(self.form)
             )
         )
@@ -187,7 +187,7 @@ class _RouteCall:
                     " (MCP_MAX_OUTPUT_BYTES). Ask for less.",
                     "output_too_large",
                 )
-        elif len(body) > _MAX_REPLY_BYTES:
+        elif len(body) > _MAX_RESPONSE_BYTES:
             raise ToolError(
                 "The route's reply is far over MCP_MAX_OUTPUT_BYTES. Ask for less.",
                 "output_too_large",
@@ -199,9 +199,9 @@ def _same_route(a: Rule, b: Rule) -> bool:
     return a == b and a.endpoint == b.endpoint and a.defaults == b.defaults
 
 
-def _record_refusal(app: Flask, **extra: Any) -> None:
+def _record_unauthorized(app: Flask, **extra: Any) -> None:
     if route := request.environ.get(_ROUTE_KEY):
-        route.refused = True
+        route.unauthorized = True
 
 
 def _record_flash(app: Flask, message: object, category: object, **extra: Any) -> None:

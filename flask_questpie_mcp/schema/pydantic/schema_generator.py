@@ -1,0 +1,101 @@
+"""Make pydantic describe values as the matching marshmallow fields are described."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from marshmallow import fields
+from pydantic.json_schema import GenerateJsonSchema
+
+from ..coercion import COERCER
+from ..marshmallow.field_coercers import field_coercer
+from ..marshmallow.scalar_fields import describe_scalar
+from ..nodes import Direction, Node, note
+from ..values import to_json
+
+_BOUNDS = {"ge": "At least", "gt": "More than", "le": "At most", "lt": "Less than"}
+
+
+class SchemaGenerator(GenerateJsonSchema):
+    """Also puts the coercers of those fields in the nodes."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def model_schema(self, schema: Any) -> Node:
+        node = super().model_schema(schema)
+        return self._object(node, schema["cls"].model_config)
+
+    def dataclass_schema(self, schema: Any) -> Node:
+        config = getattr(schema["cls"], "__pydantic_config__", {})
+        return self._object(super().dataclass_schema(schema), config)
+
+    def typed_dict_schema(self, schema: Any) -> Node:
+        config = getattr(schema.get("cls"), "__pydantic_config__", {})
+        return self._object(super().typed_dict_schema(schema), config)
+
+    def enum_schema(self, schema: Any) -> Node:
+        node = super().enum_schema(schema)
+        return self._coerced(node, fields.Enum(schema["cls"], by_value=True))
+
+    def decimal_schema(self, schema: Any) -> Node:
+        node = self._like(fields.Decimal())
+        return self._coerced(_with_bounds(node, schema), fields.Decimal())
+
+    def time_schema(self, schema: Any) -> Node:
+        return _with_bounds(self._like(fields.Time()), schema)
+
+    def date_schema(self, schema: Any) -> Node:
+        return _with_bounds(self._like(fields.Date()), schema)
+
+    def datetime_schema(self, schema: Any) -> Node:
+        node = _with_bounds(self._like(fields.DateTime()), schema)
+        zone = schema.get("tz_constraint")
+
+        if self.mode == "serialization" or zone == "aware":
+            return node | {COERCER: field_coercer(fields.AwareDateTime())}
+
+        return self._coerced(node, fields.NaiveDateTime()) if zone == "naive" else node
+
+    def uuid_schema(self, schema: Any) -> Node:
+        return self._like(fields.UUID())
+
+    def bytes_schema(self, schema: Any) -> Node:
+        node = super().bytes_schema(schema)
+
+        if node.get("format") == "base64url":
+            note(node, "Base64.")
+
+        return node
+
+    def _like(self, field: Any) -> Node:
+        direction: Direction = "load" if self.mode == "validation" else "dump"
+        return describe_scalar(field, direction) or {}
+
+    def _coerced(self, node: Node, field: Any) -> Node:
+        if self.mode == "validation":
+            node[COERCER] = field_coercer(field)
+
+        return node
+
+    def _object(self, node: Node, config: Mapping[str, Any]) -> Node:
+        if "title" not in config:
+            node.pop("title", None)
+
+        # By default pydantic ignores a misspelt name, and the caller would never know.
+        if self.mode == "validation" and "properties" in node:
+            if config.get("extra") is None:
+                node.setdefault("additionalProperties", False)
+
+        return node
+
+
+def _with_bounds(node: Node, schema: Mapping[str, Any]) -> Node:
+    for key, words in _BOUNDS.items():
+        if schema.get(key) is not None:
+            note(node, f"{words} {to_json(schema[key])}.")
+
+    return node
