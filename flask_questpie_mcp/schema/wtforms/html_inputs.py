@@ -91,6 +91,8 @@ class _Parser(HTMLParser):
         self.forms: list[dict[str, _Input]] = [defaultdict(_Input)]
         self._form = self.forms[0]
         self._select: _Input | None = None
+        #: For each open ``<fieldset>``, whether it disables the inputs in it.
+        self._fieldsets: list[bool] = []
         #: The values whose last one is an element's text, still being read.
         self._text: list[str] | None = None
 
@@ -101,6 +103,8 @@ class _Parser(HTMLParser):
         if tag == "form":
             self._form = defaultdict(_Input)
             self.forms.append(self._form)
+        elif tag == "fieldset":
+            self._fieldsets.append("disabled" in given)
         elif tag == "option" and self._select and {"selected", "value"} <= given.keys():
             self._select.values.append(given["value"])
         elif tag in ("input", "select", "textarea") and "name" in given:
@@ -109,7 +113,7 @@ class _Parser(HTMLParser):
     def _add(self, found: _Input, kind: str, given: dict[str, str]) -> None:
         found.types.add(kind)
 
-        if "disabled" in given:
+        if "disabled" in given or any(self._fieldsets):
             return
 
         found.editable |= "readonly" not in given
@@ -131,6 +135,8 @@ class _Parser(HTMLParser):
     def handle_endtag(self, tag: str) -> None:
         if tag == "form":
             self._form = self.forms[0]
+        elif tag == "fieldset":
+            del self._fieldsets[-1:]
         elif tag == "select":
             self._select = None
         elif tag == "textarea" and self._text is not None:

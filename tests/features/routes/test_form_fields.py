@@ -321,6 +321,20 @@ def test_session_carries_over_to_the_post(site):
     assert site.value()["messages"] == [{"category": "message", "text": "set"}]
 
 
+def test_disabled_fieldset_locks_its_inputs(site):
+    form = form_of(role=w.StringField(), name=w.StringField())
+    html = """<form><fieldset disabled><fieldset></fieldset><input name=role value=user>
+        </fieldset><fieldset><input name=name></fieldset></form>"""
+
+    @site.app.route("/", methods=["GET", "POST"])
+    @site.mcp.expose(access=True, method="POST", form=form)
+    def view():
+        return dict(request.form) if form().validate_on_submit() else html
+
+    assert site.error(role="admin")[1] == "role: This field can't be set here."
+    assert site.value(name="Ann") == {"name": "Ann"}
+
+
 def test_values_that_the_template_wrote(site):
     """The view never fills the form, so only the page knows the stored values."""
     form = form_of(
