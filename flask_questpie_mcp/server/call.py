@@ -11,6 +11,7 @@ from flask import Request
 
 from ..concurrency import Deadline, Event, Release, Signal
 from ..context import Answer, Context, Identity, Principal, Transport
+from ..data.db.statement_guard import StatementGuard
 from ..errors import ConfigurationError, logger, new_correlation_id
 from ..features.operation import Result
 from ..features.tools import Tool
@@ -125,6 +126,8 @@ class Call:
     context: Context
     bucket: str
     principal: Principal | None = None
+    #: Stops the SQL of its Flask request at the deadline.
+    statements: StatementGuard
     #: The lowest level that the client wants logged, or ``None`` for no logs.
     log_level: str | None = None
     outbox: Outbox | None = None

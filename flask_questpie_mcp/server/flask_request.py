@@ -12,7 +12,7 @@ from flask import Request, Response, abort
 from sqlalchemy.exc import SQLAlchemyError
 from werkzeug.exceptions import HTTPException
 
-from ..auth.callers import Unauthenticated
+from ..auth.callers import Callers, Unauthenticated
 from ..auth.oauth_discovery import sign_in_scopes
 from ..compat import current_request
 from ..context import Context, Identity
@@ -45,8 +45,7 @@ def run_flask_request(call: Call, environ: Environ) -> Outcome:
     request = Subrequest(_authenticate)
 
     try:
-        with StatementGuard(call.signal) as guard:
-            guard.allow_late_statements()  # Only for hooks: see the inner guards.
+        with StatementGuard(call.signal) as call.statements:
             request.send(state.app, state.wsgi_app, environ)
     finally:
         if not state.settings.inline:
@@ -63,8 +62,7 @@ def _authenticate(request: Request) -> None:
         return
 
     try:
-        with StatementGuard(call.signal):
-            identity = call.client.authenticate(call)
+        identity = call.statements.run_strict(call.client.authenticate, call)
     except Exception as error:
         # The hooks still run, anonymously, because the app's 'after_request' functions
         # may rely on its 'before_request' ones.
@@ -77,8 +75,9 @@ def _authenticate(request: Request) -> None:
 def _authenticate_by_login(call: Call, request: Request) -> None:
     """Identify a caller who has no credentials. Runs after the app's hooks."""
     try:
-        with StatementGuard(call.signal):
-            identity = call.runtime.callers.from_request()
+        identity = call.statements.run_strict(
+            Callers.from_request, call.runtime.callers
+        )
     except Exception as error:
         call.auth_error = _cause(call, error)
         return
@@ -113,11 +112,7 @@ def endpoint_view() -> Response:
 
     try:
         call.signal.check()
-
-        with StatementGuard(call.signal):
-            outcome = call.handler(call)
-
-        return _make_response(call, outcome)
+        return _make_response(call, call.statements.run_strict(call.handler, call))
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Even 'sys.exit()' fails only its own call.

@@ -41,10 +41,12 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
 
 
 def _execute(call: Call, operation: Operation, given: Any) -> bytes:
-    settings = call.state.settings
+    settings, database = call.state.settings, call.state.database
     arguments = _read_arguments(call, operation, given)
 
-    with Transaction(call.state.database, call.signal, operation.read_only) as work:
+    with Transaction(
+        database, call.signal, call.statements, operation.read_only
+    ) as work:
         loaded = operation.load(arguments, call.context)
         call.signal.check()
         value = call.client.invoke(call, operation.handler, loaded)

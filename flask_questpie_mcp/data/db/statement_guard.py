@@ -6,11 +6,11 @@ call through a context variable, so they do nothing for other requests.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, RollbackToSavepointClause, event
 from sqlalchemy.pool import Pool
@@ -18,6 +18,9 @@ from sqlalchemy.pool import Pool
 from ...concurrency import Deadline, Signal
 from ...workers import spawn
 from .interrupts import Watch, end_watch, end_watch_at_checkin, get_watch
+
+A = TypeVar("A")
+T = TypeVar("T")
 
 _GRACE_SECONDS = 2.0
 
@@ -30,10 +33,13 @@ events_enabled = _enabled.get
 
 
 class StatementGuard:
-    """In this block, ``signal`` interrupts a running statement and refuses new ones."""
+    """In this block, ``signal`` interrupts a running statement."""
 
     _active = False
-    _has_grace = False
+    _in_grace = False
+    #: Whether statements that start after the signal share one grace period instead of
+    #: being refused. The app's hooks must be able to record a call that has timed out.
+    _lenient = True
     #: Whether any statement other than a ``SELECT`` has run.
     wrote = False
 
@@ -55,17 +61,19 @@ class StatementGuard:
         for watch in self._watches:
             watch.end()
 
-    def allow_late_statements(self) -> None:
-        """Give statements that start after the signal a grace period of their own.
+    def run_strict(self, function: Callable[[A], T], argument: A) -> T:
+        """Call a function whose statements are refused once the signal has fired."""
+        self._lenient = False
 
-        The app's hooks must be able to record a call that has timed out.
-        """
-        self._has_grace = True
+        try:
+            return function(argument)
+        finally:
+            self._lenient = True
 
     def _start(self, connection: Connection, sql: str, parameters: Any) -> None:
         self.wrote = self.wrote or sql[:6].upper() != "SELECT"
 
-        if self._has_grace and self._signal.cancelled:
+        if self._signal.cancelled and self._has_grace:
             self._start_grace_period()
 
         if (watch := get_watch(connection)) is None:
@@ -83,11 +91,15 @@ class StatementGuard:
 
             self._signal.check()
 
+    @property
+    def _has_grace(self) -> bool:
+        return self._lenient and not self._in_grace
+
     def _start_grace_period(self) -> None:
         for watch in self._watches:
             watch.end()
 
-        self._has_grace, self._signal = False, Deadline(_GRACE_SECONDS)
+        self._in_grace, self._signal = True, Deadline(_GRACE_SECONDS)
         spawn(partial(_fire_at_deadline, self._signal))
 
 

@@ -35,7 +35,10 @@ class Sessions(Protocol):
 
 
 class Transaction:
-    """Guards a handler's database work. Rolls back unless :meth:`commit` is called."""
+    """Guards a handler's database work. Rolls back unless :meth:`commit` is called.
+
+    :param statements: The guard of the request, which must be active.
+    """
 
     _active = False
     _committing = False
@@ -45,18 +48,24 @@ class Transaction:
     #: The session that the app rolled back inside a write. Nothing may commit then.
     _abandoned: Session | None = None
 
-    def __init__(self, database: Sessions, deadline: Deadline, read_only: bool) -> None:
+    def __init__(
+        self,
+        database: Sessions,
+        deadline: Deadline,
+        statements: statement_guard.StatementGuard,
+        read_only: bool,
+    ) -> None:
         self._database = database
         self._deadline = deadline
         self._read_only = read_only
-        self._statements = statement_guard.StatementGuard(deadline)
+        self._statements = statements
         #: Run at the end, if the call has been stored.
         self.callbacks: list[Callable[[], object]] = []
 
     def __enter__(self) -> Transaction:
         self._active = True
         self._token = _current.set(self)
-        self._statements.__enter__()
+        self._statements.wrote = False
         return self
 
     def commit(self) -> None:
@@ -99,7 +108,6 @@ class Transaction:
         # A copy of the context, in a thread that the handler started, outlives this.
         self._active = False
         _current.reset(self._token)
-        self._statements.__exit__()
         session = None if self._committed else self._database.existing_session()
 
         # After 'scoped_session.remove()', these are two sessions.
