@@ -6,7 +6,9 @@ refuse a call, and whatever they set up is there for its handler.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from io import BytesIO
+from typing import Any
 
 from flask import Request, Response, abort
 from sqlalchemy.exc import SQLAlchemyError
@@ -21,7 +23,7 @@ from ..errors import ToolError, failure, logger
 from ..features.operation import MemberDenied
 from ..protocol.replies import Reply, error_reply
 from ..protocol.rpc_errors import INTERNAL_ERROR, RPCError
-from ..subrequest import Environ, Subrequest
+from ..subrequest import Environ, StartResponse, Subrequest
 from .call import Call, Outcome
 from .failures import Denied, Unknown
 
@@ -186,12 +188,48 @@ def _fail(call: Call, error: BaseException) -> Reply:
     return call.fail(error)
 
 
+class _PlainResponse(Response):
+    """Skips Werkzeug's copying and wrapping, which cost as much as the pipeline.
+
+    They are needed only if the app's hooks replace the body, change the status, add a
+    location or ask to be called on close.
+    """
+
+    #: The body that can be sent as it is.
+    plain_body: object = None
+
+    def call_on_close(self, func: Callable[[], Any]) -> Callable[[], Any]:
+        self.plain_body = None
+        return super().call_on_close(func)
+
+    def __call__(
+        self, environ: Environ, start_response: StartResponse
+    ) -> Iterable[bytes]:
+        if self.response is not self.plain_body or self.status_code != 200:
+            return super().__call__(environ, start_response)
+
+        headers = self.headers.to_wsgi_list()
+
+        for name, _ in headers:
+            if name.lower().endswith("location"):
+                return super().__call__(environ, start_response)
+
+        start_response(self.status, headers)
+        return self.response  # type: ignore[return-value]
+
+
 def _make_response(call: Call, outcome: Outcome) -> Response:
     call.outcome = outcome
     reply = outcome if isinstance(outcome, Reply) else Reply()
-    return call.state.app.response_class(
+    own = call.state.app.response_class
+    response = (_PlainResponse if own is Response else own)(
         reply.body, reply.status, reply.headers, content_type="application/json"
     )
+
+    if isinstance(response, _PlainResponse):
+        response.plain_body = response.response
+
+    return response
 
 
 def _read_response(call: Call, request: Subrequest) -> Outcome:

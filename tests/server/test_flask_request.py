@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from flask import abort, g, redirect, request, session
+from flask import Response, abort, g, redirect, request, session
 
 from flask_questpie_mcp import ToolError, public_error_code
 from tests.support.apps import make_app
@@ -128,6 +128,51 @@ def test_response_hook():
     wire = Wire(app)
     wire.value("work")
     assert wire.response.headers["X-Frame-Options"] == "DENY"
+
+
+def test_hook_asks_to_be_called_on_close():
+    app, steps = build()
+
+    @app.after_request
+    def after(response):
+        response.call_on_close(lambda: steps.append("closed"))
+        return response
+
+    Wire(app).value("work")
+    assert steps == ["handler", "closed"]
+
+
+@pytest.mark.parametrize("name", ["Location", "Content-Location"])
+def test_hook_adds_a_location(name):
+    """Werkzeug makes a URI of it, as for any other response."""
+    app, _ = build()
+    app.after_request(lambda response: response.headers.set(name, "/€") or response)
+    wire = Wire(app)
+    wire.value("work")
+    assert wire.response.headers[name] == "/%E2%82%AC"
+
+
+def test_hook_replaces_the_body():
+    """It may be any iterable that Werkzeug takes, even one of strings."""
+    app, _ = build()
+
+    @app.after_request
+    def after(response):
+        response.response = iter(
+            [response.get_data(as_text=True).replace("null", "1234")]
+        )
+        return response
+
+    assert Wire(app).value("work")["tenant"] == 1234
+
+
+def test_response_class():
+    """Hooks get a response of the app's own class."""
+    app, _ = build()
+    app.response_class, seen = type("Own", (Response,), {}), []
+    app.after_request(lambda response: seen.append(type(response)) or response)
+    Wire(app).value("work")
+    assert seen == [app.response_class]
 
 
 def test_hook_reads_the_body(call):
