@@ -99,4 +99,4 @@ def test_files_of_a_trivial_call():
     ours.add(package / "workers.py")  # MCP_INLINE skips it.
     ours.discard(package / "server/tracing.py")  # Other tests import OpenTelemetry.
     assert package / "server/pipeline.py" in ours
-    assert len(ours) <= 27
+    assert len(ours) <= 21

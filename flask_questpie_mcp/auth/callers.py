@@ -15,17 +15,13 @@ from ..context import (
     Identity,
     Principal,
     for_inner_request,
+    has_explicit_scopes,
     identity_of,
 )
-from ..errors import ToolError, logger
+from ..errors import ConfigurationError, ToolError, logger
 from ..settings import Settings
 from . import login
-from .token_verifiers import (
-    TokenLoader,
-    TokenVerifier,
-    check_principal,
-    configured_verifiers,
-)
+from .token_verifiers import TokenLoader, TokenVerifier
 
 
 class Unauthenticated(ToolError):
@@ -65,7 +61,7 @@ class Callers:
         if loaders.user is None and (by_id := login.user_loader_of(app)):
             self._load_user = lambda principal: by_id(principal.id)
 
-        self._verifiers = [*verifiers, *configured_verifiers(settings, loaders.token)]
+        self._verifiers = [*verifiers, *_configured_verifiers(settings, loaders.token)]
         self.checks_tokens = bool(self._verifiers)
 
     def from_token(self, token: str) -> Identity:
@@ -98,7 +94,7 @@ class Callers:
     def from_request(self) -> Identity:
         """Identify the caller by the app's own login. Call it after the app's hooks."""
         if self._loaders.principal is not None:
-            principal = check_principal(self._loaders.principal(), "principal_loader")
+            principal = _check_principal(self._loaders.principal(), "principal_loader")
             identity = self.from_principal(principal)
             identity.pinned = principal is None or identity.load_user is not None
             return identity
@@ -148,6 +144,46 @@ def _set_current_user(ctx: Context) -> None:
 
     if identity.pinned:
         login.set_current_user(ctx.user if identity.load_user else None)
+
+
+def _configured_verifiers(
+    settings: Settings, token_loader: TokenLoader | None
+) -> list[TokenVerifier]:
+    """Return the verifier for the app's ``token_loader``, or else for its issuer.
+
+    Never both: a token that the loader found revoked may still be a valid JWT.
+    """
+    if token_loader is not None:
+        return [TokenVerifier(partial(_load_token, token_loader))]
+
+    if settings.oauth_issuer:
+        from .jwt import JWTVerifier
+
+        return [TokenVerifier(JWTVerifier(settings).verify, local_ids=False)]
+
+    return []
+
+
+def _check_principal(value: object, hook: str) -> Principal | None:
+    """Validate what one of the app's loaders returned."""
+    if value is None or isinstance(value, Principal):
+        return value
+
+    raise ConfigurationError(
+        f"The {hook!r} must return a Principal or None, not {type(value).__name__}."
+    )
+
+
+def _load_token(token_loader: TokenLoader, token: str) -> Principal | None:
+    principal = _check_principal(token_loader(token), "token_loader")
+
+    if principal is not None and not has_explicit_scopes(principal):
+        raise ConfigurationError(
+            "The 'token_loader' must state the token's scopes. Return"
+            " Principal(id, scopes=[...]), or scopes=False to skip scope checks."
+        )
+
+    return principal
 
 
 def _identify(

@@ -21,7 +21,7 @@ def authenticated(ctx: Context) -> bool:
 
 def allows(rule: Rule, ctx: Context) -> bool:
     """Apply a declared rule. Trusted maintenance skips functions, but not ``False``."""
-    if ctx.access_mode == "system":
+    if rule is True or ctx.access_mode == "system":
         return rule is not False
 
     return evaluate(rule, ctx) is True
@@ -36,6 +36,9 @@ def evaluate(rule: Rule, ctx: Context, also: type | tuple[type, ...] = ()) -> ob
     """Run a rule. Return a bool, or an instance of one of the types in ``also``."""
     if isinstance(rule, bool):
         return rule
+
+    if rule is authenticated:  # It builds no SQL, and can't fail.
+        return ctx.principal is not None
 
     try:
         result = run_rule(rule, ctx)
@@ -111,7 +114,8 @@ class Access:
     release_rule: Rule = True
 
     def rules_allow(self, ctx: Context) -> bool:
-        return passes(self.release_rule, ctx) and allows(self.rule, ctx)
+        released = self.release_rule is True or passes(self.release_rule, ctx)
+        return released and allows(self.rule, ctx)
 
     def denied_by(self, ctx: Context) -> str | None:
         """Return ``"rule"`` or ``"scopes"``, or ``None`` if the caller may use it."""

@@ -73,6 +73,8 @@ class ToolFlags:
     def __init__(self, store: Store, initial: Mapping[str, str]) -> None:
         self._store = store
         self._initial = initial
+        #: False for as long as no tool can have been changed.
+        self.in_use = store.is_shared or bool(initial)
 
     def read(self) -> Flags:
         stored = self._store.read(TOOLS)
@@ -80,6 +82,9 @@ class ToolFlags:
 
     def read_once(self, ctx: Context) -> Flags:
         """Like :meth:`read`, but ask the store only once in a request."""
+        if not self.in_use:
+            return _NONE
+
         if self not in (notes := notes_of(ctx)):
             notes[self] = self.read()
 
@@ -87,6 +92,7 @@ class ToolFlags:
         return flags
 
     def change(self, fields: Mapping[str, str]) -> None:
+        self.in_use = True
         self._store.write(TOOLS, fields)
         self._store.publish(TOOLS, b"")
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .coercion import Coercer, Problem, json_schema_coercer
 from .nodes import Direction, Labels, Node
 from .problems import input_error
 from .values import to_json
+
+Normalize = Callable[[dict[str, Any]], dict[str, Any]]
+Load = Callable[..., Any]
 
 
 class Adapter(ABC):
@@ -50,6 +53,12 @@ class Adapter(ABC):
     def coercer(self) -> Coercer:
         """Return the function that converts loosely typed arguments."""
         return json_schema_coercer(self.describe("load"))
+
+    def with_fast_path(
+        self, normalize: Normalize, load: Load
+    ) -> tuple[Normalize, Load]:
+        """Return :class:`.Input`'s two steps, or faster ones with the same results."""
+        return normalize, load
 
     def labels(self, key: str, node: Node) -> Labels:
         """Return the labels of an argument's choices. ``node`` has their ``enum``."""

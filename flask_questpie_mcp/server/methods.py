@@ -79,8 +79,9 @@ def _not_found(call: Call) -> RPCError:
 
 def _call_tool(call: Call) -> Reply:
     name, arguments = call.message.text("name"), call.message.params.get("arguments")
+    flags = call.state.flags
 
-    if not call.state.flags.read().offers(name) or call.tool is None:
+    if (flags.in_use and not flags.read().offers(name)) or call.tool is None:
         raise unknown("tool")
 
     try:

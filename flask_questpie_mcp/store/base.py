@@ -13,7 +13,10 @@ Listener = Callable[[bytes | None], None]
 
 
 class Store(Protocol):
-    def acquire(self, bucket: str, limit: int) -> Callable[[], None] | None:
+    #: Whether other processes use it too.
+    is_shared: bool
+
+    def acquire(self, bucket: str, limit: int, /) -> Callable[[], None] | None:
         """Take one of a bucket's permits, without waiting.
 
         Return a function that releases it and never raises, or ``None`` if ``limit``

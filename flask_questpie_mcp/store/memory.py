@@ -17,9 +17,11 @@ _NO_RECORD: _Record = ({}, inf)
 _MIN_SWEEP_SIZE = 64
 
 
-class MemoryStore:
+class MemoryStore(Permits):
+    is_shared = False
+
     def __init__(self) -> None:
-        self._permits = Permits()
+        super().__init__()
         self._listeners = PerProcess(Listeners)
 
         # Only records survive a fork, so a tool disabled at start-up stays so. Each
@@ -27,9 +29,6 @@ class MemoryStore:
         self._records: dict[str, _Record] = {}
         self._writing = PerProcess(native_lock)
         self._sweep_at = _MIN_SWEEP_SIZE
-
-    def acquire(self, bucket: str, limit: int) -> Callable[[], None] | None:
-        return self._permits.acquire(bucket, limit)
 
     def throttle(self, bucket: str, rates: Sequence[Rate]) -> float | None:
         with self._writing.get():

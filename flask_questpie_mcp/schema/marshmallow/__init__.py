@@ -8,7 +8,7 @@ from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, validate
 
-from ..adapter import Adapter
+from ..adapter import Adapter, Load, Normalize
 from ..coercion import Coercer, Problem, Problems
 from ..nodes import Direction, Labels, Node
 from ..problems import input_error
@@ -18,7 +18,7 @@ from .dumping import dumper
 from .error_messages import flatten_messages
 from .export import as_schema, export_schema
 from .field_coercers import field_coercer, schema_coercer
-from .flat import FlatLoader, flat_coercer, flat_loader
+from .flat import flat_input
 from .introspection import Field, members, validators
 
 _PARSED_FROM_TEXT = (
@@ -38,16 +38,18 @@ class MarshmallowAdapter(Adapter):
         return export_schema(self._schema, direction, self.where)
 
     def coercer(self) -> Coercer:
-        return flat_coercer(self._schema, schema_coercer(self._schema))
+        return schema_coercer(self._schema)
+
+    def with_fast_path(
+        self, normalize: Normalize, load: Load
+    ) -> tuple[Normalize, Load]:
+        return flat_input(self._schema, normalize, load)
 
     def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
         messages = self._validating_schema.validate(arguments)
         return flatten_messages(messages, self._schema, arguments)
 
     def load(self, arguments: dict[str, Any]) -> Any:
-        if self._load_flat and (loaded := self._load_flat(arguments)) is not None:
-            return loaded
-
         try:
             return self._schema.load(arguments)
         except ValidationError as e:
@@ -81,10 +83,6 @@ class MarshmallowAdapter(Adapter):
     @cached_property
     def _validating_schema(self) -> Schema:
         return for_validation(self._schema)
-
-    @cached_property
-    def _load_flat(self) -> FlatLoader | None:
-        return flat_loader(self._schema)
 
     @cached_property
     def _dump(self) -> Callable[[Any, float], Any]:

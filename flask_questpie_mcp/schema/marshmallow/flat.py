@@ -11,11 +11,8 @@ from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, missing, validate
 
-from ..coercion import Coercer, Path, Problems
+from ..adapter import Load, Normalize
 from .introspection import Field, is_plain
-
-#: Returns what the schema would load, or ``None`` to fall back to marshmallow.
-FlatLoader = Callable[[dict[str, Any]], dict[str, Any] | None]
 
 _TYPES: dict[type, type] = {
     fields.String: str,
@@ -26,57 +23,51 @@ _TYPES: dict[type, type] = {
 _VALIDATORS = (validate.Length, validate.Range, validate.OneOf, validate.Regexp)
 
 
-def flat_coercer(schema: Schema, coerce: Coercer) -> Coercer:
-    """Return ``coerce``, skipped for arguments that all have their fields' types."""
-    listed = schema.load_fields.items()
-
-    if not is_plain(schema) or not all(_is_flat(*f) for f in listed):
-        return coerce
-
-    kinds = {name: _TYPES[type(field)] for name, field in listed}
-
-    def coerce_if_needed(given: Any, path: Path, problems: Problems) -> Any:
-        if type(given) is not dict:
-            return coerce(given, path, problems)
-
-        for name, value in given.items():
-            if type(value) is not kinds.get(name):
-                return coerce(given, path, problems)
-
-        return given
-
-    return coerce_if_needed
-
-
-def flat_loader(schema: Schema) -> FlatLoader | None:
-    """Return the loader, if the schema has only such fields and no code."""
+def flat_input(
+    schema: Schema, normalize: Normalize, load: Load
+) -> tuple[Normalize, Load]:
+    """Return both functions with a fast path, if the schema has no code to run."""
     listed = schema.load_fields.items()
 
     if schema.partial or not is_plain(schema) or not all(_is_flat(*f) for f in listed):
-        return None
+        return normalize, load
 
-    steps = [(name, _TYPES[type(field)], field) for name, field in listed]
+    kinds = {name: _TYPES[type(field)] for name, field in listed}
+    steps = [(name, kinds[name], field) for name, field in listed]
 
-    def load(given: dict[str, Any]) -> dict[str, Any] | None:
+    def normalize_flat(given: dict[str, Any]) -> dict[str, Any]:
+        if type(given) is not dict:
+            return normalize(given)
+
+        for name, value in given.items():
+            if type(value) is not kinds.get(name):
+                return normalize(given)
+
+        return given
+
+    def load_flat(given: dict[str, Any], ctx: object = None) -> Any:
         loaded = {}
+
+        if type(given) is not dict:  # A subclass carries the problems of normalizing.
+            return load(given)
 
         for name, kind, field in steps:
             if name in given:
                 value = loaded[name] = given[name]
 
                 if type(value) is not kind:
-                    return None
+                    return load(given)
 
                 if field.validators and not _passes(field, value):
-                    return None
+                    return load(given)
             elif field.required:
-                return None
+                return load(given)
             elif field.load_default is not missing:
                 loaded[name] = field.load_default
 
-        return loaded if given.keys() <= loaded.keys() else None
+        return loaded if given.keys() <= loaded.keys() else load(given)
 
-    return load
+    return normalize_flat, load_flat
 
 
 def flat_test(schema: Schema) -> Callable[[Any], bool] | None:
