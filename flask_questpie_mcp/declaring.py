@@ -10,11 +10,12 @@ from .data.collection_options import CollectionOptions, declare
 from .declared import Declarations
 from .errors import ConfigurationError
 from .features.completion import Completers
-from .features.custom_tools import check_handler, custom_tool, declared_access
+from .features.custom_tools import custom_tool
+from .features.handlers import check_handler, declared_access, docstring
 from .features.prompts import Provider, prompt
 from .features.resources import resource
 from .features.routes.route_options import RouteOptions, declare_route
-from .features.tools import ToolOptions, docstring
+from .features.tool_options import ToolOptions
 from .policy import Rule, add_unique, check_keys
 from .server.diagnostics import Sink
 

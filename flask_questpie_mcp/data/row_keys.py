@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ..errors import ToolError
-from ..schema.arguments import decode_text
+from ..schema.json_values import decode_text
 from .db.comparisons import Condition, compare
 from .input_errors import invalid
 from .mapping.entities import Entity

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ..errors import ToolError
-from ..schema.values import too_large, too_many
+from ..schema.json_values import too_large, too_many
 from ..settings import Settings
 
 _encode = msgspec.json.Encoder().encode

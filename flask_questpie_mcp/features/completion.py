@@ -11,9 +11,9 @@ from typing import Any
 from ..auth.rules import Access
 from ..context import Context
 from ..policy import check_keys, takes
-from ..schema.values import to_json
+from ..schema.json_values import to_json
 from ..settings import Settings
-from .custom_tools import check_handler
+from .handlers import check_handler
 from .operation import Arguments, Operation, Result
 
 Completers = Mapping[str, Callable[..., Iterable[Any]]]

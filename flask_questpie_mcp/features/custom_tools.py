@@ -2,47 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from ..auth.rules import Access
-from ..context import Context
-from ..errors import ConfigurationError
-from ..policy import Scopes, check_rule, takes
 from ..schema.arguments import Input
 from ..schema.output import Output
+from .handlers import Handler, check_handler, docstring
 from .operation import Operation
-from .results import render
 from .signatures import typed_handler, with_output_schema
-from .tool_ui import with_view
-from .tools import (
-    Tool,
+from .tool_options import (
     ToolOptions,
     check_tool_options,
-    docstring,
     tool_definition,
     workload_policy,
 )
-
-Handler = Callable[[Any, Context], Any]
-
-
-def declared_access(access: object, scopes: object, name: str) -> Access:
-    """Parse the ``access`` and ``scopes`` of a tool, resource or prompt."""
-    return Access(
-        check_rule(access, f"'access' of {name!r}"),
-        Scopes.parse(scopes, f"'scopes' of {name!r}"),
-    )
-
-
-def check_handler(function: Any, name: str, *parameters: str) -> None:
-    """Raise now if calling the function with these arguments would fail later."""
-    if not takes(function, *parameters):
-        raise ConfigurationError(
-            f"The handler of {name!r} must be a plain function that takes"
-            f" ({', '.join(parameters)})."
-        )
+from .tool_results import render
+from .tool_ui import with_view
+from .tools import Tool
 
 
 def custom_tool(

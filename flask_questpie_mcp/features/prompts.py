@@ -10,13 +10,13 @@ from ..auth.rules import Access
 from ..context import Context
 from ..errors import ConfigurationError, failure
 from ..schema.arguments import Input
-from ..schema.values import to_json
+from ..schema.json_values import to_json
 from ..settings import Settings
 from .completion import Completers, completion
-from .custom_tools import Handler, check_handler
+from .handlers import Handler, check_handler
 from .operation import Arguments, Operation, Result
-from .results import text_block
 from .signatures import typed_handler
+from .tool_results import text_block
 from .wire_format import is_mcp_type, to_builtins, to_wire, without_none
 
 

@@ -16,11 +16,11 @@ from ..context import Context
 from ..errors import ConfigurationError, ToolError, failure
 from ..schema import adapt
 from ..schema.arguments import Input
-from ..schema.values import to_json
+from ..schema.json_values import to_json
 from ..settings import Settings
 from .budgets import encode_output
 from .completion import Completers, completion
-from .custom_tools import Handler, check_handler
+from .handlers import Handler, check_handler
 from .operation import Arguments, Operation, Result
 from .signatures import TypedHandler, typed_handler
 from .wire_format import to_builtins, without_none

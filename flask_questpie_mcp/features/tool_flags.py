@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from ..context import Context, notes_of
-from ..schema.values import encode_text
+from ..schema.json_values import encode_text
 from ..store.base import Store
 from .tools import Tool
 

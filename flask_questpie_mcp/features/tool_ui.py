@@ -12,7 +12,7 @@ from ..context import Context
 from ..errors import ConfigurationError
 from ..settings import Settings
 from .operation import Result
-from .results import text_block
+from .tool_results import text_block
 from .tools import Tool
 
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 import msgspec
 
-from ..schema.values import encode_text
+from ..schema.json_values import encode_text
 
 
 def to_wire(model: Any) -> dict[str, Any]:

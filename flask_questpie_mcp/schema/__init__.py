@@ -11,8 +11,8 @@ from typing import Any, get_args, get_origin
 
 from .adapter import Adapter
 from .json_schema import JSONSchema, JSONSchemaAdapter
+from .json_values import is_pydantic_model
 from .marshmallow import MarshmallowAdapter
-from .values import is_pydantic_model
 
 
 def adapt(spec: Any, where: str) -> Adapter:

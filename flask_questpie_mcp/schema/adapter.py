@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .coercion import Coercer, Problem, json_schema_coercer
-from .nodes import Direction, Labels, Node
-from .problems import input_error
-from .values import to_json
+from .input_problems import input_error
+from .json_values import to_json
+from .schema_nodes import Direction, Labels, Node
 
 Normalize = Callable[[dict[str, Any]], dict[str, Any]]
 Load = Callable[..., Any]

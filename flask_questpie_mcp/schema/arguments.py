@@ -9,11 +9,8 @@ from typing import Any
 from ..errors import ConfigurationError
 from . import adapt
 from .coercion import Problem, Problems
-from .marshmallow import load_field as load_field
-from .marshmallow import normalize_field as normalize_field
-from .problems import input_error
-from .profile import portable_enums
-from .values import decode_text as decode_text
+from .input_problems import input_error
+from .portable_profile import portable_enums
 
 
 class InvalidArguments(dict[str, Any]):
@@ -29,7 +26,7 @@ class InvalidArguments(dict[str, Any]):
 
 
 class Input:
-    """The arguments of a tool, prompt, route or question.
+    """The arguments of a tool, prompt, route or elicitation.
 
     :param spec: Any kind of schema, or ``None`` for no arguments.
     :param where: Starts the message of a :class:`ConfigurationError`.

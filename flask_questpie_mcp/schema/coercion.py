@@ -11,8 +11,8 @@ from functools import cache
 from itertools import repeat
 from typing import Any
 
-from .nodes import one_of, types_of
-from .values import MAX_SAFE_INTEGER, decode_text
+from .json_values import MAX_SAFE_INTEGER, decode_text
+from .schema_nodes import one_of, types_of
 
 Path = tuple[str | int, ...]
 Problem = tuple[Path, str]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import ConfigurationError
 from .arguments import Input
-from .nodes import Labels, Node, describe_labels, pick, types_of
+from .schema_nodes import Labels, Node, describe_labels, pick, types_of
 
 _COMMON = ("title", "description", "default")
 #: The keywords that a form allows for each type. The rest are enforced when the answer

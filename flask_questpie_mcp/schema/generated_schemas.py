@@ -14,8 +14,10 @@ from typing import Any
 from marshmallow import fields
 
 from .coercion import COERCER, Coercer, Path, Problems, decoded, json_schema_coercer
+from .input_problems import MAX_PROBLEMS, unknown_field
 from .marshmallow.field_coercers import field_coercer
-from .nodes import (
+from .patterns import describe_pattern
+from .schema_nodes import (
     MAX_NESTING,
     Direction,
     Node,
@@ -27,8 +29,6 @@ from .nodes import (
     tuple_of,
     types_of,
 )
-from .patterns import describe_pattern
-from .problems import MAX_PROBLEMS, unknown_field
 
 _FORMATS = ("date", "date-time", "duration", "uuid")
 #: Libraries allow more than hosts do in these formats, so a result can't promise them.

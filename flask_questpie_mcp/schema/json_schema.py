@@ -10,9 +10,9 @@ import msgspec
 from ..errors import ConfigurationError
 from .adapter import Adapter
 from .coercion import Problems
-from .nodes import Direction, Node
+from .json_values import encode_text
+from .schema_nodes import Direction, Node
 from .validation import Validator
-from .values import encode_text
 
 
 class JSONSchema:

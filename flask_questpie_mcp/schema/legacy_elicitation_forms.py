@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from .nodes import Node, pick
-from .values import decode_text
+from .json_values import decode_text
+from .schema_nodes import Node, pick
 
 
 def legacy_form(schema: Node) -> Node:

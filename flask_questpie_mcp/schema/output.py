@@ -7,8 +7,8 @@ from typing import Any
 
 from ..errors import ConfigurationError
 from . import adapt
-from .nodes import Node, types_of
-from .profile import portable_enums
+from .portable_profile import portable_enums
+from .schema_nodes import Node, types_of, with_references_under
 from .validation import ResultValidator
 
 
@@ -46,7 +46,7 @@ def _under_value(node: Node, where: str) -> Node:
         )
 
     # With an '$id' it is a document of its own, wherever it is put.
-    inner = dict(node) if "$id" in node else _rebased(node)
+    inner = dict(node) if "$id" in node else with_references_under("value", node)
     dialect = {"$schema": inner.pop("$schema")} if "$schema" in inner else {}
     return {
         **dialect,
@@ -54,20 +54,3 @@ def _under_value(node: Node, where: str) -> Node:
         "properties": {"value": inner},
         "required": ["value"],
     }
-
-
-def _rebased(node: Any) -> Any:
-    """Return a copy whose references point under ``value``."""
-    if isinstance(node, list):
-        return [_rebased(each) for each in node]
-
-    if not isinstance(node, dict):
-        return node
-
-    copy = {key: _rebased(each) for key, each in node.items()}
-    reference = node.get("$ref")
-
-    if isinstance(reference, str) and reference.split("/")[0] == "#":
-        copy["$ref"] = f"#/properties/value{reference[1:]}"
-
-    return copy

@@ -9,7 +9,7 @@ import re
 from itertools import pairwise
 from typing import Any
 
-from .nodes import Direction, Node, note
+from .schema_nodes import Direction, Node, note
 
 # The regular expression syntax that means the same in Python and JavaScript.
 _ESCAPE = r"\\(?:[dwsnrtfv^$\\.*+?()\[\]{}|/]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4})"

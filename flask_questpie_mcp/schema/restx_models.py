@@ -11,9 +11,9 @@ from flask_restx.model import SchemaModel
 from .adapter import Adapter
 from .coercion import Coercer, Problems
 from .generated_schemas import generated_coercer, inline, map_subschemas
-from .nodes import Direction, Node, nullable
+from .json_values import to_json
+from .schema_nodes import Direction, Node, nullable
 from .validation import Validator
-from .values import to_json
 
 
 class ModelAdapter(Adapter):

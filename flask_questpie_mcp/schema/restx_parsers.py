@@ -14,11 +14,11 @@ from ..errors import ConfigurationError
 from .adapter import Adapter
 from .coercion import COERCER, Coercer, Path, Problems, decoded
 from .generated_schemas import generated_coercer, inline
-from .nodes import Direction, Node, note
-from .problems import input_error, without_value
+from .input_problems import input_error, without_value
+from .json_values import to_json
 from .restx_models import from_swagger, model_reference
+from .schema_nodes import Direction, Node, note
 from .validation import Validator
-from .values import to_json
 
 _PYTHON_TYPES: dict[Any, Node] = {
     str: {"type": "string"},

@@ -11,7 +11,7 @@ from typing import Any
 from werkzeug.datastructures import FileStorage
 
 from ..errors import suggest
-from .nodes import Node
+from .schema_nodes import Node
 
 _KEYS = ("filename", "mime_type", "text", "base64")
 # Both go into headers. A browser sends a name without its folder.

@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from ..errors import ConfigurationError, suggest
+from ..errors import ConfigurationError
 from .coercion import Path, Problems
-from .nodes import Node
-from .problems import MAX_PROBLEMS
+from .input_problems import MAX_PROBLEMS, MISSING_FIELD, unknown_field
+from .schema_nodes import Node
 
 if TYPE_CHECKING:
     from jsonschema import ValidationError
@@ -85,7 +85,7 @@ class Validator:
             ) from e
 
         _check_references(schema, where)
-        # A reference back to a root that names its dialect would undo the hardening.
+        # A reference back to a root that names its dialect would undo our keywords.
         schema = {key: value for key, value in schema.items() if key != "$schema"}
         checker = jsonschema.FormatChecker(())
 
@@ -93,7 +93,7 @@ class Validator:
             checker.checks(name)(partial(_has_format, pattern))
 
         # With a registry of its own, the library retrieves nothing.
-        self._validator = _hardened(dialect)(
+        self._validator = _with_safe_keywords(dialect)(
             schema, registry=referencing.Registry(), format_checker=checker
         )
 
@@ -169,7 +169,7 @@ def _has_format(pattern: str, value: object) -> bool:
 
 
 @cache
-def _hardened(dialect: Any) -> Any:
+def _with_safe_keywords(dialect: Any) -> Any:
     """Return the dialect's validator class, with the unsafe keywords replaced."""
     from jsonschema import validators
 
@@ -196,17 +196,17 @@ def _unique_items(
 
     # The library compares every object with every other: seconds for a thousand.
     if unique and validator.is_type(value, "array"):
-        if len(set(map(_frozen, value))) < len(value):
+        if len(set(map(_hashable, value))) < len(value):
             yield ValidationError("An item is repeated.")
 
 
-def _frozen(value: Any) -> Hashable:
+def _hashable(value: Any) -> Hashable:
     """Equal where JSON values are: ``1`` is ``1.0``, but is not ``true``."""
     if isinstance(value, dict):
-        return frozenset((key, _frozen(item)) for key, item in value.items())
+        return frozenset((key, _hashable(item)) for key, item in value.items())
 
     if isinstance(value, list):
-        return tuple(map(_frozen, value))
+        return tuple(map(_hashable, value))
 
     return (bool, value) if isinstance(value, bool) else value
 
@@ -248,7 +248,7 @@ def _explain(error: ValidationError) -> Iterator[tuple[Path, str]]:
 
         for name in rule:
             if name not in given:
-                yield (*path, name), "Missing data for required field."
+                yield (*path, name), MISSING_FIELD
     elif keyword == "additionalProperties":
         known, patterns = node.get("properties", {}), node.get("patternProperties", ())
         unknown = (
@@ -258,7 +258,7 @@ def _explain(error: ValidationError) -> Iterator[tuple[Path, str]]:
         )
 
         for name in islice(unknown, MAX_PROBLEMS + 1):
-            yield (*path, name), f"Unknown field.{suggest(name, known)}"
+            yield (*path, name), unknown_field(name, known)
     elif branch := _intended_branch(error):
         for each in branch:
             yield from _explain(each)

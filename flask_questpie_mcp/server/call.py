@@ -27,7 +27,7 @@ from ..protocol.revisions import (
     GetHeader,
     adapt_result,
 )
-from ..schema.values import to_json
+from ..schema.json_values import to_json
 from .failures import public_error
 from .legacy_sessions import Session
 from .limits import StreamLimits

@@ -8,7 +8,7 @@ from ..features.operation import Arguments
 from ..features.tools import Tool
 from ..protocol.revisions import GetHeader
 from ..protocol.rpc_errors import RPCError
-from ..schema.values import decode_text
+from ..schema.json_values import decode_text
 
 
 def check_param_headers(

@@ -16,7 +16,7 @@ from ..errors import ToolError
 from ..features.budgets import check_input
 from ..features.operation import Arguments, Operation, Result
 from ..protocol.rpc_errors import INVALID_PARAMS, RPCError
-from ..schema.values import decode_text
+from ..schema.json_values import decode_text
 from . import audit
 from .call import Call
 from .failures import Denied

@@ -14,8 +14,9 @@ from ..auth.rules import Access
 from ..context import Context, peer_of
 from ..features.custom_tools import custom_tool
 from ..features.operation import Result
-from ..features.results import structured
-from ..features.tools import Tool, ToolOptions
+from ..features.tool_options import ToolOptions
+from ..features.tool_results import structured
+from ..features.tools import Tool
 from ..features.wire_format import to_wire
 from ..policy import Scopes
 from ..server.call import Call

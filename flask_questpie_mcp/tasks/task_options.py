@@ -10,7 +10,7 @@ from typing import Any
 from ..context import Context
 from ..declared import Declarations
 from ..errors import ConfigurationError
-from ..features.custom_tools import check_handler
+from ..features.handlers import check_handler
 from ..features.tools import Tool
 from ..policy import add_unique
 from ..server.protocol_extensions import ProtocolExtension

@@ -6,7 +6,7 @@ import random
 import pytest
 from marshmallow import Schema, fields
 
-from flask_questpie_mcp.schema.profile import portability_problems
+from flask_questpie_mcp.schema.portable_profile import portability_problems
 from tests.support.wire import text_of
 
 from .access.test_leaks import random_call

@@ -16,7 +16,7 @@ from ...features.collections.released import Released
 from ...features.routes.api_frameworks import can_infer
 from ...features.routes.url_rules import find_view
 from ...release_operations import OPERATIONS, SHARED_TOOLS
-from ...schema.profile import portability_problems
+from ...schema.portable_profile import portability_problems
 from ...server.state import State
 from ...settings import LATE_CONFIG_FIX
 from ...subrequest import call_in_context

@@ -14,7 +14,7 @@ from marshmallow import ValidationError, fields, validate
 from sqlalchemy.engine.default import DefaultDialect
 
 from ...compat import type_variant
-from ...schema.values import MAX_SAFE_INTEGER, decode_text
+from ...schema.json_values import MAX_SAFE_INTEGER, decode_text
 from ..db.drivers import MYSQL
 from ..db.timestamps import UTCTimestamp
 from . import value_checks

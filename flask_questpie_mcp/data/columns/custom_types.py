@@ -21,8 +21,8 @@ import sqlalchemy as sa
 from marshmallow import ValidationError, fields
 
 from ...errors import ConfigurationError
-from ...schema.marshmallow.export import export_field
-from ...schema.values import to_json
+from ...schema.json_values import to_json
+from ...schema.marshmallow.schema_export import export_field
 from . import value_checks
 from .decorator_trials import (
     observed_classes,

@@ -17,7 +17,7 @@ from uuid import UUID
 
 import sqlalchemy as sa
 
-from ...schema.values import to_json
+from ...schema.json_values import to_json
 from .value_kinds import (
     EQUALITY,
     JSON,

@@ -17,7 +17,7 @@ from typing import Any
 import sqlalchemy as sa
 from marshmallow import ValidationError
 
-from ...schema.values import to_json
+from ...schema.json_values import to_json
 
 _INTEGER_BITS = {"TINYINT": 8, "MEDIUMINT": 24}
 _MAX_DIGITS = 300

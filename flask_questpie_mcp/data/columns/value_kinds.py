@@ -19,8 +19,8 @@ import sqlalchemy as sa
 from marshmallow import ValidationError, fields, validate
 
 from ...errors import ToolError
-from ...schema.arguments import load_field
-from ...schema.values import MAX_SAFE_INTEGER, to_json
+from ...schema.json_values import MAX_SAFE_INTEGER, to_json
+from ...schema.marshmallow.single_field import load_field
 from . import value_checks
 
 NULL_TESTS = ("isNull", "isNotNull")

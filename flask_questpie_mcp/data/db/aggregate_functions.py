@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...errors import ToolError
-from ...schema.values import to_json
+from ...schema.json_values import to_json
 from ..columns.value_kinds import BY_CLASS, Kind, base_type, show_integer
 from ..mapping.fields import Field
 from .drivers import MYSQL

@@ -15,7 +15,8 @@ from marshmallow import fields
 from sqlalchemy.exc import OperationalError
 
 from ...errors import ToolError
-from ...schema.arguments import decode_text, load_field
+from ...schema.json_values import decode_text
+from ...schema.marshmallow.single_field import load_field
 from ..access.visibility import View
 from ..columns.value_kinds import TEXT
 from ..db.comparisons import Condition

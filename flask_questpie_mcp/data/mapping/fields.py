@@ -17,7 +17,7 @@ from sqlalchemy.orm import Mapped, Mapper
 
 from ...errors import ConfigurationError, ToolError, suggest
 from ...policy import Rule
-from ...schema.arguments import load_field
+from ...schema.marshmallow.single_field import load_field
 from ..collection_options import Declaration
 from ..columns.column_types import kind_of
 from ..columns.value_kinds import Kind

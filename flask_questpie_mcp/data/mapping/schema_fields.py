@@ -13,8 +13,8 @@ from sqlalchemy.orm import Mapper
 
 from ...compat import hook_names, overrides_serialize
 from ...errors import ConfigurationError, ToolError
-from ...schema.marshmallow.export import as_schema, export_field
-from ...schema.values import to_json
+from ...schema.json_values import to_json
+from ...schema.marshmallow.schema_export import as_schema, export_field
 from ..collection_options import Declaration
 from ..columns.value_kinds import NULL_TESTS, Kind
 from .fields import Field, model_field

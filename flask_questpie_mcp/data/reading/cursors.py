@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from ...errors import ToolError
-from ...schema.values import to_json
+from ...schema.json_values import to_json
 from ..input_errors import invalid
 from .ordering import Term
 

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from ...errors import ToolError, suggest
-from ...schema.values import decode_text
+from ...schema.json_values import decode_text
 from ..access.visibility import View
 from ..db.comparisons import Condition
 from ..db.value_sizes import allow_null

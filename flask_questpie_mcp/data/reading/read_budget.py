@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ...schema.values import too_large
+from ...schema.json_values import too_large
 from ..access.visibility import View
 from .record_shapes import Shape
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from ...errors import ToolError
-from ...schema.values import MAX_SAFE_INTEGER
+from ...schema.json_values import MAX_SAFE_INTEGER
 from ..app_faults import fetch_rows, unreadable
 from ..columns.value_kinds import show_integer
 from ..db.column_selects import select_columns

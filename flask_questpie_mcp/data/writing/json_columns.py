@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...schema.values import MAX_SAFE_INTEGER, to_json
+from ...schema.json_values import MAX_SAFE_INTEGER, to_json
 
 _Path = tuple[str | None, ...]
 

@@ -11,7 +11,7 @@ from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
 
 from ...errors import ToolError
-from ...schema.arguments import decode_text
+from ...schema.json_values import decode_text
 from ..access.app_query_filters import query_filter
 from ..access.row_rules import Verdict, link_verdict, verdict
 from ..access.visibility import View

@@ -13,8 +13,9 @@ from sqlalchemy.sql import visitors
 
 from ...compat import hook_names
 from ...errors import ConfigurationError, ToolError
-from ...schema.arguments import Input, load_field
-from ...schema.values import to_json
+from ...schema.arguments import Input
+from ...schema.json_values import to_json
+from ...schema.marshmallow.single_field import load_field
 from ..access.visibility import View
 from ..mapping.entities import attributes_of
 from ..mapping.fields import Field

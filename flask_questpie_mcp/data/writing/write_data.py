@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...errors import ConfigurationError, ToolError, logger, suggest
-from ...schema.problems import MAX_PROBLEMS
+from ...schema.input_problems import MAX_PROBLEMS
 from ..access.visibility import View
 from ..db.timestamps import UTCTimestamp, to_session_zone
 from ..input_errors import invalid, unknown

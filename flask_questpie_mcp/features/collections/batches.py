@@ -14,7 +14,7 @@ from ...data.reading.record_shapes import Record
 from ...data.writing.bulk_writes import check_row_count
 from ...data.writing.many_to_many import change_links
 from ...errors import ToolError
-from ...schema.arguments import decode_text
+from ...schema.json_values import decode_text
 from ...settings import Settings
 from ...tables.idempotency_keys import IdempotencyKey
 from ...tables.storage import Tables

@@ -19,7 +19,8 @@ from ...data.writing.json_columns import JSONText
 from ...data.writing.write_data import clearable, settable
 from ...data.writing.writes import create_record, delete_record, update_record
 from ...release_operations import COLLECTION_OPERATIONS
-from ...schema.arguments import decode_text, normalize_field
+from ...schema.json_values import decode_text
+from ...schema.marshmallow.single_field import normalize_field
 from ...settings import Settings
 from ..budgets import check_input
 from ..operation import Arguments

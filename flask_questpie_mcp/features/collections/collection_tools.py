@@ -10,7 +10,7 @@ from ...context import Context
 from ...release_operations import COLLECTION_OPERATIONS
 from ...settings import Settings
 from ..operation import Arguments, Operation, Result
-from ..results import render, structured
+from ..tool_results import render, structured
 from ..tools import Tool
 from . import calls
 from .calls import check_names, normalize

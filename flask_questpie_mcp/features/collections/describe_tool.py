@@ -14,7 +14,7 @@ from ...data.writing.write_data import clearable
 from ...release_operations import COLLECTION_OPERATIONS
 from ...settings import Settings
 from ..operation import Arguments, MemberDenied, Operation
-from ..results import render
+from ..tool_results import render
 from ..tools import Tool
 from ..wire_format import without_none
 from .calls import check_names

@@ -12,7 +12,7 @@ from ...data.mapping.entities import Entity
 from ...data.mapping.fields import Field
 from ...data.reading.record_shapes import Record
 from ...data.writing.many_to_many import linkable_relations
-from ...schema.arguments import decode_text
+from ...schema.json_values import decode_text
 from ..operation import Arguments
 
 #: The collection and the record of each row created so far, by step.

@@ -16,7 +16,7 @@ from ...data.writing.many_to_many import linkable_relations, read_ids
 from ...errors import STATUS_CODES, ToolError, failure
 from ...protocol.rpc_errors import RPCError
 from ...release_operations import COLLECTION_OPERATIONS
-from ...schema.arguments import decode_text
+from ...schema.json_values import decode_text
 from ..operation import Arguments, MemberDenied
 from ..tools import Tool
 from .calls import check_names, normalize

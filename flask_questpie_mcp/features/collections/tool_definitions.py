@@ -19,9 +19,9 @@ from ...data.mapping.fields import Field
 from ...data.reading.reads import DEFAULT_PAGE_SIZE, MAX_OFFSET
 from ...data.writing.write_data import clearable
 from ...release_operations import COLLECTION_OPERATIONS, tool_name
-from ...schema.profile import portable_enums
-from ...schema.values import encode_text
-from ..tools import docstring
+from ...schema.json_values import encode_text
+from ...schema.portable_profile import portable_enums
+from ..handlers import docstring
 from .released import Released
 
 # Some hosts truncate longer descriptions, and strip larger schemas.

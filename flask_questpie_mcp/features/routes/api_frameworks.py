@@ -14,8 +14,8 @@ from werkzeug.datastructures import FileStorage
 
 from ...compat import apiflask_inputs, restx_doc
 from ...errors import ConfigurationError
-from ...schema.values import is_pydantic_model
-from ..tools import docstring
+from ...schema.json_values import is_pydantic_model
+from ..handlers import docstring
 from .url_rules import View, layers
 
 _APIFLASK_PLACES = {

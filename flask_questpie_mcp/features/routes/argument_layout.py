@@ -15,11 +15,17 @@ from typing import Any
 from marshmallow import ValidationError, fields, validate
 
 from ...errors import ConfigurationError
-from ...schema.arguments import Input, InvalidArguments, decode_text
+from ...schema.arguments import Input, InvalidArguments
 from ...schema.coercion import Problem, Problems
+from ...schema.input_problems import (
+    MAX_PROBLEMS,
+    MISSING_FIELD,
+    input_error,
+    unknown_field,
+)
+from ...schema.json_values import decode_text
 from ...schema.marshmallow.error_messages import flatten_messages
-from ...schema.nodes import pick, types_of
-from ...schema.problems import MAX_PROBLEMS, MISSING_FIELD, input_error, unknown_field
+from ...schema.schema_nodes import pick, types_of
 from ..operation import Arguments
 from .body_argument import DEFINITIONS, under_body, wrap_non_object
 

@@ -13,9 +13,9 @@ from marshmallow import Schema, fields
 from ...schema import adapt
 from ...schema.adapter import Adapter
 from ...schema.coercion import Coercer, Problem, object_coercer
+from ...schema.input_problems import MISSING_FIELD
 from ...schema.json_schema import JSONSchema
-from ...schema.nodes import Direction, Node, pick, with_references_under
-from ...schema.problems import MISSING_FIELD
+from ...schema.schema_nodes import Direction, Node, pick, with_references_under
 
 #: The keywords whose subschemas stay at the root of the tool's schema.
 DEFINITIONS = ("$defs", "definitions")

@@ -10,7 +10,7 @@ from flask import Response
 from werkzeug.http import parse_options_header
 
 from ..operation import Result
-from ..results import text_block
+from ..tool_results import text_block
 
 #: The types that models can look at. A host may fail a whole turn on any other.
 _IMAGES = ("image/png", "image/jpeg", "image/gif", "image/webp")

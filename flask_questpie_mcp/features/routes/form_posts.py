@@ -12,7 +12,7 @@ from werkzeug.test import encode_multipart
 from ...context import Context
 from ...errors import ConfigurationError, ToolError
 from ...schema.coercion import Path, Problems
-from ...schema.problems import input_error
+from ...schema.input_problems import input_error
 from ...schema.wtforms import WTFormsAdapter
 from ...schema.wtforms.form_submission import Submission
 from ...schema.wtforms.html_inputs import with_html_inputs

@@ -17,7 +17,7 @@ from ...data.db.database import Database
 from ...data.db.transaction import has_written, report_commits
 from ...data.db.write_watch import WriteWatch, watching
 from ...errors import ToolError, failure
-from ...schema.values import plain_text
+from ...schema.json_values import plain_text
 from ...subrequest import SkipHooks, Subrequest
 from .csrf import pass_csrf_check
 from .login_redirects import is_login_redirect, on_unauthorized

@@ -11,8 +11,8 @@ from ...errors import ConfigurationError
 from ...policy import Rule, Scopes, check_keys, check_rule
 from ...schema import adapt, is_form_class
 from ...schema.output import Output
-from ..custom_tools import check_handler
-from ..tools import ToolOptions, check_tool_options
+from ..handlers import check_handler
+from ..tool_options import ToolOptions, check_tool_options
 
 
 class RouteOptions(ToolOptions, total=False):

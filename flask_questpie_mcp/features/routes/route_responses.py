@@ -10,11 +10,11 @@ from typing import Any, Literal
 from flask import Response
 
 from ...errors import STATUS_CODES, ToolError, failure
+from ...schema.json_values import to_json
 from ...schema.output import Output
-from ...schema.values import to_json
 from ...settings import Settings
 from ..operation import Result
-from ..results import render, structured
+from ..tool_results import render, structured
 from .file_results import is_page, render_file
 from .smorest import pagination_note
 

@@ -18,13 +18,9 @@ from ...release import Entry
 from ...schema import is_form_class
 from ...settings import Settings
 from ..operation import Arguments, Operation
+from ..tool_options import check_tool_options, tool_definition, workload_policy
 from ..tool_ui import with_view
-from ..tools import (
-    Tool,
-    check_tool_options,
-    tool_definition,
-    workload_policy,
-)
+from ..tools import Tool
 from .api_frameworks import inferred_schemas, inferred_variables, view_description
 from .argument_layout import ArgumentLayout, RequestParts
 from .rejection_warnings import warn_of_bare_400

@@ -1,25 +1,25 @@
-"""The adapter for marshmallow schemas, and loading by a single field."""
+"""The adapter for marshmallow schemas."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, validate
 
 from ..adapter import Adapter, Load, Normalize
-from ..coercion import Coercer, Problem, Problems
-from ..nodes import Direction, Labels, Node
-from ..problems import input_error
-from .constraints import choice_labels
-from .copies import for_validation
+from ..coercion import Coercer, Problem
+from ..input_problems import input_error
+from ..schema_nodes import Direction, Labels, Node
 from .dumping import dumper
 from .error_messages import flatten_messages
-from .export import as_schema, export_schema
-from .field_coercers import field_coercer, schema_coercer
-from .flat import flat_input
+from .field_coercers import schema_coercer
+from .flat_schemas import flat_input
 from .introspection import Field, members, validators
+from .schema_copies import for_validation
+from .schema_export import as_schema, export_schema
+from .validator_keywords import choice_labels
 
 _PARSED_FROM_TEXT = (
     *(fields.Decimal, fields.IP, fields.IPInterface),
@@ -87,26 +87,3 @@ class MarshmallowAdapter(Adapter):
     @cached_property
     def _dump(self) -> Callable[[Any, float], Any]:
         return dumper(self._schema)
-
-
-# Filters load many values with the same few fields.
-_cached_coercer = lru_cache(maxsize=1024)(field_coercer)
-
-
-def normalize_field(field: Field, value: Any) -> Any:
-    return _cached_coercer(field)(value, (), [])
-
-
-def load_field(field: Field, value: Any, path: str) -> Any:
-    """Coerce and load one value. Errors are reported at ``path``."""
-    problems: Problems = []
-    value = _cached_coercer(field)(value, (path,), problems)
-
-    if problems:
-        raise input_error(problems)
-
-    try:
-        return field.deserialize(value)
-    except ValidationError as e:
-        found = flatten_messages(e.messages, field, value, (path,))
-        raise input_error(found) from None

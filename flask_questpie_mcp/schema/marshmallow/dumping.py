@@ -12,10 +12,9 @@ from marshmallow import Schema, fields
 
 from ... import compat
 from ..coercion import Coercer, array_coercer, lazy, object_coercer, unchanged
+from ..json_values import to_json, too_large, too_many
 from ..validation import ResultError
-from ..values import to_json, too_large, too_many
-from .copies import for_dumping
-from .flat import flat_test
+from .flat_schemas import flat_dump_check
 from .introspection import (
     Field,
     is_iso_datetime,
@@ -25,7 +24,8 @@ from .introspection import (
     plucked,
     serialize,
 )
-from .polymorphic import type_field, variant_coercer, variants
+from .one_of_schema import type_field, variant_coercer, variants
+from .schema_copies import for_dumping
 
 #: A schema or a field, the values that it will dump, and whether each is a list.
 _Batch = tuple[Any, list[Any], bool]
@@ -33,8 +33,8 @@ _Batch = tuple[Any, list[Any], bool]
 
 def dumper(schema: Schema) -> Callable[[Any, float], Any]:
     """Return ``dump(value, max_values)`` for a schema that has been exported."""
-    is_dumped, long = flat_test(schema), _may_be_long(schema)
-    dumping, finish = for_dumping(schema), _schema_finisher(schema, schema.many)
+    is_dumped, long = flat_dump_check(schema), _may_be_long(schema)
+    dumping, convert = for_dumping(schema), _schema_converter(schema, schema.many)
     # marshmallow finds no field on a value of the wrong shape, and dumps empty objects.
     wrong: tuple[type, ...] = (Mapping, str) if schema.many else (list, str, int, float)
 
@@ -52,39 +52,39 @@ def dumper(schema: Schema) -> Callable[[Any, float], Any]:
             raise ResultError(f"Must be {'a list' if schema.many else 'an object'}.")
 
         value = to_json(dumping.dump(value), max_values)
-        return value if finish is None else finish(value, (), [])
+        return value if convert is None else convert(value, (), [])
 
     return dump
 
 
-def _schema_finisher(schema: Schema, many: bool = False) -> Coercer | None:
+def _schema_converter(schema: Schema, many: bool = False) -> Coercer | None:
     """Return a coercer for what marshmallow dumps in a form that hosts reject."""
     if type_field(schema):
         by_name = {
-            name: lazy(partial(_variant_finisher, each))
+            name: lazy(partial(_variant_converter, each))
             for name, each in variants(schema).items()
         }
         select = variant_coercer(schema, by_name)
         return array_coercer(select) if many else select
 
-    finishers = {
-        member.key: finish
+    converters = {
+        member.key: convert
         for member in members(schema, "dump")
-        if (finish := _finisher(member.field))
+        if (convert := _converter(member.field))
     }
 
-    if not finishers:
+    if not converters:
         return None
 
-    finish = object_coercer(finishers)
-    return array_coercer(finish) if many else finish
+    convert = object_coercer(converters)
+    return array_coercer(convert) if many else convert
 
 
-def _variant_finisher(schema: Schema) -> Coercer:
-    return _schema_finisher(schema) or unchanged
+def _variant_converter(schema: Schema) -> Coercer:
+    return _schema_converter(schema) or unchanged
 
 
-def _finisher(field: Field) -> Coercer | None:
+def _converter(field: Field) -> Coercer | None:
     match field:
         case fields.DateTime() if is_iso_datetime(field):
             return lambda value, path, problems: _with_offset(field, value)
@@ -94,25 +94,25 @@ def _finisher(field: Field) -> Coercer | None:
                 bool(value) if value in (0, 1) else value
             )
         case fields.Nested():
-            finish = lazy(lambda: _nested_finisher(field) or unchanged)
-            return array_coercer(finish) if is_many(field) else finish
-        case fields.List() if items := _finisher(field.inner):
+            convert = lazy(lambda: _nested_converter(field) or unchanged)
+            return array_coercer(convert) if is_many(field) else convert
+        case fields.List() if items := _converter(field.inner):
             return array_coercer(items)
         case fields.Tuple():
-            positions = [_finisher(each) or unchanged for each in field.tuple_fields]
+            positions = [_converter(each) or unchanged for each in field.tuple_fields]
             return array_coercer(unchanged, positions)
         case fields.Mapping() if field.value_field is not None:
-            if values := _finisher(field.value_field):
+            if values := _converter(field.value_field):
                 return object_coercer({}, others=values)
 
     return None
 
 
-def _nested_finisher(field: fields.Nested) -> Coercer | None:
+def _nested_converter(field: fields.Nested) -> Coercer | None:
     if isinstance(field, fields.Pluck):
-        return _finisher(plucked(field))
+        return _converter(plucked(field))
 
-    return _schema_finisher(field.schema)
+    return _schema_converter(field.schema)
 
 
 def _with_offset(field: Field, value: Any) -> Any:

@@ -10,9 +10,9 @@ from marshmallow.exceptions import SCHEMA
 
 from ...errors import suggest
 from ..coercion import Path
-from ..problems import without_value
+from ..input_problems import without_value
 from .introspection import Field, is_many, members, plucked
-from .polymorphic import select_variant, type_field, variants
+from .one_of_schema import select_variant, type_field, variants
 
 
 def flatten_messages(

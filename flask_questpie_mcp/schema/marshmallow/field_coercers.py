@@ -23,9 +23,8 @@ from ..coercion import (
     object_coercer,
     unchanged,
 )
-from ..problems import UNKNOWN_FIELD
-from ..values import MAX_EXPONENT, MAX_SAFE_INTEGER, decode_text, to_json
-from .export import stated_schema
+from ..input_problems import UNKNOWN_FIELD
+from ..json_values import MAX_EXPONENT, MAX_SAFE_INTEGER, decode_text, to_json
 from .introspection import (
     Field,
     Partial,
@@ -41,7 +40,8 @@ from .introspection import (
     time_format,
     validators,
 )
-from .polymorphic import type_field, variant_coercer, variants
+from .one_of_schema import type_field, variant_coercer, variants
+from .schema_export import stated_schema
 
 _ISO = fields.DateTime()
 

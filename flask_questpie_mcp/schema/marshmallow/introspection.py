@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 from marshmallow import Schema, fields, validate
 
 from ... import compat
-from ..nodes import Direction
-from ..values import to_json
+from ..json_values import to_json
+from ..schema_nodes import Direction
 
 Field: TypeAlias = "fields.Field[Any]"
 #: marshmallow's ``partial``: all fields, some by name, or left to the schema.

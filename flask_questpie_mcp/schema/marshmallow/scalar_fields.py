@@ -7,8 +7,8 @@ from typing import Any
 
 from marshmallow import fields, validate
 
-from ..nodes import Direction, Node, one_of
-from ..values import to_json
+from ..json_values import to_json
+from ..schema_nodes import Direction, Node, one_of
 from .introspection import (
     Field,
     counts_whole_units,

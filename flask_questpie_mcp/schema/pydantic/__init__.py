@@ -12,10 +12,10 @@ import pydantic
 from ..adapter import Adapter
 from ..coercion import Coercer, Path, Problem, Problems, json_schema_coercer
 from ..generated_schemas import generated_coercer, inline
-from ..nodes import Direction, Node
-from ..problems import MISSING_FIELD, UNKNOWN_FIELD, input_error, without_value
+from ..input_problems import MISSING_FIELD, UNKNOWN_FIELD, input_error, without_value
+from ..json_values import to_json
+from ..schema_nodes import Direction, Node
 from ..validation import ResultError
-from ..values import to_json
 from .annotation_models import cannot_describe, with_usable_typed_dicts
 from .schema_generator import SchemaGenerator
 

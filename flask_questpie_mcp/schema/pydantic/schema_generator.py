@@ -9,10 +9,10 @@ from marshmallow import fields
 from pydantic.json_schema import GenerateJsonSchema
 
 from ..coercion import COERCER
+from ..json_values import to_json
 from ..marshmallow.field_coercers import field_coercer
 from ..marshmallow.scalar_fields import describe_scalar
-from ..nodes import Direction, Node, note
-from ..values import to_json
+from ..schema_nodes import Direction, Node, note
 
 _BOUNDS = {"ge": "At least", "gt": "More than", "le": "At most", "lt": "Less than"}
 

@@ -11,8 +11,8 @@ from ...errors import ConfigurationError
 from ...subrequest import call_in_context
 from ..adapter import Adapter
 from ..coercion import Problem
-from ..nodes import Direction, Labels, Node
-from ..problems import input_error
+from ..input_problems import input_error
+from ..schema_nodes import Direction, Labels, Node
 from .form_fields import FieldGroup, is_multiple, read_form_class
 from .form_schema import describe_group
 from .form_submission import Submission

@@ -18,7 +18,7 @@ from wtforms.meta import DefaultMeta
 
 from ...compat import list_separator
 from ...errors import ConfigurationError, logger
-from ..values import plain_text
+from ..json_values import plain_text
 
 #: The first match decides, so subclasses come before their bases.
 _KINDS: tuple[tuple[Any, str], ...] = (

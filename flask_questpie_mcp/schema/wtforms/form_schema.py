@@ -9,8 +9,8 @@ from typing import Any
 
 from wtforms import validators
 
-from ..nodes import Node, add_bound, describe_labels, note
 from ..patterns import describe_regex
+from ..schema_nodes import Node, add_bound, describe_labels, note
 from ..uploads import describe_upload
 from .form_fields import Control, FieldGroup, input_type, is_multiple, label_text
 

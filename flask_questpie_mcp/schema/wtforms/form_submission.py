@@ -10,7 +10,7 @@ from typing import Any
 from werkzeug.datastructures import MultiDict
 
 from ..coercion import Path, Problems
-from ..problems import MAX_PROBLEMS, MISSING_FIELD, unknown_field
+from ..input_problems import MAX_PROBLEMS, MISSING_FIELD, unknown_field
 from .form_fields import Control, FieldGroup, is_multiple, label_text
 from .form_values import decimal_point, to_form_value
 from .shown_form import ShownField, ShownForm

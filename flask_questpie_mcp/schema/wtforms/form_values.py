@@ -10,8 +10,8 @@ from typing import Any
 
 from werkzeug.datastructures import FileStorage
 
+from ..json_values import MAX_EXPONENT
 from ..uploads import read_upload
-from ..values import MAX_EXPONENT
 from .form_fields import Control
 
 _EXAMPLES = {

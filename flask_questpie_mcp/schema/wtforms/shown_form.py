@@ -12,7 +12,7 @@ from wtforms import widgets
 
 from ...compat import form_prefix, rendered_value
 from ..coercion import Path, Problem
-from ..values import plain_text
+from ..json_values import plain_text
 from .form_fields import choices_of, has_flag, is_editable, is_multiple, kind_of
 from .form_values import decimal_point
 

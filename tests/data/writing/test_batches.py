@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from flask import abort
 
 from flask_questpie_mcp import ConfigurationError, ToolError
-from flask_questpie_mcp.schema.profile import portability_problems
+from flask_questpie_mcp.schema.portable_profile import portability_problems
 from tests.data.batching import (
     WRITE,
     create,

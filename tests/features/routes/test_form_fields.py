@@ -13,7 +13,7 @@ from markupsafe import Markup
 from wtforms import validators as v
 
 from flask_questpie_mcp import ConfigurationError
-from flask_questpie_mcp.schema.profile import portability_problems
+from flask_questpie_mcp.schema.portable_profile import portability_problems
 
 from .forms_app import page
 

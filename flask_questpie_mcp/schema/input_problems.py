@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import ToolError, failure, suggest
 from .coercion import Path
-from .values import to_json
+from .json_values import to_json
 
 #: marshmallow's words, which every kind of schema uses.
 MISSING_FIELD = "Missing data for required field."

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, TypeAlias
 
-from .values import MAX_SAFE_INTEGER, to_json
+from .json_values import MAX_SAFE_INTEGER, to_json
 
 #: A JSON Schema, or one of its subschemas.
 Node: TypeAlias = dict[str, Any]

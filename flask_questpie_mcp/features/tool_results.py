@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ..errors import DEFAULT_TEXTS, STATUS_CODES, ToolError, logger
+from ..schema.json_values import to_json
 from ..schema.output import Output
-from ..schema.values import to_json
 from ..settings import Settings
 from .budgets import encode_output
 from .operation import Result

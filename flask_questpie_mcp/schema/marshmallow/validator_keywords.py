@@ -11,7 +11,8 @@ from typing import Any
 import msgspec
 from marshmallow import fields, validate
 
-from ..nodes import (
+from ..patterns import describe_regex
+from ..schema_nodes import (
     Direction,
     Labels,
     Node,
@@ -22,7 +23,6 @@ from ..nodes import (
     tighten,
     types_of,
 )
-from ..patterns import describe_regex
 from .introspection import (
     Field,
     is_delimited,

@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from .nodes import Node, note, one_of, types_of
-from .values import to_json
+from .json_values import to_json
+from .schema_nodes import Node, note, one_of, types_of
 
 MAX_SCHEMA_BYTES = 5000
 MAX_DESCRIPTION = 2048

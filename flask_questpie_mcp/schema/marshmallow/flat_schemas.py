@@ -70,7 +70,7 @@ def flat_input(
     return normalize_flat, load_flat
 
 
-def flat_test(schema: Schema) -> Callable[[Any], bool] | None:
+def flat_dump_check(schema: Schema) -> Callable[[Any], bool] | None:
     """Return a test for whether a value already equals its dump."""
     listed = schema.dump_fields.items()
 

@@ -11,7 +11,7 @@ from marshmallow import Schema, fields, validate
 
 from ... import compat
 from .introspection import Field, is_many, validators
-from .polymorphic import type_field, variants
+from .one_of_schema import type_field, variants
 
 
 def for_validation(schema: Schema, build: bool = False) -> Schema:

@@ -14,7 +14,8 @@ from marshmallow.exceptions import RegistryError
 
 from ... import compat
 from ...errors import ConfigurationError
-from ..nodes import (
+from ..json_values import to_json
+from ..schema_nodes import (
     MAX_NESTING,
     Direction,
     Node,
@@ -24,8 +25,6 @@ from ..nodes import (
     types_of,
 )
 from ..validation import check_schema
-from ..values import to_json
-from .constraints import advertised, constrain
 from .introspection import (
     Field,
     Member,
@@ -35,8 +34,9 @@ from .introspection import (
     members,
     plucked,
 )
-from .polymorphic import describe_variants, type_field, variants
+from .one_of_schema import describe_variants, type_field, variants
 from .scalar_fields import describe_scalar
+from .validator_keywords import advertised, constrain
 
 _ANNOTATIONS = ("title", "examples", "deprecated", "x-mcp-header")
 #: A 'json_schema' with one of these replaces the field's own. Any other extends it.

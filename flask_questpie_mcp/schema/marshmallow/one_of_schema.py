@@ -9,8 +9,8 @@ from marshmallow import Schema
 
 from ...errors import ConfigurationError
 from ..coercion import Coercer, Path, Problems, decoded, unchanged
-from ..nodes import Node, note, one_of
-from ..values import to_json
+from ..json_values import to_json
+from ..schema_nodes import Node, note, one_of
 
 T = TypeVar("T")
 
