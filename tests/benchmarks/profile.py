@@ -8,7 +8,6 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import median
 
 from .jobs import JOBS, make_database
 from .rates import measure
@@ -41,7 +40,7 @@ def report(job, rates, folder):
 
     for name in NAMES:
         counts = Counter(map(part_of, (folder / name).read_text().splitlines()))
-        each = 1e6 / median(rates[name]) / counts.total()
+        each = 1e6 / rates[name] / counts.total()
         columns.append([counts[part] * each for part in PARTS])
 
     print(f"\n{job + ', µs':28}" + "".join(f"{name:>13}" for name in NAMES))
@@ -53,7 +52,7 @@ def report(job, rates, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--turns", type=int, default=200)
     options = parser.parse_args()
 
     with ExitStack() as stack:
@@ -70,7 +69,7 @@ def main():
             for name in NAMES:
                 (folder / name).write_text("")
 
-            report(job, measure(contenders, JOBS[job], options.rounds, 20), folder)
+            report(job, measure(contenders, JOBS[job], options.turns), folder)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Measure contenders' requests per second of CPU.
 
 A shared machine's speed changes from one second to the next. So the contenders take
-turns that are much shorter than that, and a round adds up many turns of each.
+turns that are much shorter than that.
 """
 
 import re
@@ -13,31 +13,28 @@ from contextlib import ExitStack
 
 CONNECTIONS = 8
 TURN_SECONDS = 0.04
+WARM_UP_TURNS = 2
 
 _LENGTH = re.compile(rb"^content-length: (\d+)", re.IGNORECASE | re.MULTILINE)
 
 
-def measure(contenders, job, rounds, turns):
-    """Return each contender's rate in each round. A first round only warms them up."""
+def measure(contenders, job, turns):
+    """Return each contender's rate, by name, over this many turns of each."""
     expected = {each: each.reply(job) for each in contenders}
-    rates = {each.name: [] for each in contenders}
+    requests, seconds = Counter(), Counter()
 
     for each, reply in expected.items():
         job.check(reply, bare=each.name.startswith("floor"))
 
-    for _ in range(rounds + 1):
-        requests, seconds = Counter(), Counter()
+    for turn in range(-WARM_UP_TURNS, turns):
+        for each in contenders[:: -1 if turn % 2 else 1]:
+            count, spent = _take_turn(each, job, expected[each])
 
-        for turn in range(turns):
-            for each in contenders[:: -1 if turn % 2 else 1]:
-                count, spent = _take_turn(each, job, expected[each])
-                requests[each] += count
-                seconds[each] += spent
+            if turn >= 0:
+                requests[each.name] += count
+                seconds[each.name] += spent
 
-        for each in contenders:
-            rates[each.name].append(requests[each] / seconds[each])
-
-    return {name: values[1:] for name, values in rates.items()}
+    return {name: requests[name] / seconds[name] for name in requests}
 
 
 def _take_turn(contender, job, expected):

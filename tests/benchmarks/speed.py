@@ -1,7 +1,8 @@
 """Requests per second of server CPU, beside the peers and a bare Flask view.
 
 Each contender is one worker on one core, and the client has another. They are compared
-within each round, so that a machine's drift cancels out.
+within each round, so that a machine's drift cancels out. Each round starts new servers,
+because two processes of the same code can differ by a tenth for as long as they run.
 """
 
 import argparse
@@ -12,8 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median, quantiles
@@ -188,32 +191,41 @@ def report(job, rates):
     return held
 
 
-def run_jobs(names, options, folder):
-    """Yield each of these jobs on SQLite, with the contenders' rates."""
-    make_database(database := folder / "posts.sqlite")
-    baseline = options.baseline and baseline_root(options.baseline, folder)
-    roots = {n: baseline if "baseline" in n else ROOT for n in CONTENDERS}
+def run_rounds(jobs, names, start, options):
+    """Report each job, and return whether the targets held."""
+    rates = {job: defaultdict(list) for job in jobs}
 
-    with ExitStack() as stack:
-        contenders = [
-            stack.enter_context(running(name, database, root=root))
-            for name, root in roots.items()
-            if root and name in options.only
-        ]
+    for _ in range(options.rounds):
+        with ExitStack() as stack:
+            contenders = [
+                stack.enter_context(start(name))
+                for name in names
+                if name in options.only
+            ]
 
-        for name in names:
-            yield name, measure(contenders, JOBS[name], options.rounds, options.turns)
+            for job in jobs:
+                for name, rate in measure(contenders, jobs[job], options.turns).items():
+                    rates[job][name].append(rate)
+
+    return all([report(job, rates[job]) for job in jobs])
+
+
+def run_on_sqlite(jobs, options):
+    with tempfile.TemporaryDirectory() as folder:
+        make_database(database := Path(folder, "posts.sqlite"))
+        baseline = options.baseline and baseline_root(options.baseline, Path(folder))
+        roots = {n: baseline if "baseline" in n else ROOT for n in CONTENDERS}
+        names = [name for name in roots if roots[name]]
+        return run_rounds(
+            jobs, names, lambda name: running(name, database, root=roots[name]), options
+        )
 
 
 def run_page(options):
-    with postgresql() as server, server.database() as url, ExitStack() as stack:
+    with postgresql() as server, server.database() as url:
         job = replace(PAGE, token=signed_in.fill_database(url, POSTS))
-        contenders = [
-            stack.enter_context(running(name, url, PAGE_CONTENDERS))
-            for name in PAGE_CONTENDERS
-            if name in options.only
-        ]
-        return measure(contenders, job, options.rounds, options.turns)
+        start = partial(running, database=url, contenders=PAGE_CONTENDERS)
+        return run_rounds({"page": job}, PAGE_CONTENDERS, start, options)
 
 
 def main():
@@ -234,13 +246,11 @@ def main():
     os.sched_setaffinity(0, {CLIENT_CORE})
     held = True
 
-    with tempfile.TemporaryDirectory() as folder:
-        if on_sqlite := [name for name in options.jobs if name in JOBS]:
-            for name, rates in run_jobs(on_sqlite, options, Path(folder)):
-                held &= report(name, rates)
+    if on_sqlite := {name: JOBS[name] for name in options.jobs if name in JOBS}:
+        held &= run_on_sqlite(on_sqlite, options)
 
-        if "page" in options.jobs:
-            held &= report("page", run_page(options))
+    if "page" in options.jobs:
+        held &= run_page(options)
 
     return 0 if held else 1
 
