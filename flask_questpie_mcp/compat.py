@@ -388,5 +388,9 @@ def _compile_correlated_locally(element: Any, compiler: Any, **options: Any) -> 
         compiler.stack.pop()
 
 
+#: Execution options for a result that is read only by position. The ORM sets the same:
+#: they skip mapping a statement's column objects onto those of its cached twin.
+BY_POSITION = {"_result_disable_adapt_to_context": True}
+
 #: The methods that a query class may override to filter rows as they are fetched.
 QUERY_FETCH_METHODS = ("__iter__", "_iter", "all", "first")

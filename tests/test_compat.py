@@ -354,6 +354,21 @@ def test_correlated_locally():
     assert "FROM c, a WHERE" in sql(compat.correlated_locally(rule))
 
 
+def test_by_position():
+    """A repeated statement's rows are right, and don't know its column objects."""
+    engine = sa.create_engine("sqlite://")
+
+    with engine.connect() as connection:
+        for value in (1, 2):
+            column = sa.literal(value).label(None)
+            options = {"execution_options": compat.BY_POSITION}
+            row = connection.execute(sa.select(column), **options).one()
+            assert row == (value,)
+
+    engine.dispose()
+    assert column not in row._mapping
+
+
 def test_unproxied():
     app = Flask(__name__)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from typing import Any
+from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
@@ -17,8 +18,8 @@ from ...context import Context
 from ...errors import ConfigurationError
 from ..columns.value_kinds import ARRAY_TESTS, TEXT
 from ..db.comparisons import Condition
-from ..filters.filter_parser import SUBSTRING_TESTS, FilterParser, Step
-from ..filters.filter_sql import Constant, Node, Not, all_of
+from ..filters.filter_parser import LOGIC, SUBSTRING_TESTS, FilterParser, Step
+from ..filters.filter_sql import Comparison, Constant, Node, Not, all_of
 from ..filters.relation_hops import Hop
 from ..input_errors import invalid, unknown
 from ..mapping.entities import Entity
@@ -27,6 +28,8 @@ from .app_query_filters import model_filter
 from .rule_values import checked_value, opaque_field, wrong_type
 
 _ROOT = "filter"
+_MIXED = "A filter can't hold a SQL condition. Write the rule in one form."
+_SCALARS = frozenset((str, int, bool, UUID))
 
 
 def parse_rule_filter(filter: Mapping[Any, Any], entity: Entity, ctx: Context) -> Node:
@@ -52,14 +55,31 @@ class _RuleParser(FilterParser):
         self.entity = entity
         self.mapper = mapper
         self.ctx = ctx
+        self._known = entity.rule_attributes[mapper]
 
     def parse(self, group: Any, path: str, level: int = 1) -> list[Node]:
-        if isinstance(group, sa.ColumnElement | QueryableAttribute):
-            raise invalid(
-                path, "A filter can't hold a SQL condition. Write the rule in one form."
-            )
+        if type(group) is not dict:
+            if isinstance(group, sa.ColumnElement | QueryableAttribute):
+                raise invalid(path, _MIXED)
 
-        return super().parse(group, path, level)
+            return super().parse(group, path, level)
+
+        clauses: list[Node] = []
+
+        # Rules run on every request, and most of their clauses are 'column: value'.
+        for name, value in group.items():
+            if (
+                type(value) in _SCALARS
+                and isinstance(field := self._known.get(name), Field)
+                and "eq" in field.operators
+                and name not in LOGIC
+            ):
+                value = checked_value(field, value, f"{path}.{name}", self._dialect)
+                clauses.append(Comparison(field, "eq", value))
+            else:
+                clauses += self.clause(name, value, path, level)
+
+        return clauses
 
     def has_field(self, name: str) -> bool:
         return isinstance(self._attribute(name), Field)
@@ -133,16 +153,10 @@ class _RuleParser(FilterParser):
         return self.ctx.db_session.get_bind(self.entity.mapper).dialect
 
     def _attribute(self, name: str) -> Field | Hop | None:
-        cache, key = self.entity.rule_attributes, (self.mapper, name)
+        if name not in self._known and self._is_usable(name):
+            self._known[name] = self._look_up(name)
 
-        if key not in cache:
-            if not self._is_usable(name):
-                return None
-
-            cache[key] = self._look_up(name)
-
-        found: Field | Hop = cache[key]
-        return found
+        return self._known.get(name)
 
     def _is_usable(self, name: str) -> bool:
         mapper = self.mapper

@@ -13,6 +13,11 @@ from sqlalchemy.sql.elements import Grouping
 
 from ... import compat
 
+_EMPTY = (
+    "SQL with an empty 'or_()', 'and_()' or 'text()', which SQLAlchemy leaves out (for"
+    " a list that may be empty, use 'in_' or 'or_(false(), *conditions)')"
+)
+
 
 class UnsafeCondition(Exception):
     """A rule's result could admit rows that its author did not mean to.
@@ -45,19 +50,17 @@ def checked_condition(
     for element in _elements(condition):
         kind = element.__visit_name__
 
-        if kind == "select":
+        if kind == "column":
+            has_text = has_text or (element.is_literal and _is_text(element))
+        elif kind == "select":
             subqueries.append(element)
-        elif kind == "textclause" or (kind == "column" and element.is_literal):
-            has_text = has_text or _is_text(element)
+        elif kind == "expression_clauselist" and not element.clauses:
+            raise UnsafeCondition(_EMPTY)
+        elif kind == "textclause":
+            if not element.text.strip():
+                raise UnsafeCondition(_EMPTY)
 
-        if (kind == "expression_clauselist" and not element.clauses) or (
-            kind == "textclause" and not element.text.strip()
-        ):
-            raise UnsafeCondition(
-                "SQL with an empty 'or_()', 'and_()' or 'text()', which SQLAlchemy"
-                " leaves out (for a list that may be empty, use 'in_' or"
-                " 'or_(false(), *conditions)')"
-            )
+            has_text = has_text or _is_text(element)
 
     if has_text:
         condition = _parenthesise(condition)

@@ -87,11 +87,11 @@ class View:
 
     @property
     def session(self) -> Session:
-        return self._connect()[0]
+        return (self._connected or self._connect())[0]
 
     @property
     def dialect(self) -> sa.Dialect:
-        return self._connect()[1]
+        return (self._connected or self._connect())[1]
 
     def decision(self, action: str) -> Decision:
         """Return the rows on which the caller may take an action."""
@@ -207,8 +207,6 @@ class View:
         return self._related[entity, need]
 
     def _connect(self) -> tuple[Session, sa.Dialect]:
-        if self._connected is None:
-            session = self.ctx.db_session
-            self._connected = session, session.get_bind(self.entity.mapper).dialect
-
+        session = self.ctx.db_session
+        self._connected = session, session.get_bind(self.entity.mapper).dialect
         return self._connected

@@ -14,6 +14,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapper, Session
 
+from ...compat import BY_POSITION
+
 
 def select_columns(
     session: Session,
@@ -21,13 +23,16 @@ def select_columns(
     statement: sa.Select[Any],
     parameters: Mapping[str, Any] | None,
 ) -> Sequence[sa.Row[Any]]:
-    """Return the rows of a statement that selects no instances."""
+    """Return the rows of a statement that selects no instances, to read by position."""
     bind = {"mapper": mapper, "clause": statement}
 
     if _needs_session(session):
         return session.execute(statement, parameters, bind_arguments=bind).all()
 
-    return session.connection(bind).execute(statement, parameters).all()
+    connection = session.connection(bind)
+    return connection.execute(
+        statement, parameters, execution_options=BY_POSITION
+    ).all()
 
 
 def _needs_session(session: Session) -> bool:

@@ -19,6 +19,7 @@ from ..mapping.fields import Field
 from .filter_sql import And, Comparison, Constant, Node, NotTrue, Or, Related, all_of
 from .relation_hops import Hop
 
+LOGIC = ("AND", "OR", "NOT")
 QUANTIFIERS = ("some", "none", "every")
 SUBSTRING_TESTS = ("contains", "startsWith", "endsWith")
 
@@ -52,7 +53,7 @@ class FilterParser(ABC):
         clauses: list[Node] = []
 
         for name, value in group.items():
-            clauses += self._clause(name, value, path, level)
+            clauses += self.clause(name, value, path, level)
 
         return clauses
 
@@ -101,14 +102,15 @@ class FilterParser(ABC):
         """Whether an ``OR`` with no members matches no row, or is an error."""
         return False
 
-    def _clause(self, name: Any, value: Any, path: str, level: int) -> Iterable[Node]:
+    def clause(self, name: Any, value: Any, path: str, level: int) -> Iterable[Node]:
+        """Parse one key of a group, with its value."""
         if not isinstance(name, str):
             raise invalid(path, f"A key must be a string, not {type(name).__name__}.")
 
         if name in ("and", "or", "not") and not self.has_field(name):
             name = name.upper()
 
-        if name in ("AND", "OR", "NOT"):
+        if name in LOGIC:
             return self._logic(name, value, f"{path}.{name}", level + 1)
 
         steps, target = self._resolve(name, path)
@@ -150,19 +152,21 @@ class FilterParser(ABC):
             return absent
 
         given = self.decode(given)
-        groups = {path: given}
+        members = []
 
-        if isinstance(given, list | tuple):
+        if isinstance(given, (list, tuple)):
             self.check_size(len(given), 0, path)
-            groups = {f"{path}.{index}": group for index, group in enumerate(given)}
+
+            for index, group in enumerate(given):
+                members.append(self._group(group, f"{path}.{index}", level))
         elif isinstance(given, Mapping) and len(given) > 1 and name == "OR":
             raise invalid(
                 path, 'Must be a list of objects, such as [{"a": 1}, {"b": 2}].'
             )
+        else:
+            members.append(self._group(given, path, level))
 
-        members = [self._group(group, at, level) for at, group in groups.items()]
-
-        if name == "OR" and not members and self.allows_empty_or():
+        if not members and name == "OR" and self.allows_empty_or():
             return [Constant(False)]
 
         # An empty group could as well mean every row as no row.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,7 +59,9 @@ class Entity:
     relations: dict[str, Relation] = field(default_factory=dict)
     references: list[Reference] = field(default_factory=list)
     #: The fields and hops that its rules' filters have named, by mapper and name.
-    rule_attributes: dict[Any, Any] = field(default_factory=dict, repr=False)
+    rule_attributes: dict[Mapper[Any], dict[str, Field | Hop]] = field(
+        default_factory=lambda: defaultdict(dict), repr=False
+    )
 
     @property
     def name(self) -> str:

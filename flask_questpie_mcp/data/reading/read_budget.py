@@ -8,11 +8,14 @@ value was withheld and the sizes fit the budget, the query runs again with a hig
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from ...schema.json_values import too_large
 from ..access.visibility import View
 from .record_shapes import Shape
+
+_SIZE = itemgetter(-1)
 
 
 def max_read_bytes(max_output_bytes: int) -> int:
@@ -53,7 +56,7 @@ class ReadBudget:
 
         while True:
             rows = run(cap)
-            sizes = [row[-1] for row in rows[:count]]
+            sizes = [*map(_SIZE, rows[:count])]
             self.require(total := sum(sizes))
 
             if total <= cap or max(sizes) <= cap:

@@ -73,10 +73,9 @@ def list_records(
     search: Any = None,
 ) -> Record:
     view.require("read")
-    criteria = [*view.read_criteria(), *parse_where(view, where)]
-    criteria += read_search(view, search)
+    criteria = _criteria(view, where, search)
     paths = Paths(view)
-    order = tuple(read_directions(read_names(sort, "sort"), paths.field).items())
+    order = () if sort is None else _read_sort(sort, paths)
     followed = read_with(view, with_)
     plan = _plan(view, paths.columns(columns), order, bool(followed), paths)
     size = read_limit(view, limit)
@@ -113,8 +112,7 @@ def list_records(
 
 def count_records(view: View, where: Any = None, search: Any = None) -> Record:
     view.require("read")
-    criteria = [*view.read_criteria(), *parse_where(view, where)]
-    criteria += read_search(view, search)
+    criteria = _criteria(view, where, search)
 
     def build(*conditions: Condition) -> sa.Select[Any]:
         count = sa.select(sa.func.count()).select_from(view.entity.model)
@@ -162,6 +160,18 @@ def first_record(
     criteria, budget = [*criteria, *view.read_criteria()], ReadBudget(view)
     rows = _fetch_within(budget, view, plan, criteria, Cursor(), 1)
     return next(iter(_records(budget, view, plan, followed, rows)), None)
+
+
+def _criteria(view: View, where: Any, search: Any) -> list[Criterion]:
+    return [
+        *view.read_criteria(),
+        *parse_where(view, where),
+        *read_search(view, search),
+    ]
+
+
+def _read_sort(given: Any, paths: Paths) -> Sort:
+    return tuple(read_directions(read_names(given, "sort"), paths.field).items())
 
 
 def _plan(

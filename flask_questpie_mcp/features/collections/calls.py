@@ -34,22 +34,21 @@ _NEVER_TEXT = (*_CONTAINERS, "limit", "offset", "cursor")
 
 def normalize(given: Arguments) -> Arguments:
     """Decode objects and lists that were sent as text, and drop null arguments."""
-    arguments = {}
+    changed: dict[str, Any] = {}
 
     for name, value in given.items():
-        if name in _NEVER_TEXT and isinstance(value, str):
+        if value is None:
+            changed[name] = None
+        elif isinstance(value, str) and name in _NEVER_TEXT:
             held = decode_text(value) if value.strip() else None
 
             if held is None or (name in _CONTAINERS and isinstance(held, dict | list)):
-                value = held
+                changed[name] = held
 
-        if value is not None:
-            arguments[name] = value
+    if not changed:
+        return given
 
-    same = len(arguments) == len(given) and all(
-        arguments[k] is given[k] for k in arguments
-    )
-    return given if same else arguments
+    return {k: v for k, v in {**given, **changed}.items() if v is not None}
 
 
 def check_names(

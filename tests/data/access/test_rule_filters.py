@@ -141,6 +141,16 @@ def test_no_limits(lite):
     )
 
 
+def test_values_are_checked_every_time(lite):
+    """A column that a filter has named before is no less strict."""
+    Probe(open_blog(lite), Post).check(
+        ({"id": 1, "status": "published"}, [1]),
+        *(({"id": bad}, None) for bad in ("1", True, 2**70, uuid.UUID(int=1))),
+        *(({"status": bad}, None) for bad in (0, False, "a\x00")),
+        ({"id": 3, "status": "published"}, [3]),
+    )
+
+
 def test_query_in_place_of_a_filter(lite, caplog):
     """The log names the rule, even behind a partial, and what it may return."""
 
