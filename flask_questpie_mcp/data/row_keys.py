@@ -41,6 +41,12 @@ def key_record(entity: Entity, values: Sequence[Any]) -> Record:
     }
 
 
+def id_of(entity: Entity, record: Record) -> Any:
+    """Return a record's key in the form that callers give as ``id``."""
+    key = {field.name: record[field.name] for field in entity.key}
+    return key if len(key) > 1 else key.popitem()[1]
+
+
 def equal_to(
     fields: Sequence[Field], values: Sequence[Any], dialect: sa.Dialect
 ) -> list[Condition]:

@@ -43,6 +43,11 @@ def to_verdict(decision: Decision, entity: Entity, ctx: Context) -> Verdict:
     return compile_filter(decision, ctx.db_session.get_bind(entity.mapper).dialect)
 
 
+def as_conditions(rows: Decision) -> list[Any]:
+    """Return the rows that a rule admits as arguments for ``where``."""
+    return [] if rows is True else [sa.false() if rows is False else rows]
+
+
 def link_verdict(owner: Entity, relation: str, ctx: Context) -> Verdict:
     """Return the related rows that the caller may link and unlink."""
     rule, target = owner.declared.linkable[relation], owner.relations[relation].target

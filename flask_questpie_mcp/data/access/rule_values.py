@@ -21,7 +21,7 @@ from sqlalchemy.orm import Mapper
 from ...errors import ToolError
 from ..columns.value_kinds import EQUALITY, NULL_TESTS, RANGES, Kind, NotJSON, base_type
 from ..input_errors import invalid
-from ..mapping.fields import Field
+from ..mapping.fields import Field, expression_field
 
 #: By the name of a kind. An ``int`` serves for any number, as it does in Python.
 _TYPES: dict[str, tuple[type, ...]] = {
@@ -75,20 +75,7 @@ def checked_value(
 
 def opaque_field(mapper: Mapper[Any], name: str) -> Field:
     """Return a field for a column with no JSON form, which only rules can test."""
-    return Field(
-        name=name,
-        attribute=name,
-        expression=getattr(mapper.class_, name),
-        column=None,
-        kind=_OPAQUE,
-        nullable=True,
-        description=None,
-        required=False,
-        show=None,
-        json_schema={},
-        operators=_OPAQUE.operators,
-        sortable=False,
-    )
+    return expression_field(name, getattr(mapper.class_, name), _OPAQUE)
 
 
 def wrong_type(value: Any, expected: str, path: str) -> ToolError:

@@ -22,7 +22,7 @@ from ..filters.filter_sql import Criterion
 from ..mapping.entities import Entity, Relation, hides
 from ..mapping.fields import Field
 from .app_query_filters import query_filter
-from .row_rules import Decision, Verdict, decide, to_verdict
+from .row_rules import Decision, Verdict, as_conditions, decide, to_verdict
 from .sql_conditions import with_own_names
 
 
@@ -93,6 +93,10 @@ class View:
     def dialect(self) -> sa.Dialect:
         return (self._connected or self._connect())[1]
 
+    def connection(self) -> sa.Connection:
+        """Return the session's connection to the entity's database."""
+        return self.session.connection(bind_arguments={"mapper": self.entity.mapper})
+
     def decision(self, action: str) -> Decision:
         """Return the rows on which the caller may take an action."""
         if action not in self._decisions:
@@ -127,11 +131,10 @@ class View:
         return self._with_app_filter("read", self.decision("read"))
 
     def _with_app_filter(self, action: str, rows: Decision) -> list[Any]:
-        if rows is False:
-            return [sa.false()]
+        if rows is False or action != "read":
+            return as_conditions(rows)
 
-        conditions = query_filter(self.entity, self.session) if action == "read" else []
-        return conditions if rows is True else [*conditions, rows]
+        return [*query_filter(self.entity, self.session), *as_conditions(rows)]
 
     @cached_property
     def nested_conditions(self) -> tuple[sa.ColumnElement[bool], ...]:

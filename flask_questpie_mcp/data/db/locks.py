@@ -33,7 +33,7 @@ def atomic(view: View) -> Iterator[None]:
     try:
         # Connect first, or the savepoint would begin the transaction as a
         # 'with session.begin()' does, after which hooks can't load their row.
-        connection = _connection(view)
+        connection = view.connection()
 
         if view.dialect.name == "sqlite":
             _lock_sqlite(connection)
@@ -62,7 +62,7 @@ def first_row_lock(view: View) -> Iterator[None]:
     There is no row to lock yet. SQLite needs nothing more than :func:`atomic`.
     """
     table = view.entity.mapper.base_mapper.local_table
-    connection = _connection(view)
+    connection = view.connection()
     number = zlib.crc32(
         f"questpie_mcp:{connection.engine.url.database}:{table}".encode()
     )
@@ -100,10 +100,6 @@ def _release(connection: sa.Connection, name: str) -> None:
         cursor.close()
     except connection.dialect.loaded_dbapi.Error as error:
         connection.invalidate(error)
-
-
-def _connection(view: View) -> sa.Connection:
-    return view.session.connection(bind_arguments={"mapper": view.entity.mapper})
 
 
 def _lock_sqlite(connection: sa.Connection) -> None:

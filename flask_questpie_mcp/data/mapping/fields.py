@@ -133,6 +133,24 @@ def model_field(declared: Declaration, mapper: Mapper[Any], name: str) -> Field:
     )
 
 
+def expression_field(name: str, expression: Any, kind: Kind) -> Field:
+    """Return a field that no declaration describes, only for use in a query."""
+    return Field(
+        name=name,
+        attribute=name,
+        expression=expression,
+        column=None,
+        kind=kind,
+        nullable=True,
+        description=None,
+        required=False,
+        show=kind.show,
+        json_schema=kind.json_schema,
+        operators=kind.operators,
+        sortable=True,
+    )
+
+
 def is_generated(mapper: Mapper[Any], attribute: str) -> bool:
     """Whether the database or the mapper generates this attribute's value."""
     own = (mapper.version_id_col, mapper.polymorphic_on)

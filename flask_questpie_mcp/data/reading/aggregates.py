@@ -29,7 +29,7 @@ from ..filters.caller_filters import WhereParser, nesting_errors, read_where
 from ..filters.filter_parser import Step
 from ..filters.word_search import read_search
 from ..input_errors import invalid
-from ..mapping.fields import Field
+from ..mapping.fields import Field, expression_field
 from .aggregate_terms import (
     GROUP_HELP,
     MEASURE_HELP,
@@ -247,17 +247,4 @@ def _order(query: _Query, names: Sequence[str]) -> list[Any]:
 
 
 def _computed(expression: Any, kind: Kind) -> Field:
-    return Field(
-        name="term",
-        attribute="",
-        expression=expression,
-        column=None,
-        kind=kind,
-        nullable=True,
-        description=None,
-        required=False,
-        show=kind.show,
-        json_schema=kind.json_schema,
-        operators=kind.operators,
-        sortable=True,
-    )
+    return expression_field("term", expression, kind)

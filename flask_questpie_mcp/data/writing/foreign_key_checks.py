@@ -12,7 +12,7 @@ from sqlalchemy.exc import IntegrityError
 from ...auth.rules import passes
 from ...errors import ToolError
 from ..access.app_query_filters import query_filter
-from ..access.row_rules import verdict
+from ..access.row_rules import as_conditions, verdict
 from ..access.visibility import View
 from ..input_errors import invalid
 from ..mapping.entities import Entity, Reference
@@ -93,7 +93,7 @@ def _readable(
     statement = (
         sa.select(target.key[0].expression)
         .select_from(target.model)
-        .where(*equal_to(fields, values, dialect), *([] if rows is True else [rows]))
+        .where(*equal_to(fields, values, dialect), *as_conditions(rows))
         .where(*query_filter(target, view.session))
         .limit(1)
     )

@@ -13,7 +13,7 @@ from sqlalchemy.orm.collections import collection_adapter
 from ...errors import ToolError
 from ...schema.json_values import decode_text
 from ..access.app_query_filters import query_filter
-from ..access.row_rules import Verdict, link_verdict, verdict
+from ..access.row_rules import as_conditions, link_verdict, verdict
 from ..access.visibility import View
 from ..db.drivers import MYSQL
 from ..db.locks import atomic
@@ -81,13 +81,13 @@ def _related_rows(
     session, rows = view.session, {}
     readable = (
         sa.select(target.model)
-        .where(*_conditions(verdict(target, "read", view.ctx)))
+        .where(*as_conditions(verdict(target, "read", view.ctx)))
         .where(*query_filter(target, session))
         .options(lazyload("*"))
         .limit(1)
     )
     # Separate from the read rule, since both may define a CTE of the same name.
-    rule = _conditions(link_verdict(view.entity, name, view.ctx))
+    rule = as_conditions(link_verdict(view.entity, name, view.ctx))
     linkable = sa.select(target.key[0].expression).select_from(target.model).limit(1)
 
     for index, key in enumerate(keys):
@@ -105,10 +105,6 @@ def _related_rows(
         rows[id(row)] = row
 
     return list(rows.values())
-
-
-def _conditions(rows: Verdict) -> list[sa.ColumnElement[bool]]:
-    return [] if rows is True else [sa.false() if rows is False else rows]
 
 
 def _set_members(

@@ -19,7 +19,7 @@ from ..access.visibility import View
 
 @contextmanager
 def row_count_guard(view: View) -> Iterator[None]:
-    connection = view.session.connection(bind_arguments={"mapper": view.entity.mapper})
+    connection = view.connection()
 
     # A hook may write through 'ctx.collections' inside another write.
     if sa.event.contains(connection, "after_execute", _check_row_count):

@@ -23,7 +23,7 @@ from ..db.commit_callbacks import after_commit
 from ..db.comparisons import Condition
 from ..db.locks import atomic, locked
 from ..reading.record_shapes import Record, Shape
-from ..row_keys import equal_to, key_record, not_found, read_id
+from ..row_keys import equal_to, id_of, key_record, not_found, read_id
 from .foreign_key_checks import check_references, checking_defaults
 from .instances import Values, as_operands, build, columns_of, keep_nulls, put
 from .perform import perform, perform_save
@@ -265,8 +265,7 @@ def _rule_as_column(view: View, action: str) -> sa.ColumnElement[int]:
 
 def _record_write(view: View, identity: Sequence[Any]) -> Any:
     """Note a written row for the audit trail. Return its id as callers give it."""
-    key = key_record(view.entity, identity)
-    id = key if len(key) > 1 else key.popitem()[1]
+    id = id_of(view.entity, key_record(view.entity, identity))
     peer_of(view.ctx).writes.append((view.entity.declared.name, id))
     return id
 

@@ -11,6 +11,7 @@ from ...data.db.app_commits import deferring_commits
 from ...data.input_errors import invalid
 from ...data.mapping.entities import Entity
 from ...data.reading.record_shapes import Record
+from ...data.row_keys import id_of
 from ...data.writing.bulk_writes import check_row_count
 from ...data.writing.many_to_many import change_links
 from ...errors import ToolError
@@ -160,5 +161,4 @@ def _summarize(step: Step, record: Record) -> Record:
     if step.operation == "delete":
         return {"id": record["id"]}
 
-    key = {field.name: record[field.name] for field in step.entity.key}
-    return {"id": key if len(key) > 1 else key.popitem()[1]}
+    return {"id": id_of(step.entity, record)}

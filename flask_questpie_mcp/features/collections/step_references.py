@@ -7,6 +7,7 @@ from typing import Any
 
 from ...data.access.visibility import View
 from ...data.columns.value_kinds import JSON
+from ...data.filters.filter_parser import LOGIC
 from ...data.input_errors import invalid
 from ...data.mapping.entities import Entity
 from ...data.mapping.fields import Field
@@ -76,7 +77,7 @@ def _where(view: View, field: Field | None, given: Any, created: Created) -> Any
 
     return {
         name: _where(view, field or view.readable.get(name), each, created)
-        if field or name in view.readable or name in ("AND", "OR", "NOT")
+        if field or name in view.readable or name in LOGIC
         else each
         for name, each in given.items()
     }
