@@ -30,6 +30,7 @@ from ..filters.filter_parser import Step
 from ..filters.word_search import read_search
 from ..input_errors import invalid
 from ..mapping.fields import Field, expression_field
+from ..name_lists import read_names
 from .aggregate_terms import (
     GROUP_HELP,
     MEASURE_HELP,
@@ -37,7 +38,7 @@ from .aggregate_terms import (
     bad_term,
     parse_term,
 )
-from .field_paths import Paths, read_names
+from .field_paths import Paths
 from .ordering import read_directions, term_of
 from .read_budget import ReadBudget
 from .reads import read_limit

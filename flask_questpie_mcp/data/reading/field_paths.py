@@ -14,7 +14,6 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from ...errors import ToolError, suggest
-from ...schema.json_values import decode_text
 from ..access.visibility import View
 from ..db.comparisons import Condition
 from ..db.value_sizes import allow_null
@@ -22,6 +21,7 @@ from ..filters.relation_hops import Alias, has_unique_key
 from ..input_errors import invalid, unknown
 from ..mapping.entities import Relation
 from ..mapping.fields import Field
+from ..name_lists import read_names
 from .ordering import relation_order, term_of, total_order
 
 MAX_PATH_RELATIONS = 4
@@ -232,19 +232,3 @@ def _first_row_join(
         same.append(_visible_join(near, relation, target, alias))
 
     return sa.and_(*same)
-
-
-def read_names(given: Any, path: str) -> tuple[str, ...]:
-    """Read a list of names. Models also send one name, or several with commas."""
-    if given is None:
-        return ()
-
-    if isinstance(given, str):
-        given = decode_text(given) if given.lstrip()[:1] == "[" else given.split(",")
-
-    if not isinstance(given, list | tuple) or not all(
-        isinstance(name, str) for name in given
-    ):
-        raise invalid(path, "Must be a list of names.")
-
-    return tuple(dict.fromkeys(filter(None, map(str.strip, given))))

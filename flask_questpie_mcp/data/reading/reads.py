@@ -7,8 +7,6 @@ instance is loaded, so that nothing comes from the identity map unchecked.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -19,46 +17,24 @@ from ..app_faults import unreadable
 from ..columns.value_kinds import INTEGER
 from ..db.comparisons import Condition
 from ..db.error_codes import is_stored_data_error
-from ..db.value_sizes import (
-    MAX_CURSOR_BYTES,
-    MAX_VALUE_BYTES,
-    capped_for_cursor,
-    may_be_large,
-    total_size,
-)
 from ..filters.caller_filters import nesting_errors, parse_where
 from ..filters.filter_sql import Comparison, Criterion
 from ..filters.word_search import read_search
 from ..input_errors import invalid
 from ..mapping.fields import Field
+from ..name_lists import read_names
 from ..row_keys import not_found, read_id
 from .cursors import Cursor, fingerprint, read_cursor, write_cursor
-from .field_paths import Paths, read_names
-from .ordering import Sort, Term, any_of, ranges_after, read_directions, terms_of
+from .field_paths import Paths
+from .ordering import Sort, read_directions
+from .page_queries import Plan, fetch_page, plan_for, position_of
 from .read_budget import ReadBudget
-from .record_shapes import Record, Shape
-from .related_records import Followed, attach, owner_keys, read_with
-from .statement_cache import Parameters, cached_plan, filtered
+from .record_shapes import Record
+from .related_records import Followed, attach, read_with
+from .statement_cache import filtered
 
 DEFAULT_PAGE_SIZE = 20
 MAX_OFFSET = 10_000
-
-_LIMIT = sa.bindparam("questpie_mcp_limit", type_=sa.Integer())
-
-
-@dataclass(frozen=True)
-class _Plan:
-    """A statement without its conditions, and how to read its rows."""
-
-    shape: Shape
-    terms: tuple[Term, ...]
-    statement: sa.Select[Any]
-    #: Where in a row its sort values are, their size if they are capped, and its key.
-    position: Sequence[int]
-    position_size: int | None
-    owner_key: Sequence[int]
-    #: Whether the statement joins other rows, under the caller's own conditions.
-    has_joins: bool = False
 
 
 def list_records(
@@ -77,7 +53,7 @@ def list_records(
     paths = Paths(view)
     order = () if sort is None else _read_sort(sort, paths)
     followed = read_with(view, with_)
-    plan = _plan(view, paths.columns(columns), order, bool(followed), paths)
+    plan = plan_for(view, paths.columns(columns), order, bool(followed), paths)
     size = read_limit(view, limit)
     start = Cursor(skip=_read_offset(offset))
     # A position ends in the key, so it is only for callers who may read that.
@@ -93,13 +69,13 @@ def list_records(
         start = read_cursor(cursor, plan.terms, listing, keyed)
 
     budget = ReadBudget(view)
-    rows = _fetch_within(budget, view, plan, criteria, start, size, look_ahead=True)
+    rows = fetch_page(budget, view, plan, criteria, start, size, look_ahead=True)
     following = None
 
     if len(rows) > size:
         del rows[size:]
 
-        if keyed and (position := _position(plan, rows[-1])) is not None:
+        if keyed and (position := position_of(plan, rows[-1])) is not None:
             following = write_cursor(Cursor(position), plan.terms, listing)
 
         following = following or write_cursor(
@@ -153,12 +129,12 @@ def first_record(
     criteria: Sequence[Criterion],
     fields: tuple[Field, ...],
     followed: Followed,
-    paths: Paths | None = None,
+    paths: Paths,
 ) -> Record | None:
     """Return the first readable record that meets the criteria."""
-    plan = _plan(view, fields, (), bool(followed), paths)
+    plan = plan_for(view, fields, (), bool(followed), paths)
     criteria, budget = [*criteria, *view.read_criteria()], ReadBudget(view)
-    rows = _fetch_within(budget, view, plan, criteria, Cursor(), 1)
+    rows = fetch_page(budget, view, plan, criteria, Cursor(), 1)
     return next(iter(_records(budget, view, plan, followed, rows)), None)
 
 
@@ -174,118 +150,10 @@ def _read_sort(given: Any, paths: Paths) -> Sort:
     return tuple(read_directions(read_names(given, "sort"), paths.field).items())
 
 
-def _plan(
-    view: View,
-    fields: tuple[Field, ...],
-    sort: Sort,
-    related: bool,
-    paths: Paths | None,
-) -> _Plan:
-    # A join holds the caller's conditions, so it can't be kept.
-    if paths is not None and paths.joins:
-        plan = _build_plan(view, fields, sort, related)
-        return replace(plan, statement=paths.join_to(plan.statement), has_joins=True)
-
-    key = view.dialect.name, fields, sort, related
-    return cached_plan(view, key, lambda: _build_plan(view, fields, sort, related))
-
-
-def _build_plan(
-    view: View, fields: tuple[Field, ...], sort: Sort, related: bool
-) -> _Plan:
-    dialect, terms = view.dialect, terms_of(view.entity, sort, view.dialect)
-    position, large = [], []
-
-    # A sort value that is not in the result doesn't count against the budget.
-    for term in terms:
-        is_shown = any(term.selected is field.expression for field in fields)
-
-        if is_shown or not may_be_large(term.field.expression, dialect):
-            position.append(term.selected)
-        else:
-            position.append(capped_for_cursor(term.selected))
-            large.append(term.selected)
-
-    key = owner_keys(view) if related else []
-    size = [total_size(large)] if large else []
-    shape = Shape(view.entity, fields, [*position, *key, *size], dialect)
-    return _Plan(
-        shape,
-        terms,
-        shape.statement.order_by(*(term.clause for term in terms)).limit(_LIMIT),
-        position=shape.extra[: len(terms)],
-        position_size=shape.extra[-1] if large else None,
-        owner_key=shape.extra[len(terms) : len(terms) + len(key)],
-    )
-
-
-def _position(plan: _Plan, row: sa.Row[Any]) -> list[Any] | None:
-    if plan.position_size is not None and row[plan.position_size] > MAX_CURSOR_BYTES:
-        return None
-
-    return [row[index] for index in plan.position]
-
-
-def _fetch_within(
-    budget: ReadBudget,
-    view: View,
-    plan: _Plan,
-    criteria: list[Criterion],
-    start: Cursor,
-    count: int,
-    look_ahead: bool = False,
-) -> list[sa.Row[Any]]:
-    """Fetch up to ``count`` complete rows.
-
-    :param look_ahead: Fetch one more row, which only shows that there is a next page.
-    """
-    limit = count + look_ahead
-    key = None if plan.has_joins else plan.statement
-    statement, parameters = filtered(view, key, criteria, plan.statement.where)
-    run = partial(_fetch, view, plan, statement, parameters, start, limit)
-
-    if not view.follows_relations:
-        return budget.fetch(plan.shape, run, count, limit)
-
-    with nesting_errors(view):
-        return budget.fetch(plan.shape, run, count, limit)
-
-
-def _fetch(
-    view: View,
-    plan: _Plan,
-    statement: sa.Select[Any],
-    parameters: Parameters,
-    start: Cursor,
-    limit: int,
-    cap: int,
-) -> list[sa.Row[Any]]:
-    statements = [statement]
-
-    if start.position is not None:
-        ranges = ranges_after(plan.terms, start.position, view.dialect)
-        ranges = [any_of(ranges)] if start.skip else ranges
-        statements = [statement.where(each) for each in ranges]
-
-    rows: list[sa.Row[Any]] = []
-
-    for statement in statements:
-        if start.skip:
-            statement = statement.offset(start.skip)
-
-        values = {_LIMIT.key: limit - len(rows), MAX_VALUE_BYTES.key: cap}
-        rows += plan.shape.fetch(view.session, statement, parameters | values)
-
-        if len(rows) == limit:
-            break
-
-    return rows
-
-
 def _records(
     budget: ReadBudget,
     view: View,
-    plan: _Plan,
+    plan: Plan,
     followed: Followed,
     rows: Sequence[sa.Row[Any]],
 ) -> list[Record]:

@@ -18,7 +18,7 @@ from ..filters.relation_hops import as_text, has_unique_key
 from ..input_errors import invalid, unknown
 from ..mapping.entities import Entity, Relation
 from ..mapping.fields import Field
-from .field_paths import read_names
+from ..name_lists import read_names
 from .ordering import relation_order, stored, terms_of
 from .read_budget import ReadBudget
 from .record_shapes import Record, Shape

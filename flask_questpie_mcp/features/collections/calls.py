@@ -10,8 +10,8 @@ from ...data.columns.value_kinds import JSON
 from ...data.global_rows import get_global, update_global
 from ...data.input_errors import invalid, unknown
 from ...data.mapping.fields import Field
+from ...data.name_lists import read_names
 from ...data.reading.aggregates import aggregate_records
-from ...data.reading.field_paths import read_names
 from ...data.reading.reads import count_records, get_record, list_records
 from ...data.reading.record_shapes import Record
 from ...data.writing.bulk_writes import delete_matching, update_matching

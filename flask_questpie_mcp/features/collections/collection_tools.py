@@ -15,7 +15,8 @@ from ..tools import Tool
 from . import calls
 from .calls import check_names, normalize
 from .released import Released, Releases
-from .tool_definitions import ToolView, define, describes_fields
+from .tool_definitions import define, describes_fields
+from .tool_view import ToolView
 
 #: How many variants of one tool's definition are cached.
 _MAX_DEFINITIONS = 16

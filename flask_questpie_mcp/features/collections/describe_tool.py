@@ -8,7 +8,7 @@ from typing import Any
 from ...context import Context
 from ...data.input_errors import unknown
 from ...data.mapping.fields import Field
-from ...data.reading.field_paths import read_names
+from ...data.name_lists import read_names
 from ...data.writing.many_to_many import linkable_relations
 from ...data.writing.write_data import clearable
 from ...release_operations import COLLECTION_OPERATIONS

@@ -15,8 +15,9 @@ from ..operation import Arguments, Operation
 from ..tools import Tool
 from .calls import normalize
 from .collection_tools import render_record
+from .input_schemas import input_schema
 from .members import CallerMembers, Members
-from .tool_definitions import ToolView, input_schema
+from .tool_view import ToolView
 from .write_tool import KEY_SCHEMA
 
 READS = tuple(name for name, each in COLLECTION_OPERATIONS.items() if each.read_only)

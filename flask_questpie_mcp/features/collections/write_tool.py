@@ -14,9 +14,9 @@ from ..operation import Operation
 from ..tools import Tool
 from .batches import Batches, normalize_batch
 from .collection_tools import render_record
+from .input_schemas import object_schema
 from .members import CallerMembers, Members
 from .steps import LINKS, WRITES
-from .tool_definitions import object_schema
 
 NAME = "collections_write"
 KEY_SCHEMA = {"anyOf": [{"type": "integer"}, {"type": "string"}, {"type": "object"}]}
