@@ -39,16 +39,20 @@ native_lock: Callable[[], threading.Lock] = unpatched("_thread", "allocate_lock"
 #: Create state that is local to an operating system thread, not to a greenlet.
 native_local: Callable[[], Any] = unpatched("_thread", "_local")
 _native_ident: Callable[[], int] = unpatched("_thread", "get_ident")
+#: Patching can't be undone.
+_patched = False
 
 
 def is_patched() -> bool:
     """Whether gevent has made this process's blocking calls cooperative."""
-    if "gevent.monkey" not in sys.modules:
-        return False
+    global _patched
 
-    import gevent.monkey
+    if not _patched and "gevent.monkey" in sys.modules:
+        import gevent.monkey
 
-    return gevent.monkey.is_module_patched("socket")
+        _patched = gevent.monkey.is_module_patched("socket")
+
+    return _patched
 
 
 def in_greenlet() -> bool:

@@ -21,7 +21,10 @@ def authenticated(ctx: Context) -> bool:
 
 def allows(rule: Rule, ctx: Context) -> bool:
     """Apply a declared rule. Trusted maintenance skips functions, but not ``False``."""
-    if rule is True or ctx.access_mode == "system":
+    if rule is True or (rule is authenticated and ctx.principal is not None):
+        return True
+
+    if ctx.access_mode == "system":
         return rule is not False
 
     return evaluate(rule, ctx) is True
@@ -36,9 +39,6 @@ def evaluate(rule: Rule, ctx: Context, also: type | tuple[type, ...] = ()) -> ob
     """Run a rule. Return a bool, or an instance of one of the types in ``also``."""
     if isinstance(rule, bool):
         return rule
-
-    if rule is authenticated:  # It builds no SQL, and can't fail.
-        return ctx.principal is not None
 
     try:
         result = run_rule(rule, ctx)

@@ -124,7 +124,9 @@ def _read_arguments(call: Call, operation: Operation, given: Any) -> Arguments:
     settings, message = call.state.settings, call.message
     # Some languages write an empty object as an empty list.
     decoded = {} if given in (None, "", []) else given
-    check_input(decoded, settings)
+
+    if decoded:
+        check_input(decoded, settings)
 
     if not isinstance(decoded, dict):
         decoded = decode_text(decoded)

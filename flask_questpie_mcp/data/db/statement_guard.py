@@ -108,11 +108,6 @@ def _fire_at_deadline(signal: Signal) -> None:
     signal.cancel()
 
 
-def detach() -> None:
-    """Drop the outer call's guard, in a context that was copied from that call."""
-    _current.set(None)
-
-
 @contextmanager
 def unguarded() -> Iterator[None]:
     token = _current.set(None)

@@ -126,9 +126,8 @@ class Transaction:
 
 
 def detach() -> None:
-    """Drop the outer call's guards, in a context that was copied from that call."""
+    """Drop the outer call's transaction, in a context that was copied from it."""
     _current.set(None)
-    statement_guard.detach()
 
 
 @contextmanager
