@@ -59,9 +59,17 @@ def format_table(rows: Sequence[Sequence[str | int]]) -> str:
     columns = []
 
     for column in zip(*rows, strict=True):
-        cells = [f"{cell:,}" if isinstance(cell, int) else cell for cell in column]
+        cells = [_format_cell(cell) for cell in column]
         pad = str.rjust if any(isinstance(c, int) for c in column) else str.ljust
         width = max(map(len, cells))
         columns.append([pad(cell, width) for cell in cells])
 
     return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+
+
+def _format_cell(cell: str | int) -> str:
+    if isinstance(cell, int):
+        return f"{cell:,}"
+
+    # Ids come from outside, and must not move the terminal's cursor.
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in cell)

@@ -32,8 +32,8 @@ def audit(user: str | None, as_json: bool) -> None:
             echo_err(f"There are no records.{hint}")
 
 
-def _row(record: AuditRecord) -> list[str]:
-    cells = (
+def _row(record: AuditRecord) -> tuple[str, ...]:
+    return (
         f"{record.time:%Y-%m-%d %H:%M:%S}Z",
         record.principal_id or "-",
         record.client_id or "-",
@@ -42,5 +42,3 @@ def _row(record: AuditRecord) -> list[str]:
         record.correlation_id,
         "; ".join(f"{name} {keys}" for name, keys in record.writes.items()),
     )
-    # Ids come from outside, and must not move the terminal's cursor.
-    return [cell if cell.isprintable() else ascii(cell) for cell in cells]

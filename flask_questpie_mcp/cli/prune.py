@@ -17,7 +17,7 @@ def prune() -> None:
 
         with state.app.app_context():
             rows = [
-                (name, str(state.tables.prune(table)))
+                (name, state.tables.prune(table))
                 for name, table in metadata.tables.items()
             ]
 

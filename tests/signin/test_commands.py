@@ -83,6 +83,12 @@ def test_token_commands(app, client, ann):
     )
 
 
+def test_token_list_escapes_control_characters(app):
+    app.users["zoë\x1b[2J"] = app.users["ann"]
+    invoke(app, "token", "create", "--user", "zoë\x1b[2J")
+    assert "zoë\\x1b[2J" in invoke(app, "token", "list").out
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
     [
