@@ -194,7 +194,7 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
         client = self._client or known_client(self.state, client_id)
         return _Client(client) if client and client.id == client_id else None
 
-    def find(self, token: str, kind: str) -> _Token | None:
+    def find_token(self, token: str, kind: str) -> _Token | None:
         resource = resource_of(self.state.settings)
 
         with begin(self.state, definitions.tokens, definitions.connections) as database:
@@ -293,7 +293,7 @@ class _CodeGrant(rfc6749.AuthorizationCodeGrant[_Client, Principal, _Token]):
         )
 
     def query_authorization_code(self, code: str, client: _Client) -> _Token | None:
-        found = self.server.find(code, tokens.CODE)
+        found = self.server.find_token(code, tokens.CODE)
         return found if found and found.check_client(client) else None
 
     def authenticate_user(self, authorization_code: _Token) -> Principal:
@@ -309,7 +309,7 @@ class _RefreshGrant(rfc6749.RefreshTokenGrant[_Client, Principal, _Token]):
     server: _Server
 
     def authenticate_refresh_token(self, refresh_token: str) -> _Token | None:
-        return self.server.find(refresh_token, tokens.REFRESH)
+        return self.server.find_token(refresh_token, tokens.REFRESH)
 
     def authenticate_user(self, refresh_token: _Token) -> Principal:
         return self.server.active_user(refresh_token)
@@ -327,7 +327,7 @@ class _Revocation(RevocationEndpoint[_Client, Principal, _Token]):
 
     def query_token(self, token_string: str, token_type_hint: str) -> _Token | None:
         kind = tokens.REFRESH if token_type_hint == "refresh_token" else tokens.ACCESS
-        return self._server.find(token_string, kind)
+        return self._server.find_token(token_string, kind)
 
     def revoke_token(self, token: _Token, request: Any) -> None:
         revoke_connection(self._server.state, token.token.connection_id, None)

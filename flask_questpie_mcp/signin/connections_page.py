@@ -21,7 +21,8 @@ from .connections import (
     list_connections,
     revoke_connection,
 )
-from .pages import PageError, check_form_token, new_form_token, page, render
+from .csrf import check_form_token, new_form_token
+from .pages import PageError, page, render
 from .people import Person, current_person, logged_out, send_to_login
 from .permissions import (
     describe_scopes,

@@ -14,7 +14,8 @@ from . import redirect_uris
 from .client_documents import DocumentUnavailable, current_client
 from .clients import Client, InvalidMetadata, publisher_of
 from .connections import MAX_CONNECTIONS, below_connection_limit
-from .pages import PageError, check_form_token, new_form_token, page, render
+from .csrf import check_form_token, new_form_token
+from .pages import PageError, page, render
 from .people import current_person, logged_out, send_to_login
 from .permissions import (
     consented_scopes,

@@ -1,8 +1,7 @@
-"""What the pages share: rendering, error pages, CSRF tokens and security headers."""
+"""What the pages share: rendering, error pages and security headers."""
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -17,21 +16,15 @@ from flask import (
     render_template,
     request,
     send_file,
-    session,
 )
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from ..config_readers import origin_of
-from ..context import Principal
 from ..errors import ToolError
 from ..server.state import State, state_of
 from .urls import public_path
 
 BLUEPRINT = "mcp_pages"
-
-_CSRF_SESSION_KEY = "_mcp_csrf"
-_CSRF_SECONDS = 3600
 
 
 class PageError(Exception):
@@ -110,30 +103,3 @@ def protect_response(app: Flask, response: Response, **extra: Any) -> None:
         response.headers["Cache-Control"] = "no-store"
         response.headers["Referrer-Policy"] = "same-origin"
         response.headers.remove("Access-Control-Allow-Origin")
-
-
-def new_form_token(state: State, principal: Principal, subject: object) -> str:
-    """Return a CSRF token for this user, this browser and what the form is about."""
-    nonce = session.setdefault(_CSRF_SESSION_KEY, secrets.token_urlsafe(16))
-    return state.runtime.signer.sign(True, "form", [principal.id, nonce, subject])
-
-
-def check_form_token(
-    state: State, principal: Principal, subject: object, page_url: str
-) -> None:
-    bound_to = [principal.id, session.get(_CSRF_SESSION_KEY), subject]
-    token = request.form.get("csrf_token")
-    # The origin is "null" under a proxy's 'Referrer-Policy: no-referrer'.
-    origins = (None, "null", origin_of(state.settings.public_url or ""))
-
-    if not (
-        request.origin in origins
-        and request.headers.get("Sec-Fetch-Site") in (None, "same-origin")
-        and state.runtime.signer.read(token, "form", bound_to, _CSRF_SECONDS)
-    ):
-        raise PageError(
-            403,
-            "That form can't be accepted",
-            "It has expired, or it didn't come from this site. Nothing changed.",
-            link=("Start again", page_url),
-        )

@@ -52,7 +52,7 @@ def grantable_scopes(state: State, principal: Principal, asked: str = "") -> lis
 
 
 def consented_scopes(offered: Sequence[str], ticked: Collection[str]) -> list[str]:
-    """Return the ticked scopes, less any broad one that would undo an unticked one."""
+    """Return the ticked scopes, without any broad one that covers an unticked one."""
     withheld = {umbrella(scope) for scope in offered if scope not in ticked}
     return [scope for scope in offered if scope in ticked and scope not in withheld]
 

@@ -1,0 +1,45 @@
+"""CSRF tokens for the pages' forms. They work with or without Flask-WTF."""
+
+from __future__ import annotations
+
+import secrets
+
+from flask import (
+    request,
+    session,
+)
+
+from ..config_readers import origin_of
+from ..context import Principal
+from ..server.state import State
+from .pages import PageError
+
+_SESSION_KEY = "_mcp_csrf"
+_SECONDS = 3600
+
+
+def new_form_token(state: State, principal: Principal, subject: object) -> str:
+    """Return a CSRF token for this user, this browser and what the form is about."""
+    nonce = session.setdefault(_SESSION_KEY, secrets.token_urlsafe(16))
+    return state.runtime.signer.sign(True, "form", [principal.id, nonce, subject])
+
+
+def check_form_token(
+    state: State, principal: Principal, subject: object, page_url: str
+) -> None:
+    bound_to = [principal.id, session.get(_SESSION_KEY), subject]
+    token = request.form.get("csrf_token")
+    # The origin is "null" under a proxy's 'Referrer-Policy: no-referrer'.
+    origins = (None, "null", origin_of(state.settings.public_url or ""))
+
+    if not (
+        request.origin in origins
+        and request.headers.get("Sec-Fetch-Site") in (None, "same-origin")
+        and state.runtime.signer.read(token, "form", bound_to, _SECONDS)
+    ):
+        raise PageError(
+            403,
+            "That form can't be accepted",
+            "It has expired, or it didn't come from this site. Nothing changed.",
+            link=("Start again", page_url),
+        )
