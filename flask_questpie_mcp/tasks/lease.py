@@ -1,4 +1,4 @@
-"""Shows that a run is alive, and stops it once its task is no longer its own."""
+"""A run's lease on its task, and the heartbeat that renews it."""
 
 from __future__ import annotations
 
@@ -27,18 +27,17 @@ def claim(
     timeout_ms: int,
     may_write: bool,
 ) -> Task | None:
-    """Return the running task, unless another run was first."""
+    """Mark a task as running. Return ``None`` if another run claimed it first."""
     lease_id, lease_ms = secrets.token_hex(16), state.settings.task_lease_ms
 
-    claimed = rows.move(
+    claimed = rows.set_status(
         state,
         connection,
         task,
         rows.RUNNING,
         timeout_ms + lease_ms,
         lease_id=lease_id,
-        # A run that dies can't report whether it committed. One that ends corrects
-        # this.
+        # A run that dies can't report whether it committed. One that ends resets this.
         may_have_committed=task.may_have_committed or may_write,
     )
 

@@ -16,7 +16,7 @@ from ..server.call import Call
 from ..server.failures import Denied
 from ..server.pipeline import check_access
 from ..tables.definitions import digest, task_leases, tasks
-from . import questions, rows
+from . import elicitation, rows
 from .rows import Task
 from .run import cancel_topic, run_task
 from .saved_request import bearer_token, save_request
@@ -49,9 +49,9 @@ def start(task_state: TaskState, call: Call, name: str) -> Task:
         call.signal.check()  # Or else the client would never learn the id.
     except Exception:
         with rows.begin(state) as connection:
-            withdrawn = rows.withdraw(connection, task)
+            deleted = rows.delete_if_unclaimed(connection, task)
 
-        if withdrawn:
+        if deleted:
             call.signal.may_have_committed = False
             raise
 
@@ -105,30 +105,32 @@ def answer(
     state, wait_ms = call.state, call.state.settings.task_wait_ms
 
     while task.status == rows.INPUT_REQUIRED:
-        if (asked := questions.answer(task, responses, state.settings)) is None:
+        if (asked := elicitation.answer(task, responses, state.settings)) is None:
             break
 
         status = rows.INPUT_REQUIRED if asked["open"] else rows.QUEUED
 
         with rows.begin(state) as connection:
-            moved = rows.move(state, connection, task, status, wait_ms, questions=asked)
+            updated = rows.set_status(
+                state, connection, task, status, wait_ms, questions=asked
+            )
 
-        if moved is None:
+        if updated is None:
             task = refresh(task_state, call, task)
             continue
 
         try:
-            if moved.status == rows.QUEUED:
-                _enqueue(task_state, call, moved)
+            if updated.status == rows.QUEUED:
+                _enqueue(task_state, call, updated)
         except Exception:
             # Reopen the questions, so that the client can send its answers again.
             with rows.begin(state) as connection:
                 before = {"status": task.status, "questions": task.questions}
-                rows.change(connection, moved, before)
+                rows.update(connection, updated, before)
 
             raise
 
-        return moved
+        return updated
 
     return task
 
@@ -155,7 +157,7 @@ def cancel(call: Call, task: Task) -> Task:
 
 
 def _current(task_state: TaskState, call: Call, task: Task | None) -> Task:
-    if (task := task and rows.settle(call.state, task)) is None:
+    if (task := task and rows.fail_if_overdue(call.state, task)) is None:
         raise _unknown()
 
     # On SQLite, a task that has written can't store its progress.

@@ -21,7 +21,7 @@ from ..features.wire_format import to_wire
 from ..policy import Scopes
 from ..server.call import Call
 from ..settings import Settings
-from . import lifecycle, questions, rows
+from . import elicitation, lifecycle, rows
 from .rows import Task
 from .task_state import TaskState, task_support
 from .task_status import summary, tool_result
@@ -109,10 +109,8 @@ def _get(task_state: TaskState, call: Call, task_id: str) -> Result:
         if (left := until - monotonic()) <= 0 or call.signal.wait(min(pause, left)):
             break
 
-        task, pause = (
-            lifecycle.refresh(task_state, call, task),
-            min(2 * pause, _MAX_PAUSE),
-        )
+        task = lifecycle.refresh(task_state, call, task)
+        pause = min(2 * pause, _MAX_PAUSE)
 
     if task.status in (rows.COMPLETED, rows.FAILED):
         return tool_result(task, call.state.settings)
@@ -131,7 +129,7 @@ def _ask_client(call: Call, task: Task) -> dict[str, Any]:
     }
     requests = {
         key: kinds[request["method"]].model_validate(request)
-        for key, request in questions.open_requests(task).items()
+        for key, request in elicitation.open_requests(task).items()
     }
     return {key: to_wire(each) for key, each in call.request_input(requests).items()}
 

@@ -1,6 +1,6 @@
 """A task's row, and every change to it.
 
-Each change names the revision that it has seen, so of two that race only one is made.
+Each change names the revision that it read, so of two that race only one is made.
 A run therefore owns its task for as long as the row keeps the revision of its claim.
 """
 
@@ -118,7 +118,7 @@ def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
         may_have_committed=False,
         questions=None,
         outcome=None,
-        **_times(state, started, state.settings.task_wait_ms),
+        **_time_columns(state, started, state.settings.task_wait_ms),
         **columns,
     )
     row = {name: getattr(task, name) for name in _COLUMNS}
@@ -168,9 +168,9 @@ def _free_slot(state: State, limit_key: str) -> int:
             found = sa.select(tasks).select_from(_JOINED).where(unfinished, overdue)
 
             for row in connection.execute(found).all():
-                values = _final(state, FAILED, {"overdue": row.status})
+                values = _final_columns(state, FAILED, {"overdue": row.status})
 
-                if _update(connection, row.id, row.revision, values):
+                if _update_row(connection, row.id, row.revision, values):
                     used.discard(row.slot)
 
     if len(used) >= limit:
@@ -186,7 +186,7 @@ def _free_slot(state: State, limit_key: str) -> int:
     )
 
 
-def move(
+def set_status(
     state: State,
     connection: sa.Connection,
     task: Task,
@@ -195,8 +195,8 @@ def move(
     **columns: Any,
 ) -> Task | None:
     """Give a task a status that is not final. Return ``None`` if it has changed."""
-    times = _times(state, now(), due_in_ms)
-    return change(
+    times = _time_columns(state, now(), due_in_ms)
+    return update(
         connection, task, {"status": status, "lease_id": None, **times, **columns}
     )
 
@@ -210,22 +210,23 @@ def finish(
     **columns: Any,
 ) -> Task | None:
     """End a task. Return ``None`` if it has changed since it was read."""
-    return change(connection, task, _final(state, status, outcome) | columns)
+    return update(connection, task, _final_columns(state, status, outcome) | columns)
 
 
-def change(
+def update(
     connection: sa.Connection, task: Task, values: dict[str, Any]
 ) -> Task | None:
-    if not _update(connection, digest(task.id), task.revision, values):
+    """Return the updated task, or ``None`` if it has changed since it was read."""
+    if not _update_row(connection, digest(task.id), task.revision, values):
         return None
 
-    seen = {name: value for name, value in values.items() if name in _COLUMNS}
+    columns = {name: value for name, value in values.items() if name in _COLUMNS}
     return replace(
-        task, revision=task.revision + 1, lease_ends_at=None, progress=None, **seen
+        task, revision=task.revision + 1, lease_ends_at=None, progress=None, **columns
     )
 
 
-def settle(state: State, task: Task) -> Task | None:
+def fail_if_overdue(state: State, task: Task) -> Task | None:
     """Fail a task that is overdue. There is no daemon, so each reader does this."""
     if not task.is_overdue:
         return task
@@ -236,24 +237,29 @@ def settle(state: State, task: Task) -> Task | None:
     return failed or reread(state, task.id)
 
 
-def withdraw(connection: sa.Connection, task: Task) -> bool:
+def delete_if_unclaimed(connection: sa.Connection, task: Task) -> bool:
     """Delete a new task, unless a run has claimed it."""
     unchanged = _at_revision(digest(task.id), task.revision)
     return connection.execute(tasks.delete().where(unchanged)).rowcount == 1
 
 
-def _final(state: State, status: str, outcome: Any) -> dict[str, Any]:
+def _final_columns(state: State, status: str, outcome: Any) -> dict[str, Any]:
     cleared = dict.fromkeys(("slot", "lease_id", "request", "questions"))
-    return {"status": status, "outcome": outcome, **cleared, **_times(state, now(), 0)}
+    return {
+        "status": status,
+        "outcome": outcome,
+        **cleared,
+        **_time_columns(state, now(), 0),
+    }
 
 
-def _times(state: State, time: int, due_in_ms: int) -> dict[str, Any]:
+def _time_columns(state: State, time: int, due_in_ms: int) -> dict[str, Any]:
     due_at = time + due_in_ms
     expires_at = due_at + state.settings.task_keep_ms
     return {"updated_at": time, "due_at": due_at, "expires_at": expires_at}
 
 
-def _update(
+def _update_row(
     connection: sa.Connection, key: str, revision: int, values: dict[str, Any]
 ) -> bool:
     documents = {name: _dump(values[name]) for name in _DOCUMENTS if name in values}

@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
-
-import msgspec
+from typing import TypeVar
 
 from ..concurrency import Event, Release
 from ..errors import ToolError, logger
-from ..protocol.replies import Reply
 from ..server import audit
-from ..server.failures import Denied
 from ..server.supervisor import drain, supervise
 from ..tables.definitions import digest, now
 from ..workers import spawn
-from . import lease, questions, rows
+from . import lease, rows
+from .outcome import store_outcome
 from .rows import Task
 from .saved_request import SavedRequest
-from .task_call import TaskCall, TaskClient, plain_result
+from .task_call import TaskCall
+from .task_client import TaskClient
 from .task_state import TaskState
 
 T = TypeVar("T")
@@ -86,7 +84,9 @@ def _claim(task_state: TaskState, task_id: str, token: str | None) -> TaskCall |
         )
         return None
 
-    if (task := rows.settle(state, task)) is None or task.status != rows.QUEUED:
+    if (
+        task := rows.fail_if_overdue(state, task)
+    ) is None or task.status != rows.QUEUED:
         return None
 
     tool = task_state.tools.get(task.tool)
@@ -123,7 +123,7 @@ def _supervise(call: TaskCall, release: Release) -> None:
         if reply.code == "access_denied" and not call.admitted:
             logger.warning(_REFUSED, task.tool, call.correlation_id)
 
-        _retry(partial(_record, call, reply), task.due_at)
+        _retry(partial(store_outcome, call, reply), task.due_at)
     except BaseException:
         call.signal.cancel()
         raise
@@ -158,69 +158,3 @@ def _listen_for_cancel(call: TaskCall) -> None:
         )
     except ToolError:
         logger.warning("The store is down, so a task may be slow to cancel.")
-
-
-def _record(call: TaskCall, reply: Reply) -> None:
-    """Store how the run ended, unless its task has already ended some other way."""
-    state, task = call.state, call.task
-    committed: dict[str, Any] = {"may_have_committed": call.signal.may_have_committed}
-
-    if call.succeeded and call.completed:
-        return
-
-    with rows.begin(state) as connection:
-        if call.needed is not None and reply.outcome == "input_required":
-            recorded = rows.move(
-                state,
-                connection,
-                task,
-                rows.INPUT_REQUIRED,
-                state.settings.task_wait_ms,
-                questions=questions.ask(task, call.needed),
-                **committed,
-            )
-        else:
-            ending = _final_outcome(call, reply)
-            recorded = rows.finish(state, connection, task, *ending, **committed)
-
-    if recorded is not None:
-        return
-
-    with rows.begin(state) as connection:
-        current = rows.read(connection, task.id)
-
-        if current is None or not current.is_final:
-            return
-
-        if current.status != rows.COMPLETED:
-            # A handler that ran to its end may have had effects outside the database.
-            committed["may_have_committed"] |= (
-                call.succeeded and task.may_have_committed
-            )
-            rows.change(connection, current, committed)
-        elif call.done and not call.succeeded:
-            # With several binds, the result was committed before another one failed.
-            rows.finish(
-                state, connection, current, *_final_outcome(call, reply), **committed
-            )
-
-
-def _final_outcome(call: TaskCall, reply: Reply) -> tuple[str, Any]:
-    """An error that the tool raised is its result. Any other fails the task."""
-    if call.succeeded:
-        return rows.COMPLETED, {"result": call.result}
-
-    if call.revoked:
-        reply = call.fail(Denied())
-    elif reply.code == "cancelled":
-        return rows.CANCELLED, None
-
-    body = msgspec.json.decode(reply.body)
-
-    if "error" in body:
-        return rows.FAILED, {"error": body["error"]}
-
-    is_own = call.admitted and not call.revoked
-    is_own = is_own and reply.code not in ("internal", "timeout")
-    status = rows.COMPLETED if is_own else rows.FAILED
-    return status, {"result": plain_result(body["result"])}

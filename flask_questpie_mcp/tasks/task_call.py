@@ -1,115 +1,29 @@
-"""A task as the pipeline sees it: a ``Call``, and a ``Client`` rebuilt from its row."""
+"""The ``Call`` that takes one run of a task through the pipeline."""
 
 from __future__ import annotations
 
-import sys
-from functools import partial
-from io import BytesIO
 from math import isfinite
 from typing import Any
 
 import msgspec
-from flask import request, session
-from werkzeug.local import LocalProxy
+from flask import request
 
-from ..auth import login
-from ..auth.callers import Unauthenticated
-from ..compat import set_login_user
 from ..concurrency import Deadline
-from ..context import Identity
 from ..errors import failure
 from ..protocol.messages import Message, encode, modern_request
 from ..protocol.replies import InputRequired, Reply
 from ..protocol.revisions import MODERN_VERSIONS, SERVER_INFO_KEY
-from ..server.call import Call, Client, Outcome
+from ..server.call import Call
 from ..server.failures import Denied
-from ..server.flask_request import run_flask_request, set_caller
+from ..server.flask_request import set_caller
 from ..server.pipeline import run_operation
 from ..tables.definitions import tasks
-from . import questions, rows
+from . import elicitation, rows
 from .lease import Heartbeat
 from .rows import Task
-from .saved_request import SavedRequest
-from .task_state import TaskState
+from .task_client import TaskClient
 
 _MAX_PROGRESS_LENGTH = 500
-
-
-class TaskClient(Client):
-    """Stands in for the client that started a task."""
-
-    can_wait = False
-
-    def __init__(
-        self, task_state: TaskState, saved: SavedRequest, token: str | None
-    ) -> None:
-        self.task_state = task_state
-        self.state = task_state.app_state
-        self.signer = self.state.runtime.local_signer
-        self.transport = saved.transport
-        self.saved = saved
-        self.principal = saved.load_principal()
-        self._token = token
-
-    def run(self, call: Call) -> Outcome:
-        environ = {
-            **self.saved.environ,
-            "REQUEST_METHOD": "POST",
-            "CONTENT_TYPE": "application/json",
-            "wsgi.version": (1, 0),
-            "wsgi.input": BytesIO(),
-            "wsgi.errors": sys.stderr,
-            "wsgi.multithread": True,
-            "wsgi.multiprocess": True,
-            "wsgi.run_once": False,
-        }
-        return run_flask_request(call, environ)
-
-    def authenticate(self, call: Call) -> Identity:
-        if values := self.saved.load_session():
-            session.update(values)
-            session.modified = False  # A server-side session would be stored anew.
-
-        if self.saved.by_login:
-            # As in the first request, the user loader may need what the hooks set up.
-            if login.manager_of(self.state.app) is not None:
-                set_login_user(LocalProxy(partial(_login_user, call)))
-
-            return Identity(self.principal, self._load_user, pinned=False)
-
-        return self.identify()
-
-    def identify(self) -> Identity:
-        """Return the caller, or raise if their user or token is no longer valid."""
-        callers = self.state.runtime.callers
-
-        if self.principal is None:
-            return callers.anonymous(system=self.saved.system)
-
-        if callers.is_revoked(self.principal):
-            raise Unauthenticated
-
-        if self._token is not None:
-            identity = callers.from_token(self._token)
-
-            # The result goes to the task's owner, so it must not run as anyone else.
-            if identity.principal is None or identity.principal.id != self.principal.id:
-                raise Unauthenticated
-
-            return identity
-
-        if not self.saved.has_user:
-            return Identity(self.principal, None)
-
-        return callers.from_principal(self.principal)
-
-    def _load_user(self) -> Any:
-        identity = self.identify()
-        return identity.user if identity.principal and identity.load_user else None
-
-
-def _login_user(call: Call) -> Any:
-    return login.as_login_user(call.context.user)
 
 
 class TaskCall(Call):
@@ -143,7 +57,7 @@ class TaskCall(Call):
         self.principal = client.principal
         self.operation = task.tool
         self.signal = Deadline(timeout_ms / 1000, "this tool's timeout_ms")
-        self.answers = saved.answers | questions.answers_of(task)
+        self.answers = saved.answers | elicitation.answers_of(task)
         self.heartbeat = Heartbeat(self.state, task, self._check)
         # Its slot replaces the caller's permit, which they need in order to poll.
         self.has_permit = self.counted = True
@@ -185,7 +99,7 @@ def _call_tool(call: Call) -> Reply:
         call.admitted = False
         raise
     except InputRequired as needed:
-        questions.check(call, call.task, needed)
+        elicitation.check(call, call.task, needed)
         call.needed = needed
         return Reply(outcome="input_required")
 

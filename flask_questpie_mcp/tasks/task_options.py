@@ -1,53 +1,19 @@
-"""The task options of ``mcp.tool``, and the protocol extension that serves them."""
+"""Validates the task options of ``mcp.tool``."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
-from ..context import Context
 from ..declared import Declarations
 from ..errors import ConfigurationError
 from ..features.handlers import check_handler
 from ..features.tools import Tool
 from ..policy import add_unique
-from ..server.protocol_extensions import ProtocolExtension
-from ..server.state import State
 from ..tables.definitions import DAY
-from . import methods, polling_tools
-from .task_state import EXTENSION_ID, TaskState, TaskTool
+from .protocol_extension import TaskDeclarations
+from .task_state import EXTENSION_ID, TaskTool
 
 _DEFAULT_TIMEOUT_MS = 600_000
-
-
-@dataclass
-class TaskDeclarations:
-    tools: dict[str, TaskTool] = field(default_factory=dict)
-
-    def __call__(self, state: State) -> ProtocolExtension:
-        task_state = TaskState(state, self.tools)
-        tools = {
-            name: _catalog_entry(state, state.declared.tools[name], tool)
-            for name, tool in self.tools.items()
-        }
-
-        if state.settings.task_tools:
-            taken = dict(state.declared.tools)
-
-            for name, tool in polling_tools.build_tools(task_state).items():
-                add_unique(taken, name, tool, "tools")
-                tools[name] = tool
-
-        return ProtocolExtension(
-            methods=methods.build_methods(task_state),
-            tools=tools,
-            tool_handlers=dict.fromkeys(
-                self.tools, partial(methods.call_tool, task_state)
-            ),
-            state=task_state,
-        )
 
 
 def declare_task(
@@ -90,27 +56,3 @@ def declare_task(
     extension = declared.extensions.setdefault(EXTENSION_ID, TaskDeclarations())
     assert isinstance(extension, TaskDeclarations)
     extension.tools[name] = TaskTool(tool.operation, required, timeout_ms, before_task)
-
-
-def _catalog_entry(state: State, tool: Tool, task: TaskTool) -> Tool:
-    """Return the tool as it is listed, and as an ordinary call runs it."""
-    operation = tool.operation
-
-    if task.timeout_ms < state.settings.timeout_ms:
-        operation = replace(operation, timeout_ms=task.timeout_ms)
-
-    if task.before_task is not None:
-        handler = partial(_run_both, task.before_task, operation.handler)
-        operation = replace(operation, handler=handler)
-
-    if state.settings.task_tools:
-        tool = replace(tool, definition_for=partial(polling_tools.definition_for, tool))
-
-    return replace(tool, operation=operation)
-
-
-def _run_both(
-    first: Callable[..., object], handler: Callable[..., Any], args: Any, ctx: Context
-) -> Any:
-    first(args, ctx)
-    return handler(args, ctx)

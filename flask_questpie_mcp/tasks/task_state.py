@@ -32,7 +32,7 @@ class TaskState:
     app_state: State
     tools: Mapping[str, TaskTool]
     pool: PerProcess[Pool] = field(default_factory=lambda: PerProcess(Pool))
-    #: Those of this process's running tasks, by id.
+    #: The heartbeat of each task that this process is running, by the task's id.
     heartbeats: PerProcess[dict[str, Heartbeat]] = field(
         default_factory=lambda: PerProcess(dict)
     )

@@ -12,7 +12,7 @@ from ..protocol.replies import MAY_HAVE_COMMITTED, error_reply
 from ..protocol.rpc_errors import INTERNAL_ERROR
 from ..settings import Settings
 from ..tables.definitions import as_datetime, now
-from . import questions, rows
+from . import elicitation, rows
 from .rows import Task
 
 _POLL_INTERVAL_MS = 1000
@@ -51,7 +51,7 @@ def describe(task: Task, settings: Settings) -> dict[str, Any]:
     }
 
     if task.status == rows.INPUT_REQUIRED:
-        fields["inputRequests"] = questions.open_requests(task)
+        fields["inputRequests"] = elicitation.open_requests(task)
     elif task.status == rows.COMPLETED:
         fields["result"] = {"resultType": "complete", **task.outcome["result"]}
     elif task.status == rows.FAILED:

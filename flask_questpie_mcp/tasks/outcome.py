@@ -1,0 +1,77 @@
+"""Stores how a run ended, unless the run's own transaction already has."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import msgspec
+
+from ..protocol.replies import Reply
+from ..server.failures import Denied
+from . import elicitation, rows
+from .task_call import TaskCall, plain_result
+
+
+def store_outcome(call: TaskCall, reply: Reply) -> None:
+    """Store how the run ended, unless its task has already ended some other way."""
+    state, task = call.state, call.task
+    committed: dict[str, Any] = {"may_have_committed": call.signal.may_have_committed}
+
+    if call.succeeded and call.completed:
+        return
+
+    with rows.begin(state) as connection:
+        if call.needed is not None and reply.outcome == "input_required":
+            recorded = rows.set_status(
+                state,
+                connection,
+                task,
+                rows.INPUT_REQUIRED,
+                state.settings.task_wait_ms,
+                questions=elicitation.ask(task, call.needed),
+                **committed,
+            )
+        else:
+            ending = _final_outcome(call, reply)
+            recorded = rows.finish(state, connection, task, *ending, **committed)
+
+    if recorded is not None:
+        return
+
+    with rows.begin(state) as connection:
+        current = rows.read(connection, task.id)
+
+        if current is None or not current.is_final:
+            return
+
+        if current.status != rows.COMPLETED:
+            # A handler that ran to its end may have had effects outside the database.
+            committed["may_have_committed"] |= (
+                call.succeeded and task.may_have_committed
+            )
+            rows.update(connection, current, committed)
+        elif call.done and not call.succeeded:
+            # With several binds, the result was committed before another one failed.
+            rows.finish(
+                state, connection, current, *_final_outcome(call, reply), **committed
+            )
+
+
+def _final_outcome(call: TaskCall, reply: Reply) -> tuple[str, Any]:
+    """Return the status and the outcome. A tool's own error completes its task."""
+    if call.succeeded:
+        return rows.COMPLETED, {"result": call.result}
+
+    if call.revoked:
+        reply = call.fail(Denied())
+    elif reply.code == "cancelled":
+        return rows.CANCELLED, None
+
+    body = msgspec.json.decode(reply.body)
+
+    if "error" in body:
+        return rows.FAILED, {"error": body["error"]}
+
+    failed = call.revoked or not call.admitted or reply.code in ("internal", "timeout")
+    status = rows.FAILED if failed else rows.COMPLETED
+    return status, {"result": plain_result(body["result"])}
