@@ -7,6 +7,7 @@ available while callers hold on to it and workers retire.
 
 import argparse
 import json
+import os
 import sys
 import threading
 import time
@@ -28,6 +29,9 @@ PRINCIPALS = [f"user{number}" for number in range(50)]
 PROCESS_PERMITS, PRINCIPAL_PERMITS = 10, 8
 WARM_UP = 0.2
 MAX_GROWTH = 0.1
+#: As the deployment guide advises. glibc's default is 8 arenas for each core, and each
+#: keeps the space of the largest result that it has held. Set it to 0 to see that.
+MALLOC_ARENA_MAX = os.environ.get("MALLOC_ARENA_MAX", "2")
 _SETTLE_SECONDS = 3
 _AT_WORK = """
     SELECT count(*) FROM pg_stat_activity
@@ -137,7 +141,7 @@ def run(kind, url, seconds, pause):
     with serve(
         "tests.benchmarks.load_app:create_app()",
         kind,
-        env={"BENCHMARK_DATABASE": url},
+        env={"BENCHMARK_DATABASE": url, "MALLOC_ARENA_MAX": MALLOC_ARENA_MAX},
         options=[] if kind == "granian" else ["--keep-alive=60", "--log-level=warning"],
     ) as server:
         callers = [Caller(name, server.port) for name in PRINCIPALS]
