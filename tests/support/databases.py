@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -34,24 +34,22 @@ _START_SECONDS = 90
 
 
 class Server:
+    """A running server. A subclass says how to ``_discard`` a database."""
+
     def __init__(self, url):
         self.url = url
-        self._admin = sa.create_engine(
-            url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool
-        )
+        self._admin = _engine(url)
 
     @contextmanager
     def database(self):
-        """The URL of a new, empty database, which is dropped afterwards."""
+        """The URL of an empty database with a new name, until the block ends."""
         name = f"test_{secrets.token_hex(6)}"
-
-        with self._admin.connect() as connection:
-            connection.exec_driver_sql(f"CREATE DATABASE {name}")
+        self._create(name)
 
         try:
             yield self._admin.url.set(database=name).render_as_string(False)
         finally:
-            self._drop(name)
+            self._discard(name)
 
     def answers(self):
         try:
@@ -61,12 +59,53 @@ class Server:
 
         return True
 
-    def _drop(self, name):
-        with self._admin.connect() as connection:
-            if connection.dialect.name == "postgresql":
-                connection.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
-                return
+    def _create(self, name):
+        _execute(self._admin, f"CREATE DATABASE {name}")
 
+
+class PostgreSQL(Server):
+    """Empties a database and renames it, at a third of the cost of creating one.
+
+    A thread that an earlier test left running can't connect under the old name.
+    """
+
+    def __init__(self, url):
+        super().__init__(url)
+        self._emptied = []
+
+    def close(self):
+        while self._emptied:
+            _execute(self._admin, f"DROP DATABASE {self._emptied.pop()} WITH (FORCE)")
+
+    def _create(self, name):
+        if not self._emptied:
+            return super()._create(name)
+
+        old = self._emptied.pop()
+        _execute(
+            self._admin, self._disconnect(old), f"ALTER DATABASE {old} RENAME TO {name}"
+        )
+
+    def _discard(self, name):
+        _execute(
+            _engine(self._admin.url.set(database=name)),
+            self._disconnect(name),
+            "DROP SCHEMA public CASCADE",
+            "CREATE SCHEMA public",
+            f"ALTER DATABASE {name} RESET ALL",
+        )
+        self._emptied.append(name)
+
+    def _disconnect(self, name):
+        return (
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+            f" WHERE datname = '{name}' AND pid <> pg_backend_pid()"
+        )
+
+
+class MariaDB(Server):
+    def _discard(self, name):
+        with self._admin.connect() as connection:
             # A transaction that a test left open would block the drop.
             users = f"SELECT id FROM information_schema.processlist WHERE db = '{name}'"
 
@@ -77,12 +116,24 @@ class Server:
             connection.exec_driver_sql(f"DROP DATABASE {name}")
 
 
+def _engine(url):
+    return sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+
+
+def _execute(engine, *statements):
+    with engine.connect() as connection:
+        for statement in statements:
+            connection.exec_driver_sql(statement)
+
+
 @contextmanager
 def postgresql():
     pytest.importorskip("psycopg")
 
     if url := os.environ.get("TEST_POSTGRESQL_URL"):
-        yield Server(url)
+        with closing(PostgreSQL(url)) as server:
+            yield server
+
         return
 
     initdb = _find("initdb", "PostgreSQL")
@@ -101,7 +152,7 @@ def postgresql():
         command += ["--shared_buffers=64MB", "--max_connections=500"]
         url = f"postgresql+psycopg://test@127.0.0.1:{port}/postgres"
 
-        with _running(home, command, url, signal.SIGQUIT) as server:
+        with _running(home, command, PostgreSQL(url), signal.SIGQUIT) as server:
             yield server
 
 
@@ -110,7 +161,7 @@ def mariadb():
     pytest.importorskip("pymysql")
 
     if url := os.environ.get("TEST_MARIADB_URL"):
-        yield Server(url)
+        yield MariaDB(url)
         return
 
     install = _find("mariadb-install-db", "MariaDB")
@@ -132,7 +183,7 @@ def mariadb():
         command += ["--max-connections=500"]
         url = f"mariadb+pymysql://root@127.0.0.1:{port}/?charset=utf8mb4"
 
-        with _running(home, command, url, signal.SIGKILL) as server:
+        with _running(home, command, MariaDB(url), signal.SIGKILL) as server:
             yield server
 
 
@@ -172,8 +223,8 @@ def _prepare(home, command):
 
 
 @contextmanager
-def _running(home, command, url, stop):
-    log, server = home / "log", Server(url)
+def _running(home, command, server, stop):
+    log = home / "log"
 
     with log.open("wb") as output:
         process = subprocess.Popen(
