@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -10,6 +11,17 @@ pytest_plugins = [
     "tests.support.browser",
     "tests.support.selection",
 ]
+
+
+def pytest_configure():
+    """With the defaults, collecting garbage takes a tenth of the tests' time."""
+    gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    """The modules and the tests live to the end, so the collector can skip them."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

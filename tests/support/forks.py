@@ -4,6 +4,7 @@ The process is forked from a server that has imported the slow libraries and not
 else of the tests, so it sees none of their models, listeners or patches.
 """
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -12,7 +13,15 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["flask_questpie_mcp.extension", "flask_sqlalchemy", "mcp"]
+    [
+        "apiflask",  # Every 'flask' command imports it, through its entry point.
+        "flask_migrate",
+        "flask_questpie_mcp.catalog",
+        "flask_questpie_mcp.extension",
+        "flask_sqlalchemy",
+        "mcp",
+        "pytest",
+    ]
 )
 
 
@@ -31,6 +40,8 @@ def run_forked(directory, function, *args):
 
 
 def _main(directory, outputs, function, args):
+    gc.freeze()  # Or the collector would visit, and so copy, all that was imported.
+
     for descriptor, path in enumerate(outputs, 1):
         with path.open("wb") as file:
             os.dup2(file.fileno(), descriptor)
