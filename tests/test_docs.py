@@ -75,6 +75,13 @@ def test_program_runs(page, tmp_path):
     assert code == 0, errors
 
 
+def test_architecture_names_real_files():
+    package = Path(flask_questpie_mcp.__file__).parent
+    names = re.findall(r"`([\w/*]+\.py)`", prose_of(ROOT / "docs/architecture.md"))
+    assert names
+    assert [name for name in names if not any(package.rglob(name))] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_links_resolve(page):
     """Every relative link names a file that exists, and a heading that it has."""
