@@ -22,8 +22,9 @@ Verdict = sa.ColumnElement[bool] | bool
 #: The same, but a filter is not compiled yet.
 Decision = Verdict | Node
 
-#: What a row rule may return, besides a bool.
-_RESULT_TYPES = (sa.ColumnElement, QueryableAttribute, Mapping)
+_SQL_TYPES = (sa.ColumnElement, QueryableAttribute)
+#: What a row rule may return, besides a bool. A ``dict`` is the quicker to test for.
+_RESULT_TYPES = (dict, *_SQL_TYPES, Mapping)
 
 
 def verdict(entity: Entity, action: str, ctx: Context) -> Verdict:
@@ -80,10 +81,10 @@ def _to_decision(result: Any, entity: Entity, ctx: Context) -> Decision:
     if isinstance(result, bool):
         return result
 
-    if isinstance(result, Mapping):
-        try:
-            return parse_rule_filter(result, entity, ctx)
-        except ToolError as error:
-            raise UnsafeCondition(f"an invalid filter ({error.message})") from None
+    if isinstance(result, _SQL_TYPES):
+        return checked_condition(result, entity.mapper, lambda: ctx.db_session)
 
-    return checked_condition(result, entity.mapper, lambda: ctx.db_session)
+    try:
+        return parse_rule_filter(result, entity, ctx)
+    except ToolError as error:
+        raise UnsafeCondition(f"an invalid filter ({error.message})") from None

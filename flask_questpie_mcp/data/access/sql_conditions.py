@@ -38,6 +38,10 @@ def checked_condition(
     ):
         raise UnsafeCondition("SQL that is a value, not a condition")
 
+    if _is_plain(condition, mapper.persist_selectable):
+        plain: sa.ColumnElement[bool] = condition
+        return plain
+
     # Another table would be joined to every row, and one match would allow them all.
     if not uses_only_own_table(condition, mapper):
         raise UnsafeCondition(
@@ -113,6 +117,26 @@ def with_own_names(condition: Any, suffix: str) -> Any:
 
     visit = {"bindparam": visit_parameter, "cte": visit_cte}
     return visitors.cloned_traverse(condition, {}, visit)
+
+
+def _is_plain(condition: Any, table: Any) -> bool:
+    """Whether it has only operators, values and the table's columns, as most do."""
+    found = [condition]
+
+    for element in found:
+        kind = element.__visit_name__
+
+        if kind == "binary":
+            found += element.left, element.right
+        elif kind == "column":
+            if element.table is not table or element.is_literal:
+                return False
+        elif kind == "expression_clauselist" and element.clauses:
+            found += element.clauses
+        elif kind != "bindparam":
+            return False
+
+    return True
 
 
 def _elements(condition: Any) -> list[Any]:
