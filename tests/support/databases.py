@@ -182,6 +182,8 @@ def mariadb():
         command += ["--innodb-file-per-table=0", "--debug-no-sync"]
         command += ["--max-connections=500"]
         url = f"mariadb+pymysql://root@127.0.0.1:{port}/?charset=utf8mb4"
+        # Or PyMySQL would load the system's certificates for each connection.
+        url += "&ssl_disabled=true"
 
         with _running(home, command, MariaDB(url), signal.SIGKILL) as server:
             yield server
