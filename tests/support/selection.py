@@ -1,6 +1,7 @@
-"""A pytest plugin that decides which tests need ``--all``, and how many run at once."""
+"""A pytest plugin that decides which run has which tests, and how many run at once."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -8,6 +9,16 @@ import pytest
 _FIXTURES = {"postgresql_server", "mariadb_server", "redis", "cluster"}
 #: Parameters that make a fixture such as ``database_url`` start one.
 _PARAMETERS = {"postgresql", "mariadb", "redis"}
+
+#: The folders that test how we talk to a server through a dependency, whose version
+#: can change that. The other folders reach their servers through the same code.
+_VERSION_SENSITIVE = {
+    # SQLAlchemy's dialects and drivers
+    *("data/columns", "data/db", "data/reading", "data/writing", "tables"),
+    # The Redis client, gevent and the WSGI servers
+    *("availability", "store", "transports"),
+}
+_TESTS = Path(__file__).parents[1]
 
 
 def pytest_itemcollected(item):
@@ -25,6 +36,17 @@ def pytest_itemcollected(item):
         or _PARAMETERS.intersection(each for each in params if isinstance(each, str))
     ):
         item.add_marker("integration")
+
+    if _runs_on_lowest(item):
+        item.add_marker("lowest")
+
+
+def _runs_on_lowest(item):
+    if not item.get_closest_marker("integration"):
+        return True
+
+    folder = item.path.parent.relative_to(_TESTS).as_posix()
+    return folder in _VERSION_SENSITIVE and not item.get_closest_marker("interop")
 
 
 def pytest_collection_modifyitems(config, items):
