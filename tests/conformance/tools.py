@@ -81,7 +81,12 @@ def declare(mcp):
         """Fail."""
         raise ToolError("This tool intentionally returns an error for testing")
 
-    @tool("test_logging_tool")
+    @tool()
+    def test_logging_tool(args, ctx):
+        """Log without a pause: the suite waits only half a second for this reply."""
+        ctx.log("info", "Tool execution started")
+        return "Logged."
+
     @tool()
     def test_tool_with_logging(args, ctx):
         """Log three steps."""
