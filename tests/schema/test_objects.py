@@ -4,7 +4,8 @@ import pytest
 from marshmallow import EXCLUDE, INCLUDE, Schema, fields, post_dump, post_load, pre_load
 
 from flask_questpie_mcp import ConfigurationError
-from flask_questpie_mcp.schema.arguments import Input
+from tests.support.apps import make_app
+from tests.support.wire import Wire
 
 from .probe import Probe, input_node, takes
 from .samples import Author, Comment
@@ -172,12 +173,16 @@ def test_hooks():
 
 def test_validating_does_not_transform():
     """Arguments that are forwarded unloaded never reach 'post_load'."""
-    arguments = Input(Hooked, "The body")
+    app, mcp = make_app(MCP_ROUTES={"forward": ["execute"]})
 
-    with pytest.raises(KeyError):
-        arguments.load({})
+    @app.post("/")
+    @mcp.expose("forward", access=True, body=Hooked)
+    def forward():
+        return {"reached": True}
 
-    assert not list(arguments.problems({}, []))
+    # Without 'n', the hook raises.
+    assert Probe(Hooked).refuses({}, "internal")
+    assert Wire(app, "ann").value("forward", {}) == {"reached": True}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import pytest
 import sqlalchemy as sa
 
 from flask_questpie_mcp import ToolError
-from flask_questpie_mcp.data.db.commit_callbacks import after_commit
 
 from .site import Note, Site
 
@@ -16,13 +15,26 @@ def site(sqlite_url):
     site = Site(sqlite_url, pool={"pool_size": 2})
     site.heard = []
 
-    def add(session, text):
-        session.add(note := Note(text=text))
-        session.flush()
-        after_commit(session, lambda: site.heard.append((note.text, site.stored())))
+    def hear(note, operation, ctx):
+        if note.text == "broken":  # The text is unique, so this flush fails.
+            ctx.db_session.add(Note(text=note.text))
+            ctx.db_session.flush()
 
-    site.add = add
+        site.heard.append((note.text, site.stored()))
+
+    site.mcp.collection(
+        "notes",
+        Note,
+        fields=["id", "text"],
+        writable=["text"],
+        access=True,
+        after_commit=hear,
+    )
     return site
+
+
+def create(ctx, text):
+    ctx.collections.notes.create({"text": text})
 
 
 def test_after_the_extensions_commit(site):
@@ -30,8 +42,8 @@ def test_after_the_extensions_commit(site):
 
     @site.tool()
     def add(args, ctx):
-        site.add(ctx.db_session, "a")
-        site.add(ctx.db_session, "b")
+        create(ctx, "a")
+        create(ctx, "b")
         assert not site.heard
 
     assert not site.wire.call("add").get("isError")
@@ -43,9 +55,9 @@ def test_after_a_handlers_commit(site):
 
     @site.tool()
     def add(args, ctx):
-        site.add(ctx.db_session, "kept")
+        create(ctx, "kept")
         ctx.db_session.commit()
-        site.add(ctx.db_session, "lost")
+        create(ctx, "lost")
         raise ToolError("No.")
 
     site.fail("add")
@@ -55,11 +67,11 @@ def test_after_a_handlers_commit(site):
 @pytest.mark.parametrize("end", ["rollback", "close"])
 def test_dropped_with_the_transaction(site, end):
     """A later commit of the same session doesn't run an undone write's callback."""
-    with site.app.app_context():
-        session = site.db.session()
-        site.add(session, "lost")
+    with site.app.test_request_context():
+        ctx, session = site.mcp.context(), site.db.session()
+        create(ctx, "lost")
         getattr(session, end)()
-        site.add(session, "kept")
+        create(ctx, "kept")
         session.commit()
         session.commit()
 
@@ -74,11 +86,11 @@ def test_savepoints(site):
         session = ctx.db_session
 
         with session.begin_nested():
-            site.add(session, "kept")
+            create(ctx, "kept")
 
         with suppress(ValueError), session.begin_nested():
             with session.begin_nested():
-                site.add(session, "lost")
+                create(ctx, "lost")
 
             raise ValueError
 
@@ -90,8 +102,8 @@ def test_savepoints(site):
 
 def test_begin_block(site):
     """A view that commits by leaving 'with session.begin()' has its callbacks run."""
-    with site.app.app_context(), site.db.session.begin():
-        site.add(site.db.session(), "a")
+    with site.app.test_request_context(), site.db.session.begin():
+        create(site.mcp.context(), "a")
 
     assert site.heard == [("a", ["a"])]
 
@@ -101,15 +113,11 @@ def test_failure_is_only_logged(site, caplog):
 
     @site.tool()
     def add(args, ctx):
-        def broken():
-            ctx.db_session.add(Note(text="a"))
-            ctx.db_session.flush()
-
-        after_commit(ctx.db_session, broken)
-        site.add(ctx.db_session, "a")
+        create(ctx, "broken")
+        create(ctx, "a")
 
     assert not site.wire.call("add").get("isError")
-    assert site.heard == [("a", ["a"])]
+    assert site.heard == [("a", ["a", "broken"])]
     assert "'after_commit' hook failed" in caplog.text
 
 
@@ -118,8 +126,8 @@ def test_owed_even_when_late(site):
 
     @site.tool()
     def add(args, ctx):
+        create(ctx, "a")
         sa.event.listen(ctx.db_session, "after_commit", lambda s: ctx.signal.cancel())
-        site.add(ctx.db_session, "a")
         ctx.db_session.commit()
 
     assert site.fail("add")["mayHaveCommitted"]
