@@ -11,7 +11,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from wtforms import fields
+from wtforms import fields, widgets
 from wtforms.fields.core import UnboundField
 from wtforms.form import BaseForm
 from wtforms.meta import DefaultMeta
@@ -143,6 +143,16 @@ def is_editable(field: Any) -> bool:
         or input_type(field) == "hidden"
         or has_flag(field, "disabled")
         or has_flag(field, "readonly")
+    )
+
+
+def shows_first_choice(field: Any) -> bool:
+    """Whether it is a drop-down that is posted as its first choice if it has no value.
+
+    That must not answer a question that the form insists on, or lets the user skip.
+    """
+    return isinstance(field.widget, widgets.Select) and not (
+        is_multiple(field) or field.flags.required or field.flags.optional
     )
 
 

@@ -8,12 +8,17 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any
 
-from wtforms import widgets
-
 from ...compat import form_prefix, rendered_value
 from ..coercion import Path, Problem
 from ..json_values import plain_text
-from .form_fields import choices_of, has_flag, is_editable, is_multiple, kind_of
+from .form_fields import (
+    choices_of,
+    has_flag,
+    is_editable,
+    is_multiple,
+    kind_of,
+    shows_first_choice,
+)
 from .form_values import decimal_point
 
 _MAX_LISTED_CHOICES = 20
@@ -115,13 +120,8 @@ def _selected(field: Any, choices: list[tuple[str, str, bool]]) -> list[str]:
     if not selected and field.data is not None and not _checks_choice(field):
         return [str(field.data)]
 
-    # A drop-down shows its first choice. That must not replace a stored value that is
-    # no longer offered, or answer a question that the form insists on.
-    if (
-        field.data is None
-        and isinstance(field.widget, widgets.Select)
-        and not (field.flags.required or field.flags.optional)
-    ):
+    # The first choice must not replace a stored value that is no longer offered.
+    if field.data is None and shows_first_choice(field):
         selected = selected or [value for value, _, _ in choices]
 
     return selected[:1]

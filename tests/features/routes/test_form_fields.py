@@ -244,6 +244,23 @@ def test_unticked_entries_stay_in_their_list(site):
     assert accepted == [{"days": [False, True, False]}]
 
 
+@pytest.mark.parametrize(
+    ("options", "posted", "is_noted"),
+    [
+        ({}, "s", True),
+        ({"default": "l"}, "l", False),
+        ({"validators": [v.Optional()]}, None, False),
+    ],
+)
+def test_omitted_drop_down(site, options, posted, is_noted):
+    """The caller hasn't seen the form, so is told if the first choice would be sent."""
+    accepted = serve(site, form_of(size=w.SelectField(choices=SIZES, **options)))
+    site.value()
+    assert accepted == [{"size": posted}]
+    description = site.schema()["properties"]["size"]["description"]
+    assert ("first choice" in description) is is_noted
+
+
 def test_stored_value_that_is_no_longer_a_choice(site):
     """It is not silently replaced with the first choice."""
     form = form_of(size=w.SelectField(choices=SIZES))
