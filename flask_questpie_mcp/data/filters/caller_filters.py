@@ -20,6 +20,7 @@ from ...schema.marshmallow.single_field import load_field
 from ..access.visibility import View
 from ..columns.value_kinds import TEXT
 from ..db.comparisons import Condition
+from ..db.jit import limit_jit
 from ..input_errors import invalid
 from ..mapping.fields import Field
 from ..reading.field_paths import check_path_length, follow_path, unknown_name
@@ -92,9 +93,10 @@ class WhereParser(FilterParser):
         if self._depth == MAX_NESTED_HOPS:
             raise invalid(path, f"Follow at most {MAX_NESTED_HOPS} relations in a row.")
 
-        if next(self._hops) > MAX_HOPS:
+        if (hops := next(self._hops)) > MAX_HOPS:
             raise invalid(path, f"Follow relations at most {MAX_HOPS} times in all.")
 
+        limit_jit(self.view, hops)
         parser = WhereParser(target, self)
         return Step(relation.hop, parser, lambda: target.nested_conditions)
 

@@ -16,6 +16,7 @@ from sqlalchemy.orm import aliased
 from ...errors import ToolError, suggest
 from ..access.visibility import View
 from ..db.comparisons import Condition
+from ..db.jit import limit_jit
 from ..db.value_sizes import allow_null
 from ..filters.relation_hops import Alias, has_unique_key
 from ..input_errors import invalid, unknown
@@ -125,6 +126,7 @@ class Paths:
         alias = Alias(aliased(target.entity.model, flat=True), 0)
         join = _visible_join if relation.hop.is_unique else _first_row_join
         self.joins[names] = _Join(alias, join(near, relation, target, alias))
+        limit_jit(self.view, len(self.joins))
 
 
 def follow_path(view: View, name: str, path: str) -> tuple[Relation, View] | None:

@@ -373,6 +373,30 @@ def test_the_deepest_query(blog):
         assert result["structuredContent"]["groups"] == [{"count()": 2}]
 
 
+@pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
+@pytest.mark.parametrize(
+    ("arguments", "jit"),
+    [
+        ({"where": {"parent." * 3 + "id": 1}}, "on"),
+        ({"where": {"parent." * 4 + "id": 1}}, "off"),
+        ({"where": {"parent.parent.id": 1, "parent.author.id": 1}}, "off"),
+        ({"columns": ["parent." * 4 + "id"]}, "off"),
+    ],
+)
+def test_jit_is_off_for_many_relations(blog, arguments, jit):
+    """PostgreSQL would compile past any deadline. Later transactions are unchanged."""
+    serve(blog)
+    show = sa.text("SHOW jit")
+
+    with blog.context() as ctx:
+        ctx.db_session.execute(sa.text("SET jit = on"))
+        ctx.db_session.commit()
+        ctx.collections.posts.list(**arguments)
+        assert ctx.db_session.scalar(show) == jit
+        ctx.db_session.commit()
+        assert ctx.db_session.scalar(show) == "on"
+
+
 def test_the_deepest_write(lite):
     deep = {"OR": [{"id": {"gt": 0}}, {"author.posts": {"some": {"parent.id": 1}}}]}
     posts = {"access": lambda ctx: deep}
