@@ -18,5 +18,16 @@ def init_db() -> None:
         with state.app.app_context():
             missing = state.tables.missing()
             metadata.create_all(state.tables.engine)
+            columns = state.tables.missing_columns()
 
-        write(f"Created {', '.join(missing)}." if missing else "The tables exist.")
+        if missing:
+            write(f"Created {', '.join(missing)}.")
+
+        if columns:
+            raise click.ClickException(
+                f"The extension's tables lack {', '.join(columns)}, and this command"
+                f" alters no table. {state.tables.how_to_add_columns()}"
+            )
+
+        if not missing:
+            write("The tables exist.")

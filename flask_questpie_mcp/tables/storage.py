@@ -17,7 +17,7 @@ from ..data.db.error_codes import public_failure
 from ..errors import ConfigurationError
 from .definitions import VERSION, metadata, now
 
-CREATE_TABLES = "Run 'flask db migrate' and 'flask db upgrade', or 'flask mcp init-db'."
+_MIGRATE = "Run 'flask db migrate' and 'flask db upgrade'."
 
 _PRUNE_SECONDS = 60
 _PRUNE_ROWS = 500
@@ -90,6 +90,42 @@ class Tables:
             inspector = sa.inspect(connection)
             return [name for name in metadata.tables if not inspector.has_table(name)]
 
+    def missing_columns(self) -> list[str]:
+        """Return each column that an existing table lacks, as ``table.column``."""
+        missing = []
+
+        with self.engine.connect() as connection:
+            inspector = sa.inspect(connection)
+
+            for name in filter(inspector.has_table, metadata.tables):
+                found = {each["name"].lower() for each in inspector.get_columns(name)}
+                needed = metadata.tables[name].columns.keys()
+                missing += [f"{name}.{each}" for each in needed if each not in found]
+
+        return missing
+
+    def how_to_create(self) -> str:
+        """Say how to create the tables, with the tools that this app has."""
+        if not self._has_app_metadata():
+            return "Run 'flask mcp init-db'."
+
+        if "migrate" in self._app.extensions:
+            return _MIGRATE
+
+        return (
+            "Run 'flask mcp init-db', or call 'db.create_all()' after"
+            " 'QuestpieMCP(app)' and any task declarations."
+        )
+
+    def how_to_add_columns(self) -> str:
+        if self._has_app_metadata() and "migrate" in self._app.extensions:
+            return _MIGRATE
+
+        return (
+            "Add each column as 'mcp.metadata' defines it. Or drop its table, which"
+            " loses the rows, and run 'flask mcp init-db'."
+        )
+
     def prune(self, table: sa.Table) -> int:
         """Delete all of a table's expired rows, and return how many there were."""
         total, count = 0, _PRUNE_ROWS
@@ -99,6 +135,9 @@ class Tables:
                 total += (count := _delete_expired(connection, table))
 
         return total
+
+    def _has_app_metadata(self) -> bool:
+        return hasattr(self._app.extensions.get("sqlalchemy"), "metadata")
 
     def _join_metadata(self, app: Flask, **extra: Any) -> None:
         if (db := app.extensions.get("sqlalchemy")) is None:
@@ -139,7 +178,7 @@ class Tables:
 
             if not sa.inspect(connection).has_table(table.name):
                 raise ConfigurationError(
-                    f"The table {table.name!r} does not exist. {CREATE_TABLES}"
+                    f"The table {table.name!r} does not exist. {self.how_to_create()}"
                 )
 
             self._found.add(key)

@@ -3,6 +3,7 @@ import time
 import pytest
 import sqlalchemy as sa
 from flask import Flask
+from flask_migrate import Migrate
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import sessionmaker
 
@@ -103,6 +104,50 @@ def test_missing_table_names_the_command(database_url, tmp_path, caplog):
     assert not call().is_error
     findings = invoke(app, "check", "--json").json["findings"]
     assert "tables" not in [finding["check"] for finding in findings]
+
+
+def test_missing_column(database_url, tmp_path):
+    app = make_app(tmp_path, MCP_AUDIT=True)
+    engine = sa.create_engine(database_url)
+    QuestpieMCP(app, db_session=sessionmaker(engine))
+    assert invoke(app, "init-db").code == 0
+
+    with engine.begin() as connection:
+        connection.exec_driver_sql("ALTER TABLE mcp_audit DROP COLUMN outcome")
+
+    finding = only(invoke(app, "check", "--json").json["findings"], "tables")
+    assert finding["level"] == "error" and "mcp_audit.outcome." in finding["message"]
+    ran = invoke(app, "init-db")
+    assert (ran.code, ran.out) == (1, "")
+    assert "mcp_audit.outcome" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("extensions", "advice"),
+    [
+        (0, ["init-db"]),
+        (1, ["init-db", "create_all"]),
+        (2, ["flask db migrate"]),
+    ],
+)
+def test_advice_fits_the_app(tmp_path, caplog, extensions, advice):
+    """The apps have plain SQLAlchemy, Flask-SQLAlchemy, and Flask-Migrate too."""
+    app = make_app(tmp_path, MCP_AUDIT=True)
+
+    if extensions:
+        db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+    else:
+        engine = sa.create_engine(app.config["SQLALCHEMY_DATABASE_URI"])
+        mcp = QuestpieMCP(app, db_session=sessionmaker(engine))
+
+    if extensions == 2:
+        Migrate(app, db)
+
+    assert caller(app, mcp)().is_error
+    fix = only(invoke(app, "check", "--json").json["findings"], "tables")["fix"]
+    commands = ("init-db", "create_all", "flask db migrate")
+    assert [each for each in commands if each in fix] == advice
+    assert fix in caplog.text
 
 
 def test_no_database(tmp_path):

@@ -11,7 +11,6 @@ from ...auth.oauth_discovery import metadata_paths
 from ...context import Context
 from ...errors import ConfigurationError
 from ...server.state import State
-from ...tables.storage import CREATE_TABLES
 from ...transports.inprocess import Authority, LocalClient
 from .._findings import Finding
 from .._output import describe_error
@@ -93,14 +92,18 @@ def tables(state: State) -> Iterator[Finding]:
 
     try:
         with state.app.app_context():
-            missing = state.tables.missing()
+            missing, columns = state.tables.missing(), state.tables.missing_columns()
     except (ConfigurationError, SQLAlchemyError) as error:
         text = f"The extension's tables can't be reached. {describe_error(error)}"
         yield Finding("error", "tables", text)
     else:
         if missing:
             text = f"The database lacks {', '.join(missing)}."
-            yield Finding("error", "tables", text, CREATE_TABLES)
+            yield Finding("error", "tables", text, state.tables.how_to_create())
+
+        if columns:
+            text = f"The extension's tables lack {', '.join(columns)}."
+            yield Finding("error", "tables", text, state.tables.how_to_add_columns())
 
 
 def sign_in(state: State) -> Iterator[Finding]:
