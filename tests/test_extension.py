@@ -218,8 +218,9 @@ def test_bad_handler(kind, function):
     """A handler that could never be called is refused at once."""
     _, mcp = make_app()
     name = "a:b" if kind == "resource" else "a"
+    message = "is async" if function is coroutine else r"takes \(args, ctx\)"
 
-    with pytest.raises(ConfigurationError, match=r"takes \(args, ctx\)"):
+    with pytest.raises(ConfigurationError, match=message):
         getattr(mcp, kind)(name, **OPEN)(function)
 
 

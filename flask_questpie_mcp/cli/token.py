@@ -19,6 +19,13 @@ from ._options import CallerOptions, caller_option, json_option, load_state
 from ._output import echo_err, format_json, format_table, pluralize, result_writer
 
 _HEADINGS = ("ID", "USER", "KIND", "NAME", "LAST USED", "EXPIRES", "SCOPES")
+_NEEDS_SIGN_IN = """\
+This command needs sign-in, which needs:
+  - MCP_SIGN_IN = True
+  - MCP_PUBLIC_URL, the endpoint's URL, such as 'http://127.0.0.1:5000/mcp'
+  - SECRET_KEY
+  - Python 3.11 and an extra: pip install 'flask-questpie-mcp[oauth]'
+  - its tables, from your migrations or 'flask mcp init-db'"""
 
 
 @click.group()
@@ -121,7 +128,7 @@ def _load_state() -> State:
     state = load_state()
 
     if not state.settings.sign_in:
-        raise click.ClickException("This command needs MCP_SIGN_IN = True.")
+        raise click.ClickException(_NEEDS_SIGN_IN)
 
     return state
 

@@ -25,6 +25,12 @@ def declared_access(access: object, scopes: object, name: str) -> Access:
 
 def check_handler(function: Any, name: str, *parameters: str) -> None:
     """Raise now if calling the function with these arguments would fail later."""
+    if inspect.iscoroutinefunction(function):
+        raise ConfigurationError(
+            f"The handler of {name!r} is async, which isn't supported. Make it a plain"
+            " function, with 'def'."
+        )
+
     if not takes(function, *parameters):
         raise ConfigurationError(
             f"The handler of {name!r} must be a plain function that takes"

@@ -89,6 +89,7 @@ def test_client_that_hangs():
     ("answer", "expected"),
     [
         (Response("", 404), "MCP_URL_PATH"),
+        (Response("", 404), "above any app.run()"),
         (Response("<p>Hi", mimetype="text/html"), "200 with text/html, which is not"),
         (Response("[" * (2 << 20), mimetype="application/json"), "which is not MCP"),
         (Response("", 400), "TRUSTED_HOSTS"),

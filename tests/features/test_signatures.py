@@ -491,7 +491,7 @@ def test_a_signature_that_cannot_be_served_is_refused_when_declared():
     for handler, message in [
         (missing, r"list\[Unimported\].*TYPE_CHECKING"),
         (opaque, "can't be described.*Wire"),
-        (asynchronous, "plain function"),
+        (asynchronous, "is async, which isn't supported.*plain function"),
         (lambda args: None, r"takes \(args, ctx\)"),
     ]:
         with pytest.raises(ConfigurationError, match=message):
@@ -539,3 +539,10 @@ def find(text: str, limit: int | None = None, exact: bool = False) -> list[str]:
 assert "pydantic" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_class_that_is_no_schema_is_named():
+    _, mcp = make_app()
+
+    with pytest.raises(ConfigurationError, match="not the class Wire"):
+        mcp.tool("a", access=True, scopes=False, input_schema=Wire)(lambda a, ctx: a)

@@ -9,7 +9,7 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from flask_questpie_mcp import ConfigurationError
 from flask_questpie_mcp.signin import routes
-from tests.cli.running import invoke
+from tests.cli.running import invoke, only
 from tests.support.issuer import serve_in_thread
 from tests.support.official import run
 
@@ -208,3 +208,28 @@ def test_missing_table_is_logged_with_the_command(app, ann, caplog):
         if response.request.method == "POST":  # The others are pages, for a person.
             assert response.json["error"] == "server_error"
             assert response.headers["Access-Control-Allow-Origin"] == "*"
+
+
+@pytest.mark.parametrize("config", [{"MCP_SIGN_IN": False}])
+def test_token_command_lists_all_that_it_needs(app):
+    ran = invoke(app, "token", "create", "--user", "ann")
+    needs = ("MCP_SIGN_IN", "MCP_PUBLIC_URL", "SECRET_KEY", "[oauth]", "init-db")
+    assert (ran.code, [each for each in needs if each not in ran.err]) == (1, [])
+
+
+def test_doctor_blames_the_host_and_not_the_token(dispose_engines):
+    front = DispatcherMiddleware(NotFound())
+
+    def fix(url, token):
+        ran = invoke(app, "doctor", url, "--token", token, "--json")
+        return only(ran.json["findings"], "token")["fix"]
+
+    with serve_in_thread(front) as origin:
+        url = f"{origin}/mcp"
+        front.app = app = create_site(MCP_PUBLIC_URL=url)
+        token = invoke(app, "token", "create", "--user", "ann").out.strip()
+        elsewhere = url.replace("127.0.0.1", "localhost")
+        assert fix(url, token) is None
+        assert fix(elsewhere, token).startswith(f"Run this again with {url},")
+        invoke(app, "token", "revoke", "--user", "ann")
+        assert "current" in fix(url, token)

@@ -18,7 +18,8 @@ _FOREIGN_ORIGIN = "https://doctor.invalid"
 
 _WRONG_URL_FIX = (
     "Use the endpoint's full URL, which ends in MCP_URL_PATH ('/mcp'). Check that"
-    " MCP_HTTP is not False, and that the proxy forwards the path."
+    " QuestpieMCP(app) comes above any app.run(), that MCP_HTTP is not False, and that"
+    " the proxy forwards the path."
 )
 _FIXES = {
     400: "Check that the proxy forwards Host, and that TRUSTED_HOSTS has it.",

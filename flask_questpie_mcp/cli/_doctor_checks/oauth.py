@@ -16,6 +16,7 @@ from mcp.shared.auth_utils import check_resource_allowed
 from werkzeug.datastructures import WWWAuthenticate
 
 from ...auth.oauth_discovery import RESOURCE_METADATA_PATH
+from ...signin.tokens import is_own
 from .._findings import Finding
 from .endpoint import check_redirect, describe_response, is_mcp_response
 from .target import NoResponse, Response, Target
@@ -173,6 +174,17 @@ def check_token(
             " MCP_SIGN_IN, MCP_OAUTH_ISSUER or an '@mcp.token_loader' to read it.",
         )
 
+    named = bearer.get("resource_metadata")
+
+    if named and is_own(target.token or "") and _host(named) != _host(target.url):
+        public_url = target.quote(named.replace(RESOURCE_METADATA_PATH, "", 1))
+        return Finding(
+            "error",
+            "token",
+            "Sign-in accepts its tokens only on the host in MCP_PUBLIC_URL.",
+            f"Run this again with {public_url}, or correct MCP_PUBLIC_URL.",
+        )
+
     return _diagnose_jwt(target, document) or Finding(
         "error",
         "token",
@@ -218,6 +230,13 @@ def _diagnose_jwt(target: Target, document: Document | None) -> Finding | None:
         f"Ask the issuer for a token with resource={resource}, or set"
         " MCP_OAUTH_AUDIENCE to what the issuer calls this server.",
     )
+
+
+def _host(url: str) -> str | None:
+    try:
+        return httpx2.URL(url).host
+    except httpx2.InvalidURL:
+        return None
 
 
 def _bearer(response: Response) -> WWWAuthenticate | None:

@@ -72,9 +72,11 @@ def read_response(
     response: RouteResponse,
     result: Callable[[Any], Any] | Literal["file"] | None,
     on_bare_400: Callable[[], object],
-    is_form: bool,
+    method: str,
+    has_form: bool,
 ) -> Any:
-    """:param is_form: Whether the request posted a WTForms form."""
+    """:param has_form: Whether the route was declared with a WTForms form."""
+    is_form = has_form and method != "GET"
     raise_for_status(response, on_bare_400)
     status = response.status_code
     flashed_failure = "" if response.stored else failure_text(response.flashes)
@@ -111,9 +113,14 @@ def read_response(
         raise ToolError(" ".join(["The view redirected, and sent no file.", *texts]))
 
     kind = response.mimetype if status < 300 else "a redirect"
+    fix = (
+        "Pass 'mcp.expose'"
+        if method == "GET"
+        else "If it uses WTForms, pass 'mcp.expose' the class as 'form='. If not, pass"
+    )
     raise RuntimeError(
-        f"The view answered {status} with {kind}, not JSON. Pass 'mcp.expose' a"
-        " 'result' function that converts this response."
+        f"The view answered {status} with {kind}, not JSON. {fix} a 'result' function"
+        " that converts this response."
     )
 
 

@@ -253,8 +253,8 @@ class _Route:
             ) from None
 
         warn = partial(warn_of_bare_400, self._name, ctx, self._layout.content)
-        is_post = poster is not None and method != "GET"
-        return read_response(response, self._declared.result, warn, is_post)
+        has_form = poster is not None
+        return read_response(response, self._declared.result, warn, method, has_form)
 
     def _content(self, parts: RequestParts) -> tuple[str, bytes] | None:
         if self._layout.content is None or self._poster is not None:

@@ -52,9 +52,11 @@ def as_schema(spec: Any, where: str) -> Schema:
         return spec()
 
     if spec is not None and not isinstance(spec, Mapping):
+        is_class = isinstance(spec, type)
+        found = f"the class {spec.__name__}" if is_class else type(spec).__name__
         raise ConfigurationError(
             f"{where} must be a marshmallow schema, a dict of fields, a pydantic model"
-            f" or a JSONSchema, not {type(spec).__name__}."
+            f" or a JSONSchema, not {found}."
         )
 
     for name, field in (spec or {}).items():

@@ -119,6 +119,15 @@ def test_anything_else_is_internal(make_site, caplog, testing, reply, logged):
     assert logged in caplog.text
 
 
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_page_after_a_post_suggests_a_form(site, caplog, method):
+    """The log names ``form=`` before ``result``, unless the request was a GET."""
+    site.route("/", method)(lambda: "<form></form>")
+    assert site.error()[0] == "internal"
+    advice, found, _ = caplog.text.rpartition("'result' function")
+    assert found and ("'form='" in advice) == (method == "POST")
+
+
 def test_error_handlers_apply(site):
     """The app's error handlers turn its exceptions into replies, as for a browser."""
     site.route("/")(lambda: {}["missing"])
