@@ -37,11 +37,12 @@ class Release:
 
     entries: Mapping[str, Mapping[str, Entry]]
     resources: Mapping[str, tuple[str, ...]]
-    warnings: tuple[str, ...]
+    #: Each warning, with its fix.
+    warnings: Mapping[str, str]
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any]) -> Release:
-        warnings: list[str] = []
+        warnings: dict[str, str] = {}
         entries = {kind: _read_kind(config, kind, warnings) for kind in OPERATIONS}
         listed = check_keys(
             config.get("MCP_RESOURCES") or {}, OPERATIONS, "MCP_RESOURCES"
@@ -50,11 +51,11 @@ class Release:
             kind: check_names(listed.get(kind, ()), f"MCP_RESOURCES[{kind!r}]")
             for kind in OPERATIONS
         }
-        return cls(entries, resources, tuple(warnings))
+        return cls(entries, resources, warnings)
 
 
 def _read_kind(
-    config: Mapping[str, Any], kind: str, warnings: list[str]
+    config: Mapping[str, Any], kind: str, warnings: dict[str, str]
 ) -> dict[str, Entry]:
     key = f"MCP_{kind.upper()}"
     value = config.get(key) or {}
@@ -76,7 +77,9 @@ def _read_kind(
     }
 
 
-def _read_entry(value: object, kind: str, where: str, warnings: list[str]) -> Entry:
+def _read_entry(
+    value: object, kind: str, where: str, warnings: dict[str, str]
+) -> Entry:
     known = OPERATIONS[kind]
     keys = ["operations", "scopes", "description", "workload"]
 
@@ -97,16 +100,18 @@ def _read_entry(value: object, kind: str, where: str, warnings: list[str]) -> En
         if name not in known:
             # 'read' is the name of a rule. The operation is 'get'.
             nearest = suggest("get" if name == "read" else name, known)
-            warnings.append(
+            message = (
                 f"{where} names the unknown operation {name!r}, which releases"
                 f" nothing.{nearest} It has: {', '.join(known)}."
             )
+            warnings[message] = "Correct or remove it."
 
     if kind == "collections" and rules.get("aggregate") and not rules.get("list"):
-        warnings.append(
+        message = (
             f"{where} releases 'aggregate' without 'list', which its callers also"
             " need, since groups can show single rows."
         )
+        warnings[message] = "Add 'list' to its operations."
 
     fields = check_keys(
         entry.get("fields", {}), ("include", "exclude"), f"{where}['fields']"

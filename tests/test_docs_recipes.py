@@ -1,5 +1,6 @@
 """Code that the manual gives its readers to copy does what the page says."""
 
+import hashlib
 import runpy
 import socket
 
@@ -11,7 +12,7 @@ from flask_questpie_mcp import Principal, QuestpieMCP, authenticated, public_err
 from tests.support.issuer import serve_in_thread
 from tests.support.wire import Wire
 
-from .test_docs import ROOT, program_of
+from .test_docs import FENCE, ROOT, program_of
 
 AUDIENCE = "https://notes.example.com/mcp"
 ANN = {"active": True, "sub": "ann", "aud": AUDIENCE, "scope": "notes:read"}
@@ -87,3 +88,36 @@ def test_fraction_column(tmp_path, dispose_engines):
 
     refused = client.call_tool("stakes_create", {"data": {"share": "1/0"}})
     assert public_error_code(refused) == "invalid_input"
+
+
+def test_api_key_header(dispose_engines, tmp_path):
+    """A known key is its user. A wrong key, an empty one or none gets 401."""
+    app = Flask("keys")
+    app.config["SQLALCHEMY_DATABASE_URI"] = f"sqlite:///{tmp_path}/db"
+    db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+
+    class ApiKey(db.Model):
+        digest = db.Column(db.String(64), primary_key=True)
+        user_id = db.Column(db.Integer)
+        scopes = db.Column(db.String(80))
+
+    with app.app_context():
+        db.create_all()
+        digest = hashlib.sha256(b"good").hexdigest()
+        db.session.add(ApiKey(digest=digest, user_id=7, scopes="me"))
+        db.session.commit()
+
+    page = (ROOT / "docs/authentication.md").read_text("utf-8")
+    recipe = FENCE.search(page.partition("### An API key in another header")[2])
+    exec(recipe["code"], globals() | {"mcp": mcp, "db": db, "ApiKey": ApiKey})
+    mcp.tool("me", access=authenticated, scopes="me")(lambda a, ctx: ctx.principal.id)
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "me"}}
+
+    def post(headers):
+        headers |= {"Accept": "application/json, text/event-stream"}
+        return app.test_client().post("/mcp", json=call, headers=headers)
+
+    assert post({"X-API-Key": "good"}).json["result"]["content"][0]["text"] == "7"
+
+    for headers in ({"X-API-Key": "bad"}, {"X-API-Key": ""}, {}):
+        assert post(headers).status_code == 401

@@ -14,8 +14,6 @@ from flask import Flask
 from flask_login import LoginManager, UserMixin, current_user, login_required
 from flask_sqlalchemy import SQLAlchemy
 
-from flask_questpie_mcp import QuestpieMCP, authenticated
-
 app = Flask("blog")
 app.config.update(SECRET_KEY="test", SQLALCHEMY_DATABASE_URI=DATABASE_URL)
 db = SQLAlchemy(app)

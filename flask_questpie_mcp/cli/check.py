@@ -29,6 +29,7 @@ from ._options import (
 from ._output import format_json, format_table, pluralize, result_writer
 
 _LARGEST_TOOLS_SHOWN = 5
+_RULES_NOT_RUN = "The rules were not run. Pass --user ID to run them as that user.\n"
 
 
 @click.command()
@@ -69,6 +70,9 @@ def check(caller: CallerOptions, strict: bool, as_json: bool) -> None:
         else:
             if limits and catalog:
                 write(_summary(limits, catalog))
+
+                if not caller.arguments():
+                    write(_RULES_NOT_RUN)
 
             write(format_findings(findings))
 

@@ -99,15 +99,19 @@ def _script(
         mcp = namespace.find(_is_extension, near) or "mcp"
         head = (
             "# Put this before QuestpieMCP(app) or init_app(app), which reads it.\n"
-            f"{release}\n\n# Put the rest after it."
+            f"{release}\n\n# Put the rest after it, above any app.run()."
         )
         setup = ""
     else:
         mcp = "mcp" if "mcp" not in namespace.names else "mcp_server"
         namespace.imports.append("from flask_questpie_mcp import QuestpieMCP")
         session = _session_argument(app, namespace, near) if models else ""
-        place = "at the end of" if own_name else "before 'return app' in the factory of"
-        head = f"# Paste this {place} {namespace.module!r}."
+        place = (
+            f"at the end of {namespace.module!r}, above any app.run()"
+            if own_name
+            else f"before 'return app' in the factory of {namespace.module!r}"
+        )
+        head = f"# Paste this {place}."
         setup = f"{release}\n{mcp} = QuestpieMCP({app_name}{session})"
 
     names = {d.model: name for name, d in declared.items() if d.kind == "collections"}

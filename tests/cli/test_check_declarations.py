@@ -153,3 +153,39 @@ def test_type_that_holds_something_unknown():
     mcp.collection("letters", Letter, fields=["unknown", "annotated"], access=True)
     [message] = messages(app, "type")
     assert "'unknown'" in message and "Sealed" in message
+
+
+def test_says_when_the_rules_were_not_run(make_notes):
+    """It is a plain line, which fails no strict check and is not in the JSON."""
+    app, _ = make_notes()
+    ran = invoke(app, "check", "--strict")
+    assert ran.code == 0
+    assert "The rules were not run. Pass --user ID" in ran.rows[-3]
+    assert "not run" not in invoke(app, "check", "--user", "ann").out
+    assert invoke(app, "check", "--json").json["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("rule", "fix"),
+    [
+        (lambda ctx: {"usr_id": 1}, "Correct that part of the filter."),
+        (lambda ctx: Post.user_id, "Correct the SQL condition"),
+        (typo, "Correct the rule."),
+        (lambda ctx: None, "Return True or False"),
+    ],
+)
+def test_one_error_and_fix_for_each_cause(rule, fix):
+    """A rule that four actions share is reported once."""
+    ran = invoke(posts(access=rule)[0], "check", "--json", "--user", "ann")
+    assert only(ran.json["findings"], "rule")["fix"].startswith(fix)
+
+
+def test_two_invalid_filters_are_two_errors():
+    access = {"read": lambda ctx: {"usr_id": 1}, "create": lambda ctx: {"bdy": ""}}
+    read, create = messages(posts(access=access)[0], "rule", "--user", "ann")
+    assert "'usr_id'" in read and "'bdy'" in create
+
+
+def test_aggregate_without_list():
+    found = invoke(posts(["aggregate"])[0], "check", "--json").json["findings"]
+    assert only(found, "release")["fix"] == "Add 'list' to its operations."

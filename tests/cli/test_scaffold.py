@@ -232,7 +232,8 @@ agents = QuestpieMCP(site)
 agents.collection("user", BlogPost, fields=["id"], access=True)
 """
     (tmp_path / "app.py").write_text(FLASK_SQLALCHEMY + release + extension)
-    before, _, after = opened(scaffold(tmp_path)).partition("# Put the rest after it.")
+    divider = "# Put the rest after it, above any app.run()."
+    before, _, after = opened(scaffold(tmp_path)).partition(divider)
     source = FLASK_SQLALCHEMY + release + before + extension + after
     (tmp_path / "app.py").write_text(source)
     rows = forked(tmp_path, "mcp", "tools", "--json", "--anonymous").json

@@ -12,8 +12,10 @@ from contextlib import suppress
 from functools import partial
 
 from ...auth.rules import allows, passes
+from ...auth.truth_tests import TruthTestError
 from ...context import Context
-from ...data.access.row_rules import link_verdict, verdict
+from ...data.access.row_rules import InvalidFilter, link_verdict, verdict
+from ...data.access.sql_conditions import UnsafeCondition
 from ...errors import ConfigurationError
 from ...server.state import State
 from ...transports.inprocess import LocalClient
@@ -25,8 +27,6 @@ from .rows import (
     unfiltered_queries,
     unfiltered_without_caller,
 )
-
-_FIX = "Return True or False or, from a row rule, a filter or a SQL condition."
 
 
 def check_rules(client: LocalClient) -> list[Finding]:
@@ -41,10 +41,7 @@ def check_rules(client: LocalClient) -> list[Finding]:
 
 def _findings(state: State, ctx: Context) -> list[Finding]:
     registry = state.runtime.catalog.registry
-    findings = [
-        Finding("error", "rule", f"{where}: {message}", _FIX)
-        for message, where in _errors(state, ctx).items()
-    ]
+    findings = _errors(state, ctx)
 
     # Broken rules are reported above, and a missing database by its own check.
     with redirect_log(logging.NullHandler()), suppress(ConfigurationError):
@@ -54,16 +51,21 @@ def _findings(state: State, ctx: Context) -> list[Finding]:
     return findings
 
 
-def _errors(state: State, ctx: Context) -> dict[str, str]:
-    """Map each error message to the first place where it occurs."""
-    errors: dict[str, str] = {}
+def _errors(state: State, ctx: Context) -> list[Finding]:
+    """Return an error for each cause, at the first place where it occurs."""
+    errors: dict[str, Finding] = {}
 
     with capture_warnings() as log:
         for where, run in _rules(state):
             run(ctx)
 
             for record in log.buffer:
-                errors.setdefault(log_message(record, ctx), where)
+                message = log_message(record, ctx)
+                # Actions that share a row rule differ only in the name before this.
+                shared = message.partition(" rule of ")[2]
+                cause = shared if _refused_result(record) else message
+                error = Finding("error", "rule", f"{where}: {message}", _fix(record))
+                errors.setdefault(cause, error)
 
             # After a failed statement, PostgreSQL would fail the next rule's too.
             if log.buffer and (session := state.database.existing_session()):
@@ -71,7 +73,28 @@ def _errors(state: State, ctx: Context) -> dict[str, str]:
 
             log.flush()
 
-    return errors
+    return list(errors.values())
+
+
+def _refused_result(record: logging.LogRecord) -> UnsafeCondition | None:
+    """Return what was wrong with a filter or SQL condition, if the record is of one."""
+    return next((a for a in record.args or () if isinstance(a, UnsafeCondition)), None)
+
+
+def _fix(record: logging.LogRecord) -> str | None:
+    if isinstance(fault := _refused_result(record), InvalidFilter):
+        return "Correct that part of the filter. Its keys are the model's attributes."
+
+    if fault is not None:
+        return "Correct the SQL condition, or return a filter in its place."
+
+    if any(isinstance(each, TruthTestError) for each in record.args or ()):
+        return None  # The message has it.
+
+    if record.exc_info:
+        return "Correct the rule. To deny a caller, return False instead of raising."
+
+    return "Return True or False or, from a row rule, a filter or a SQL condition."
 
 
 def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,8 +13,6 @@ from ...data.mapping.fields import model_field
 from ...errors import ConfigurationError
 from ...features.collections.members import runs_members
 from ...features.collections.released import Released
-from ...features.routes.api_frameworks import can_infer
-from ...features.routes.url_rules import find_view
 from ...release_operations import OPERATIONS, SHARED_TOOLS
 from ...schema.portable_profile import portability_problems
 from ...server.state import State
@@ -22,6 +20,7 @@ from ...settings import LATE_CONFIG_FIX
 from ...subrequest import call_in_context
 from .._findings import Finding
 from .._secret_names import looks_secret
+from .arguments import route_arguments, unannotated_parameters
 from .rows import unfiltered_without_caller
 
 Check = Callable[[State], Iterator[Finding]]
@@ -35,8 +34,8 @@ def unknown_names(state: State) -> Iterator[Finding]:
     for message in state.runtime.catalog.warnings:
         yield Finding("error", "release", message, "Correct the name, or declare it.")
 
-    for message in release.warnings:
-        yield Finding("error", "release", message, "Correct or remove it.")
+    for message, fix in release.warnings.items():
+        yield Finding("error", "release", message, fix)
 
     # Only a warning, since another extension may have the same prefix.
     for message in state.settings.warnings:
@@ -138,22 +137,6 @@ def unknown_types(state: State) -> Iterator[Finding]:
                 )
 
 
-def arguments_to_infer(state: State) -> Iterator[Finding]:
-    for declared in state.declared.routes:
-        options: Mapping[str, Any] = declared.options
-
-        if any(options.get(k) is not None for k in ("infer", "query", "body", "form")):
-            continue
-
-        if (view := find_view(state.app, declared)) and can_infer(state.app, view):
-            yield Finding(
-                "warning",
-                "infer",
-                f"The view of {declared.label!r} has arguments that its tool lacks.",
-                "Pass infer=True to use them, or infer=False to leave them out.",
-            )
-
-
 def portability(state: State) -> Iterator[Finding]:
     for name, tool in state.runtime.catalog.tools.items():
         for problem in portability_problems(tool.definition):
@@ -243,7 +226,8 @@ STATIC_CHECKS: Sequence[Check] = (
     secret_fields,
     unknown_types,
     unfiltered_without_caller,
-    arguments_to_infer,
+    route_arguments,
+    unannotated_parameters,
     portability,
     many_tools,
     descriptions,

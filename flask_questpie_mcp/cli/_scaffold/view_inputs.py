@@ -11,9 +11,10 @@ from inspect import getattr_static
 from types import FunctionType, ModuleType
 from typing import Any
 
+from flask import Flask
 from marshmallow import Schema
 
-from ...features.routes.url_rules import layers
+from ...features.routes.url_rules import View, layers
 from ...schema import is_form_class
 
 #: How many calls deep to follow the app's own helpers, such as a form factory.
@@ -30,9 +31,10 @@ class ViewInputs:
     names: set[str] = field(default_factory=set)
 
 
-def view_inputs(function: Any, view_class: Any = None) -> ViewInputs:
+def view_inputs(app: Flask, view: View) -> ViewInputs:
     found = ViewInputs()
-    *_, innermost = layers(getattr(function, "__func__", function))
+    view_class = getattr(app.view_functions[view.rule.endpoint], "view_class", None)
+    *_, innermost = layers(getattr(view.function, "__func__", view.function))
 
     if type(innermost) is FunctionType:
         found.names.update(innermost.__code__.co_names)

@@ -89,21 +89,16 @@ def _views_to_draft(app: Flask, views: Sequence[View]) -> list[View]:
     if by_method.keys() == {"GET", "POST"}:
         get = by_method["GET"]
 
-        if get.function is by_method["POST"].function or _inputs(app, get).forms:
+        if get.function is by_method["POST"].function or view_inputs(app, get).forms:
             del by_method["GET"]
 
     return list(by_method.values())
 
 
-def _inputs(app: Flask, view: View) -> ViewInputs:
-    registered = app.view_functions[view.rule.endpoint]
-    return view_inputs(view.function, getattr(registered, "view_class", None))
-
-
 def _draft(
     app: Flask, view: View, call: str, arguments: list[str], namespace: Namespace
 ) -> Iterator[str]:
-    found = _inputs(app, view)
+    found = view_inputs(app, view)
     key, specs = _candidates(view, found)
     is_complete = False
 
@@ -127,7 +122,7 @@ def _draft(
         and found.forms
         and not can_infer(app, view)
         and any(
-            each.method == "GET" != view.method and not _inputs(app, each).forms
+            each.method == "GET" != view.method and not view_inputs(app, each).forms
             for each in views_of(app, view.rule.endpoint)
             if each.rule is view.rule
         )

@@ -27,6 +27,10 @@ _SQL_TYPES = (sa.ColumnElement, QueryableAttribute)
 _RESULT_TYPES = (dict, *_SQL_TYPES, Mapping)
 
 
+class InvalidFilter(UnsafeCondition):
+    """A rule returned a filter that can't be parsed."""
+
+
 def verdict(entity: Entity, action: str, ctx: Context) -> Verdict:
     """Return the rows on which the caller may take an action."""
     return to_verdict(decide(entity, action, ctx), entity, ctx)
@@ -87,4 +91,4 @@ def _to_decision(result: Any, entity: Entity, ctx: Context) -> Decision:
     try:
         return parse_rule_filter(result, entity, ctx)
     except ToolError as error:
-        raise UnsafeCondition(f"an invalid filter ({error.message})") from None
+        raise InvalidFilter(f"an invalid filter ({error.message})") from None
