@@ -106,8 +106,7 @@ def revoke_user(state: State, user: object) -> int:
     own = _belongs_to(_principal_id(state, user))
 
     if (shared := _open_sqlite_transaction(state)) is None:
-        with state.tables.begin(connections) as connection:
-            return _delete(connection, own)
+        return _delete_by_key(state, own)
 
     # SQLite has one writer, so a second transaction would wait for the app's. Join that
     # one, and repeat the DELETE when it ends, in case it is rolled back.
@@ -120,6 +119,21 @@ def revoke_user(state: State, user: object) -> int:
                 _delete(connection, pending.pop())
 
     return _delete(shared, own)
+
+
+def _delete_by_key(state: State, own: sa.ColumnElement[bool]) -> int:
+    """Delete the rows one at a time, so that each is locked before its index entries.
+
+    A refresh locks them in that order, and on MariaDB the other order deadlocks.
+    """
+    find = sa.select(connections.c.id).where(own).order_by(connections.c.id)
+
+    # Apart, because a transaction may be unable to delete what changed after its read.
+    with state.tables.begin(connections) as connection:
+        ids = connection.scalars(find).all()
+
+    with state.tables.begin(connections) as connection:
+        return sum(_delete(connection, connections.c.id == id) for id in ids)
 
 
 def _delete(connection: sa.Connection, own: sa.ColumnElement[bool]) -> int:

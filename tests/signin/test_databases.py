@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from flask_migrate import Migrate
 
+from tests.store.waiting import eventually
 from tests.support.forks import run_forked
 
 from .flows import Browser, Client
@@ -117,3 +118,36 @@ def test_migration_creates_the_tables(database_url, tmp_path):
     client = Client(create_site(database_url, create_tables=False))
     client.register()
     assert client.whoami(client.connect(Browser(client.app).log_in()))
+
+
+@pytest.mark.parametrize("database_url", ["mariadb"], indirect=True)
+@pytest.mark.parametrize(
+    ("then", "others", "count"),
+    [("UPDATE {} SET expires_at = expires_at + 1", 0, 1), ("DELETE FROM {}", 5, 0)],
+)
+def test_revoking_waits_for_a_locked_connection(app, client, ann, then, others, count):
+    """A refresh or a revocation that holds the row can go on, without a deadlock."""
+    tokens = client.connect(ann)
+
+    # The number of other users' rows decides which index MariaDB searches.
+    for _ in range(others):
+        client.connect(Browser(app).log_in("bob"))
+
+    with app.app_context():
+        engine = app.db.engine
+
+    (id,) = ann.connections().connection_ids
+    own = f" WHERE id = '{id}'"
+    waiting = (
+        "SELECT count(*) FROM information_schema.processlist"
+        " WHERE db = database() AND info LIKE 'DELETE%%' AND time_ms > 50"
+    )
+
+    with ThreadPoolExecutor(1) as pool, engine.begin() as other:
+        other.exec_driver_sql(f"SELECT 1 FROM mcp_connections{own} FOR UPDATE")
+        revoked = pool.submit(app.mcp.revoke_connections, "ann")
+        eventually(lambda: other.exec_driver_sql(waiting).scalar())
+        other.exec_driver_sql(then.format("mcp_connections") + own)
+
+    assert revoked.result() == count
+    assert client.whoami(tokens) is None
