@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from ..errors import ToolError
 from .access.app_query_filters import query_filter
-from .access.visibility import View
+from .access.visibility import CallerView
 from .db.locks import atomic, first_row_lock, locked
 from .mapping.fields import Field
 from .reading.field_paths import Paths
@@ -25,7 +25,7 @@ from .writing.writes import change, insert, lock_row, read_version, stale
 NO_VERSION = 0
 
 
-def get_global(view: View, columns: Any = None, with_: Any = None) -> Record:
+def get_global(view: CallerView, columns: Any = None, with_: Any = None) -> Record:
     view.require("read")
     paths = Paths(view)
     fields, followed = paths.columns(columns), read_with(view, with_)
@@ -42,7 +42,7 @@ def get_global(view: View, columns: Any = None, with_: Any = None) -> Record:
     return record | {r.name: [] if r.many else None for r, _ in followed}
 
 
-def update_global(view: View, data: Any, expected_version: Any = None) -> Record:
+def update_global(view: CallerView, data: Any, expected_version: Any = None) -> Record:
     view.require("update")
     expects_none = expected_version in (NO_VERSION, str(NO_VERSION))
     version = NO_VERSION if expects_none else read_version(view, expected_version)
@@ -65,16 +65,16 @@ def update_global(view: View, data: Any, expected_version: Any = None) -> Record
         return insert(view, read_data(view, data, assigned), assigned, "update")
 
 
-def _any_row(view: View) -> sa.Select[Any]:
+def _any_row(view: CallerView) -> sa.Select[Any]:
     conditions = query_filter(view.entity, view.session)
     return sa.select(view.entity.key[0].expression).where(*conditions).limit(1)
 
 
-def _exists(view: View, statement: sa.Select[Any]) -> bool:
+def _exists(view: CallerView, statement: sa.Select[Any]) -> bool:
     return view.session.execute(statement).first() is not None
 
 
-def _first_key(view: View) -> dict[str, Any]:
+def _first_key(view: CallerView) -> dict[str, Any]:
     """Return a fixed key, so that two concurrent calls can't both add a row."""
     field, *others = view.entity.key
     column = field.column
@@ -85,7 +85,7 @@ def _first_key(view: View) -> dict[str, Any]:
     return {} if column.default or column.identity else {field.attribute: 1}
 
 
-def _default(view: View, field: Field) -> Any:
+def _default(view: CallerView, field: Field) -> Any:
     """Return the value that the field would have in a new, empty row."""
     if field is view.entity.version:
         return NO_VERSION
@@ -97,7 +97,7 @@ def _default(view: View, field: Field) -> Any:
     return value if value is None or field.show is None else field.show(value)
 
 
-def _default_value(view: View, field: Field, column: sa.Column[Any]) -> Any:
+def _default_value(view: CallerView, field: Field, column: sa.Column[Any]) -> Any:
     value = getattr(column.default or column.server_default, "arg", None)
 
     if isinstance(value, sa.TextClause):

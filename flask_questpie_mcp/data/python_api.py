@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from ..errors import suggest
-from .access.visibility import View
+from .access.visibility import CallerView
 from .global_rows import get_global, update_global
 from .reading.aggregates import aggregate_records
 from .reading.reads import count_records, get_record, list_records
@@ -60,7 +60,7 @@ class Handles(Generic[T]):
 class Collection:
     """One collection, for one caller. A failed operation raises ``ToolError``."""
 
-    def __init__(self, view: Callable[[], View], max_write_rows: int) -> None:
+    def __init__(self, view: Callable[[], CallerView], max_write_rows: int) -> None:
         self._view = view
         self._max_write_rows = max_write_rows
 
@@ -168,7 +168,7 @@ class Collection:
 class Global:
     """One global, for one caller. A failed operation raises ``ToolError``."""
 
-    def __init__(self, view: Callable[[], View]) -> None:
+    def __init__(self, view: Callable[[], CallerView]) -> None:
         self._view = view
 
     def get(self, *, columns: Names = None, with_: Names = None) -> Record:

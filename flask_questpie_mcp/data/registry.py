@@ -7,7 +7,7 @@ from functools import partial
 
 from ..context import Context
 from ..settings import Settings
-from .access.visibility import Exposure, View
+from .access.visibility import CallerView, Exposure
 from .collection_options import Declaration
 from .mapping.entities import Entity, resolve
 from .mapping.relation_discovery import link
@@ -48,5 +48,7 @@ class Registry:
         known = self.entities["globals"]
         return Handles(known, lambda n: Global(partial(self._view, known[n], ctx)))
 
-    def _view(self, entity: Entity, ctx: Context) -> View:
-        return View(self._whole[entity], ctx, lambda other, *_: self._whole[other])
+    def _view(self, entity: Entity, ctx: Context) -> CallerView:
+        return CallerView(
+            self._whole[entity], ctx, lambda other, *_: self._whole[other]
+        )

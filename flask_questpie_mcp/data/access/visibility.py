@@ -1,7 +1,7 @@
 """The rows, fields and relations of a collection or global that one caller can use.
 
-Reads and writes take a :class:`View` and know only its fields, so a hidden field is
-indistinguishable from one that doesn't exist.
+Reads and writes take a :class:`CallerView` and know only its fields, so a hidden
+field is indistinguishable from one that doesn't exist.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ Need = Literal["get", "list"]
 Reach = Callable[[Entity, Need, Context], Exposure | None]
 
 
-class View:
+class CallerView:
     """One caller's access to an entity. Rule results are kept for one operation."""
 
     def __init__(self, exposure: Exposure, ctx: Context, reach: Reach) -> None:
@@ -75,7 +75,7 @@ class View:
         self._decisions: dict[str, Decision] = {}
         self._verdicts: dict[str, Verdict] = {}
         #: The views of related collections, which all views of one operation share.
-        self._related: dict[tuple[Entity, Need], View | None] = {}
+        self._related: dict[tuple[Entity, Need], CallerView | None] = {}
         self._connected: tuple[Session, sa.Dialect] | None = None
         readable = exposure.always_readable
 
@@ -157,12 +157,14 @@ class View:
         fields = self.exposure.fields.items()
         return {name: f for name, f in fields if passes(f.write_rule, self.ctx)}
 
-    def relations(self, need: Need = "get") -> dict[str, tuple[Relation, View]]:
+    def relations(self, need: Need = "get") -> dict[str, tuple[Relation, CallerView]]:
         """Return the relations that the caller may follow, and each target's view."""
         followed = {name: self.follow(name, need) for name in self.exposure.relations}
         return {name: found for name, found in followed.items() if found is not None}
 
-    def follow(self, name: str, need: Need = "get") -> tuple[Relation, View] | None:
+    def follow(
+        self, name: str, need: Need = "get"
+    ) -> tuple[Relation, CallerView] | None:
         """:param need: What the caller must be able to do with a to-one target."""
         relation = self.exposure.relations.get(name)
 
@@ -196,13 +198,13 @@ class View:
 
         return found
 
-    def _view_of(self, entity: Entity, need: Need) -> View | None:
+    def _view_of(self, entity: Entity, need: Need) -> CallerView | None:
         if (entity, need) not in self._related:
             # A caller who may list a collection may see its single records too.
             view = self._view_of(entity, "list") if need == "get" else None
 
             if view is None and (exposure := self.reach(entity, need, self.ctx)):
-                view = View(exposure, self.ctx, self.reach)
+                view = CallerView(exposure, self.ctx, self.reach)
                 view._related = self._related
 
             self._related[entity, need] = view

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sqlalchemy as sa
 
-from ..access.visibility import View
+from ..access.visibility import CallerView
 
 #: Up to this many relations, a query is not worth another round trip.
 MAX_JIT_RELATIONS = 3
@@ -16,7 +16,7 @@ MAX_JIT_RELATIONS = 3
 _OFF = sa.select(sa.func.set_config("jit", "off", sa.true()))
 
 
-def limit_jit(view: View, relations: int) -> None:
+def limit_jit(view: CallerView, relations: int) -> None:
     """Call this for each relation that a query follows, with their number so far.
 
     Once they are too many, JIT is off for the rest of the transaction.

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
 
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from .app_commits import deferring_commits
 from .drivers import MYSQL
 from .error_codes import lock_timeout, public_failure
@@ -22,7 +22,7 @@ _WAIT_SECONDS = 10
 
 
 @contextmanager
-def atomic(view: View) -> Iterator[None]:
+def atomic(view: CallerView) -> Iterator[None]:
     """Undo the block's changes if it raises.
 
     A handler may catch the error and go on to commit, and a row that its rule refused
@@ -47,7 +47,7 @@ def atomic(view: View) -> Iterator[None]:
         raise
 
 
-def locked(view: View, statement: S) -> S:
+def locked(view: CallerView, statement: S) -> S:
     """Read rows as they are now, not in a snapshot, and hold them until the commit."""
     mappers = view.entity.mapper.iterate_to_root()
     tables: list[Any] = list(dict.fromkeys(mapper.local_table for mapper in mappers))
@@ -56,7 +56,7 @@ def locked(view: View, statement: S) -> S:
 
 
 @contextmanager
-def first_row_lock(view: View) -> Iterator[None]:
+def first_row_lock(view: CallerView) -> Iterator[None]:
     """Let one transaction at a time look for a table's first row, and add it.
 
     There is no row to lock yet. SQLite needs nothing more than :func:`atomic`.

@@ -17,7 +17,7 @@ from sqlalchemy.exc import OperationalError
 from ...errors import ToolError
 from ...schema.json_values import decode_text
 from ...schema.marshmallow.single_field import load_field
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..columns.value_kinds import TEXT
 from ..db.comparisons import Condition
 from ..db.jit import limit_jit
@@ -39,18 +39,18 @@ _FLAG = fields.Boolean()
 _SQLITE_TOO_DEEP = ("parser stack overflow", "Recursion limit")
 
 
-def read_where(view: View, where: Any) -> list[Condition]:
+def read_where(view: CallerView, where: Any) -> list[Condition]:
     """Parse a ``where`` into conditions, all of which a row must meet."""
     return [] if where is None else WhereParser(view).conditions(where, "where")
 
 
-def parse_where(view: View, where: Any) -> list[Node]:
+def parse_where(view: CallerView, where: Any) -> list[Node]:
     """Like :func:`read_where`, without building SQL."""
     return [] if where is None else WhereParser(view).parse(where, "where")
 
 
 @contextmanager
-def nesting_errors(view: View) -> Iterator[None]:
+def nesting_errors(view: CallerView) -> Iterator[None]:
     """Around a statement: the rules along a caller's path may nest it too deeply."""
     try:
         yield
@@ -65,7 +65,7 @@ def nesting_errors(view: View) -> Iterator[None]:
 class WhereParser(FilterParser):
     """Sees the fields and relations that the caller can read. Takes values as JSON."""
 
-    def __init__(self, view: View, parent: WhereParser | None = None) -> None:
+    def __init__(self, view: CallerView, parent: WhereParser | None = None) -> None:
         self.view = view
         self._depth: int = parent._depth + 1 if parent else 0
         self._hops: Iterator[int] = parent._hops if parent else itertools.count(1)

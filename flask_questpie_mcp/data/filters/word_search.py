@@ -6,7 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..columns.value_kinds import TEXT_OR_DIGITS
 from ..db.comparisons import Condition
 from ..db.word_matching import contains_word, fold
@@ -16,7 +16,7 @@ MAX_WORDS = 8
 MAX_LENGTH = 200
 
 
-def read_search(view: View, given: Any) -> list[Condition]:
+def read_search(view: CallerView, given: Any) -> list[Condition]:
     """Return one condition for each word."""
     if given is None:
         return []

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.exc import OperationalError
 
 from ...errors import ToolError
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..columns.value_kinds import INTEGER, TEXT_OR_DIGITS, Kind
 from ..db.aggregate_functions import (
     PERIODS,
@@ -51,7 +51,7 @@ _TERM_HELP = f"Write out a measure, or a term of 'group_by'. {MEASURE_HELP}"
 
 
 def aggregate_records(
-    view: View,
+    view: CallerView,
     where: Any = None,
     search: Any = None,
     group_by: Any = None,
@@ -100,7 +100,7 @@ def aggregate_records(
 class _Query:
     """Turns terms into fields of the outer query, and collects what those need."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: CallerView) -> None:
         self.view = view
         self.groups: list[Field] = []
         self._paths = Paths(view, in_terms=True)

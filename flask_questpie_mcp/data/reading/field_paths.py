@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from ...errors import ToolError, suggest
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..db.comparisons import Condition
 from ..db.jit import limit_jit
 from ..db.value_sizes import allow_null
@@ -42,7 +42,7 @@ class Paths:
         that its schema masks is unknown.
     """
 
-    def __init__(self, view: View, in_terms: bool = False) -> None:
+    def __init__(self, view: CallerView, in_terms: bool = False) -> None:
         self.view = view
         self.joins: dict[tuple[str, ...], _Join] = {}
         self._in_terms = in_terms
@@ -98,7 +98,7 @@ class Paths:
 
         return statement
 
-    def _usable(self, view: View) -> Mapping[str, Field]:
+    def _usable(self, view: CallerView) -> Mapping[str, Field]:
         return _unmasked(view) if self._in_terms else view.readable
 
     def _match(self, name: str, known: Collection[str]) -> str | None:
@@ -113,7 +113,7 @@ class Paths:
         return found[0] if len(found) == 1 else None
 
     def _join(
-        self, names: tuple[str, ...], relation: Relation, target: View, path: str
+        self, names: tuple[str, ...], relation: Relation, target: CallerView, path: str
     ) -> None:
         if names in self.joins:
             return
@@ -129,7 +129,9 @@ class Paths:
         limit_jit(self.view, len(self.joins))
 
 
-def follow_path(view: View, name: str, path: str) -> tuple[Relation, View] | None:
+def follow_path(
+    view: CallerView, name: str, path: str
+) -> tuple[Relation, CallerView] | None:
     """Return the relation of this name and its target, if the caller can see it."""
     followed = view.follow(name, "list")
 
@@ -143,7 +145,7 @@ def follow_path(view: View, name: str, path: str) -> tuple[Relation, View] | Non
 
 
 def unknown_name(
-    view: View, name: str, fields: Collection[str], path: str
+    view: CallerView, name: str, fields: Collection[str], path: str
 ) -> ToolError:
     """Return the error for a name that is neither a field nor starts a path."""
     error = unknown("field", name, fields, path)
@@ -176,7 +178,7 @@ def _with_hint(error: ToolError, hint: str) -> ToolError:
     return ToolError(f"{error.message} {hint}", error.code)
 
 
-def _unmasked(view: View) -> dict[str, Field]:
+def _unmasked(view: CallerView) -> dict[str, Field]:
     return {name: field for name, field in view.readable.items() if not field.masked}
 
 
@@ -202,14 +204,14 @@ def _check_step(relation: Relation, depth: int, continues: bool, path: str) -> N
 
 
 def _visible_join(
-    near: Any, relation: Relation, target: View, alias: Alias
+    near: Any, relation: Relation, target: CallerView, alias: Alias
 ) -> Condition:
     join = getattr(near, relation.name).of_type(alias.entity).expression
     return sa.and_(join, alias.matches(*target.nested_conditions))
 
 
 def _first_row_join(
-    near: Any, relation: Relation, target: View, alias: Alias
+    near: Any, relation: Relation, target: CallerView, alias: Alias
 ) -> Condition:
     """Join to the row that ``with`` shows. A second one would repeat the near row."""
     entity, inner = target.entity, Alias(aliased(target.entity.model, flat=True), 0)

@@ -13,7 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..columns.column_types import kind_of
 from ..columns.value_kinds import SQLITE_VALUE, Kind, base_type
 from ..db.comparisons import Condition
@@ -72,7 +72,7 @@ def read_directions(
     return directions
 
 
-def relation_order(relation: Relation, target: View) -> Sort:
+def relation_order(relation: Relation, target: CallerView) -> Sort:
     """Return the relationship's order, unless it would reveal hidden values."""
     sortable = {f.attribute: f for f in target.readable.values() if f.sortable}
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..db.value_sizes import (
     MAX_CURSOR_BYTES,
     MAX_VALUE_BYTES,
@@ -47,7 +47,7 @@ class Plan:
 
 
 def plan_for(
-    view: View, fields: tuple[Field, ...], sort: Sort, related: bool, paths: Paths
+    view: CallerView, fields: tuple[Field, ...], sort: Sort, related: bool, paths: Paths
 ) -> Plan:
     """:param related: Whether to select the key by which related rows are found."""
     # A join holds the caller's conditions, so it can't be kept.
@@ -60,7 +60,7 @@ def plan_for(
 
 
 def _build_plan(
-    view: View, fields: tuple[Field, ...], sort: Sort, related: bool
+    view: CallerView, fields: tuple[Field, ...], sort: Sort, related: bool
 ) -> Plan:
     dialect, terms = view.dialect, terms_of(view.entity, sort, view.dialect)
     position, large = [], []
@@ -98,7 +98,7 @@ def position_of(plan: Plan, row: sa.Row[Any]) -> list[Any] | None:
 
 def fetch_page(
     budget: ReadBudget,
-    view: View,
+    view: CallerView,
     plan: Plan,
     criteria: list[Criterion],
     start: Cursor,
@@ -122,7 +122,7 @@ def fetch_page(
 
 
 def _fetch(
-    view: View,
+    view: CallerView,
     plan: Plan,
     statement: sa.Select[Any],
     parameters: Parameters,

@@ -12,7 +12,7 @@ from operator import itemgetter
 from typing import Any
 
 from ...schema.json_values import too_large
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from .record_shapes import Shape
 
 _SIZE = itemgetter(-1)
@@ -28,7 +28,7 @@ def max_read_bytes(max_output_bytes: int) -> int:
 
 
 class ReadBudget:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: CallerView) -> None:
         self._limit = self.remaining = view.exposure.max_read_bytes
 
     def require(self, size: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.exc import DBAPIError
 
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..app_faults import unreadable
 from ..columns.value_kinds import INTEGER
 from ..db.comparisons import Condition
@@ -38,7 +38,7 @@ MAX_OFFSET = 10_000
 
 
 def list_records(
-    view: View,
+    view: CallerView,
     where: Any = None,
     sort: Any = None,
     columns: Any = None,
@@ -86,7 +86,7 @@ def list_records(
     return {"docs": records, "nextCursor": following}
 
 
-def count_records(view: View, where: Any = None, search: Any = None) -> Record:
+def count_records(view: CallerView, where: Any = None, search: Any = None) -> Record:
     view.require("read")
     criteria = _criteria(view, where, search)
 
@@ -108,7 +108,7 @@ def count_records(view: View, where: Any = None, search: Any = None) -> Record:
 
 
 def get_record(
-    view: View, id: Any = None, columns: Any = None, with_: Any = None
+    view: CallerView, id: Any = None, columns: Any = None, with_: Any = None
 ) -> Record:
     view.require("read")
     pairs = zip(view.entity.key, read_id(view.entity, id), strict=True)
@@ -125,7 +125,7 @@ def get_record(
 
 
 def first_record(
-    view: View,
+    view: CallerView,
     criteria: Sequence[Criterion],
     fields: tuple[Field, ...],
     followed: Followed,
@@ -138,7 +138,7 @@ def first_record(
     return next(iter(_records(budget, view, plan, followed, rows)), None)
 
 
-def _criteria(view: View, where: Any, search: Any) -> list[Criterion]:
+def _criteria(view: CallerView, where: Any, search: Any) -> list[Criterion]:
     return [
         *view.read_criteria(),
         *parse_where(view, where),
@@ -152,7 +152,7 @@ def _read_sort(given: Any, paths: Paths) -> Sort:
 
 def _records(
     budget: ReadBudget,
-    view: View,
+    view: CallerView,
     plan: Plan,
     followed: Followed,
     rows: Sequence[sa.Row[Any]],
@@ -166,7 +166,7 @@ def _records(
     return records
 
 
-def read_limit(view: View, given: Any) -> int:
+def read_limit(view: CallerView, given: Any) -> int:
     limit: int = DEFAULT_PAGE_SIZE if given is None else INTEGER.read(given, "limit")
 
     if limit < 1:

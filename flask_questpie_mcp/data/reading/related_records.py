@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import aliased
 
 from ...errors import ToolError
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..db.comparisons import Condition
 from ..db.value_sizes import MAX_VALUE_BYTES
 from ..filters.relation_hops import as_text, has_unique_key
@@ -24,7 +24,7 @@ from .read_budget import ReadBudget
 from .record_shapes import Record, Shape
 from .statement_cache import cached_plan, filtered
 
-Followed = list[tuple[Relation, View]]
+Followed = list[tuple[Relation, CallerView]]
 Key = tuple[Any, ...]
 
 #: Ranking sorts all related rows, and SQLite's sorter holds many of them at once. So
@@ -45,7 +45,7 @@ class _Plan:
     may_repeat: bool
 
 
-def read_with(view: View, given: Any) -> Followed:
+def read_with(view: CallerView, given: Any) -> Followed:
     followed = []
 
     for name in read_names(given, "with"):
@@ -64,7 +64,7 @@ def read_with(view: View, given: Any) -> Followed:
     return followed
 
 
-def owner_keys(view: View) -> list[Any]:
+def owner_keys(view: CallerView) -> list[Any]:
     """Return the columns by which :func:`attach` finds a record's related rows."""
     key = [stored(field.expression, view.dialect) for field in view.entity.key]
     return key + _join_values(view.entity, view.entity.model)
@@ -81,7 +81,7 @@ def _join_values(entity: Entity, owner: Any) -> list[Any]:
 
 def attach(
     budget: ReadBudget,
-    view: View,
+    view: CallerView,
     followed: Followed,
     records: Sequence[Record],
     keys: Sequence[Key],
@@ -113,9 +113,9 @@ def attach(
 
 def _load(
     budget: ReadBudget,
-    view: View,
+    view: CallerView,
     relation: Relation,
-    target: View,
+    target: CallerView,
     keys: Sequence[Key],
     limit: int,
 ) -> tuple[dict[Key, list[Record]], set[Key]]:
@@ -176,7 +176,7 @@ def _load(
 
 
 def _build_plan(
-    view: View, relation: Relation, target: View, fields: tuple[Field, ...]
+    view: CallerView, relation: Relation, target: CallerView, fields: tuple[Field, ...]
 ) -> _Plan:
     # The owner is aliased, not the target, since the target's rule names its own model.
     owner = aliased(view.entity.model, flat=True)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import sqlalchemy as sa
 
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..columns.value_kinds import NULL_TESTS
 from ..db.comparisons import Parameter, bound_value, takes_parameter
 from ..filters.filter_sql import (
@@ -44,7 +44,7 @@ class _Uncacheable(Exception):
     """The SQL depends on more than the filter's shape, or is too large to keep."""
 
 
-def cached_plan(view: View, key: Hashable, build: Callable[[], T]) -> T:
+def cached_plan(view: CallerView, key: Hashable, build: Callable[[], T]) -> T:
     """Return the exposure's prebuilt SQL for ``key``, building it on first use."""
     plans = view.exposure.plans
     plan: T | None = plans.get(key)
@@ -59,7 +59,7 @@ def cached_plan(view: View, key: Hashable, build: Callable[[], T]) -> T:
 
 
 def filtered(
-    view: View,
+    view: CallerView,
     key: Hashable | None,
     criteria: Sequence[Criterion],
     build: Callable[..., sa.Select[Any]],
@@ -85,7 +85,7 @@ def filtered(
 
 
 def _split(
-    view: View, criteria: Sequence[Criterion]
+    view: CallerView, criteria: Sequence[Criterion]
 ) -> tuple[tuple[_Shape, ...], Parameters] | None:
     """Return the filters' shapes and values, if their statement may be kept."""
     for each in criteria:

@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...errors import ToolError
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..columns.value_kinds import INTEGER
 from ..db.comparisons import Condition
 from ..db.locks import atomic, locked
@@ -21,7 +21,9 @@ from .write_guard import row_count_guard
 from .writes import remove, rule_admits, select_for_write, stale, store_changes
 
 
-def update_matching(view: View, where: Any, expected_count: Any, data: Any) -> Record:
+def update_matching(
+    view: CallerView, where: Any, expected_count: Any, data: Any
+) -> Record:
     view.require("update")
     conditions, count = _read_target(view, where, expected_count)
     values = read_data(view, data)
@@ -37,7 +39,7 @@ def update_matching(view: View, where: Any, expected_count: Any, data: Any) -> R
     return {"count": count}
 
 
-def delete_matching(view: View, where: Any, expected_count: Any) -> Record:
+def delete_matching(view: CallerView, where: Any, expected_count: Any) -> Record:
     view.require("delete")
     conditions, count = _read_target(view, where, expected_count)
 
@@ -73,7 +75,9 @@ def check_row_count(count: int, limit: int) -> None:
         )
 
 
-def _read_target(view: View, where: Any, count: Any) -> tuple[list[Condition], int]:
+def _read_target(
+    view: CallerView, where: Any, count: Any
+) -> tuple[list[Condition], int]:
     view.require("read")
 
     if view.entity.version is not None:
@@ -90,7 +94,7 @@ def _read_target(view: View, where: Any, count: Any) -> tuple[list[Condition], i
 
 
 def _lock_keys(
-    view: View, conditions: Sequence[Condition], count: int, action: str
+    view: CallerView, conditions: Sequence[Condition], count: int, action: str
 ) -> list[list[Condition]]:
     """Lock the matching rows, check them all, and return a condition for each."""
     entity = view.entity
@@ -124,6 +128,6 @@ def _lock_keys(
     return keys
 
 
-def _load(view: View, key: Sequence[Condition]) -> Any:
+def _load(view: CallerView, key: Sequence[Condition]) -> Any:
     """Load one row at a time, since a row may be large."""
     return next((row[0] for row in select_for_write(view, key)), None)

@@ -13,7 +13,7 @@ from ...auth.rules import passes
 from ...errors import ToolError
 from ..access.app_query_filters import query_filter
 from ..access.row_rules import as_conditions, verdict
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..input_errors import invalid
 from ..mapping.entities import Entity, Reference
 from ..mapping.fields import Field
@@ -21,7 +21,10 @@ from ..row_keys import equal_to
 
 
 def check_references(
-    view: View, row: Any, references: Iterable[Reference], written: Collection[str]
+    view: CallerView,
+    row: Any,
+    references: Iterable[Reference],
+    written: Collection[str],
 ) -> list[Reference]:
     """Check the foreign keys that were written. Return those with a NULL part.
 
@@ -46,7 +49,10 @@ def check_references(
 
 @contextmanager
 def checking_defaults(
-    view: View, row: Any, incomplete: Sequence[Reference], written: Collection[str]
+    view: CallerView,
+    row: Any,
+    incomplete: Sequence[Reference],
+    written: Collection[str],
 ) -> Iterator[None]:
     """Around a flush: check the composite keys that a column's default completes."""
     partial = [
@@ -70,7 +76,7 @@ def checking_defaults(
 
 
 def _missing_row_error(
-    view: View, reference: Reference, written: Collection[str]
+    view: CallerView, reference: Reference, written: Collection[str]
 ) -> ToolError:
     paths = (
         f"data.{name}"
@@ -81,7 +87,7 @@ def _missing_row_error(
 
 
 def _readable(
-    view: View, target: Entity, fields: Sequence[Field], values: Sequence[Any]
+    view: CallerView, target: Entity, fields: Sequence[Field], values: Sequence[Any]
 ) -> bool:
     rows = verdict(target, "read", view.ctx)
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm.attributes import flag_modified, set_committed_value
 
 from ...errors import ToolError, logger
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..columns.value_kinds import JSON, base_type
 from ..db.timestamps import UTCTimestamp, from_session_zone
 from ..input_errors import invalid
@@ -32,7 +32,7 @@ class Values(dict[str, Any]):
         self.texts: dict[str, str] = {}
 
 
-def build(view: View, values: Values, assigned: Mapping[str, Any]) -> Any:
+def build(view: CallerView, values: Values, assigned: Mapping[str, Any]) -> Any:
     """Return a new instance. Its constructor gets the values that it names."""
     given = {**values, **assigned}
     arguments = {} if values.instance is not None else _arguments(view, given)
@@ -51,7 +51,7 @@ def build(view: View, values: Values, assigned: Mapping[str, Any]) -> Any:
     return row
 
 
-def put(view: View, row: Any, values: Values) -> None:
+def put(view: CallerView, row: Any, values: Values) -> None:
     """Set values on an existing row."""
     for field in view.entity.fields.values():
         key = field.attribute
@@ -66,7 +66,9 @@ def put(view: View, row: Any, values: Values) -> None:
     _set(view, row, values, values)
 
 
-def as_operands(view: View, fields: Iterable[Field], held: Iterable[Any]) -> list[Any]:
+def as_operands(
+    view: CallerView, fields: Iterable[Field], held: Iterable[Any]
+) -> list[Any]:
     """Convert the values of an instance's attributes to the form that filters use."""
     return [
         from_session_zone(view.session, view.entity.mapper, value)
@@ -76,7 +78,7 @@ def as_operands(view: View, fields: Iterable[Field], held: Iterable[Any]) -> lis
     ]
 
 
-def columns_of(view: View, row: Any) -> dict[str, Any]:
+def columns_of(view: CallerView, row: Any) -> dict[str, Any]:
     """Return the row's foreign keys, to tell later which of them a write changed."""
     return {
         attribute: getattr(row, attribute)
@@ -85,7 +87,9 @@ def columns_of(view: View, row: Any) -> dict[str, Any]:
     }
 
 
-def keep_nulls(view: View, row: Any, values: Mapping[str, Any], creating: bool) -> None:
+def keep_nulls(
+    view: CallerView, row: Any, values: Mapping[str, Any], creating: bool
+) -> None:
     """Store ``None`` as NULL where the ORM would store a default or JSON's null."""
     mapper = view.entity.mapper
 
@@ -109,7 +113,7 @@ def rejected(path: str, error: Exception) -> ToolError:
     return invalid(path, "The value is not allowed.")
 
 
-def _arguments(view: View, values: Mapping[str, Any]) -> dict[str, Any]:
+def _arguments(view: CallerView, values: Mapping[str, Any]) -> dict[str, Any]:
     named = list(inspect.signature(view.entity.model.__init__).parameters.values())[1:]
     arguments = {
         each.name: values.get(each.name)
@@ -126,7 +130,7 @@ def _arguments(view: View, values: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _set(view: View, row: Any, values: Values, attributes: Iterable[str]) -> None:
+def _set(view: CallerView, row: Any, values: Values, attributes: Iterable[str]) -> None:
     names = {field.attribute: name for name, field in view.entity.fields.items()}
     writable = view.writable()
 
@@ -141,7 +145,7 @@ def _set(view: View, row: Any, values: Values, attributes: Iterable[str]) -> Non
             flag_modified(row, attribute)
 
 
-def _has_stock_constructor(view: View) -> bool:
+def _has_stock_constructor(view: CallerView) -> bool:
     """Whether it only sets attributes, which :func:`_set` does with better errors."""
     original = view.entity.mapper.class_manager.original_init
     return bool(original.__module__.startswith("sqlalchemy."))

@@ -14,7 +14,7 @@ from ...errors import ToolError
 from ...schema.json_values import decode_text
 from ..access.app_query_filters import query_filter
 from ..access.row_rules import as_conditions, link_verdict, verdict
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..db.drivers import MYSQL
 from ..db.locks import atomic
 from ..input_errors import invalid, unknown
@@ -26,7 +26,7 @@ from .write_guard import row_count_guard
 from .writes import change, lock_row
 
 
-def linkable_relations(view: View) -> dict[str, Relation]:
+def linkable_relations(view: CallerView) -> dict[str, Relation]:
     """Return the relations that the caller may link at least some rows through."""
     return {
         name: relation
@@ -47,7 +47,9 @@ def read_ids(given: Any) -> list[Any]:
     return list(ids)
 
 
-def change_links(view: View, id: Any, name: Any, ids: Any, *, add: bool) -> Record:
+def change_links(
+    view: CallerView, id: Any, name: Any, ids: Any, *, add: bool
+) -> Record:
     """Link or unlink rows. This is an update of the row that has the relation."""
     view.require("update")
     relations = linkable_relations(view)
@@ -75,7 +77,7 @@ def change_links(view: View, id: Any, name: Any, ids: Any, *, add: bool) -> Reco
 
 
 def _related_rows(
-    view: View, name: str, target: Entity, keys: Sequence[Sequence[Any]]
+    view: CallerView, name: str, target: Entity, keys: Sequence[Sequence[Any]]
 ) -> list[Any]:
     """Return the rows with these keys, if all are readable and may be linked."""
     session, rows = view.session, {}
@@ -108,7 +110,7 @@ def _related_rows(
 
 
 def _set_members(
-    view: View, row: Any, name: str, others: Sequence[Any], add: bool
+    view: CallerView, row: Any, name: str, others: Sequence[Any], add: bool
 ) -> None:
     """Change the relationship as the app would, so that its ORM events run."""
     relationship = view.entity.mapper.relationships[name]

@@ -8,18 +8,20 @@ from typing import Any
 import sqlalchemy as sa
 
 from ...errors import ConfigurationError
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..db.app_commits import deferring_commits
 from .instances import keep_nulls
 
 
-def perform(view: View, row: Any, action: str) -> Any:
+def perform(view: CallerView, row: Any, action: str) -> Any:
     # The write has such a block too, but a rollback must stop it here.
     with deferring_commits(view.session):
         return view.entity.declared.perform[action](row, view.ctx)
 
 
-def perform_save(view: View, row: Any, values: Mapping[str, Any], action: str) -> Any:
+def perform_save(
+    view: CallerView, row: Any, values: Mapping[str, Any], action: str
+) -> Any:
     """Create or update a row through ``perform``. Return the row that it stored."""
     session, creating = view.session, not sa.inspect(row).has_identity
 

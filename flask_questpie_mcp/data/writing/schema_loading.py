@@ -16,14 +16,17 @@ from ...errors import ConfigurationError, ToolError
 from ...schema.arguments import Input
 from ...schema.json_values import to_json
 from ...schema.marshmallow.single_field import load_field
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..mapping.entities import attributes_of
 from ..mapping.fields import Field
 from .instances import Values, rejected
 
 
 def load_values(
-    view: View, data: Mapping[str, Any], fields: Mapping[str, Field], creating: bool
+    view: CallerView,
+    data: Mapping[str, Any],
+    fields: Mapping[str, Field],
+    creating: bool,
 ) -> Values:
     """:param fields: The fields that the caller may set, by name."""
     given = {name: _as_json(fields[name], value) for name, value in data.items()}
@@ -81,7 +84,7 @@ def _detach(instance: Any) -> None:
 
 
 def _new_row(
-    view: View, instance: Any, fields: Mapping[str, Field], sent: Collection[str]
+    view: CallerView, instance: Any, fields: Mapping[str, Field], sent: Collection[str]
 ) -> Values:
     """Use the instance that a ``post_load`` hook built as the row itself."""
     if sa.inspect(instance).has_identity:
@@ -104,7 +107,7 @@ def _new_row(
 
 
 def _changes(
-    view: View, instance: Any, sent: Mapping[Field, Any], schema: Input
+    view: CallerView, instance: Any, sent: Mapping[Field, Any], schema: Input
 ) -> Values:
     """Take an update's values from the instance that a ``post_load`` hook built.
 
@@ -145,13 +148,13 @@ def _holds(instance: Any, attribute: str, value: Any) -> bool:
         return False
 
 
-def _columns(view: View, instance: Any) -> dict[str, Any]:
+def _columns(view: CallerView, instance: Any) -> dict[str, Any]:
     """Return the column attributes that have been set on an instance."""
     columns = view.entity.mapper.column_attrs
     return {key: value for key, value in vars(instance).items() if key in columns}
 
 
-def _input(view: View, whole: frozenset[str]) -> Input:
+def _input(view: CallerView, whole: frozenset[str]) -> Input:
     """Return the schema, set up so that only the ``whole`` fields can be missing."""
     plans, entity = view.exposure.plans, view.entity
     found: Input | None = plans.get(whole)

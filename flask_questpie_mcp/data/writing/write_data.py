@@ -7,7 +7,7 @@ from typing import Any
 
 from ...errors import ConfigurationError, ToolError, logger, suggest
 from ...schema.input_problems import MAX_PROBLEMS
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..db.timestamps import UTCTimestamp, to_session_zone
 from ..input_errors import invalid, unknown
 from ..mapping.fields import Field
@@ -17,7 +17,7 @@ from .schema_loading import load_values
 
 
 def settable(
-    view: View, writable: Mapping[str, Field], creating: bool
+    view: CallerView, writable: Mapping[str, Field], creating: bool
 ) -> dict[str, Field]:
     """Return the writable fields that this operation takes. A key is set only once."""
     return {n: f for n, f in writable.items() if creating or f not in view.entity.key}
@@ -27,7 +27,7 @@ def clearable(field: Field) -> bool:
     return field.nullable and (field.parser is None or field.parser.allow_none)
 
 
-def read_assigned(view: View) -> dict[str, Any]:
+def read_assigned(view: CallerView) -> dict[str, Any]:
     entity = view.entity
     assign = entity.declared.assign
     assigned = {} if assign is None else assign(view.ctx)
@@ -46,7 +46,9 @@ def read_assigned(view: View) -> dict[str, Any]:
     return dict(assigned)
 
 
-def read_data(view: View, data: Any, assigned: Collection[str] | None = None) -> Values:
+def read_data(
+    view: CallerView, data: Any, assigned: Collection[str] | None = None
+) -> Values:
     """Validate what a caller wants stored. ``None`` is a value here, and means NULL.
 
     :param assigned: For a new record, the attributes that ``assign`` sets.
@@ -100,7 +102,7 @@ def read_data(view: View, data: Any, assigned: Collection[str] | None = None) ->
     return values
 
 
-def _column_value(view: View, field: Field, value: Any) -> Any:
+def _column_value(view: CallerView, field: Field, value: Any) -> Any:
     path = f"data.{field.name}"
 
     if not field.parsed_by_kind:
@@ -115,7 +117,7 @@ def _column_value(view: View, field: Field, value: Any) -> Any:
     return value
 
 
-def _assigned_names(view: View) -> Collection[str]:
+def _assigned_names(view: CallerView) -> Collection[str]:
     """Return the attributes that ``assign`` sets, which callers can never write."""
     try:
         return read_assigned(view)
@@ -125,7 +127,7 @@ def _assigned_names(view: View) -> Collection[str]:
         return ()
 
 
-def _not_writable(view: View, name: Any, fields: Collection[str]) -> ToolError:
+def _not_writable(view: CallerView, name: Any, fields: Collection[str]) -> ToolError:
     field = view.readable.get(name)
 
     if field is None:

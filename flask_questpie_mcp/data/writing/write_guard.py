@@ -14,11 +14,11 @@ from typing import Any
 import sqlalchemy as sa
 
 from ... import compat
-from ..access.visibility import View
+from ..access.visibility import CallerView
 
 
 @contextmanager
-def row_count_guard(view: View) -> Iterator[None]:
+def row_count_guard(view: CallerView) -> Iterator[None]:
     connection = view.connection()
 
     # A hook may write through 'ctx.collections' inside another write.

@@ -17,7 +17,7 @@ from sqlalchemy.orm import lazyload
 from ...context import peer_of
 from ...errors import ToolError
 from ..access.sql_conditions import defines_names
-from ..access.visibility import View
+from ..access.visibility import CallerView
 from ..app_faults import assign_faults, fetch_rows, missing_value_faults
 from ..db.commit_callbacks import after_commit
 from ..db.comparisons import Condition
@@ -31,7 +31,7 @@ from .write_data import read_assigned, read_data
 from .write_guard import row_count_guard
 
 
-def create_record(view: View, data: Any) -> Record:
+def create_record(view: CallerView, data: Any) -> Record:
     view.require("create")
 
     with atomic(view):
@@ -40,7 +40,7 @@ def create_record(view: View, data: Any) -> Record:
 
 
 def update_record(
-    view: View, id: Any, data: Any, expected_version: Any = None
+    view: CallerView, id: Any, data: Any, expected_version: Any = None
 ) -> Record:
     view.require("update")
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
@@ -54,7 +54,7 @@ def update_record(
         return change(view, row, values)
 
 
-def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
+def delete_record(view: CallerView, id: Any, expected_version: Any = None) -> Record:
     view.require("delete")
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
     version = read_version(view, expected_version)
@@ -66,7 +66,7 @@ def delete_record(view: View, id: Any, expected_version: Any = None) -> Record:
         return {"deleted": True, "id": remove(view, row)}
 
 
-def read_version(view: View, given: Any) -> Any:
+def read_version(view: CallerView, given: Any) -> Any:
     if given is None:
         return None
 
@@ -76,7 +76,9 @@ def read_version(view: View, given: Any) -> Any:
     return view.entity.version.operand(given, "expected_version")
 
 
-def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) -> Any:
+def lock_row(
+    view: CallerView, key: Sequence[Condition], action: str, version: Any
+) -> Any:
     """Lock and return the row, or ``None`` if it is missing or hidden."""
     entity = view.entity
     rows = view.rows(action)
@@ -106,7 +108,7 @@ def lock_row(view: View, key: Sequence[Condition], action: str, version: Any) ->
 
 
 def select_for_write(
-    view: View, conditions: Sequence[Condition], *extra: sa.ColumnElement[Any]
+    view: CallerView, conditions: Sequence[Condition], *extra: sa.ColumnElement[Any]
 ) -> Sequence[Any]:
     """Lock and load the first row that meets the conditions, applying no rule."""
     entity = view.entity
@@ -134,7 +136,7 @@ def stale() -> ToolError:
 
 
 def insert(
-    view: View, values: Values, assigned: Mapping[str, Any], action: str
+    view: CallerView, values: Values, assigned: Mapping[str, Any], action: str
 ) -> Record:
     with view.session.no_autoflush:
         row = build(view, values, assigned)
@@ -150,11 +152,11 @@ def insert(
     return _read_back(view, identity)
 
 
-def change(view: View, row: Any, values: Values) -> Record:
+def change(view: CallerView, row: Any, values: Values) -> Record:
     return _read_back(view, store_changes(view, row, values))
 
 
-def store_changes(view: View, row: Any, values: Values) -> list[Any]:
+def store_changes(view: CallerView, row: Any, values: Values) -> list[Any]:
     """Update a locked row, and return its key."""
     with view.session.no_autoflush:
         before = columns_of(view, row)
@@ -166,7 +168,7 @@ def store_changes(view: View, row: Any, values: Values) -> list[Any]:
     return _store(view, row, values, written | (values.keys() - seen), "update")
 
 
-def remove(view: View, row: Any) -> Any:
+def remove(view: CallerView, row: Any) -> Any:
     """Delete a locked row, and return its id."""
     identity = _key_of(view, row)
     _before_write(view, row, "delete")
@@ -190,7 +192,7 @@ def remove(view: View, row: Any) -> Any:
 
 
 def _store(
-    view: View,
+    view: CallerView,
     row: Any,
     values: Mapping[str, Any],
     written: Collection[str],
@@ -227,7 +229,7 @@ def _store(
     return identity
 
 
-def _read_back(view: View, identity: Sequence[Any]) -> Record:
+def _read_back(view: CallerView, identity: Sequence[Any]) -> Record:
     """Return the row's key, and its fields that the caller can read, if any."""
     record = key_record(view.entity, identity)
     exposure = view.reach(view.entity, "get", view.ctx)
@@ -242,11 +244,11 @@ def _read_back(view: View, identity: Sequence[Any]) -> Record:
     return record | records[0] if records else record
 
 
-def _key_of(view: View, row: Any) -> list[Any]:
+def _key_of(view: CallerView, row: Any) -> list[Any]:
     return as_operands(view, view.entity.key, sa.inspect(row).identity)
 
 
-def rule_admits(view: View, key: Sequence[Condition], action: str) -> bool:
+def rule_admits(view: CallerView, key: Sequence[Condition], action: str) -> bool:
     """Whether the rule admits the row with this key, or all of them if it is shared."""
     if view.rows(action) is True:
         return True
@@ -259,22 +261,22 @@ def rule_admits(view: View, key: Sequence[Condition], action: str) -> bool:
     return set(view.session.scalars(locked(view, check))) == {1}
 
 
-def _rule_as_column(view: View, action: str) -> sa.ColumnElement[int]:
+def _rule_as_column(view: CallerView, action: str) -> sa.ColumnElement[int]:
     return sa.case((sa.and_(sa.true(), *view.conditions(action)), 1), else_=0)
 
 
-def _record_write(view: View, identity: Sequence[Any]) -> Any:
+def _record_write(view: CallerView, identity: Sequence[Any]) -> Any:
     """Note a written row for the audit trail. Return its id as callers give it."""
     id = id_of(view.entity, key_record(view.entity, identity))
     peer_of(view.ctx).writes.append((view.entity.declared.name, id))
     return id
 
 
-def _before_write(view: View, row: Any, operation: str) -> None:
+def _before_write(view: CallerView, row: Any, operation: str) -> None:
     if (hook := view.entity.declared.before_write) is not None:
         hook(row, operation, view.ctx)
 
 
-def _after_commit(view: View, row: Any, operation: str) -> None:
+def _after_commit(view: CallerView, row: Any, operation: str) -> None:
     if (hook := view.entity.declared.after_commit) is not None:
         after_commit(view.session, partial(hook, row, operation, view.ctx))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ...data.access.visibility import View
+from ...data.access.visibility import CallerView
 from ...data.columns.value_kinds import JSON
 from ...data.global_rows import get_global, update_global
 from ...data.input_errors import invalid, unknown
@@ -63,16 +63,16 @@ def check_names(
             raise invalid(name, "Missing data for required field.")
 
 
-def run_list(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_list(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
     names = COLLECTION_OPERATIONS["list"].arguments
     return list_records(view, *map(arguments.get, names))
 
 
-def run_count(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_count(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
     return count_records(view, arguments.get("where"), arguments.get("search"))
 
 
-def run_aggregate(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_aggregate(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
     names = COLLECTION_OPERATIONS["aggregate"].arguments
     result = aggregate_records(view, *map(arguments.get, names))
 
@@ -86,7 +86,7 @@ def run_aggregate(view: View, arguments: Arguments, settings: Settings) -> Recor
     return result
 
 
-def run_get(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_get(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
     choice = arguments.get("columns"), arguments.get("with")
 
     if view.entity.declared.kind == "globals":
@@ -95,11 +95,11 @@ def run_get(view: View, arguments: Arguments, settings: Settings) -> Record:
     return get_record(view, arguments["id"], *choice)
 
 
-def run_create(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_create(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
     return create_record(view, _data(view, arguments, settings)[0])
 
 
-def run_update(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_update(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
     data, nulls = _data(view, arguments, settings)
     fields = settable(view, view.writable(), creating=False)
     nullable = [name for name, field in fields.items() if clearable(field)]
@@ -136,7 +136,7 @@ def run_update(view: View, arguments: Arguments, settings: Settings) -> Record:
     return update_record(view, arguments["id"], data, version)
 
 
-def run_delete(view: View, arguments: Arguments, settings: Settings) -> Record:
+def run_delete(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
     if "where" in arguments:
         return delete_matching(view, arguments["where"], arguments["expected_count"])
 
@@ -144,7 +144,7 @@ def run_delete(view: View, arguments: Arguments, settings: Settings) -> Record:
 
 
 def _data(
-    view: View, arguments: Arguments, settings: Settings
+    view: CallerView, arguments: Arguments, settings: Settings
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the values to write, and the fields that were sent as null."""
     given = arguments.get("data", {})

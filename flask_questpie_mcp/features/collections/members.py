@@ -13,7 +13,7 @@ from typing import Any, Protocol, cast
 
 from ...auth.rules import Access
 from ...context import Context, peer_of
-from ...data.access.visibility import View
+from ...data.access.visibility import CallerView
 from ...data.input_errors import invalid, unknown
 from ...errors import ToolError
 from ...policy import Phase, Scopes, WorkloadPolicy
@@ -46,7 +46,7 @@ class Members:
         registry = self.releases.registry
         return self.releases.entities[registry.entities["collections"][name]]
 
-    def view(self, name: str, verb: str, ctx: Context) -> View:
+    def view(self, name: str, verb: str, ctx: Context) -> CallerView:
         return self.releases.view(self.released(name), verb, ctx)
 
     def select(self, verbs: Collection[str]) -> list[Tool]:

@@ -9,7 +9,7 @@ from functools import partial
 from ...auth.rules import Access, holds, passes
 from ...context import Context, notes_of
 from ...data.access.row_rules import decide
-from ...data.access.visibility import Exposure, Need, Reach, View
+from ...data.access.visibility import CallerView, Exposure, Need, Reach
 from ...data.mapping.entities import Entity
 from ...data.reading.read_budget import max_read_bytes
 from ...data.registry import Registry
@@ -43,16 +43,16 @@ class Releases:
             if (entity := declared.get(name)) is not None
         }
 
-    def view(self, released: Released, verb: str, ctx: Context) -> View:
+    def view(self, released: Released, verb: str, ctx: Context) -> CallerView:
         reach = partial(self._reach, released.entry.workload.get(verb))
 
         # A path shows which rows are related, as 'with' does, and 'count' has none.
         if verb == "count" and released.exposure.relations:
-            return View(released.exposure, ctx, partial(_via, released, reach))
+            return CallerView(released.exposure, ctx, partial(_via, released, reach))
 
-        return View(released.exposure, ctx, reach)
+        return CallerView(released.exposure, ctx, reach)
 
-    def admitted_view(self, released: Released, verb: str, ctx: Context) -> View:
+    def admitted_view(self, released: Released, verb: str, ctx: Context) -> CallerView:
         """The view for a call that has just passed the access check.
 
         A rule can cost as much as a small query, so a read goes by its result from

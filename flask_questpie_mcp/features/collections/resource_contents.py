@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ...context import Context
-from ...data.access.visibility import View
+from ...data.access.visibility import CallerView
 from ...data.mapping.fields import Field
 from ...release_operations import COLLECTION_OPERATIONS
 from ..wire_format import without_none
@@ -41,12 +41,12 @@ def any_takes(argument: str, verbs: Collection[str]) -> bool:
     return any(argument in COLLECTION_OPERATIONS[verb].arguments for verb in verbs)
 
 
-def search_fields(view: View, usable: Collection[str]) -> list[str] | None:
+def search_fields(view: CallerView, usable: Collection[str]) -> list[str] | None:
     names = [field.name for field in view.searchable()]
     return names if names and any_takes("search", usable) else None
 
 
-def describe_relations(view: View) -> dict[str, dict[str, Any]]:
+def describe_relations(view: CallerView) -> dict[str, dict[str, Any]]:
     return {
         name: {"collection": target.entity.name, "many": relation.many}
         for name, (relation, target) in view.relations().items()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...data.access.visibility import View
+from ...data.access.visibility import CallerView
 from ...data.columns.value_kinds import JSON
 from ...data.filters.filter_parser import LOGIC
 from ...data.input_errors import invalid
@@ -20,7 +20,9 @@ from ..operation import Arguments
 Created = Mapping[int, tuple[Entity, Record]]
 
 
-def resolve_references(view: View, given: Arguments, created: Created) -> Arguments:
+def resolve_references(
+    view: CallerView, given: Arguments, created: Created
+) -> Arguments:
     entity, arguments = view.entity, dict(given)
 
     if "id" in given:
@@ -64,7 +66,7 @@ def _id(entity: Entity, given: Any, path: str, created: Created) -> Any:
     }
 
 
-def _where(view: View, field: Field | None, given: Any, created: Created) -> Any:
+def _where(view: CallerView, field: Field | None, given: Any, created: Created) -> Any:
     """Walk a filter. ``field`` is set below a field's name, among its operands."""
     if field is not None and _step_number(given) is not None:
         return _value(view.entity, field, given, f"where.{field.name}", created)
