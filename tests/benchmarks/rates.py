@@ -40,7 +40,8 @@ def measure(contenders, job, turns):
 def _take_turn(contender, job, expected):
     """Return how many requests were answered, and the CPU seconds that they took."""
     address, body = ("127.0.0.1", contender.port), job.body
-    headers = job.headers | {"Host": address[0], "Content-Length": len(body)}
+    host = "{}:{}".format(*address)
+    headers = job.headers | {"Host": host, "Content-Length": len(body)}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     request = f"POST /mcp HTTP/1.1\r\n{lines}\r\n".encode() + body
 
