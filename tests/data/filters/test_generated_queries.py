@@ -278,6 +278,13 @@ def shop(site):
     return open_shop(site, orders=40)
 
 
+def count_queries(statements):
+    """Turning PostgreSQL's JIT off takes a statement too, which reads no table."""
+    return sum(
+        not (s.startswith("SELECT set_config(") and "FROM" not in s) for s in statements
+    )
+
+
 def test_aggregates_equal_python(shop):
     wire, generator = serve(shop), Generator(readable_world(shop), 1)
     total = 0
@@ -293,7 +300,7 @@ def test_aggregates_equal_python(shop):
 
         assert sorted(groups, key=key) == sorted(expected, key=key), arguments
         counts = [group["count()"] for group in groups]
-        assert (counts, len(statements)) == (sorted(counts, reverse=True), 1)
+        assert (counts, count_queries(statements)) == (sorted(counts, reverse=True), 1)
         total += len(groups)
 
     assert total > 100
@@ -316,7 +323,7 @@ def test_listings_equal_python(shop):
             assert wire.value(f"{name}_count", chosen) == {"count": len(expected)}
             wire.value(f"{name}_list", arguments)
 
-        assert len(statements) == 2
+        assert count_queries(statements) == 2
         total += len(found)
 
     assert total > 200
