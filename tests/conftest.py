@@ -2,6 +2,8 @@ import gc
 import os
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from sqlalchemy import Engine
 
 from tests.support import databases, wire
@@ -20,6 +22,8 @@ def pytest_configure():
 
 def pytest_collection_finish():
     """The modules and the tests live to the end, so the collector can skip them."""
+    # Hypothesis's first run looks for its own module through the collector.
+    given(st.none())(lambda _: None)()
     gc.collect()
     gc.freeze()
 

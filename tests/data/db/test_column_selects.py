@@ -93,18 +93,19 @@ def test_read_begins_the_sessions_transaction(blog):
     assert blog.wire().value("tags_get", {"id": 1})["label"] == "set up"
 
 
-@pytest.mark.skipif(sa.__version__.startswith("2.0."), reason="New in SQLAlchemy 2.1")
-def test_sessions_execution_options(blog):
-    blog.sessions.configure(execution_options={"tenant": "a"})
-    serve_tags(blog)
-    seen = []
+if not sa.__version__.startswith("2.0."):  # Its sessions have no such options.
 
-    @sa.event.listens_for(blog.engine, "before_execute")
-    def note(connection, statement, many, parameters, options):
-        seen.append(options.get("tenant"))
+    def test_sessions_execution_options(blog):
+        blog.sessions.configure(execution_options={"tenant": "a"})
+        serve_tags(blog)
+        seen = []
 
-    blog.wire().value("tags_list")
-    assert seen == ["a"]
+        @sa.event.listens_for(blog.engine, "before_execute")
+        def note(connection, statement, many, parameters, options):
+            seen.append(options.get("tenant"))
+
+        blog.wire().value("tags_list")
+        assert seen == ["a"]
 
 
 def test_get_bind_sees_the_model_and_the_statement(blog):
