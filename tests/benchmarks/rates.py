@@ -91,6 +91,7 @@ def _read_reply(connection):
         assert chunk, "The server closed a connection."
         data += chunk
         head, _, body = data.partition(b"\r\n\r\n")
+        assert not body or head.startswith(b"HTTP/1.1 200 "), data
 
         if body.endswith(b"\r\n0\r\n\r\n"):  # Chunked. The JSON has no line breaks.
             return b"".join(body.split(b"\r\n")[1::2])
