@@ -175,18 +175,15 @@ def _check_principal(value: object, hook: str) -> Principal | None:
 
 
 def _load_token(token_loader: TokenLoader, token: str) -> Principal | None:
-    principal = token_loader(token)
+    principal = _check_principal(token_loader(token), "token_loader")
 
-    if isinstance(principal, Principal) and has_explicit_scopes(principal):
-        return principal
+    if principal is not None and not has_explicit_scopes(principal):
+        raise ConfigurationError(
+            "The 'token_loader' must state the token's scopes. Return"
+            " Principal(id, scopes=[...]), or scopes=False to skip scope checks."
+        )
 
-    if _check_principal(principal, "token_loader") is None:
-        return None
-
-    raise ConfigurationError(
-        "The 'token_loader' must state the token's scopes. Return"
-        " Principal(id, scopes=[...]), or scopes=False to skip scope checks."
-    )
+    return principal
 
 
 def _identify(

@@ -114,8 +114,7 @@ class Access:
     release_rule: Rule = True
 
     def rules_allow(self, ctx: Context) -> bool:
-        released = self.release_rule is True or passes(self.release_rule, ctx)
-        return released and allows(self.rule, ctx)
+        return passes(self.release_rule, ctx) and allows(self.rule, ctx)
 
     def denied_by(self, ctx: Context) -> str | None:
         """Return ``"rule"`` or ``"scopes"``, or ``None`` if the caller may use it."""

@@ -77,14 +77,14 @@ class ToolFlags:
         self.in_use = store.is_shared or bool(initial)
 
     def read(self) -> Flags:
+        if not self.in_use:
+            return _NONE
+
         stored = self._store.read(TOOLS)
         return Flags({**self._initial, **stored}) if stored or self._initial else _NONE
 
     def read_once(self, ctx: Context) -> Flags:
         """Like :meth:`read`, but ask the store only once in a request."""
-        if not self.in_use:
-            return _NONE
-
         if self not in (notes := notes_of(ctx)):
             notes[self] = self.read()
 

@@ -125,12 +125,9 @@ def check_routing_headers(
         raise _mismatch("Mcp-Method")
 
     if method in NAMED_METHODS:
-        name, sent = params.get(NAMED_METHODS[method]), header("Mcp-Name")
+        name = params.get(NAMED_METHODS[method])
 
-        if sent and sent.startswith("=?"):
-            sent = _decode_header(sent)
-
-        if isinstance(name, str) and sent != name:
+        if isinstance(name, str) and _decode_header(header("Mcp-Name")) != name:
             raise _mismatch("Mcp-Name")
 
 
@@ -172,8 +169,8 @@ def _adapt_block(block: dict[str, Any], version: str) -> dict[str, Any]:
     return {"type": "text", "text": block.get("uri", "Audio, which can't be sent.")}
 
 
-def _decode_header(value: str) -> str | None:
-    wrapped = _BASE64_HEADER.fullmatch(value)
+def _decode_header(value: str | None) -> str | None:
+    wrapped = value and _BASE64_HEADER.fullmatch(value)
 
     try:
         return b64decode(wrapped[1], validate=True).decode() if wrapped else value

@@ -31,9 +31,6 @@ def to_json(value: Any, max_values: float = inf) -> Any:
 
     :param max_values: Raise ``output_too_large`` on reaching more values than this.
     """
-    if type(value) is dict:
-        return _Copier(max_values).convert_mapping(value, 1)
-
     scalar = _SCALARS.get(type(value))
     return scalar(value) if scalar else _Copier(max_values).convert(value, 0)
 
@@ -93,7 +90,7 @@ class _Copier:
         kind = type(value)
 
         if kind is dict:
-            return self.convert_mapping(value, depth + 1)
+            return self._object(value, depth + 1)
 
         if kind is list:
             return self._array(value, depth + 1)
@@ -110,7 +107,7 @@ class _Copier:
         if depth > MAX_DEPTH and size:
             raise _too_deep()
 
-    def convert_mapping(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
+    def _object(self, value: Mapping[Any, Any], depth: int) -> dict[str, Any]:
         self._enter(len(value), depth)
         result = {}
 
@@ -153,7 +150,7 @@ class _Copier:
             return self.convert({name: getattr(value, name) for name in names}, depth)
 
         if isinstance(value, Mapping):
-            return self.convert_mapping(value, depth + 1)
+            return self._object(value, depth + 1)
 
         # A content block among other values is a mistake, and is not data.
         if is_pydantic_model(type(value)) and "mcp_types" not in value.__module__:

@@ -69,12 +69,9 @@ def _needed_form(state: State, view: View) -> Any:
 
 
 def _has_required_field(form: Any) -> bool:
-    for name in dir(form):
-        field = inspect.getattr_static(form, name, None)
+    from ...schema.wtforms.form_fields import unbound_fields  # WTForms is optional.
 
-        if not hasattr(type(field), "_formfield"):
-            continue
-
+    for _, field in unbound_fields(form):
         # They are a field's second argument.
         validators = field.kwargs.get("validators") or next(iter(field.args[1:]), None)
 

@@ -38,7 +38,9 @@ def checked_condition(
     ):
         raise UnsafeCondition("SQL that is a value, not a condition")
 
-    if _is_plain(condition, mapper.persist_selectable):
+    elements = _elements(condition)
+
+    if _are_plain(elements, mapper.persist_selectable):
         plain: sa.ColumnElement[bool] = condition
         return plain
 
@@ -51,7 +53,7 @@ def checked_condition(
 
     has_text, subqueries = False, []
 
-    for element in _elements(condition):
+    for element in elements:
         kind = element.__visit_name__
 
         if kind == "column":
@@ -119,21 +121,18 @@ def with_own_names(condition: Any, suffix: str) -> Any:
     return visitors.cloned_traverse(condition, {}, visit)
 
 
-def _is_plain(condition: Any, table: Any) -> bool:
-    """Whether it has only operators, values and the table's columns, as most do."""
-    found = [condition]
-
-    for element in found:
+def _are_plain(elements: list[Any], table: Any) -> bool:
+    """Whether they are only operators, values and the table's columns, as most are."""
+    for element in elements:
         kind = element.__visit_name__
 
-        if kind == "binary":
-            found += element.left, element.right
-        elif kind == "column":
+        if kind == "column":
             if element.table is not table or element.is_literal:
                 return False
-        elif kind == "expression_clauselist" and element.clauses:
-            found += element.clauses
-        elif kind != "bindparam":
+        elif kind == "expression_clauselist":
+            if not element.clauses:
+                return False
+        elif kind not in ("binary", "bindparam"):
             return False
 
     return True

@@ -61,12 +61,7 @@ class _UnderBody(Adapter):
         self._inner = inner
 
     def describe(self, direction: Direction) -> Node:
-        return {
-            "type": "object",
-            "properties": {"body": self._inner.describe(direction)},
-            "required": ["body"],
-            "additionalProperties": False,
-        }
+        return under_body(self._inner.describe(direction)) | {"required": ["body"]}
 
     def coercer(self) -> Coercer:
         return object_coercer({"body": self._inner.coercer()})
