@@ -132,7 +132,13 @@ connections = _table(
     sa.Column("name", sa.Text, nullable=False),
     sa.Column("destination", sa.Text),
     sa.Column("last_used_at", sa.BigInteger),
+    # The login that granted it, encrypted, as a JSON string.
+    sa.Column("login", sa.JSON(none_as_null=True)),
+    # The table of the user's model, and the digest of that and their primary key.
+    sa.Column("user_table", sa.String(255)),
+    sa.Column("user_key", sa.String(64)),
     sa.Index("ix_mcp_connections_principal", "principal_key", "created_at"),
+    sa.Index("ix_mcp_connections_user", "user_key"),
 )
 
 # The id is the token's digest. There is no foreign key, so that revoking and pruning
