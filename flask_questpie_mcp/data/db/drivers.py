@@ -10,6 +10,8 @@ from sqlalchemy import Connection, Engine
 
 #: The dialect names of MySQL and MariaDB.
 MYSQL = ("mysql", "mariadb")
+#: The Python function that SQLite calls for ``search``.
+SQLITE_SEARCH = "questpie_mcp_search"
 
 BLOCKING_DRIVER = "On gevent, each psycopg2 query blocks the whole worker."
 BLOCKING_DRIVER_FIX = (

@@ -18,7 +18,7 @@ from sqlalchemy.pool import StaticPool
 from ...concurrency import Event, Signal, is_patched, watch
 from ...errors import logger
 from ...workers import spawn
-from .drivers import MYSQL
+from .drivers import MYSQL, SQLITE_SEARCH
 
 _KEY = "questpie_mcp.watch"
 
@@ -128,6 +128,10 @@ class _ProgressHandler:
 
 
 def _sqlite_steps(sql: str, parameters: Any) -> int:
+    # It is linear, but a text can be long, and each call takes the GIL anyway.
+    if SQLITE_SEARCH in sql:
+        return _MIN_SQLITE_STEPS
+
     sql = sql.upper()
 
     if " LIKE " not in sql and " GLOB " not in sql and " REGEXP " not in sql:

@@ -7,9 +7,10 @@ its negation holds. That is why ``ne``, ``notIn`` and ``NOT`` keep nulls.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unicodedata import normalize
 
 from marshmallow import fields
 from sqlalchemy.exc import OperationalError
@@ -127,6 +128,10 @@ class WhereParser(FilterParser):
             raise invalid(path, f"Give at most {MAX_PATTERN} characters.")
 
         return text
+
+    def spellings(self, text: str) -> Iterable[str]:
+        # Nobody can see whether a stored 'é' is one character or two.
+        return dict.fromkeys([text, normalize("NFC", text), normalize("NFD", text)])
 
     def flag(self, given: Any, path: str) -> bool:
         return bool(load_field(_FLAG, given, path))

@@ -91,6 +91,10 @@ class FilterParser(ABC):
         """Decode a value into a group, or into a field's tests."""
         return given
 
+    def spellings(self, text: str) -> Iterable[str]:
+        """Return the texts of which a pattern must match one."""
+        return [text]
+
     def check_size(self, clauses: int, level: int, path: str) -> None:  # noqa: B027
         """Raise if a group is too large or too deep."""
 
@@ -269,16 +273,17 @@ class FilterParser(ABC):
         if name == "in":
             return self._one_of(steps, field, self.values(operand, path), path)
 
-        if name in ARRAY_TESTS:
-            value = self.value(field, self.values(operand, path), path)
-        elif name in ("like", "ilike"):
-            value = _like_pattern(self.text(operand, path))
-        elif name in SUBSTRING_TESTS:
-            name, value = "ilike", _substring_pattern(name, self.text(operand, path))
-        else:
-            value = self.value(field, operand, path)
+        if name in ("like", "ilike", *SUBSTRING_TESTS):
+            texts = self.spellings(self.text(operand, path))
+            tests = tuple(_pattern_test(field, name, text) for text in texts)
+            return _through(steps, tests[0] if len(tests) == 1 else Or(tests))
 
-        return _through(steps, Comparison(field, name, value))
+        if name in ARRAY_TESTS:
+            operand = self.values(operand, path)
+
+        return _through(
+            steps, Comparison(field, name, self.value(field, operand, path))
+        )
 
     def _one_of(
         self, steps: Sequence[Step], field: Field, given: list[Any], path: str
@@ -315,10 +320,13 @@ def _null_test(steps: Sequence[Step], field: Field, wanted: bool) -> Node:
     return null if wanted else NotTrue(null)
 
 
-def _substring_pattern(name: str, text: str) -> Pattern:
+def _pattern_test(field: Field, name: str, text: str) -> Node:
+    if name not in SUBSTRING_TESTS:
+        return Comparison(field, name, _like_pattern(text))
+
     before = [] if name == "startsWith" else [ANY_TEXT]
     after = [] if name == "endsWith" else [ANY_TEXT]
-    return [*before, *text, *after]
+    return Comparison(field, "ilike", [*before, *text, *after])
 
 
 def _like_pattern(text: str) -> Pattern:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from ..access.visibility import CallerView
 from ..columns.value_kinds import TEXT_OR_DIGITS
 from ..db.comparisons import Condition
-from ..db.word_matching import contains_word, fold
+from ..db.word_matching import fold, prepare_sqlite, word_test
 from ..input_errors import invalid
 
 MAX_WORDS = 8
@@ -24,7 +24,7 @@ def read_search(view: CallerView, given: Any) -> list[Condition]:
     if len(text := TEXT_OR_DIGITS.read(given, "search")) > MAX_LENGTH:
         raise invalid("search", f"Give at most {MAX_LENGTH} characters.")
 
-    if not (words := dict.fromkeys(fold(text).split())):
+    if not (words := {fold(word): word for word in text.split() if fold(word)}):
         return []
 
     if not (fields := view.searchable()):
@@ -33,7 +33,12 @@ def read_search(view: CallerView, given: Any) -> list[Condition]:
     if len(words) > MAX_WORDS:
         raise invalid("search", f"Give at most {MAX_WORDS} words.")
 
-    return [
-        sa.or_(*(contains_word(f.expression, word, view.dialect) for f in fields))
-        for word in words
-    ]
+    # One character can fold to three letters, and MariaDB limits a pattern's size.
+    if max(map(len, words)) > MAX_LENGTH:
+        raise invalid("search", f"Give words of at most {MAX_LENGTH} letters.")
+
+    if view.dialect.name == "sqlite":
+        prepare_sqlite(view.connection())
+
+    tests = [word_test(word, view.dialect) for word in words.values()]
+    return [sa.or_(*(test(field.expression) for field in fields)) for test in tests]

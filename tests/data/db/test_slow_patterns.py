@@ -21,6 +21,8 @@ class Page(Base):
 
     id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
     body: orm.Mapped[str] = orm.mapped_column(sa.Text)
+    #: Each search of it calls 'glob', which the test counts.
+    counted = orm.column_property(sa.func.glob(body, body, type_=sa.Text))
 
 
 @pytest.mark.parametrize(
@@ -50,7 +52,6 @@ def test_few_matches_run_after_the_signal(sqlite_url, where):
     def count_matches(driver, record):
         driver.create_function("like", 3, match)
         driver.create_function("glob", 2, match)
-        driver.create_function("regexp", 2, match)
 
     def rule(ctx):
         signals.append(ctx.signal)
@@ -67,7 +68,11 @@ def test_few_matches_run_after_the_signal(sqlite_url, where):
         MCP_INLINE=True,
     )
     mcp.collection(
-        "pages", Page, fields=["id", "body"], search=["body"], access={"read": rule}
+        "pages",
+        Page,
+        fields=["id", "body", "counted"],
+        search=["counted"],
+        access={"read": rule},
     )
     client = mcp.test_client(app, Principal("ann", scopes=["collections:pages:read"]))
     argument = "search" if isinstance(where, str) else "where"

@@ -1,10 +1,13 @@
 """``search`` finds words, whatever their case and accents."""
 
+import random
 import re
 from pathlib import Path
+from unicodedata import normalize
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy import orm
 
 from flask_questpie_mcp import ConfigurationError
 from tests.data.shop import Base, Customer, open_shop, serve_shop
@@ -44,6 +47,24 @@ FOUND = {
     "😀": [],
     " ": list(range(1, 10)),
 }
+#: Latin, Greek, Armenian, Hebrew, Arabic, Indic, Tibetan, Hangul, kana, symbols, emoji.
+BLOCKS = [
+    *((0x21, 0x7E), (0xA1, 0x24F), (0x300, 0x3FF), (0x531, 0x587), (0x591, 0x5EA)),
+    *((0x620, 0x65F), (0x900, 0x9FF), (0xF40, 0xF84), (0x1100, 0x11FF)),
+    *((0x1E00, 0x1FFF), (0x2100, 0x22FF), (0x3041, 0x30FF), (0xAC00, 0xD7A3)),
+    *((0xF900, 0xFB4F), (0xFF01, 0xFF9F), (0x1F600, 0x1F64F)),
+]
+
+
+class Texts(orm.DeclarativeBase):
+    pass
+
+
+class Text(Texts):
+    __tablename__ = "text"
+
+    id: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+    body: orm.Mapped[str] = orm.mapped_column(sa.Text)
 
 
 def test_words(site):
@@ -61,6 +82,80 @@ def test_words(site):
         assert ids(customers.list({"id": {"gt": 1}}, search="luis")) == [2]
         assert customers.count(search="luis") == {"count": 2}
         assert customers.aggregate(search="luis")["groups"] == [{"count()": 2}]
+
+
+def serve_texts(site, texts):
+    """Return a function that gives the texts for which a listing has a record."""
+    site.create(Texts, *(Text(id=i, body=text) for i, text in enumerate(texts, 1)))
+    site.serve(["texts"]).collection(
+        "texts", Text, fields=["id", "body"], search=["body"], access=True
+    )
+    wire = site.wire()
+    return lambda **arguments: [
+        each["body"] for each in walk(wire, "texts_list", limit=100, **arguments)
+    ]
+
+
+def test_characters_that_fold_to_other_letters(site):
+    minutes, school = normalize("NFD", "회의록"), normalize("NFD", "がっこう")
+    expected = {
+        "ﬁnance": ["ﬁnance", "Finance"],
+        "FINANCE": ["ﬁnance", "Finance"],
+        "inan": ["ﬁnance", "Finance"],
+        "office": ["oﬃce", "oﬀice"],
+        "fice": ["oﬃce", "oﬀice"],
+        "Երևան": ["Երևան", "ԵՐԵՒԱՆ"],
+        "회의록": [minutes, "회의록"],
+        minutes: [minutes, "회의록"],
+        "의로": [],
+        "がっ": [school],
+        "か": [],
+        "stras": ["Straße"],
+        "se": ["Straße"],
+        "strase": [],
+        "strassse": [],
+        "messstelle": ["Meßstelle"],
+        "𐐨": ["𐐀"],
+        "ａｂ": ["ＡＢＣ"],
+    }
+    texts = list(dict.fromkeys(text for found in expected.values() for text in found))
+    find = serve_texts(site, texts)
+    assert {word: find(search=word) for word in expected} == expected
+
+
+def test_any_text_is_found_by_itself(site):
+    rng = random.Random(7)
+    texts = []
+
+    for _ in range(60):
+        first, last = rng.choice(BLOCKS)
+        letters = [chr(rng.randint(first, last)) for _ in range(4)] + list("sßfﬁ\u0301")
+        text = "".join(rng.choices(letters, k=rng.randint(1, 9)))
+        texts.append(rng.choice([text, normalize("NFD", text), text.upper()]))
+
+    find = serve_texts(site, texts)
+
+    for text in texts:
+        assert text in find(search=text), ascii(text)
+        assert text in find(where={"body": {"contains": text}}), ascii(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["s" * 200, "ß" * 100, "ae" * 100, "각" * 200], ids=len
+)
+def test_the_longest_words_are_found(site, text):
+    assert serve_texts(site, [text, text[1:]])(search=text) == [text]
+
+
+def test_patterns_match_composed_and_decomposed_text(site):
+    both = [normalize(form, "Le café") for form in ("NFC", "NFD")]
+    find = serve_texts(site, [*both, "Le thé"])
+
+    for word in (normalize(form, "café") for form in ("NFC", "NFD")):
+        for test in {"contains": word}, {"endsWith": word}, {"like": f"%{word}"}:
+            assert find(where={"body": test}) == both
+
+        assert find(where={"body": {"notIlike": f"%{word}%"}}) == ["Le thé"]
 
 
 def test_hidden_fields_are_not_searched(lite):
@@ -84,6 +179,7 @@ def test_refused(lite):
     for arguments, expected in [
         ({"search": "a b c d e f g h i"}, "at most 8 words"),
         ({"search": "a" * 201}, "at most 200 characters"),
+        ({"search": "ß" * 101}, "at most 200 letters"),
         ({"search": "a\x00"}, "NUL"),
         ({"search": {"a": 1}}, "search: Not a valid string"),
         ({"search": "e", "cursor": cursor}, "another listing"),
