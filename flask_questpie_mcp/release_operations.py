@@ -75,6 +75,7 @@ COLLECTION_OPERATIONS = {
             "having",
             "sort",
             "limit",
+            "offset",
         ),
         annotations=_READS,
     ),

@@ -96,11 +96,16 @@ class Collection:
         having: Data | None = None,
         sort: Names = None,
         limit: int | None = None,
+        offset: int | None = None,
     ) -> Record:
-        """Return measures of groups, as ``{"groups": [...], "more": bool}``."""
+        """Return measures of groups, as ``{"groups": [...], "more": bool}``.
+
+        :param limit: How many groups. The default and the most is a whole page.
+        :param offset: How many groups to skip, to get those that ``more`` tells of.
+        """
         view = self._view()
         return aggregate_records(
-            view, where, search, group_by, measures, having, sort, limit
+            view, where, search, group_by, measures, having, sort, limit, offset
         )
 
     def get(self, id: Any, *, columns: Names = None, with_: Names = None) -> Record:

@@ -68,6 +68,8 @@ def test_aggregate_and_search(site):
     terms = {"group_by": ["author.name"], "measures": '["sum(views)"]', "limit": 1}
     groups = wire.value("collections_aggregate", posts | terms)["groups"]
     assert groups == [{"author.name": "ann", "sum(views)": 14}]
+    second = wire.value("collections_aggregate", posts | terms | {"offset": 1})
+    assert [group["author.name"] for group in second["groups"]] == ["bob"]
     users = {"collection": "users"}
     assert wire.error("collections_aggregate", users)[0] == "access_denied"
     assert wire.error("collections_list", users | {"search": "a"})[0] == "invalid_input"

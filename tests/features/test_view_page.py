@@ -203,7 +203,7 @@ def test_readout_stays_inside_a_narrow_view(host):
 
 
 def test_chart_says_what_it_leaves_out(host):
-    view = host.show("orders_aggregate", {"group_by": ["id"]})
+    view = host.show("orders_aggregate", {"group_by": ["id"], "limit": 20})
     expect(view.locator("figcaption")).to_contain_text("first 15 groups")
     expect(view.locator("#status")).to_contain_text("There are more.")
 

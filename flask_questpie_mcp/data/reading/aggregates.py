@@ -41,7 +41,7 @@ from .aggregate_terms import (
 from .field_paths import Paths
 from .ordering import read_directions, term_of
 from .read_budget import ReadBudget
-from .reads import read_limit
+from .reads import MAX_OFFSET, read_limit
 from .record_shapes import Record, Shape
 
 MAX_GROUPS = 8
@@ -59,6 +59,7 @@ def aggregate_records(
     having: Any = None,
     sort: Any = None,
     limit: Any = None,
+    offset: Any = None,
 ) -> Record:
     view.require("read")
     query = _Query(view)
@@ -68,7 +69,14 @@ def aggregate_records(
     shown += [replace(query.measure(text), name=text) for text in measures]
     kept = _HavingParser(query).conditions(having, "having")
     order = _order(query, read_names(sort, "sort"))
-    size = read_limit(view, limit)
+    size = view.exposure.page_size if limit is None else read_limit(view, limit)
+    skip: int = 0 if offset is None else INTEGER.read(offset, "offset")
+
+    if not 0 <= skip <= MAX_OFFSET:
+        raise invalid(
+            "offset", f"Must be from 0 to {MAX_OFFSET}. Narrow 'where' to go further."
+        )
+
     rows = query.rows().where(
         *view.conditions("read"), *read_where(view, where), *read_search(view, search)
     )
@@ -80,6 +88,7 @@ def aggregate_records(
         .having(*kept)
         .order_by(*order)
         .limit(size + 1)
+        .offset(skip or None)
     )
 
     def fetch(cap: int) -> list[sa.Row[Any]]:

@@ -76,11 +76,13 @@ def run_aggregate(view: CallerView, arguments: Arguments, settings: Settings) ->
     names = COLLECTION_OPERATIONS["aggregate"].arguments
     result = aggregate_records(view, *map(arguments.get, names))
 
+    size = len(result["groups"])
+
     # The caller set this limit, so it needs no hint.
-    if result["more"] and str(arguments.get("limit")) != str(len(result["groups"])):
+    if result["more"] and str(arguments.get("limit")) != str(size):
         view.notes.append(
-            f"There are more groups. 'limit' may be up to {view.exposure.page_size}."
-            " Past that, narrow 'where' or 'having'."
+            f"There are more groups. Add {size} to 'offset' for the next page, or"
+            " narrow 'where' or 'having'."
         )
 
     return result

@@ -63,7 +63,7 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         properties |= _search(shown)
 
     if "measures" in takes:
-        properties |= _AGGREGATE | {"limit": _paging(shown)["limit"]}
+        properties |= _AGGREGATE | _paging(shown, shown.released.exposure.page_size)
     elif "sort" in takes:
         properties["sort"] = _NAMES | {"description": 'Fields; "-field" descends.'}
 
@@ -74,7 +74,11 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         properties["with"] = _choice(shown.relations, "Relations to add.")
 
     if "cursor" in takes:
-        properties |= _paging(shown)
+        properties |= _paging(shown, DEFAULT_PAGE_SIZE)
+        properties["cursor"] = {
+            "type": "string",
+            "description": "The last nextCursor; keep other arguments.",
+        }
 
     if "data" in takes:
         properties |= _changes(shown, verb, comments)
@@ -116,20 +120,15 @@ def _search(shown: ToolView) -> dict[str, Any]:
     return {"search": {"type": "string", "description": text}} if names else {}
 
 
-def _paging(shown: ToolView) -> dict[str, Any]:
+def _paging(shown: ToolView, default: int) -> dict[str, Any]:
     maximum = shown.released.exposure.page_size
-    default = min(maximum, DEFAULT_PAGE_SIZE)
     return {
         # No maximum, or a host would reject a value that we only clamp.
         "limit": {
             "type": "integer",
-            "description": f"Default {default}, at most {maximum}.",
+            "description": f"Default {min(default, maximum)}, at most {maximum}.",
         },
         "offset": {"type": "integer", "minimum": 0, "maximum": MAX_OFFSET},
-        "cursor": {
-            "type": "string",
-            "description": "The last nextCursor; keep other arguments.",
-        },
     }
 
 

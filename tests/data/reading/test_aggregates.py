@@ -45,6 +45,7 @@ class Sale(Base):
     fee: orm.Mapped[Decimal | None] = orm.mapped_column(Cents)
     size = orm.mapped_column(sa.Enum("small", "large", name="size"))
     note = orm.mapped_column(sa.String(20))
+    essay = orm.mapped_column(sa.Text)
     extra = orm.mapped_column(sa.JSON)
 
 
@@ -152,6 +153,34 @@ def test_order_and_limit(site):
     for limit, more in [(2, True), (3, False), (10**6, False)]:
         result = wire.value("sales_aggregate", {"group_by": ["size"], "limit": limit})
         assert (len(result["groups"]), result["more"]) == (min(limit, 3), more)
+
+
+def test_pages(site):
+    """By default a page is full, and pages hold each group once, however many tie."""
+    notes = [None, *(f"note {n:02}" for n in range(59))]
+    keys = [(note, size) for note in notes for size in ("small", None)]
+    shuffled = random.Random(0).sample(keys, len(keys))
+    wire = serve(site, *(Sale(note=note, size=size) for note, size in shuffled))
+    terms = {"group_by": ["note", "size"], "sort": ["-count()"]}
+    pages = [wire.value("sales_aggregate", terms | {"offset": n}) for n in (0, 50, 100)]
+    assert [page["more"] for page in pages] == [True, True, False]
+    found = [(g["note"], g["size"]) for page in pages for g in page["groups"]]
+    assert found == [*keys[2:], *keys[:2]]
+    assert table(wire, **terms, limit=1, offset="2") == [("note 01", "small", 1)]
+    assert table(wire, **terms, offset=120) == table(wire, offset=1) == []
+
+    for offset in (-1, 10_001):
+        error = wire.error("sales_aggregate", terms | {"offset": offset})
+        assert "offset: Must be from 0 to 10000" in error[1]
+
+
+def test_pages_of_long_texts(site):
+    """MariaDB sorts text by its start alone, so these keys tie there."""
+    essays = [f"{'a' * 2000}{n}" for n in range(30)]
+    wire = serve(site, *(Sale(essay=essay) for essay in essays))
+    terms = {"group_by": ["essay"], "sort": ["-count()"], "limit": 4}
+    pages = [table(wire, **terms, offset=n) for n in range(0, 30, 4)]
+    assert sorted(key for page in pages for key, _ in page) == sorted(essays)
 
 
 def test_spellings(lite):
@@ -286,6 +315,8 @@ def test_another_bind(dispose_engines):
         for term, value in [("count()", 1), ("sum(id)", 7)]:
             result = mcp.context().collections.visits.aggregate(measures=[term])
             assert result["groups"] == [{term: value}]
+
+        assert mcp.context().collections.visits.aggregate(offset=1)["groups"] == []
 
 
 PIECES = [
