@@ -69,6 +69,7 @@ class Settings:
     http: bool
     public_url: str | None
     name: str
+    app_id: str
     version: str
     instructions: str | None
     allow_anonymous: bool
@@ -126,6 +127,7 @@ class Settings:
     def from_config(cls, config: Mapping[str, Any], app_name: str) -> Settings:
         public_url = read_url(config, "MCP_PUBLIC_URL")
         issuer = read_url(config, "MCP_OAUTH_ISSUER")
+        name = read_text(config, "MCP_NAME") or app_name
         release = Release.from_config(config)
 
         if issuer and not public_url:
@@ -141,7 +143,8 @@ class Settings:
             url_path=read_url_path(config),
             http=read_flag(config, "MCP_HTTP", True),
             public_url=public_url,
-            name=read_text(config, "MCP_NAME") or app_name,
+            name=name,
+            app_id=(read_text(config, "MCP_APP_ID") or public_url or name).rstrip("/"),
             version=read_text(config, "MCP_VERSION") or "0",
             instructions=read_text(config, "MCP_INSTRUCTIONS"),
             allow_anonymous=read_flag(config, "MCP_ALLOW_ANONYMOUS"),

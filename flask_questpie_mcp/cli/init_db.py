@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import click
+from sqlalchemy.exc import SQLAlchemyError
 
-from ..tables.definitions import metadata
 from ._options import load_state
-from ._output import result_writer
+from ._output import describe_error, result_writer
 
 
 @click.command("init-db")
 def init_db() -> None:
-    """Create the extension's tables, where they don't exist."""
-    with result_writer() as write:
-        state = load_state()
+    """Create the extension's tables, or add what they lack."""
+    with result_writer() as write, (state := load_state()).app.app_context():
+        added = None
 
-        with state.app.app_context():
-            missing = state.tables.missing()
-            metadata.create_all(state.tables.engine)
-            columns = state.tables.missing_columns()
-
-        if missing:
-            write(f"Created {', '.join(missing)}.")
-
-        if columns:
+        try:
+            for added in state.tables.upgrade():
+                write(f"Added {added}.")
+        except SQLAlchemyError as error:
             raise click.ClickException(
-                f"The extension's tables lack {', '.join(columns)}, and this command"
-                f" alters no table. {state.tables.how_to_add_columns()}"
-            )
+                f"{describe_error(error)}\nOnce that is fixed, run this command again."
+                " It continues where it stopped."
+            ) from error
 
-        if not missing:
+        if added is None:
             write("The tables exist.")

@@ -88,7 +88,12 @@ def _insert(
 
     # With several binds, an "ok" may have been committed before one of them failed.
     if outcome != UNFINISHED and (call.audit_id or may_have_committed):
-        connection.execute(audit.delete().where(audit.c.id == record_id))
+        is_own = audit.c.id == record_id
+
+        # Read first. Deleting a missing row locks its gap on MySQL, and two calls that
+        # each then insert into that gap deadlock.
+        if connection.scalar(sa.select(audit.c.id).where(is_own)):
+            connection.execute(audit.delete().where(is_own))
 
     call.state.tables.insert(
         connection,

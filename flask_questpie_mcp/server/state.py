@@ -85,7 +85,7 @@ class State:
         self.declared = declared
         self.settings = Settings.from_config(app.config, app.name)
         self.database = Database(app, db_session)
-        self.tables = Tables(app, self.database)
+        self.tables = Tables(app, self.database, self.settings.app_id)
         self.store = open_store(self.settings)
         self.rates = parse_rates(self.settings.rate_limit)
         self.flags = ToolFlags(self.store, declared.initial_flags)

@@ -145,6 +145,7 @@ def add_client(state: State, client: Client) -> None:
             connection,
             clients,
             id=digest(client.id),
+            version=1,
             expires_at=now() + UNUSED_LIFETIME,
             client_id=client.id,
             name=client.name,
@@ -155,7 +156,8 @@ def add_client(state: State, client: Client) -> None:
 
     # The oldest are deleted, because refusing new ones would let a flood stop sign-in.
     unused = clients.c.expires_at.is_not(None)
-    newest = sa.select(clients.c.id).where(unused).order_by(clients.c.expires_at.desc())
+    own = sa.select(clients.c.id).where(unused, state.tables.may_own(clients))
+    newest = own.order_by(clients.c.expires_at.desc())
 
     with begin(state, clients) as connection:
         if ids := connection.scalars(newest.offset(MAX_UNUSED).limit(100)).all():

@@ -26,7 +26,7 @@ def read_audit(
     tables: Tables, principal_id: str | None = None, limit: int | None = None
 ) -> list[AuditRecord]:
     """Return the records of one principal, or of all callers, newest first."""
-    statement = audit.select().where(audit.c.expires_at > now())
+    statement = audit.select().where(audit.c.expires_at > now(), tables.may_own(audit))
 
     if principal_id is not None:
         statement = statement.where(audit.c.principal_key == digest(principal_id))

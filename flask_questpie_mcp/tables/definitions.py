@@ -3,6 +3,9 @@
 These definitions are copied into apps' migrations, so they use only SQLAlchemy's own
 types, name every index and have no foreign keys. Times are Unix milliseconds. MySQL
 ignores case in text, so anything from outside is looked up by its :func:`digest`.
+
+A new format only adds tables, indexes and nullable columns. So the release before it
+runs on the new tables during a deploy, and an upgrade is whatever a database lacks.
 """
 
 from __future__ import annotations
@@ -14,8 +17,9 @@ from hashlib import sha256
 import sqlalchemy as sa
 from sqlalchemy.schema import SchemaItem
 
-#: The format of the rows that this release writes.
-VERSION = 1
+#: The newest format. A release leaves alone the rows of a later one than it knows, so a
+#: row that an earlier release can use as it is keeps that release's number.
+VERSION = 2
 DAY = 86_400_000
 
 metadata = sa.MetaData()
@@ -43,6 +47,8 @@ def _table(name: str, *items: SchemaItem) -> sa.Table:
         sa.Column("version", sa.SmallInteger, nullable=False),
         sa.Column("created_at", sa.BigInteger, nullable=False),
         sa.Column("expires_at", sa.BigInteger),
+        # The digest of MCP_APP_ID. NULL in a row that format 1 wrote.
+        sa.Column("app_key", sa.String(64)),
         *items,
         sa.Index(f"ix_{name}_expires_at", "expires_at"),
     )
@@ -60,7 +66,15 @@ audit = _table(
     sa.Column("correlation_id", sa.String(32), nullable=False),
     # Each collection's name, with the keys of the rows that were written.
     sa.Column("writes", sa.JSON, nullable=False),
+    # These four are reserved, so that using them will need no migration.
+    sa.Column("tenant_key", sa.String(64)),
+    sa.Column("tenant", sa.Text),
+    sa.Column("connection_id", sa.String(64)),
+    sa.Column("approved_by", sa.Text),
+    sa.Index("ix_mcp_audit_app", "app_key", "created_at"),
     sa.Index("ix_mcp_audit_principal", "principal_key", "created_at"),
+    sa.Index("ix_mcp_audit_tenant", "tenant_key", "created_at"),
+    sa.Index("ix_mcp_audit_connection", "connection_id", "created_at"),
 )
 
 tasks = _table(
@@ -85,6 +99,8 @@ tasks = _table(
     sa.Column("request", sa.JSON(none_as_null=True)),
     sa.Column("questions", sa.JSON(none_as_null=True)),
     sa.Column("outcome", sa.JSON(none_as_null=True)),
+    # When its caller was first given the outcome.
+    sa.Column("fetched_at", sa.BigInteger),
     sa.Index("ix_mcp_tasks_slot", "limit_key", "slot", unique=True),
 )
 
@@ -137,7 +153,15 @@ connections = _table(
     # The table of the user's model, and the digest of that and their primary key.
     sa.Column("user_table", sa.String(255)),
     sa.Column("user_key", sa.String(64)),
+    # These four are reserved, so that using them will need no migration. The last is
+    # for a digest of the app, the user, the client and the tenant.
+    sa.Column("tenant_key", sa.String(64)),
+    sa.Column("tenant", sa.Text),
+    sa.Column("withheld_scopes", sa.Text),
+    sa.Column("grant_key", sa.String(64)),
     sa.Index("ix_mcp_connections_principal", "principal_key", "created_at"),
+    sa.Index("ix_mcp_connections_tenant", "tenant_key", "created_at"),
+    sa.Index("ix_mcp_connections_grant", "grant_key", unique=True),
     sa.Index("ix_mcp_connections_user", "user_key"),
 )
 

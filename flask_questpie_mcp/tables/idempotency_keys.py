@@ -24,9 +24,11 @@ class IdempotencyKey:
         owner = principal and [principal.id, principal.client_id]
         self._tables = tables
         self._session = ctx.db_session
-        self._id = _digest_json([owner, key])
+        # Format 1 knows only the first id, and a retry may reach it during a deploy. So
+        # the second is used only where another app has the first.
+        self._ids = [_digest_json([owner, key, *app]) for app in ([], [tables.app_key])]
+        self._id = self._ids[0]
         self._request = _digest_json(request)
-        self._is_row = idempotency_keys.c.id == self._id
 
     def claim(self) -> dict[str, Any] | None:
         """Reserve the key for this call, or return the result that it already has."""
@@ -39,6 +41,7 @@ class IdempotencyKey:
                 self._connection(),
                 idempotency_keys,
                 id=self._id,
+                version=1,
                 expires_at=now() + DAY,
                 request=self._request,
                 result={},
@@ -60,19 +63,24 @@ class IdempotencyKey:
         return result
 
     def save(self, result: dict[str, Any]) -> None:
-        statement = idempotency_keys.update().where(self._is_row)
+        statement = idempotency_keys.update().where(idempotency_keys.c.id == self._id)
         self._connection().execute(statement.values(result=result))
 
     def _read_result(self) -> dict[str, Any] | None:
-        connection = self._connection()
-        row = connection.execute(idempotency_keys.select().where(self._is_row)).first()
+        connection, columns = self._connection(), idempotency_keys.c
+        statement = idempotency_keys.select().where(columns.id.in_(self._ids))
+        rows = connection.execute(statement).all()
+        row = next((r for r in rows if r.app_key in (None, self._tables.app_key)), None)
 
         if row is None:
+            self._id = self._ids[bool(rows)]
             return None
 
+        self._id = row.id
+
         if row.expires_at <= now():
-            expired = idempotency_keys.c.expires_at == row.expires_at
-            connection.execute(idempotency_keys.delete().where(self._is_row, expired))
+            expired = (columns.id == row.id) & (columns.expires_at == row.expires_at)
+            connection.execute(idempotency_keys.delete().where(expired))
             return None
 
         if row.version > VERSION or row.request != self._request:

@@ -1,4 +1,12 @@
-"""Where one app's ``mcp_*`` tables are, and how to connect to them."""
+"""Where one app's ``mcp_*`` tables are, how to connect to them, and their upgrade.
+
+No version of the schema is stored. An upgrade compares the definitions with the
+database and adds each missing part in a step of its own, so it can be repeated, or
+resumed after any step, whether or not the database can roll DDL back.
+
+Several apps may share the tables, with different users under the same ids. Each row
+therefore has its app's key, except those that format 1 wrote.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +22,10 @@ from flask import Flask, appcontext_pushed
 from ..concurrency import PerProcess
 from ..data.db.database import Database
 from ..data.db.error_codes import public_failure
-from ..errors import ConfigurationError
-from .definitions import VERSION, metadata, now
+from ..errors import ConfigurationError, logger
+from .definitions import VERSION, digest, metadata, now
 
-_MIGRATE = "Run 'flask db migrate' and 'flask db upgrade'."
+_Part = sa.Table | sa.Column[Any] | sa.Index
 
 _PRUNE_SECONDS = 60
 _PRUNE_ROWS = 500
@@ -28,7 +36,8 @@ class Tables:
 
     enabled = False
 
-    def __init__(self, app: Flask, database: Database) -> None:
+    def __init__(self, app: Flask, database: Database, app_id: str) -> None:
+        self.app_key = digest(app_id)
         self._app = app
         self._database = database
         self._file = Path(app.instance_path, "mcp.sqlite")
@@ -81,50 +90,34 @@ class Tables:
             if _delete_expired(connection, table) == _PRUNE_ROWS:
                 self._prune_at[table] = 0
 
-        row = {"version": VERSION, "created_at": now(), **values}
-        connection.execute(table.insert(), row)
+        row = {"version": VERSION, "created_at": now(), "app_key": self.app_key}
+        connection.execute(table.insert(), row | values)
+
+    def may_own(self, table: sa.Table) -> sa.ColumnElement[bool]:
+        """Match this app's rows, and those that name no app."""
+        return (table.c.app_key == self.app_key) | table.c.app_key.is_(None)
 
     def missing(self) -> list[str]:
-        """Return the names of the tables that the database lacks."""
-        with self.engine.connect() as connection:
-            inspector = sa.inspect(connection)
-            return [name for name in metadata.tables if not inspector.has_table(name)]
+        """Name the tables, columns and indexes that the database lacks."""
+        return list(_missing_parts(self.engine))
 
-    def missing_columns(self) -> list[str]:
-        """Return each column that an existing table lacks, as ``table.column``."""
-        missing = []
+    def upgrade(self) -> Iterator[str]:
+        """Add what the database lacks, and yield each part's name once it is there."""
+        return _upgrade(self.engine)
 
-        with self.engine.connect() as connection:
-            inspector = sa.inspect(connection)
+    def how_to_add(self, missing: list[str]) -> str:
+        """Say how to add these parts, with the tools that this app has."""
+        if self._has_app_metadata():
+            if "migrate" in self._app.extensions:
+                return "Run 'flask db migrate' and 'flask db upgrade'."
 
-            for name in filter(inspector.has_table, metadata.tables):
-                found = {each["name"].lower() for each in inspector.get_columns(name)}
-                needed = metadata.tables[name].columns.keys()
-                missing += [f"{name}.{each}" for each in needed if each not in found]
+            if metadata.tables.keys() >= set(missing):  # It alters no table.
+                return (
+                    "Run 'flask mcp init-db', or call 'db.create_all()' after"
+                    " 'QuestpieMCP(app)' and any task declarations."
+                )
 
-        return missing
-
-    def how_to_create(self) -> str:
-        """Say how to create the tables, with the tools that this app has."""
-        if not self._has_app_metadata():
-            return "Run 'flask mcp init-db'."
-
-        if "migrate" in self._app.extensions:
-            return _MIGRATE
-
-        return (
-            "Run 'flask mcp init-db', or call 'db.create_all()' after"
-            " 'QuestpieMCP(app)' and any task declarations."
-        )
-
-    def how_to_add_columns(self) -> str:
-        if self._has_app_metadata() and "migrate" in self._app.extensions:
-            return _MIGRATE
-
-        return (
-            "Add each column as 'mcp.metadata' defines it. Or drop its table, which"
-            " loses the rows, and run 'flask mcp init-db'."
-        )
+        return "Run 'flask mcp init-db'."
 
     def prune(self, table: sa.Table) -> int:
         """Delete all of a table's expired rows, and return how many there were."""
@@ -164,10 +157,8 @@ class Tables:
         self._file.parent.mkdir(parents=True, exist_ok=True)
         self._file.touch(0o600)
 
-        # The write lock keeps workers that start together from creating a table twice.
-        with engine.begin() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-            metadata.create_all(connection)
+        for name in _upgrade(engine):
+            logger.debug("Added %s to %s.", name, self._file)
 
         return engine
 
@@ -176,9 +167,13 @@ class Tables:
             if (key := (connection.engine, table)) in self._found:
                 continue
 
-            if not sa.inspect(connection).has_table(table.name):
+            parts = _missing_from(sa.inspect(connection), table)
+
+            # Not an index, which may be in the making on a large table.
+            if missing := [k for k, v in parts.items() if not isinstance(v, sa.Index)]:
                 raise ConfigurationError(
-                    f"The table {table.name!r} does not exist. {self.how_to_create()}"
+                    f"The database lacks {', '.join(missing)}."
+                    f" {self.how_to_add(missing)}"
                 )
 
             self._found.add(key)
@@ -194,6 +189,56 @@ def as_tool_errors(*codes: str) -> Iterator[None]:
             raise public from error
 
         raise
+
+
+def _missing_parts(engine: sa.Engine) -> dict[str, _Part]:
+    with engine.connect() as connection:
+        inspector = sa.inspect(connection)
+        return {
+            name: part
+            for table in metadata.tables.values()
+            for name, part in _missing_from(inspector, table).items()
+        }
+
+
+def _missing_from(inspector: sa.Inspector, table: sa.Table) -> dict[str, _Part]:
+    """Return the missing parts by name, in an order in which they can be added."""
+    if not inspector.has_table(table.name):
+        return {table.name: table}
+
+    present = [*inspector.get_columns(table.name), *inspector.get_indexes(table.name)]
+    found = {str(each["name"]).lower() for each in present}
+    indexes = sorted(table.indexes, key=lambda index: str(index.name))
+    parts: list[sa.Column[Any] | sa.Index] = [*table.columns, *indexes]
+    return {f"{table.name}.{p.name}": p for p in parts if p.name not in found}
+
+
+def _upgrade(engine: sa.Engine) -> Iterator[str]:
+    # Twice, in case a new table was left without one of its indexes.
+    for _ in range(2):
+        for name, part in _missing_parts(engine).items():
+            try:
+                with engine.begin() as connection:
+                    _add(connection, part)
+            except sa.exc.DBAPIError:
+                if name in _missing_parts(engine):  # Or else another process added it.
+                    raise
+
+            yield name
+
+
+def _add(connection: sa.Connection, part: _Part) -> None:
+    if not isinstance(part, sa.Column):
+        part.create(connection)
+    elif part.nullable:
+        column = sa.schema.CreateColumn(part).compile(connection)
+        connection.exec_driver_sql(f"ALTER TABLE {part.table.name} ADD {column}")
+    else:
+        raise ConfigurationError(
+            f"The database lacks {part}, which every row needs a value for. Add it as"
+            " 'mcp.metadata' defines it. Or drop its table, which loses the rows, and"
+            " run 'flask mcp init-db'."
+        )
 
 
 def _delete_expired(connection: sa.Connection, table: sa.Table) -> int:

@@ -71,7 +71,7 @@ _READ = (
         task_leases.c.progress,
     )
     .select_from(_JOINED)
-    .where(tasks.c.id == sa.bindparam("key"), tasks.c.version == VERSION)
+    .where(tasks.c.id == sa.bindparam("key"), tasks.c.version <= VERSION)
 )
 
 

@@ -92,18 +92,14 @@ def tables(state: State) -> Iterator[Finding]:
 
     try:
         with state.app.app_context():
-            missing, columns = state.tables.missing(), state.tables.missing_columns()
+            missing = state.tables.missing()
     except (ConfigurationError, SQLAlchemyError) as error:
         text = f"The extension's tables can't be reached. {describe_error(error)}"
         yield Finding("error", "tables", text)
     else:
         if missing:
             text = f"The database lacks {', '.join(missing)}."
-            yield Finding("error", "tables", text, state.tables.how_to_create())
-
-        if columns:
-            text = f"The extension's tables lack {', '.join(columns)}."
-            yield Finding("error", "tables", text, state.tables.how_to_add_columns())
+            yield Finding("error", "tables", text, state.tables.how_to_add(missing))
 
 
 def sign_in(state: State) -> Iterator[Finding]:
