@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 from collections.abc import Mapping
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
@@ -40,6 +41,25 @@ def read_text(config: Mapping[str, Any], key: str) -> str | None:
         raise ConfigurationError(f"{key} must be a string, not {type(value).__name__}.")
 
     return str(value) or None
+
+
+def read_timezone(config: Mapping[str, Any]) -> dt.tzinfo | None:
+    if (value := config.get("MCP_TIMEZONE")) in (None, ""):
+        return None
+
+    # A zone of zoneinfo or of pytz gives its name.
+    if (name := str(value)).upper() == "UTC":
+        return dt.timezone.utc
+
+    from zoneinfo import ZoneInfo
+
+    try:
+        return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ConfigurationError(
+            f"MCP_TIMEZONE must name a time zone, such as 'Europe/Rome', not {value!r}."
+            " If the system has no time zone database, install 'tzdata'."
+        ) from None
 
 
 def read_url(config: Mapping[str, Any], key: str) -> str | None:

@@ -15,8 +15,9 @@ from .errors import ConfigurationError, ToolError
 from .server.blueprint import create_blueprint
 from .server.changes import ToolHandle, notify_subscribers
 from .server.pending_changes import PROMPTS, RESOURCES
-from .server.state import EXTENSION_KEY, State, state_of
+from .server.state import State, state_of
 from .server.view_context import error_response, view_context
+from .settings import EXTENSION_KEY
 from .subrequest import init_subrequests
 from .tables.definitions import metadata
 from .transports.http import MCPMiddleware

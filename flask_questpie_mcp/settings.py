@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import datetime as dt
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
+
+from flask import current_app, has_app_context
 
 from .config_readers import (
     LOOPBACK_HOSTS,
@@ -18,12 +21,16 @@ from .config_readers import (
     read_refresh_grace_seconds,
     read_scope_descriptions,
     read_text,
+    read_timezone,
     read_url,
     read_url_path,
 )
 from .errors import ConfigurationError, suggest
 from .release import Release
 from .release_operations import OPERATIONS
+
+#: The key of the state in ``app.extensions``.
+EXTENSION_KEY = "questpie_mcp"
 
 #: The default and the ceiling of each budget, by its key without the prefix.
 BUDGETS = {
@@ -72,6 +79,8 @@ class Settings:
     app_id: str
     version: str
     instructions: str | None
+    #: ``None`` unless set. :func:`app_zone` gives the zone that applies.
+    timezone: dt.tzinfo | None
     allow_anonymous: bool
     allowed_origins: frozenset[str]
     inline: bool
@@ -147,6 +156,7 @@ class Settings:
             app_id=(read_text(config, "MCP_APP_ID") or public_url or name).rstrip("/"),
             version=read_text(config, "MCP_VERSION") or "0",
             instructions=read_text(config, "MCP_INSTRUCTIONS"),
+            timezone=read_timezone(config),
             allow_anonymous=read_flag(config, "MCP_ALLOW_ANONYMOUS"),
             allowed_origins=read_origins(config),
             inline=read_flag(config, "MCP_INLINE"),
@@ -214,6 +224,12 @@ class Settings:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         values |= {**self.release.entries, "resources": self.release.resources}
         return {f"MCP_{name.upper()}": value for name, value in values.items()}
+
+
+def app_zone() -> dt.tzinfo:
+    """Return the zone of the current app's naive datetimes, and of its days."""
+    state = current_app.extensions.get(EXTENSION_KEY) if has_app_context() else None
+    return (state and state.settings.timezone) or dt.timezone.utc
 
 
 def check_budget(value: object, name: str, where: str) -> int:

@@ -11,7 +11,7 @@ from flask import Flask
 from sqlalchemy.orm import scoped_session, sessionmaker
 
 from ..data.collection_options import Declaration
-from ..server.state import EXTENSION_KEY
+from ..settings import EXTENSION_KEY
 from ._options import load_app
 from ._output import echo_err, result_writer
 from ._scaffold.collections import collection_name, draft_collection, is_usable

@@ -22,7 +22,7 @@ from ..declared import Declarations
 from ..errors import ConfigurationError, logger
 from ..features.operation import Operation
 from ..features.tool_flags import ToolFlags
-from ..settings import LATE_CONFIG_FIX, Settings
+from ..settings import EXTENSION_KEY, LATE_CONFIG_FIX, Settings
 from ..store import open_store
 from ..store.rates import parse_rates
 from ..subrequest import call_in_context
@@ -38,9 +38,6 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from ..catalog import Catalog
-
-#: The key of the state in ``app.extensions``.
-EXTENSION_KEY = "questpie_mcp"
 
 #: What a server can offer, and a kind of client can use.
 FEATURES = frozenset(
