@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 import msgspec
 
-from ..tables.audit_records import AuditRecord, read_audit
+from ..tables.audit_records import AuditRecord, has_other_apps, read_audit
 from ._options import json_option, load_state
 from ._output import echo_err, format_json, format_table, result_writer
 
@@ -22,6 +22,12 @@ def audit(user: str | None, as_json: bool) -> None:
 
         with state.app.app_context():
             records = read_audit(state.tables, user)
+
+            if has_other_apps(state.tables):
+                echo_err(
+                    f"The records of apps other than {state.settings.app_id!r} are left"
+                    " out. If this one had another URL or name, set MCP_APP_ID to that."
+                )
 
         if as_json:
             write(format_json(msgspec.to_builtins(records)))

@@ -11,7 +11,7 @@ from flask import redirect, request
 from flask.typing import ResponseReturnValue
 
 from ..server.state import State
-from ..tables.audit_records import AuditRecord, read_audit
+from ..tables.audit_records import AuditRecord, has_other_apps, read_audit
 from .client_documents import known_client
 from .clients import MAX_NAME_LENGTH, clean_name, publisher_of
 from .connections import (
@@ -31,7 +31,7 @@ from .permissions import (
     usable_tools,
 )
 from .tokens import MAX_PERSONAL_DAYS, PERSONAL, create_personal_token
-from .urls import public_path
+from .urls import public_path, resource_of
 
 _FORM = "connections"
 _MAX_ACTIVITY = 20
@@ -111,7 +111,11 @@ def _render(
     activity = None
 
     if settings.audit:
-        activity = read_audit(state.tables, principal.id, _MAX_ACTIVITY)
+        # A record that names no app may be of another app's user with the same id.
+        shared = has_other_apps(state.tables, resource_of(settings))
+        activity = read_audit(
+            state.tables, principal.id, _MAX_ACTIVITY, only_known=shared
+        )
 
     def granted(scopes: Sequence[str]) -> list[Any]:
         return [each for each in described if each.scope in scopes]

@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -159,3 +160,26 @@ def test_a_question_is_not_a_call_of_its_own(shop):
     assert shop.records() == []
     shop.call("asks", input_responses={"sure": {"action": "decline"}})
     assert [record["outcome"] for record in shop.records()] == ["ok"]
+
+
+def test_calls_that_commit_and_fail_at_once_are_all_recorded(shop):
+    """Each is held until all are about to insert, which is when a gap lock hurts."""
+    together = threading.Barrier(4)
+
+    @shop.tool
+    def committed(args, ctx):
+        ctx.collections.notes.create({})
+        ctx.db_session.commit()
+        raise ToolError("No.")
+
+    def hold(connection, cursor, sql, *rest):
+        if sql.startswith("INSERT INTO mcp_audit"):
+            together.wait(30)
+
+    with shop.app.app_context():
+        sa.event.listen(shop.db.engine, "before_cursor_execute", hold)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda user: shop.call("committed", user=user), "abcd"))
+
+    assert sorted(record["principal_id"] for record in shop.records()) == list("abcd")
