@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from ..errors import ToolError
-from ..schema.json_values import too_large, too_many
+from ..schema.json_values import encode_text, too_large, too_many
 from ..settings import Settings
 
-_encode = msgspec.json.Encoder().encode
+_encode = msgspec.json.Encoder(enc_hook=encode_text).encode
 
 
 def check_input(arguments: Any, settings: Settings) -> None:

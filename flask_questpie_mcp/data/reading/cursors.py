@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 
 from ...errors import ToolError
-from ...schema.json_values import to_json
+from ...schema.json_values import encode_text, to_json
 from ..input_errors import invalid
 from .ordering import Term
 
@@ -25,7 +25,7 @@ _MAX_SKIP = 2**31 - 1
 #: Keeps a cursor short, and within the prefix by which MariaDB sorts long text.
 _MAX_VALUE_LENGTH = 200
 
-_encode = msgspec.msgpack.Encoder(order="deterministic").encode
+_encode = msgspec.msgpack.Encoder(enc_hook=encode_text, order="deterministic").encode
 _decode = msgspec.msgpack.Decoder(tuple[int, int, list[Any] | None, int]).decode
 
 

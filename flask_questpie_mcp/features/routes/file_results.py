@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from base64 import b64encode
 from contextlib import suppress
+from email.message import EmailMessage
 from urllib.parse import quote
 
 from flask import Response
@@ -32,6 +33,13 @@ def is_page(response: Response) -> bool:
     return response.mimetype == "text/html" and "Content-Disposition" not in headers
 
 
+def _charset(response: Response) -> str:
+    """Return the first charset. ``send_file`` adds UTF-8 after the app's own."""
+    header = EmailMessage()
+    header["Content-Type"] = response.content_type
+    return header.get_content_charset("utf-8")
+
+
 def render_file(response: Response) -> Result:
     if "X-Sendfile" in response.headers or "X-Accel-Redirect" in response.headers:
         raise RuntimeError(
@@ -46,7 +54,7 @@ def render_file(response: Response) -> Result:
 
     if kind.startswith("text/") or kind.split("/")[-1].split("+")[-1] in _TEXT_SUBTYPES:
         with suppress(UnicodeError, LookupError):
-            text = content.decode(response.mimetype_params.get("charset", "utf-8"))
+            text = content.decode(_charset(response))
             return {"content": [text_block(text.removeprefix("\ufeff"))]}
 
     encoded = b64encode(content).decode()

@@ -106,6 +106,14 @@ def test_file_result(site, name, content, block):
     assert site.wire.call("view")["content"] == [block]
 
 
+@pytest.mark.parametrize("charset", ["windows-1252", '"UTF-16"', "utf-8"])
+def test_the_apps_charset_counts(site, charset):
+    """Werkzeug adds a second charset to the one that is given with the type."""
+    content, kind = "é,€".encode(charset.strip('"')), f"text/csv; charset={charset}"
+    site.route("/", result="file")(lambda: send_file(BytesIO(content), mimetype=kind))
+    assert site.wire.call("view")["content"] == [{"type": "text", "text": "é,€"}]
+
+
 @pytest.mark.parametrize(("headers", "read"), [({}, 3), ({"Content-Length": 10**6}, 1)])
 def test_large_file_is_not_read_whole(make_site, headers, read):
     site, chunks = make_site(MCP_MAX_OUTPUT_BYTES=2500), iter(range(1000))
