@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from urllib.parse import unquote, urljoin, urlsplit
 
 from flask import Flask, Request
@@ -26,9 +27,15 @@ def on_unauthorized(app: Flask, receiver: Callable[..., object]) -> None:
 
 
 def is_login_redirect(
-    app: Flask, request: Request, location: str, after_form: bool
+    app: Flask, request: Request, location: str, after_form: bool, stored: bool
 ) -> bool:
-    """Whether a redirect from ``request`` leads to a login view."""
+    """Whether a redirect from ``request`` leads to a login view.
+
+    A view is known by the names that its developer gave it. The rest of a URL may be a
+    user's data, as in ``/wiki/login``.
+
+    :param stored: Whether the request is known to have stored something.
+    """
     target = urlsplit(urljoin(request.url, location))
     path = unquote(target.path).removeprefix(request.root_path)
     manager = manager_of(app)
@@ -37,14 +44,26 @@ def is_login_redirect(
         getattr(manager, "refresh_view", None),
         *getattr(manager, "blueprint_login_views", {}).values(),
     }
-    names = [path, f"{target.scheme}://{target.netloc}{target.path}"]
+    usual = _NAMES_AFTER_FORM if after_form else _USUAL_NAMES
+
+    if path in named or f"{target.scheme}://{target.netloc}{target.path}" in named:
+        return True
 
     if target.netloc == request.host and (adapter := app.create_url_adapter(request)):
-        try:
-            names.append(adapter.match(path, "GET")[0])
-        except HTTPException:
-            pass
+        with suppress(HTTPException):
+            rule = adapter.match(path, "GET", return_rule=True)[0]
+            endings = {_last_segment(rule.rule), rule.endpoint.rpartition(".")[2]}
 
-    endings = {path.rstrip("/").rpartition("/")[2], names[-1].rpartition(".")[2]}
-    usual = _NAMES_AFTER_FORM if after_form else _USUAL_NAMES
-    return not (named.isdisjoint(names) and usual.isdisjoint(endings))
+            if rule.endpoint in named or not usual.isdisjoint(endings):
+                return True
+
+            if not rule.rule.startswith("/<"):
+                return False
+
+    # Another site or a catch-all view may have the login, but a request that did its
+    # work didn't ask for one.
+    return not stored and _last_segment(path) in usual
+
+
+def _last_segment(path: str) -> str:
+    return path.rstrip("/").rpartition("/")[2]

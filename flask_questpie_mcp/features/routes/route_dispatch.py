@@ -169,7 +169,11 @@ class _RouteCall:
         return self.unauthorized or (
             300 <= response.status_code < 400
             and is_login_redirect(
-                self.app, self._request, response.location or "", bool(self.form)
+                self.app,
+                self._request,
+                response.location or "",
+                after_form=self.form is not None,
+                stored=self.writes.stored,
             )
         )
 

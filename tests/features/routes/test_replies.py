@@ -174,6 +174,16 @@ def test_redirect_to_login(site, target):
     assert site.error()[0] == "access_denied"
 
 
+@pytest.mark.parametrize("name", ["login", "sign-in", "help/login"])
+def test_a_users_text_is_no_login_view(site, name):
+    """A view may redirect to the page that it created, whatever that is called."""
+    site.app.add_url_rule("/wiki/<path:name>", "page", lambda name: "")
+    site.route("/<path:name>", "POST", result=lambda response: response.location)(
+        lambda name: redirect(url_for("page", name=name))
+    )
+    assert text_of(site.wire.call("view", {"name": name})) == f"/wiki/{name}"
+
+
 def test_file_and_stream(site, tmp_path):
     """A file or a stream is read whole, and closed."""
     (path := tmp_path / "report.json").write_text('{"from": "file"}')
