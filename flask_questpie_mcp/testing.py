@@ -41,6 +41,8 @@ class TestClient:
         self._http = state.app.test_client()
         self._caller = TestCaller(principal)
         self._ids = count(1)
+        #: The ``requestState`` of each call that waits for answers.
+        self._waiting: dict[bytes, str] = {}
 
     def list_tools(self) -> mcp_types.ListToolsResult:
         """List the tools that the principal can see."""
@@ -55,14 +57,25 @@ class TestClient:
     ) -> Any:
         """Call a tool. One that needs an answer returns an ``InputRequiredResult``.
 
-        :param input_responses: Answers to the tool's questions, by key.
+        :param input_responses: Answers to the tool's questions, by key. If this client
+            has just been asked them, they count only for the questions as they were.
         """
         params: dict[str, Any] = {"name": name, "arguments": arguments or {}}
+        call = msgspec.json.encode(params, enc_hook=enc_hook)
+        state = self._waiting.pop(call, None)
 
         if input_responses is not None:
             params["inputResponses"] = input_responses
 
-        return self.request("tools/call", params)
+            if state is not None:
+                params["requestState"] = state
+
+        result = self.request("tools/call", params)
+
+        if state := getattr(result, "request_state", None):
+            self._waiting[call] = state
+
+        return result
 
     def read_resource(self, uri: str) -> Any:
         """Read a resource."""

@@ -117,6 +117,22 @@ def test_questions():
     assert result.structured_content == {"why": "old"}
 
 
+def test_answer_is_for_the_question_that_was_asked():
+    """The client hands back the state of its last question, as a real one does."""
+    (app, mcp), drafts = make_app(), [1, 2]
+
+    @mcp.tool(**OPEN)
+    def empty(args, ctx):
+        return ctx.ask("ok", f"Delete {len(drafts)}?", {}).action
+
+    client, yes = mcp.test_client(app), {"ok": {"action": "accept"}}
+    client.call_tool("empty")
+    drafts.append(3)
+    asked = client.call_tool("empty", input_responses=yes).input_requests
+    assert asked["ok"].params.message == "Delete 3?"
+    assert client.call_tool("empty", input_responses=yes).content[0].text == "accept"
+
+
 def test_mirrored_headers():
     """The client repeats the arguments that a tool wants in headers."""
     app, mcp = make_app()

@@ -2,19 +2,26 @@
 
 A handler never waits for an answer. It is stopped and rolled back, and run again from
 the top with all the answers so far.
+
+An answer counts only for the question that was shown, and by then the handler may have
+another one. So a digest of each question is kept among the answers, wherever those are
+held between runs. If it has changed, the answer is dropped and the client asked again.
 """
 
 from __future__ import annotations
 
 import secrets
 from collections.abc import Mapping
+from hashlib import sha256
+from itertools import count
 from typing import Any
 
 import mcp_types
+import msgspec
 from mcp_types.methods import parse_client_result
 
 from ..context import Answer
-from ..errors import ConfigurationError, ToolError
+from ..errors import ConfigurationError, ToolError, logger
 from ..features.wire_format import to_wire
 from ..protocol.messages import Message
 from ..protocol.replies import InputRequired
@@ -23,6 +30,7 @@ from ..protocol.rpc_errors import (
 )
 from ..schema.arguments import Input
 from ..schema.elicitation_forms import form_schema
+from ..schema.json_values import to_json
 from ..schema.legacy_elicitation_forms import legacy_answer, legacy_form
 
 _CAPABILITIES = {
@@ -33,6 +41,9 @@ _CAPABILITIES = {
 
 #: The revision that added URL questions, multi-selects and sampling with tools.
 _MODES_SINCE = "2025-11-25"
+
+#: The entry among the answers that has the digest of each question shown, by its key.
+_SHOWN = "questpie/shown.v1"
 
 
 class Questions:
@@ -47,15 +58,20 @@ class Questions:
         self._message = message
         self._capabilities = capabilities
         self._answers = dict(answers)
+        shown = self._answers.pop(_SHOWN, None)
+        self._shown: dict[str, Any] = shown if isinstance(shown, dict) else {}
+        #: The digests of this run's questions.
+        self._posed: dict[str, str] = {}
         self._used: dict[str, Any] = {}
 
-    def ask(self, key: str, message: str, schema: Any) -> Answer:
+    def ask(self, key: str, message: str, schema: Any, about: Any = None) -> Answer:
         form = Input(schema, f"The schema of the question {key!r}")
         params = mcp_types.ElicitRequestFormParams(
             message=message, requested_schema=form_schema(form)
         )
-        request = {key: mcp_types.ElicitRequest(params=params)}
-        result = self.request_input(request)[key]
+        request = mcp_types.ElicitRequest(params=params)
+        key = self._pose(key, request, about)
+        result = self._results({key: request})[key]
 
         if result.action != "accept":
             return Answer(result.action)
@@ -65,18 +81,41 @@ class Questions:
         except ToolError:
             del self._answers[key], self._used[key]
 
-        raise self._input_required({key: self._to_wire(request[key])})
+        raise self._input_required({key: self._to_wire(request)})
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
+        keys = {key: self._pose(key, request) for key, request in requests.items()}
+        results = self._results({keys[key]: each for key, each in requests.items()})
+        return {key: results[keys[key]] for key in requests}
+
+    def _pose(self, own_key: str, request: Any, about: Any = None) -> str:
+        """Return the question's key, and drop an answer that was for another one."""
+        if getattr(request, "method", None) not in _CAPABILITIES:
+            raise ConfigurationError(
+                "'ctx.request_input' takes a dict of ElicitRequest,"
+                " CreateMessageRequest and ListRootsRequest from 'mcp_types'."
+            )
+
+        key, digest = own_key, _digest(request, about)
+
+        # A handler that asks in a loop may give several questions one key.
+        for number in count(2):
+            if self._posed.setdefault(key, digest) == digest:
+                break
+
+            key = f"{own_key}.{number}"
+
+        # With no digest, the client has answered without being asked.
+        if self._shown.get(key, digest) != digest and key in self._answers:
+            logger.info("The question %r has changed, and is asked again.", key)
+            del self._answers[key]
+
+        return key
+
+    def _results(self, requests: Mapping[str, Any]) -> dict[str, Any]:
         results, missing = {}, {}
 
         for key, request in requests.items():
-            if getattr(request, "method", None) not in _CAPABILITIES:
-                raise ConfigurationError(
-                    "'ctx.request_input' takes a dict of ElicitRequest,"
-                    " CreateMessageRequest and ListRootsRequest from 'mcp_types'."
-                )
-
             try:
                 results[key] = self._parse(request, self._answers[key])
                 self._used[key] = self._answers[key]
@@ -90,7 +129,7 @@ class Questions:
 
     def _input_required(self, requests: dict[str, Any]) -> InputRequired:
         self._require_capabilities(requests)
-        return InputRequired(requests, self._used)
+        return InputRequired(requests, self._used | {_SHOWN: self._shown | self._posed})
 
     def _to_wire(self, request: Any) -> dict[str, Any]:
         wire = to_wire(request)
@@ -143,6 +182,16 @@ class Questions:
         if missing:
             text = f"This needs a client that declares {' and '.join(missing)}."
             raise missing_capabilities(text, missing, self._message.modern)
+
+
+def _digest(request: Any, about: Any) -> str:
+    """Identify a question by all that the client shows of it, and what it is about."""
+    params = to_wire(request).get("params", {})
+    shown = {k: v for k, v in params.items() if k not in ("elicitationId", "_meta")}
+    encoded = msgspec.json.encode(
+        [request.method, shown, to_json(about)], order="sorted"
+    )
+    return sha256(encoded).hexdigest()[:32]
 
 
 def _required_capability(request: Mapping[str, Any]) -> tuple[str, str | None]:

@@ -107,6 +107,77 @@ def test_without_state():
     assert "cancel None" in str(call(worker(), answers)["result"]["content"])
 
 
+def asking(kind, subject):
+    """A handler whose one question depends on ``subject[0]``."""
+
+    def handler(args, ctx):
+        said = subject[0]
+        prompt = CreateMessageRequestParams(
+            messages=[], max_tokens=5, system_prompt=said
+        )
+        link = ElicitRequestURLParams(message="Pay.", url=f"https://a.example/?{said}")
+
+        match kind:
+            case "message":
+                ctx.ask("q", f"Delete {said} drafts?", {})
+            case "form":
+                ctx.ask("q", "Which?", {said: fields.Boolean()})
+            case "url":
+                ctx.request_input({"q": ElicitRequest(params=link)})
+            case "sampling":
+                ctx.request_input({"q": CreateMessageRequest(params=prompt)})
+
+        return f"Did {said}."
+
+    return handler
+
+
+@pytest.mark.parametrize("kind", ["message", "form", "url", "sampling"])
+def test_answer_counts_only_for_the_question_shown(kind):
+    """If the question is another by the time of the answer, it is asked again."""
+    subject = ["two"]
+    capabilities = {"elicitation": {"form": {}, "url": {}}, "sampling": {}}
+    wire = worker(capabilities=capabilities, handler=asking(kind, subject))
+    reply = {"role": "assistant", "model": "m", "content": {"type": "text", "text": ""}}
+    answers = {"q": reply if kind == "sampling" else accept()}
+    state = call(wire)["result"]["requestState"]
+    subject[0] = "five"
+    result = call(wire, answers, state)["result"]
+    assert "five" in str(result["inputRequests"]["q"])
+    result = call(wire, answers, result["requestState"])["result"]
+    assert result["content"][0]["text"] == "Did five."
+
+
+def test_earlier_answer_lapses_with_its_question():
+    """That also holds for an answer that the state has kept from an earlier round."""
+    subject = ["two"]
+
+    def handler(args, ctx):
+        asking("message", subject)(args, ctx)
+        ctx.ask("why", "Why?", {})
+
+    wire = worker(handler=handler)
+    state = call(wire)["result"]["requestState"]
+    state = call(wire, {"q": accept()}, state)["result"]["requestState"]
+    subject[0] = "five"
+    assert [*call(wire, {"why": accept()}, state)["result"]["inputRequests"]] == ["q"]
+
+
+def test_one_key_for_several_questions():
+    """Each question of a loop gets an answer of its own."""
+    wire = worker(
+        handler=lambda args, ctx: [ctx.ask("q", f"{n}?", {}).action for n in "aba"]
+    )
+    result = call(wire)["result"]
+
+    for message_, action in [("a?", "accept"), ("b?", "decline")]:
+        [(key, asked)] = result["inputRequests"].items()
+        assert asked["params"]["message"] == message_
+        result = call(wire, {key: {"action": action}}, result["requestState"])["result"]
+
+    assert result["structuredContent"] == {"value": ["accept", "decline", "accept"]}
+
+
 def test_earlier_answers_stand():
     """An answer in the state can't be swapped in a later round."""
     answers = {"first": accept(age=99), "second": accept(age=8)}
@@ -270,6 +341,20 @@ def converse(version, handler, answer):
                     wire.http.post("/mcp", json=reply, **options).close()
 
     return asked, last
+
+
+@pytest.mark.parametrize("kind", ["message", "url"])
+def test_older_client_is_asked_a_changed_question(kind):
+    subject, seen = ["two"], []
+
+    def answer(asked):
+        seen.append(str(asked))
+        subject[0] = "five"
+        return accept()
+
+    _, last = converse(LEGACY, asking(kind, subject), answer)
+    assert ["five" in each for each in seen] == [False, True]
+    assert last["result"]["content"][0]["text"] == "Did five."
 
 
 def test_url_question_on_older_revisions():

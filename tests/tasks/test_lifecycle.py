@@ -156,6 +156,25 @@ def test_questions(new_site):
     assert site.notes() == ["note"]
 
 
+def test_changed_question_is_asked_again(new_site):
+    site, drafts = new_site(), [1, 2]
+
+    @site.tool()
+    def empty(args, ctx):
+        ctx.ask("confirm", f"Delete {len(drafts)} drafts?", {})
+        drafts.clear()
+
+    client = site.client()
+    task_id = client.call("empty")["taskId"]
+    client.wait(task_id)
+    drafts += [3, 4, 5]
+    client.answer(task_id, confirm={"action": "accept"})
+    [(key, asked)] = client.wait(task_id)["inputRequests"].items()
+    assert (asked["params"]["message"], len(drafts)) == ("Delete 5 drafts?", 5)
+    client.answer(task_id, **{key: {"action": "accept"}})
+    assert (client.wait(task_id)["status"], drafts) == ("completed", [])
+
+
 def test_limit_holds_in_a_race(new_site):
     site = new_site(queue=True, MCP_MAX_TASKS_PER_PRINCIPAL=3)
     barrier = threading.Barrier(6)
