@@ -32,7 +32,7 @@ from werkzeug.local import LocalProxy
 T = TypeVar("T")
 
 
-# Flask, Werkzeug and gunicorn
+# Flask, Werkzeug and WSGI servers
 
 #: Return the request itself. Each attribute of the proxy costs four calls.
 current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
@@ -74,6 +74,19 @@ def gunicorn_worker() -> GunicornWorker | None:
             return GunicornWorker(worker)
 
     return None
+
+
+def server_threads(environ: Mapping[str, Any]) -> int | None:
+    """Return how many requests this process of the calling server handles at once."""
+    if check := environ.get("waitress.client_disconnected"):
+        return int(check.__self__.adj.threads)
+
+    for module, name in (("uwsgi", "cores"), ("mod_wsgi", "threads_per_process")):
+        if f"{module}.version" in environ:
+            return getattr(sys.modules.get(module), name, None)
+
+    worker = gunicorn_worker()
+    return worker.capacity if worker else None
 
 
 # Flask extensions

@@ -9,7 +9,9 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from math import inf
 from time import monotonic
@@ -117,6 +119,128 @@ class Permits:
                 held = False
 
         return release
+
+
+class FairSemaphore:
+    """Permits that callers share, handed out in order of arrival.
+
+    A request takes its permit before anyone knows whose it is, and claims it once the
+    caller is known. It may then turn out to be over that caller's share, or to have a
+    bad token. So nobody is refused on account of a permit that is still unclaimed: they
+    wait for the moment that this takes.
+    """
+
+    #: How long a permit may be unclaimed before it counts as taken.
+    GRACE_SECONDS = 1.0
+
+    def __init__(self) -> None:
+        self._lock = native_lock()
+        self._waiting: deque[Event] = deque()
+        self._taken = 0
+        #: When each was taken, oldest first.
+        self._unclaimed: dict[Permit, float] = {}
+        self._claimed: dict[str, set[Permit]] = {}
+
+    def acquire(
+        self, limit: int, seconds: float = 0, stop: Signal | None = None
+    ) -> Permit | None:
+        """Take a permit, or return ``None`` if ``limit`` of them stay in use.
+
+        :param seconds: How long to wait even if all of them are claimed.
+        :param stop: Ends the wait, and raises its error.
+        """
+        if not self._waiting and (permit := self._take(limit)):
+            return permit
+
+        wakeup, arrived, stop = Event(), monotonic(), stop or Signal()
+        unwatch = watch(stop, wakeup.set)
+        self._waiting.append(wakeup)
+
+        try:
+            while True:
+                is_next = self._waiting[0] is wakeup
+                since = min(arrived, self._last_unclaimed()) if is_next else arrived
+
+                if is_next and (permit := self._take(limit)):
+                    return permit
+
+                stop.check()
+                until = max(arrived + seconds, since + self.GRACE_SECONDS)
+
+                if (left := until - monotonic()) <= 0:
+                    return None
+
+                wakeup.wait(left)
+        finally:
+            unwatch()
+            self._waiting.remove(wakeup)
+            self._wake_next()
+
+    def claim(self, permit: Permit, caller: str, share: int) -> bool:
+        """Count a permit as a caller's, once. Return ``False`` if over its share."""
+        with self._lock:
+            if permit not in self._unclaimed:
+                return True
+
+            if len(self._claimed.get(caller, ())) >= share:
+                return False
+
+            del self._unclaimed[permit]
+            self._claimed.setdefault(caller, set()).add(permit)
+            permit.caller = caller
+
+        self._wake_next()
+        return True
+
+    def release(self, permit: Permit) -> None:
+        with self._lock:
+            if permit in self._unclaimed:
+                del self._unclaimed[permit]
+            elif permit in (own := self._claimed.get(permit.caller, set())):
+                own.remove(permit)
+
+                if not own:
+                    del self._claimed[permit.caller]
+            else:
+                return
+
+            self._taken -= 1
+
+        self._wake_next()
+
+    def _take(self, limit: int) -> Permit | None:
+        with self._lock:
+            if self._taken >= limit:
+                return None
+
+            self._taken += 1
+            self._unclaimed[permit := Permit(self)] = monotonic()
+            return permit
+
+    def _last_unclaimed(self) -> float:
+        with self._lock:
+            return next(reversed(self._unclaimed.values()), -inf)
+
+    def _wake_next(self) -> None:
+        if self._waiting:
+            with suppress(IndexError):
+                self._waiting[0].set()
+
+
+class Permit:
+    """One of a :class:`FairSemaphore`'s permits. It is its own ``Release``."""
+
+    __slots__ = ("_semaphore", "caller")
+
+    def __init__(self, semaphore: FairSemaphore) -> None:
+        self._semaphore = semaphore
+        self.caller = ""
+
+    def claim(self, caller: str, share: int) -> bool:
+        return self._semaphore.claim(self, caller, share)
+
+    def __call__(self) -> None:
+        self._semaphore.release(self)
 
 
 class Event:

@@ -1,6 +1,8 @@
 """The private APIs that we rely on behave as we expect in the installed versions."""
 
+import sys
 from contextvars import ContextVar
+from types import SimpleNamespace
 
 import apiflask
 import flask
@@ -327,6 +329,16 @@ def test_gunicorn_worker():
     worker.alive = False
     assert found.retiring
     assert compat.gunicorn_worker() is None
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [("uwsgi", "cores"), ("mod_wsgi", "threads_per_process")]
+)
+def test_threads_of_a_server_that_embeds_python(monkeypatch, module, name):
+    """Those of gunicorn and waitress are tested on the real servers."""
+    monkeypatch.setitem(sys.modules, module, SimpleNamespace(**{name: 6}))
+    assert compat.server_threads({f"{module}.version": b"2"}) == 6
+    assert compat.server_threads({}) is None
 
 
 def test_wtforms_names_and_values():

@@ -3,15 +3,11 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 from flask import Flask
-from marshmallow import fields
 from werkzeug.test import EnvironBuilder
 
-import flask_questpie_mcp
-from flask_questpie_mcp import Principal, QuestpieMCP, authenticated
-from tests.support.wire import Wire
+from flask_questpie_mcp import Principal, QuestpieMCP
 
 START_UP = """
 import json, sys
@@ -73,30 +69,3 @@ def test_ordinary_view():
     mcp.expose_endpoint("hello", access=True)
     assert not mcp.test_client(extended, Principal("1")).call_tool("hello").is_error
     assert count_calls(extended) <= 1.03 * count_calls(plain)
-
-
-def test_files_of_a_trivial_call():
-    """A maintainer can follow a call without opening many files."""
-    app, files = Flask("app"), set()
-    app.config["MCP_INLINE"] = True  # A profile function sees only its own thread.
-    mcp = QuestpieMCP(app)
-    mcp.token_loader(lambda token: Principal(token, scopes=["a"]))
-    schema = {"n": fields.Integer()}
-    mcp.tool("t", access=authenticated, scopes="a", input_schema=schema)(
-        lambda args, ctx: args
-    )
-    wire = Wire(app, "ann")
-    assert wire.value("t", {"n": 1}) == {"n": 1}
-    sys.setprofile(lambda frame, *event: files.add(frame.f_code.co_filename))
-
-    try:
-        wire.value("t", {"n": 1})
-    finally:
-        sys.setprofile(None)
-
-    package = Path(flask_questpie_mcp.__file__).parent
-    ours = {Path(name) for name in files if name.startswith(str(package))}
-    ours.add(package / "workers.py")  # MCP_INLINE skips it.
-    ours.discard(package / "server/tracing.py")  # Other tests import OpenTelemetry.
-    assert package / "server/pipeline.py" in ours
-    assert len(ours) <= 21

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from flask import Request
 
-from ..concurrency import Deadline, Event, Release, Signal
+from ..concurrency import Deadline, Event, Permit, Release, Signal
 from ..context import Answer, Context, Identity, Principal, Transport
 from ..data.db.statement_guard import StatementGuard
 from ..errors import ConfigurationError, logger, new_correlation_id
@@ -30,7 +30,7 @@ from ..protocol.revisions import (
 from ..schema.json_values import to_json
 from .failures import public_error
 from .legacy_sessions import Session
-from .limits import StreamLimits
+from .limits import StreamLimits, ThreadLimits
 from .outbox import Outbox
 from .signing import Signer
 from .state import FEATURES, State
@@ -59,6 +59,8 @@ class Client:
     can_stream = False
     #: Whether the server can hold its request open and still serve others.
     can_wait = True
+    #: The limits on the server's threads, if its requests hold some of a known number.
+    thread_limits: ThreadLimits | None = None
     #: Whether its requests share a store: Redis, or this one process's memory.
     shares_store = True
     #: Whether :meth:`authenticate` knows the caller. If not, the app's login finds it.
@@ -137,6 +139,10 @@ class Call:
     cancelled = False
     #: Set by a transport that needs the permits kept until it has written the reply.
     responding = False
+    #: The process permit of the current run, unless it has a reserved one.
+    permit: Permit | None = None
+    #: Its place among the server's threads, until the response has ended.
+    thread: Permit | None = None
     #: An exception that the app let through. The reply says only ``internal``.
     crash: Exception | None = None
     #: The id of its audit record, if one is written before the call runs.
@@ -236,6 +242,9 @@ class Call:
     def end_response(self) -> None:
         """Record that the reply is written, or never will be."""
         self.responding = False
+
+        if self.thread is not None:
+            self.thread()
 
         if self._work_ended:
             self.release_permits()

@@ -14,7 +14,7 @@ from ..protocol.rpc_errors import INVALID_PARAMS, METHOD_NOT_FOUND, RPCError
 from . import prompt_methods, resource_methods, session_methods, subscription_methods
 from .call import Call, Handler, Outcome
 from .failures import Denied, scope_challenge, unknown
-from .pipeline import check_rate_limit, run_operation
+from .pipeline import check_rate_limit, claim_share, run_operation
 from .request_state import input_required_reply
 
 
@@ -37,8 +37,9 @@ def dispatch(call: Call) -> Outcome:
 
     method = _find_method(call)
 
-    if method.rate_limited and call.state.rates:
+    if method.limited:
         check_rate_limit(call)
+        claim_share(call)
 
     try:
         return method.handler(call)
@@ -113,7 +114,7 @@ class _Method:
     feature: str | None = None
     needs_session: bool = False
     #: False for the few that run none of the app's rules and store nothing.
-    rate_limited: bool = True
+    limited: bool = True
 
 
 _SHARED_METHODS = {
@@ -127,12 +128,12 @@ _SHARED_METHODS = {
     "completion/complete": _Method(prompt_methods.complete, "completions"),
 }
 _MODERN_METHODS = _SHARED_METHODS | {
-    "server/discover": _Method(session_methods.discover, rate_limited=False),
+    "server/discover": _Method(session_methods.discover, limited=False),
     "subscriptions/listen": _Method(subscription_methods.listen, "subscriptions"),
 }
 _LEGACY_METHODS = _SHARED_METHODS | {
-    "initialize": _Method(session_methods.initialize, rate_limited=False),
-    "ping": _Method(session_methods.ping, rate_limited=False),
+    "initialize": _Method(session_methods.initialize, limited=False),
+    "ping": _Method(session_methods.ping, limited=False),
     "logging/setLevel": _Method(session_methods.set_log_level),
     "resources/subscribe": _Method(subscription_methods.subscribe, "resources", True),
     "resources/unsubscribe": _Method(

@@ -17,6 +17,7 @@ from ..features.budgets import check_input
 from ..features.operation import Arguments, Operation, Result
 from ..protocol.rpc_errors import INVALID_PARAMS, RPCError
 from ..schema.json_values import decode_text
+from ..tables.definitions import digest
 from . import audit
 from .call import Call
 from .failures import Denied
@@ -100,8 +101,28 @@ def check_rate_limit(call: Call) -> None:
         )
 
 
+def claim_share(call: Call) -> None:
+    """Count the call's thread and process permit against its caller's shares.
+
+    This precedes the name lookup too, and the rules, which may be slow.
+    """
+    caller, share = digest(call.bucket), call.runtime.concurrency.share
+    claim_thread(call)
+
+    if call.permit is not None and not call.permit.claim(caller, share):
+        raise _over_limit(f"{share} calls or tasks running or unread")
+
+
+def claim_thread(call: Call) -> None:
+    if (limits := call.client.thread_limits) is None or call.thread is None:
+        return
+
+    if not call.thread.claim(call.bucket, limits.share):
+        raise _over_limit(f"{limits.share} calls and streams open")
+
+
 def acquire_caller_permit(call: Call) -> None:
-    """Take one of the caller's permits, once."""
+    """Take one of the permits that the caller has across processes, once."""
     if call.has_permit:
         return
 
@@ -109,14 +130,18 @@ def acquire_caller_permit(call: Call) -> None:
     release = call.state.store.acquire(call.bucket, limit)
 
     if release is None:
-        raise ToolError(
-            f"You have {limit} calls running or unread, which is the limit"
-            " (MCP_MAX_CONCURRENCY_PER_PRINCIPAL). Try again when one has ended.",
-            "busy",
-        )
+        raise _over_limit(f"{limit} calls running or unread")
 
     call.has_permit = True
     call.permits.append(release)
+
+
+def _over_limit(held: str) -> ToolError:
+    return ToolError(
+        f"You have {held}, which is the limit (MCP_MAX_CONCURRENCY_PER_PRINCIPAL). Try"
+        " again when one has ended.",
+        "busy",
+    )
 
 
 def _read_arguments(call: Call, operation: Operation, given: Any) -> Arguments:

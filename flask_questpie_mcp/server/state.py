@@ -13,7 +13,7 @@ from flask import Flask
 
 from ..auth.callers import Callers
 from ..auth.token_verifiers import TokenVerifier
-from ..concurrency import Permits, PerProcess, is_patched
+from ..concurrency import FairSemaphore, Permits, PerProcess, is_patched
 from ..context import Context
 from ..data.db.commit_callbacks import after_call
 from ..data.db.database import Database
@@ -27,7 +27,6 @@ from ..store import open_store
 from ..store.rates import parse_rates
 from ..subrequest import call_in_context
 from ..tables.storage import Tables
-from .fair_semaphore import FairSemaphore
 from .legacy_sessions import Sessions
 from .limits import Concurrency
 from .listings import build_listings
@@ -43,8 +42,6 @@ if TYPE_CHECKING:
 FEATURES = frozenset(
     {"tools", "prompts", "resources", "completions", "subscriptions", "extensions"}
 )
-
-_MAX_RECHECKS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +64,12 @@ class Runtime:
     signer: Signer
     #: Signs for a client that only ever talks to this process.
     local_signer: Signer
-    #: Counts this process's running calls and open streams.
+    #: This process's permits, and its server's threads. See ``limits``.
+    calls: PerProcess[FairSemaphore]
+    threads: PerProcess[FairSemaphore]
+    #: Counts its open streams, and whatever else is never waited for.
     permits: Permits
-    #: Limits how many subscribers have their rules checked again at once.
+    #: Limits how many streams use the database at once.
     rechecks: PerProcess[FairSemaphore]
 
 
@@ -134,7 +134,8 @@ class State:
         catalog = Catalog.resolve(
             app, declared, settings, self.database, self.flags, self.tables
         )
-        concurrency = Concurrency.resolve(settings, self.database.pool_capacity())
+        pool = self.database.pool_capacity()
+        concurrency = Concurrency.resolve(settings, pool, has_tasks=bool(extensions))
         keys = _secret_keys(app)
         local_signer = Signer(keys or [secrets.token_bytes()], settings)
         one_process = settings.storage_uri == "memory://"
@@ -164,8 +165,10 @@ class State:
             sessions=Sessions(self.store, signer),
             signer=signer,
             local_signer=local_signer,
+            calls=PerProcess(FairSemaphore),
+            threads=PerProcess(FairSemaphore),
             permits=Permits(),
-            rechecks=PerProcess(lambda: FairSemaphore(_MAX_RECHECKS)),
+            rechecks=PerProcess(FairSemaphore),
         )
 
 

@@ -10,8 +10,8 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic, time
 
-from ..concurrency import Signal, watch
-from ..errors import ToolError
+from ..concurrency import Release, Signal, watch
+from ..errors import ToolError, failure
 from ..protocol.notifications import Subscription
 from ..protocol.replies import Reply
 from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
@@ -19,11 +19,14 @@ from ..store.base import Store
 from .call import Call
 from .legacy_sessions import Session
 from .pending_changes import RESOURCES, PendingChanges
+from .pipeline import claim_thread
 
 #: How long a stream may be silent before the client gets a keep-alive.
 KEEP_ALIVE_SECONDS = 5.0
 
 _RETRY_SECONDS = 0.2
+#: One change can wake a thousand subscribers, which then take turns.
+_MAX_RECHECKS = 2
 
 #: Returns the changes that a subscriber may see now. Raises if it has lost access.
 Recheck = Callable[[Call, Subscription], Subscription]
@@ -31,18 +34,25 @@ Recheck = Callable[[Call, Subscription], Subscription]
 
 @contextmanager
 def hold_open(call: Call, kind: str) -> Iterator[None]:
-    """Exchange a call's permits for an open stream's. Raise if it can't be one.
-
-    A principal has a share for each ``kind``, so that a user whose clients have all
-    subscribed can still be asked a question.
-    """
+    """Make a call a stream during the block. Raise if it can't be one."""
     if not call.client.can_stream:
         raise _no_stream("the client must accept 'text/event-stream'")
 
     if not call.client.can_wait:
         raise _no_stream("this server handles one request at a time")
 
-    call.release_permits()
+    claim_thread(call)
+
+    with become_stream(call, kind):
+        yield
+
+
+def become_stream(call: Call, kind: str) -> ExitStack:
+    """Exchange a call's permits for a stream's, and return those. Or raise ``busy``.
+
+    A principal has a share for each ``kind``, so that a user whose clients have all
+    subscribed can still be asked a question.
+    """
     permits, limits = call.runtime.permits, call.client.stream_limits()
 
     with ExitStack() as stack:
@@ -64,7 +74,18 @@ def hold_open(call: Call, kind: str) -> Iterator[None]:
             )
 
         stack.callback(shared)
-        yield
+        call.release_permits()
+        return stack.pop_all()
+
+
+def wait_for_turn(call: Call, stop: Signal) -> Release:
+    """Return the permit that a stream needs whenever it uses the database."""
+    seconds = call.state.settings.timeout_ms / 1000
+
+    if release := call.runtime.rechecks.get().acquire(_MAX_RECHECKS, seconds, stop):
+        return release
+
+    raise failure("busy")
 
 
 def _no_stream(why: str) -> RPCError:

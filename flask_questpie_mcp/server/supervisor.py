@@ -23,7 +23,7 @@ from . import tracing
 from .call import Call, Outcome
 from .diagnostics import report
 from .legacy_elicitation import ask_legacy_client, cancellable_by_client
-from .streams import KEEP_ALIVE_SECONDS, stream_changes
+from .streams import KEEP_ALIVE_SECONDS, stream_changes, wait_for_turn
 from .subscription_methods import keep_readable
 
 T = TypeVar("T")
@@ -83,22 +83,33 @@ def drain(events: Events[T]) -> T:
 
 
 def _acquire_permit(call: Call) -> Release:
-    permits, release = call.runtime.permits, None
+    runtime, threads = call.runtime, call.client.thread_limits
 
     if call.message.method in (None, "notifications/cancelled"):
-        release = permits.acquire("reserved", _RESERVED_PERMITS)
+        if release := runtime.permits.acquire("reserved", _RESERVED_PERMITS):
+            return release
 
-    limit = call.runtime.concurrency.process
-    release = release or permits.acquire("calls", limit)
+    if threads is not None and call.thread is None:
+        call.thread = runtime.threads.get().acquire(threads.process)
 
-    if release is None:
+        if call.thread is None:
+            raise ToolError(
+                f"The server is busy: it has threads for {threads.process} calls and"
+                " streams at once. Try again in a few seconds.",
+                "busy",
+            )
+
+    limit = runtime.concurrency.process
+    call.permit = runtime.calls.get().acquire(limit)
+
+    if call.permit is None:
         raise ToolError(
             f"The server is busy: it runs at most {limit} calls at once"
             " (MCP_MAX_CONCURRENCY). Try again in a few seconds.",
             "busy",
         )
 
-    return release
+    return call.permit
 
 
 def _run_in_worker(call: Call, release: Release) -> Events[Outcome]:
@@ -219,8 +230,7 @@ def _ask_and_rerun(call: Call, needed: InputRequired) -> Events[Reply | Subscrip
 
 def _recheck(call: Call, changes: Subscription) -> Subscription:
     """Run a subscriber's request again, and return the changes that it may see."""
-    seconds = call.state.settings.timeout_ms / 1000
-    release = call.runtime.rechecks.get().acquire(call.waiting, seconds)
+    release = wait_for_turn(call, call.waiting)
     handler = partial(keep_readable, changes)
     check = Call(call.client, call.message, handler, call.correlation_id)
     unwatch = watch(call.waiting, check.signal.cancel)

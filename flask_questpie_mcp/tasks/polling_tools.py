@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -12,6 +13,7 @@ from marshmallow import fields
 
 from ..auth.rules import Access
 from ..context import Context, peer_of
+from ..errors import ToolError
 from ..features.custom_tools import custom_tool
 from ..features.operation import Result
 from ..features.tool_options import ToolOptions
@@ -20,6 +22,7 @@ from ..features.tools import Tool
 from ..features.wire_format import to_wire
 from ..policy import Scopes
 from ..server.call import Call
+from ..server.streams import become_stream, wait_for_turn
 from ..settings import Settings
 from . import elicitation, lifecycle, rows
 from .rows import Task
@@ -98,18 +101,28 @@ def _can_start_a_task(task_state: TaskState, ctx: Context) -> bool:
 
 def _get(task_state: TaskState, call: Call, task_id: str) -> Result:
     task, pause = lifecycle.find(task_state, call, task_id), _FIRST_PAUSE
+    until = monotonic() + min(_WAIT_SECONDS, (call.signal.remaining or 0) / 2)
+    task, waits = _pass_on_questions(task_state, call, task), False
+
     # A server that handles one request at a time would make the site wait too.
-    seconds = min(_WAIT_SECONDS, (call.signal.remaining or 0) / 2)
-    until = monotonic() + (seconds if call.client.can_wait else 0)
+    if not task.is_final and call.client.can_wait:
+        with suppress(ToolError):  # With no stream free, it answers at once.
+            stream = become_stream(call, "polls")
+            call.permits.append(stream.close)
+            waits = True
 
-    while not task.is_final:
-        if task.status == rows.INPUT_REQUIRED:
-            task = lifecycle.answer(task_state, call, task, _ask_client(call, task))
-
+    while waits and not task.is_final:
         if (left := until - monotonic()) <= 0 or call.signal.wait(min(pause, left)):
             break
 
-        task = lifecycle.refresh(task_state, call, task)
+        release = wait_for_turn(call, call.signal)
+
+        try:
+            task = lifecycle.refresh(task_state, call, task)
+            task = _pass_on_questions(task_state, call, task)
+        finally:
+            release()
+
         pause = min(2 * pause, _MAX_PAUSE)
 
     if task.status in (rows.COMPLETED, rows.FAILED):
@@ -118,8 +131,11 @@ def _get(task_state: TaskState, call: Call, task_id: str) -> Result:
     return status_result(task, call.state.settings)
 
 
-def _ask_client(call: Call, task: Task) -> dict[str, Any]:
+def _pass_on_questions(task_state: TaskState, call: Call, task: Task) -> Task:
     """Ask the task's questions as this call's own, in the client's revision."""
+    if task.status != rows.INPUT_REQUIRED:
+        return task
+
     from mcp_types import CreateMessageRequest, ElicitRequest, ListRootsRequest
 
     kinds: dict[str, Any] = {
@@ -131,7 +147,8 @@ def _ask_client(call: Call, task: Task) -> dict[str, Any]:
         key: kinds[request["method"]].model_validate(request)
         for key, request in elicitation.open_requests(task).items()
     }
-    return {key: to_wire(each) for key, each in call.request_input(requests).items()}
+    answers = {key: to_wire(each) for key, each in call.request_input(requests).items()}
+    return lifecycle.answer(task_state, call, task, answers)
 
 
 def _cancel(task_state: TaskState, call: Call, task_id: str) -> Result:

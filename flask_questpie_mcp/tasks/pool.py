@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from contextvars import Context
+from functools import partial
 
 from ..concurrency import native_lock
 from ..errors import failure, logger
+from ..server.limits import most_of
 from ..workers import Job, spawn
 
 _MAX_WAITING = 10_000
 
 
 class Pool:
-    """Callers take turns, so one's backlog doesn't keep another's task waiting."""
+    """Callers take turns, and none has all the workers, so one can't delay the rest."""
 
     def __init__(self) -> None:
         self._lock = native_lock()
         #: Each caller's jobs by task id, with the next caller first.
         self._waiting: dict[str, dict[str, Job]] = {}
+        #: The caller of each job that is running.
+        self._running: list[str] = []
         self._workers = 0
 
     def submit(
@@ -41,30 +45,40 @@ class Pool:
             self._workers += 1
 
         try:
-            spawn(self._work)
+            spawn(partial(self._work, most_of(max_workers)))
         except BaseException:
             with self._lock:
                 self._workers -= 1
 
             raise
 
-    def _work(self) -> None:
-        while (job := self._take()) is not None:
+    def _work(self, share: int) -> None:
+        while (taken := self._take(share)) is not None:
+            caller, job = taken
+
             try:
                 Context().run(job)
             except Exception:
                 logger.exception("A task could not be run.")
+            finally:
+                with self._lock:
+                    self._running.remove(caller)
 
-    def _take(self) -> Job | None:
+    def _take(self, share: int) -> tuple[str, Job] | None:
+        """Return the next job of a caller who is under its share, or end the worker."""
         with self._lock:
-            if not self._waiting:
+            for caller in self._waiting:
+                if self._running.count(caller) < share:
+                    break
+            else:
                 self._workers -= 1
                 return None
 
-            jobs = self._waiting.pop(caller := next(iter(self._waiting)))
+            jobs = self._waiting.pop(caller)
             job = jobs.pop(next(iter(jobs)))
+            self._running.append(caller)
 
             if jobs:
                 self._waiting[caller] = jobs
 
-            return job
+            return caller, job

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
+
+import sqlalchemy as sa
 
 from ..concurrency import Event, Release
 from ..errors import ToolError, logger
 from ..server import audit
 from ..server.supervisor import drain, supervise
-from ..tables.definitions import digest, now
+from ..tables.definitions import digest, now, tasks
 from ..workers import spawn
 from . import lease, rows
 from .outcome import store_outcome
@@ -36,8 +38,9 @@ def run_task(task_state: TaskState, task_id: str, token: str | None = None) -> N
 
     :param token: The caller's bearer token, to verify again.
     """
-    release = _wait_for_permit(task_state)
     until = now() + task_state.app_state.settings.task_wait_ms
+    caller = _retry(partial(_caller_of, task_state, task_id), until)
+    release = _wait_for_permit(task_state, caller)
 
     try:
         if call := _retry(partial(_claim, task_state, task_id, token), until):
@@ -50,16 +53,34 @@ def cancel_topic(task: Task) -> str:
     return f"task:{digest(task.id)}"
 
 
-def _wait_for_permit(task_state: TaskState) -> Release:
-    """Take a call's permit, since those are what is sized to the database pool."""
-    runtime = task_state.app_state.runtime
+def _wait_for_permit(task_state: TaskState, caller: str) -> Release:
+    """Take a call's permit, since those are what is sized to the database pool.
 
-    while not (
-        release := runtime.permits.acquire("calls", runtime.concurrency.process)
-    ):
+    It is part of the caller's share, of which tasks leave one for asking about them.
+    """
+    runtime = task_state.app_state.runtime
+    limits, calls = runtime.concurrency, runtime.calls.get()
+
+    while True:
+        with ExitStack() as held:
+            if turn := runtime.permits.acquire(f"tasks:{caller}", limits.share - 1):
+                held.callback(turn)
+
+                if permit := calls.acquire(limits.process):
+                    held.callback(permit)
+
+                    if permit.claim(caller, limits.share):
+                        return held.pop_all().close
+
         Event().wait(_RETRY_SECONDS)
 
-    return release
+
+def _caller_of(task_state: TaskState, task_id: str) -> str:
+    """Return the digest of the bucket that a task's caller is counted under."""
+    statement = sa.select(tasks.c.limit_key).where(tasks.c.id == digest(task_id))
+
+    with rows.begin(task_state.app_state) as connection:
+        return connection.scalar(statement) or ""
 
 
 def _retry(function: Callable[[], T], until: int) -> T:

@@ -13,7 +13,7 @@ from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.wsgi import get_content_length
 
 from ..auth.callers import Unauthenticated
-from ..compat import gunicorn_worker
+from ..compat import gunicorn_worker, server_threads
 from ..concurrency import in_greenlet
 from ..context import Identity, Principal
 from ..errors import ToolError
@@ -23,7 +23,7 @@ from ..protocol.revisions import HTTP_VERSIONS
 from ..protocol.rpc_errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError
 from ..server.call import Call, Client, Handler, Outcome
 from ..server.flask_request import run_flask_request
-from ..server.limits import StreamLimits
+from ..server.limits import StreamLimits, ThreadLimits
 from ..server.methods import dispatch
 from ..server.session_methods import end_session, open_session_stream
 from ..server.state import FEATURES, State
@@ -108,6 +108,8 @@ class HTTPClient(Client):
         self.header = partial(_get_header, environ)
         self.can_stream = "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
         self.can_wait = bool(environ.get("wsgi.multithread")) or in_greenlet()
+        self._threads = server_threads(environ) if self.can_wait else None
+        self.thread_limits = ThreadLimits.resolve(state.settings, self._threads)
         self.shares_store = state.settings.storage_uri is not None
         self.features = FEATURES if self.shares_store else _WITHOUT_STORE
         self._environ = environ
@@ -154,9 +156,7 @@ class HTTPClient(Client):
         return worker is not None and worker.retiring
 
     def stream_limits(self) -> StreamLimits:
-        worker = gunicorn_worker()
-        capacity = worker.capacity if worker else None
-        return StreamLimits.resolve(self.state.settings, capacity)
+        return StreamLimits.resolve(self.state.settings, self._threads)
 
 
 def _is_endpoint_host(app: Flask, environ: Environ) -> bool:

@@ -37,6 +37,11 @@ def create_app(**config):
         ctx.log("error", "x" * 1_000_000)
 
     @tool
+    def slow(args, ctx):
+        ctx.log("error", "It has begun.")
+        ctx.signal.wait()
+
+    @tool
     def confirm(args, ctx):
         return ctx.ask("sure", "Sure?", {}).action
 

@@ -189,9 +189,9 @@ def test_anonymous_bucket(gate):
     assert elsewhere.value("quick") == {}
 
 
-@pytest.mark.parametrize(("pool", "permits"), [(None, 64), (15, 10), (1, 1)])
+@pytest.mark.parametrize(("pool", "permits"), [(None, 64), (15, 10), (1, 2)])
 def test_process_limit(gate, tmp_path, pool, permits):
-    """A process has 64 permits, or two thirds of its database pool."""
+    """A process has 64 permits, or two thirds of its pool, and at least two."""
     url = f"sqlite:///{tmp_path}/db"
     maker = pool and sessionmaker(create_engine(url, pool_size=pool, max_overflow=0))
     gate = gate(db_session=maker)
@@ -270,7 +270,8 @@ def test_context_variables():
 
 def test_unpatched_greenlets(gate):
     """Greenlets wait for their calls side by side, though nothing is patched."""
-    gate = gate(timeout_ms=300, MCP_MAX_CONCURRENCY=3)
+    limits = {"MCP_MAX_CONCURRENCY": 3, "MCP_MAX_CONCURRENCY_PER_PRINCIPAL": 3}
+    gate = gate(timeout_ms=300, **limits)
     both_inside = threading.Barrier(2)
     gate.mcp.tool("meet", **OPEN)(lambda args, ctx: both_inside.wait(PATIENCE))
 

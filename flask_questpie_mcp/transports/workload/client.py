@@ -17,7 +17,12 @@ from ...protocol.replies import Reply
 from ...server.call import Call, Outcome
 from ...server.failures import unknown
 from ...server.listings import check_catalog_size, tool_list
-from ...server.pipeline import acquire_caller_permit, check_access, check_rate_limit
+from ...server.pipeline import (
+    acquire_caller_permit,
+    check_access,
+    check_rate_limit,
+    claim_share,
+)
 from ...server.state import State
 from ...subrequest import SkipHooks
 from ..inprocess import InProcessClient
@@ -122,6 +127,7 @@ class WorkloadClient(InProcessClient):
 
     def _call_tool(self, call: Call) -> Outcome:
         check_rate_limit(call)
+        claim_share(call)
         name = call.message.text("name")
 
         if not self.state.flags.read().offers(name) or name not in self._tools:
@@ -137,6 +143,7 @@ class WorkloadClient(InProcessClient):
 
     def _list_tools(self, call: Call) -> Outcome:
         check_rate_limit(call)
+        claim_share(call)
         acquire_caller_permit(call)
         flags = self.state.flags.read()
         definitions: list[bytes] = []
