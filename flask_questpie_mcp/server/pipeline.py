@@ -17,7 +17,6 @@ from ..features.budgets import check_input
 from ..features.operation import Arguments, Operation, Result
 from ..protocol.rpc_errors import INVALID_PARAMS, RPCError
 from ..schema.json_values import decode_text
-from ..tables.definitions import digest
 from . import audit
 from .call import Call
 from .failures import Denied
@@ -106,7 +105,7 @@ def claim_share(call: Call) -> None:
 
     This precedes the name lookup too, and the rules, which may be slow.
     """
-    caller, share = digest(call.bucket), call.runtime.concurrency.share
+    caller, share = call.state.tables.key(call.bucket), call.runtime.concurrency.share
     claim_thread(call)
 
     if call.permit is not None and not call.permit.claim(caller, share):

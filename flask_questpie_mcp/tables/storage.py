@@ -93,6 +93,10 @@ class Tables:
         row = {"version": VERSION, "created_at": now(), "app_key": self.app_key}
         connection.execute(table.insert(), row | values)
 
+    def key(self, text: str) -> str:
+        """Return a digest that differs from another app's of the same text."""
+        return digest(self.app_key + text)
+
     def may_own(self, table: sa.Table) -> sa.ColumnElement[bool]:
         """Match this app's rows, and those that name no app."""
         return (table.c.app_key == self.app_key) | table.c.app_key.is_(None)

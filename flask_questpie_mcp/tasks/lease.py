@@ -104,7 +104,7 @@ class Heartbeat:
             with rows.begin(state) as connection:
                 ends_at = now() + state.settings.task_lease_ms
                 connection.execute(renew.values(ends_at=ends_at, progress=progress))
-                current = rows.read(connection, task.id)
+                current = rows.read(state, connection, task.id)
 
         self._check(current is not None and current.revision == task.revision)
 
@@ -119,7 +119,7 @@ class Heartbeat:
             driver: Any = connection.connection.driver_connection
 
             try:
-                current = rows.read(connection, self._task.id)
+                current = rows.read(self._state, connection, self._task.id)
 
                 if progress != self._stored_progress:
                     connection.execute(store)

@@ -31,6 +31,7 @@ def start(task_state: TaskState, call: Call, name: str) -> Task:
     state, request = call.state, save_request(call)
     state.database.return_connection()
     call.signal.check()
+    rows.mark_fetched(state, task_state.fetched.get(), wait=True)
     task = rows.create(
         state,
         call.bucket,
@@ -69,7 +70,7 @@ def find(task_state: TaskState, call: Call, task_id: str) -> Task:
 
     # The rule shares the session's transaction, with whatever the hooks set in it.
     if (connection := state.tables.join_session(tasks, task_leases)) is not None:
-        task = rows.read(connection, task_id)
+        task = rows.read(state, connection, task_id)
     else:
         task = rows.reread(state, task_id)
 
@@ -96,6 +97,16 @@ def find(task_state: TaskState, call: Call, task_id: str) -> Task:
 
 def refresh(task_state: TaskState, call: Call, task: Task) -> Task:
     return _current(task_state, call, rows.reread(call.state, task.id))
+
+
+def note_fetched(task_state: TaskState, task: Task) -> None:
+    """Note that a task's caller is being given its outcome, if it has one."""
+    if task.is_final and task.fetched_at is None:
+        (fetched := task_state.fetched.get()).add(task.id)
+
+        # A running task may hold SQLite's lock. The next fetch or start tries again.
+        with suppress(ToolError):
+            rows.mark_fetched(task_state.app_state, fetched, wait=False)
 
 
 def answer(

@@ -77,6 +77,7 @@ def _serve(action: _Action, task_state: TaskState, call: Call) -> Reply:
 
 
 def _get(task_state: TaskState, call: Call, task: Task) -> Result:
+    lifecycle.note_fetched(task_state, task)
     return describe(task, call.state.settings)
 
 

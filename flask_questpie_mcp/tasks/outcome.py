@@ -39,7 +39,7 @@ def store_outcome(call: TaskCall, reply: Reply) -> None:
         return
 
     with rows.begin(state) as connection:
-        current = rows.read(connection, task.id)
+        current = rows.read(state, connection, task.id)
 
         if current is None or not current.is_final:
             return

@@ -126,6 +126,7 @@ def _get(task_state: TaskState, call: Call, task_id: str) -> Result:
         pause = min(2 * pause, _MAX_PAUSE)
 
     if task.status in (rows.COMPLETED, rows.FAILED):
+        lifecycle.note_fetched(task_state, task)
         return tool_result(task, call.state.settings)
 
     return status_result(task, call.state.settings)

@@ -10,12 +10,13 @@ import json
 import random
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import sqlalchemy as sa
 
+from ..data.db.drivers import without_lock_wait
 from ..data.db.transaction import unguarded
 from ..errors import ToolError, failure
 from ..server.state import State
@@ -27,7 +28,7 @@ COMPLETED, FAILED, CANCELLED = FINAL = "completed", "failed", "cancelled"
 
 _DOCUMENTS = ("request", "questions", "outcome")
 _INSERT_ATTEMPTS = 8
-_MAX_DELETED = 500
+_MAX_KEYS = 500
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Task:
     correlation_id: str
     questions: Any
     outcome: Any
+    fetched_at: int | None = None
     lease_ends_at: int | None = None
     progress: str | None = None
 
@@ -72,6 +74,7 @@ _READ = (
     )
     .select_from(_JOINED)
     .where(tasks.c.id == sa.bindparam("key"), tasks.c.version <= VERSION)
+    .where(tasks.c.app_key.is_(None) | (tasks.c.app_key == sa.bindparam("app")))
 )
 
 
@@ -86,8 +89,9 @@ def begin(state: State) -> Iterator[sa.Connection]:
         yield connection
 
 
-def read(connection: sa.Connection, task_id: str) -> Task | None:
-    row = connection.execute(_READ, {"key": digest(task_id)}).mappings().first()
+def read(state: State, connection: sa.Connection, task_id: str) -> Task | None:
+    keys = {"key": digest(task_id), "app": state.tables.app_key}
+    row = connection.execute(_READ, keys).mappings().first()
 
     if row is None or row["expires_at"] < now():
         return None
@@ -98,7 +102,7 @@ def read(connection: sa.Connection, task_id: str) -> Task | None:
 
 def reread(state: State, task_id: str) -> Task | None:
     with begin(state) as connection:
-        return read(connection, task_id)
+        return read(state, connection, task_id)
 
 
 def read_request(connection: sa.Connection, task: Task) -> Any:
@@ -122,7 +126,7 @@ def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
         **columns,
     )
     row = {name: getattr(task, name) for name in _COLUMNS}
-    row |= {"id": digest(task.id), "limit_key": digest(bucket)}
+    row |= {"id": digest(task.id), "limit_key": state.tables.key(bucket)}
     row["request"] = _dump(request)
 
     for _ in range(_INSERT_ATTEMPTS):
@@ -131,7 +135,7 @@ def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
 
             with begin(state) as connection:
                 state.tables.insert(connection, tasks, slot=slot, **row)
-                _delete_old_results(state, connection, row["limit_key"])
+                _make_room_for_result(state, connection, row["limit_key"])
         except ToolError as error:
             if error.code != "conflict":  # Another request took the slot first.
                 raise
@@ -141,19 +145,52 @@ def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
     raise failure("busy")
 
 
-def _delete_old_results(
+def _make_room_for_result(
     state: State, connection: sa.Connection, limit_key: str
 ) -> None:
-    """Keep only a caller's latest finished tasks, and never fewer than run at once."""
+    """Delete a caller's older results that they have had, or raise ``busy``.
+
+    One that they never fetched may be the only word of what its task did.
+    """
     settings = state.settings
     kept = max(
         settings.max_task_results_per_principal, settings.max_tasks_per_principal
     )
-    finished = (tasks.c.limit_key == limit_key) & tasks.c.slot.is_(None)
-    latest = sa.select(tasks.c.id).where(finished).order_by(tasks.c.updated_at.desc())
+    is_known = tasks.c.fetched_at.is_not(None) | (tasks.c.status == CANCELLED)
+    finished = connection.execute(
+        sa.select(tasks.c.id, is_known)
+        .where(tasks.c.limit_key == limit_key, tasks.c.slot.is_(None))
+        .where(tasks.c.expires_at >= now())
+        .order_by(tasks.c.updated_at.desc())
+    ).all()
 
-    if ids := connection.scalars(latest.offset(kept).limit(_MAX_DELETED)).all():
+    if sum(not known for _, known in finished) >= kept:
+        raise ToolError(
+            f"You have not fetched the results of {kept} tasks, which is the limit"
+            " (MCP_MAX_TASK_RESULTS_PER_PRINCIPAL). Fetch them, or wait until they"
+            " expire.",
+            "busy",
+        )
+
+    if ids := [id for id, known in finished[kept:] if known][:_MAX_KEYS]:
         connection.execute(tasks.delete().where(tasks.c.id.in_(ids)))
+
+
+def mark_fetched(state: State, task_ids: set[str], *, wait: bool) -> None:
+    """Store that these tasks' outcomes were fetched, and take them out of the set.
+
+    :param wait: Whether to wait for SQLite's lock, rather than raise ``busy``.
+    """
+    while some := list(task_ids)[:_MAX_KEYS]:
+        statement = tasks.update().where(tasks.c.id.in_(list(map(digest, some))))
+
+        with (
+            begin(state) as connection,
+            nullcontext() if wait else without_lock_wait(connection),
+        ):
+            connection.execute(statement.values(fetched_at=now()))
+
+        task_ids.difference_update(some)
 
 
 def _free_slot(state: State, limit_key: str) -> int:

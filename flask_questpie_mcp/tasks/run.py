@@ -25,7 +25,7 @@ from .task_state import TaskState
 
 T = TypeVar("T")
 
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.1, 5.0
 _REFUSED = (
     "A task of %r was refused when it started (correlation id %s). Its caller has lost"
     " access, this worker lacks the tool, or a hook or rule needs a cookie or another"
@@ -84,15 +84,29 @@ def _caller_of(task_state: TaskState, task_id: str) -> str:
 
 
 def _retry(function: Callable[[], T], until: int) -> T:
-    """Retry while the database is locked. A worker has no client to retry for it."""
+    """Retry while the database is locked or out of reach, as across a restart.
+
+    A worker has no client to retry for it, and its queue won't deliver the task again.
+    """
+    pause = _RETRY_SECONDS
+
     while True:
         try:
             return function()
         except ToolError:
             if now() > until:
                 raise
+        except sa.exc.DBAPIError as error:
+            # With no statement, it is connecting that failed.
+            refused = isinstance(error, sa.exc.OperationalError) and not error.statement
 
-        Event().wait(_RETRY_SECONDS)
+            if now() > until or not (refused or error.connection_invalidated):
+                raise
+
+            logger.warning("A task waits for the database: %r", error.orig)
+            pause = min(2 * pause, _MAX_RETRY_SECONDS)
+
+        Event().wait(pause)
 
 
 def _claim(task_state: TaskState, task_id: str, token: str | None) -> TaskCall | None:
@@ -101,7 +115,7 @@ def _claim(task_state: TaskState, task_id: str, token: str | None) -> TaskCall |
     if (task := rows.reread(state, task_id)) is None:
         logger.warning(
             "A queued task was not found. Either it has been deleted, or this worker"
-            " uses a different database than the web process."
+            " has a different database or MCP_APP_ID than the web process."
         )
         return None
 
@@ -161,7 +175,10 @@ def _supervise(call: TaskCall, release: Release) -> None:
 
 def _clean_up(call: TaskCall) -> None:
     """Delete what was stored in case the run died. If this fails, it expires later."""
-    with suppress(ToolError), rows.begin(call.state) as connection:
+    with (
+        suppress(ToolError, sa.exc.OperationalError),
+        rows.begin(call.state) as connection,
+    ):
         lease.release(connection, call.task)
 
         if call.audit_id and not (call.admitted and call.signal.may_have_committed):

@@ -36,6 +36,8 @@ class TaskState:
     heartbeats: PerProcess[dict[str, Heartbeat]] = field(
         default_factory=lambda: PerProcess(dict)
     )
+    #: The ids of tasks that were fetched here, until their rows say so.
+    fetched: PerProcess[set[str]] = field(default_factory=lambda: PerProcess(set))
 
 
 def task_state_of(state: State) -> TaskState:

@@ -1,11 +1,22 @@
 """What tasks leave in the database and the log, and what bounds that."""
 
+import threading
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
 import pytest
+import sqlalchemy as sa
 from flask import abort, request
 
-from .app import TASKS, YES
+from tests.support.relay import relay
+
+from .app import TASKS, YES, poll
 
 NOTE = {"text": "note"}
+TWO_RESULTS = {
+    "MCP_MAX_TASKS_PER_PRINCIPAL": 2,
+    "MCP_MAX_TASK_RESULTS_PER_PRINCIPAL": 2,
+}
 AUDIT = (
     "SELECT principal_id, client_id, tool, outcome FROM mcp_audit ORDER BY created_at"
 )
@@ -15,10 +26,8 @@ def outcomes(site):
     return sorted(row.outcome for row in site.sql(AUDIT))
 
 
-def test_only_a_callers_latest_results_are_kept(new_site, database_url):
-    site = new_site(
-        queue=True, MCP_MAX_TASKS_PER_PRINCIPAL=2, MCP_MAX_TASK_RESULTS_PER_PRINCIPAL=2
-    )
+def test_only_a_callers_latest_fetched_results_are_kept(new_site, database_url):
+    site = new_site(queue=True, **TWO_RESULTS)
     ann, bob = site.client(), site.client("secret-bob")
     bobs, unfinished, ids = bob.start(), ann.start(), []
     site.run(bobs)
@@ -26,12 +35,61 @@ def test_only_a_callers_latest_results_are_kept(new_site, database_url):
     for _ in range(5):
         ids.append(ann.start())
         site.run(ids[-1])
+        ann.get(ids[-1])
 
     gone = ["error" in ann.send("tasks/get", {"taskId": each}) for each in ids]
     assert gone == [True, True, False, False, False]
     assert ann.get(unfinished)["status"] == "working"
     assert bob.get(bobs)["status"] == "completed"
     assert site.sql("SELECT id FROM mcp_task_leases") == []
+
+
+@pytest.mark.parametrize("capabilities", [TASKS, {}])
+def test_results_are_kept_until_fetched(new_site, database_url, capabilities):
+    site = new_site(queue=True, MCP_TASK_TOOLS=True, **TWO_RESULTS)
+    ann = site.client()
+    never_fetched = ann.start()
+    ann.get(never_fetched)  # It has no result yet.
+    site.run()
+
+    for _ in range(3):
+        ann.cancel(ann.start())
+
+    site.run(last := ann.start())
+    code, text = ann.error("add_note", NOTE)
+    assert code == "busy" and "not fetched the results of 2 tasks" in text
+    site.client("secret-bob").start()
+
+    if capabilities:
+        ann.get(last)
+    else:
+        site.client(capabilities={}).value("mcp_task_get", {"taskId": last})
+
+    ann.start()
+    assert ann.get(never_fetched)["status"] == "completed"
+
+
+def test_expired_results_are_not_waited_for(new_site):
+    site = new_site(queue=True, **TWO_RESULTS)
+
+    for _ in range(2):
+        site.run(site.client().start())
+
+    site.sql("UPDATE mcp_tasks SET expires_at = 1")
+    site.client().start()
+
+
+def test_a_fetch_counts_while_another_task_locks_sqlite(new_site):
+    site = new_site(queue=True, **TWO_RESULTS)
+    ann = site.client()
+    ids = [ann.start(), ann.start()]
+    site.run(), site.run()
+    site.client("secret-bob").start("flush pause")
+    thread = site.run_in_background()
+    assert [ann.get(each)["status"] for each in ids] == ["completed"] * 2
+    site.resume.set()
+    thread.join()
+    ann.start()
 
 
 def test_rate_limit_counts_starts_and_polls_but_not_runs(new_site):
@@ -110,3 +168,57 @@ def test_starting_a_task_is_not_audited_as_a_success(new_site):
     site = new_site(queue=True, MCP_AUDIT=True)
     site.client().start()
     assert outcomes(site) == []
+
+
+class Restartable:
+    """Puts a relay before a site's database, to cut its connections and refuse more."""
+
+    def __init__(self, site, stack):
+        self._stack = stack
+
+        with site.app.app_context():
+            self._engine = site.db.engine
+
+        self.start()
+        self._engine.dispose()
+        sa.event.listen(self._engine, "do_connect", self._connect)
+        stack.callback(sa.event.remove, self._engine, "do_connect", self._connect)
+        stack.callback(self._engine.dispose)
+
+    def start(self):
+        self._running = self._stack.enter_context(ExitStack())
+        front = self._running.enter_context(relay(self._engine.url))
+        self._port = urlsplit(front.url).port
+
+    def stop(self):
+        self._running.close()
+
+    def _connect(self, dialect, record, args, options):
+        return dialect.connect(*args, **options | {"port": self._port})
+
+
+@pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
+@pytest.mark.parametrize("moment", ["before the run", "during the run"])
+def test_worker_outlasts_a_database_restart(new_site, database_url, caplog, moment):
+    """Its queue won't deliver the task again."""
+    site = new_site(queue=True, MCP_AUDIT=True)
+
+    with ExitStack() as stack:
+        database = Restartable(site, stack)
+        task_id = site.client().start("flush pause")
+
+        if moment == "during the run":
+            thread = site.run_in_background()
+            database.stop()
+        else:
+            database.stop()
+            (thread := threading.Thread(target=site.run)).start()
+
+        site.resume.set()
+        poll(lambda: caplog.text.count("waits for the database") > 1)
+        database.start()
+        thread.join()
+        ended = site.client().get(task_id)["status"], site.notes()
+
+    is_lost = moment == "during the run"
+    assert ended == (("failed", []) if is_lost else ("completed", ["note"]))
