@@ -2,16 +2,24 @@
 
 A coercer is built once for a schema. It returns the same object when nothing has to
 change, its result is still JSON, and coercing that result again changes nothing.
+
+Dates, times and numbers are read by ``parsers.py``, and passed on in their standard
+spelling. What it can't read is a problem only if the schema's library would take it.
+Otherwise it is passed on as it is, for the app's own hooks and error messages.
 """
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextvars import ContextVar
 from functools import cache
 from itertools import repeat
 from typing import Any
 
 from .json_values import MAX_SAFE_INTEGER, decode_text
+from .parsers import parse_date, parse_datetime, parse_integer, parse_number, parse_time
 from .schema_nodes import one_of, types_of
 
 Path = tuple[str | int, ...]
@@ -21,6 +29,8 @@ Problems = list[Problem]
 Coercer = Callable[[Any, Path, Problems], Any]
 #: The key under which a node of a generated schema holds a coercer of its own.
 COERCER = "x-coercer"
+#: True for arguments that a view will load itself, whose datetimes are not converted.
+FORWARDING = ContextVar("forwarding", default=False)
 
 _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "integer": (int, float),
@@ -30,6 +40,11 @@ _PYTHON_TYPES: dict[str, tuple[type, ...]] = {
     "object": (dict,),
 }
 _MAX_HOPS = 16
+#: The forms of ISO 8601 that every library reads alike.
+_STANDARD = re.compile(
+    r"(\d{4}-\d\d-\d\d(T|$))?(\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:\d\d)?)?",
+    re.ASCII,
+)
 
 
 def unchanged(value: Any, path: Path, problems: Problems) -> Any:
@@ -44,6 +59,90 @@ def decoded(value: Any, *expected: type) -> Any:
 
 def decoder(*expected: type) -> Coercer:
     return lambda value, path, problems: decoded(value, *expected)
+
+
+def parsing(
+    parse: Callable[[Any], Any],
+    spell: Callable[[Any, Any], Any],
+    misreads: Callable[[Any], bool],
+) -> Coercer:
+    """Return the coercer for a date, a time or a number.
+
+    :param spell: Takes the parsed and the given value, and returns what to pass on. It
+        may raise ``ValueError``, as ``parse`` does.
+    :param misreads: Whether the library would take a value that ``parse`` refuses.
+    """
+
+    def coerce(value: Any, path: Path, problems: Problems) -> Any:
+        if value is None or (isinstance(value, str) and value.strip() == "null"):
+            return None
+
+        parsed = None
+
+        try:
+            parsed = parse(value)
+            new = spell(parsed, value)
+        except ValueError as e:
+            if parsed is not None or misreads(value):
+                problems.append((path, str(e)))
+
+            return value
+
+        return value if type(new) is type(value) and new == value else new
+
+    return coerce
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether Python makes a number of it, as of ``true`` and ``"nan"``."""
+    try:
+        float(value)
+    except (TypeError, ValueError, OverflowError):
+        return type(value) is int
+
+    return True
+
+
+def spell_integer(number: int, given: Any) -> int:
+    return number
+
+
+def spell_float(number: Any, given: Any) -> Any:
+    if not isinstance(held := decoded(given, int, float), str):
+        return held
+
+    if not math.isfinite(number):
+        raise ValueError("Number too large.")
+
+    return float(number)
+
+
+def spell_decimal(number: Any, given: Any) -> Any:
+    """A string stays a string, or it would lose digits."""
+    return f"{number:f}" if isinstance(given, str) else given
+
+
+def spell_date(day: Any, given: Any) -> str:
+    return str(day.isoformat())
+
+
+def spell_time(moment: Any, given: Any) -> str:
+    """Keep the text of a time or a datetime as it was sent, if that is standard."""
+    return str(given if _STANDARD.fullmatch(given) else moment.isoformat())
+
+
+def _is_filled(value: Any) -> bool:
+    return bool(value != "")
+
+
+#: By a node's ``format``, or else its only type. JSON Schema asserts only the types.
+_SCALARS = {
+    "integer": parsing(parse_integer, spell_integer, lambda value: False),
+    "number": parsing(parse_number, spell_float, lambda value: False),
+    "date": parsing(parse_date, spell_date, _is_filled),
+    "time": parsing(parse_time, spell_time, _is_filled),
+    "date-time": parsing(parse_datetime, spell_time, _is_filled),
+}
 
 
 def lazy(build: Callable[[], Coercer]) -> Coercer:
@@ -112,10 +211,10 @@ def _coercer(node: Any, root: Mapping[str, Any]) -> Coercer:
     branches = _branches(node, root)
     types = _types(branches)
     not_null = [branch for branch in branches if branch.get("type") != "null"]
+    own = [*filter(None, map(_own_coercer, not_null))]
 
-    if len(not_null) == 1 and callable(not_null[0].get(COERCER)):
-        own: Coercer = not_null[0][COERCER]
-        return own
+    if len(own) == len(not_null) == 1:
+        return own[0]
 
     if types is None:
         return unchanged
@@ -134,6 +233,15 @@ def _coercer(node: Any, root: Mapping[str, Any]) -> Coercer:
             within[kind] = tagged
 
     def coerce(value: Any, path: Path, problems: Problems) -> Any:
+        # A library would try each alternative, and may misread it as one of them.
+        if own and len(own) == len(not_null):
+            found: Problems = []
+
+            for each in own:
+                each(value, path, found)
+
+            problems += found[:1] if len(found) == len(own) else ()
+
         if "string" not in types:
             value = decoded(value, *expected)
 
@@ -143,6 +251,19 @@ def _coercer(node: Any, root: Mapping[str, Any]) -> Coercer:
         return within.get(type(value), unchanged)(value, path, problems)
 
     return coerce
+
+
+def _own_coercer(branch: dict[str, Any]) -> Coercer | None:
+    if callable(branch.get(COERCER)):
+        own: Coercer = branch[COERCER]
+        return own
+
+    name, *others = set(types_of(branch)) - {"null"} or {""}
+
+    if name == "string":
+        name = str(branch.get("format"))
+
+    return None if others else _SCALARS.get(name)
 
 
 def _object(node: dict[str, Any], root: Mapping[str, Any]) -> Coercer:

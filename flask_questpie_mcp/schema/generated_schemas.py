@@ -6,16 +6,25 @@ values the coercion that marshmallow fields of the same types get.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from typing import Any
 
 from marshmallow import fields
 
-from .coercion import COERCER, Coercer, Path, Problems, decoded, json_schema_coercer
+from .coercion import (
+    COERCER,
+    Coercer,
+    Path,
+    Problems,
+    is_numeric,
+    json_schema_coercer,
+    parsing,
+    spell_float,
+    spell_integer,
+)
 from .input_problems import MAX_PROBLEMS, unknown_field
-from .marshmallow.field_coercers import field_coercer
+from .marshmallow.field_coercers import temporal_coercer
+from .parsers import parse_integer, parse_number
 from .patterns import describe_pattern
 from .schema_nodes import (
     MAX_NESTING,
@@ -35,8 +44,9 @@ _FORMATS = ("date", "date-time", "duration", "uuid")
 _INPUT_FORMATS = ("email", "uri", "ipv4", "ipv6")
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated"}
 _DROPPED = {COERCER, "$defs", "$schema", "discriminator", "readOnly", "writeOnly"}
-_whole_number = field_coercer(fields.Integer())
-_datetime = field_coercer(fields.DateTime())
+_integer = parsing(parse_integer, spell_integer, is_numeric)
+_number = parsing(parse_number, spell_float, is_numeric)
+_datetime = temporal_coercer(fields.DateTime(), misreads=lambda value: True)
 
 
 def map_subschemas(node: Node, function: Callable[[Node], Node]) -> Node:
@@ -178,20 +188,3 @@ def _unknown(known: Collection[str]) -> Coercer:
         return value
 
     return coerce
-
-
-def _integer(value: Any, path: Path, problems: Problems) -> Any:
-    if isinstance(value, bool):
-        problems.append((path, "Not a valid integer."))
-
-    return _whole_number(value, path, problems)
-
-
-def _number(value: Any, path: Path, problems: Problems) -> Any:
-    value = decoded(value, int, float)
-
-    with suppress(TypeError, ValueError, OverflowError):
-        if isinstance(value, bool) or not math.isfinite(float(value)):
-            problems.append((path, "Not a valid number."))
-
-    return value

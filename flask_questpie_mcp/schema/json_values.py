@@ -18,6 +18,7 @@ import msgspec
 from markupsafe import Markup
 
 from ..errors import ToolError
+from ..settings import app_zone
 
 #: JavaScript rounds integers beyond this.
 MAX_SAFE_INTEGER = 2**53
@@ -231,14 +232,14 @@ def _decimal(value: Decimal) -> str | None:
 
 
 def _datetime(value: dt.datetime) -> str:
-    offset = value.utcoffset()
-
-    if offset is None:
-        return f"{value.isoformat()}+00:00"
+    if value.utcoffset() is None:
+        value = dt.datetime.combine(value, value.time(), app_zone())
 
     # Historic zones are off by seconds, which RFC 3339 can't write.
-    if offset.seconds % 60:
-        value = value.astimezone(dt.timezone.utc)
+    if (offset := value.utcoffset()) and offset.seconds % 60:
+        # The first day of year 1, a common placeholder, may have no time in UTC.
+        utc = dt.timezone.utc
+        value = value.astimezone(utc) if value.year > 1 else value.replace(tzinfo=utc)
 
     return value.isoformat()
 

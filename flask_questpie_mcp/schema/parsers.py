@@ -16,11 +16,12 @@ from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from ..settings import app_zone
 from .json_values import MAX_EXPONENT, MAX_SAFE_INTEGER
 
-BAD_DATE = "Not a valid date. Write it as 2025-03-31."
+BAD_DATE = "Not a valid date. Write it as 2025-03-01."
 BAD_TIME = "Not a valid time. Write it as 14:30 or 14:30:00."
-BAD_DATETIME = "Not a valid datetime. Write it as 2025-03-31T14:30:00+02:00."
+BAD_DATETIME = "Not a valid datetime. Write it as 2025-03-01T14:30:00+01:00."
 
 # The year comes first, since 03/04/2025 is in March or in April.
 _DAY = re.compile(r"(\d{4})(?:([-/.])(\d\d?)\2(\d\d?)|(\d\d)(\d\d))")
@@ -147,6 +148,31 @@ def parse_integer(value: Any) -> int:
         raise ValueError("Too large to be exact. Send its digits as a string.")
 
     return int(number)
+
+
+def check_places(number: Decimal, places: int) -> None:
+    """Refuse a number that would be rounded to so many decimal places."""
+    if len(f"{number:f}".partition(".")[2].rstrip("0")) > places:
+        raise ValueError(f"Must have at most {places} decimal places.")
+
+
+def without_offset(time: dt.time) -> dt.time:
+    """Return a naive time. With no date, only a fixed zone's own offset is known."""
+    if time.tzinfo and time.utcoffset() != app_zone().utcoffset(None):
+        raise ValueError("Must be a time of day without an offset.")
+
+    return time.replace(tzinfo=None)
+
+
+def naive_datetime(moment: dt.datetime) -> dt.datetime:
+    """Drop a moment's zone, unless it would then be taken for another moment."""
+    if moment.fold and is_repeated(moment):
+        raise ValueError(
+            f"The clocks of {moment.tzinfo} show this time twice, and this field can"
+            " only hold the first."
+        )
+
+    return moment.replace(tzinfo=None)
 
 
 def in_zone(moment: dt.datetime, zone: dt.tzinfo) -> dt.datetime:

@@ -24,7 +24,8 @@ class ModelAdapter(Adapter):
         self._many = isinstance(spec, list)
         self._model = spec[0] if self._many else spec
         self._loaded = self._schema("load")
-        self._validator = Validator(self._loaded, where, formats=True)
+        # A datetime has been parsed already, and a route sends a naive one on as it is.
+        self._validator = Validator(self._loaded, where, formats=("date", "uuid"))
 
     def describe(self, direction: Direction) -> Node:
         return inline(self._schema(direction), direction)

@@ -12,10 +12,11 @@ from werkzeug.exceptions import HTTPException
 
 from ..errors import ConfigurationError
 from .adapter import Adapter
-from .coercion import COERCER, Coercer, Path, Problems, decoded
+from .coercion import COERCER, Coercer, Path, Problems, decoded, parsing, spell_decimal
 from .generated_schemas import generated_coercer, inline
 from .input_problems import input_error, without_value
 from .json_values import to_json
+from .parsers import parse_number
 from .restx_models import from_swagger, model_reference
 from .schema_nodes import Direction, Node, note
 from .validation import Validator
@@ -153,6 +154,9 @@ def _to_check(argument: Argument, node: Node) -> Node:
 def _with_coercer(argument: Argument, node: Node) -> Node:
     if "items" in node:
         return node | {"items": _with_coercer(argument, node["items"])}
+
+    if argument.type is Decimal and argument.action != "split":
+        return node | {COERCER: parsing(parse_number, spell_decimal, lambda _: True)}
 
     if node.get("type") == "string" and "format" not in node:
         return node | {COERCER: _number_as_text}

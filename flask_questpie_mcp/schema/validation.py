@@ -8,7 +8,7 @@ one, so it is only used to accept results. Both are imported on first use.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from fractions import Fraction
 from functools import cache, cached_property, partial
 from itertools import islice
@@ -58,10 +58,10 @@ _FORMATS = {
 class Validator:
     """Lists a value's problems. Raises ``ConfigurationError`` for an invalid schema.
 
-    :param formats: Whether to assert ``date``, ``date-time`` and ``uuid``.
+    :param formats: Which of ``date``, ``date-time`` and ``uuid`` to assert.
     """
 
-    def __init__(self, schema: Node, where: str, formats: bool = False) -> None:
+    def __init__(self, schema: Node, where: str, formats: Iterable[str] = ()) -> None:
         import jsonschema
         import referencing
 
@@ -89,8 +89,8 @@ class Validator:
         schema = {key: value for key, value in schema.items() if key != "$schema"}
         checker = jsonschema.FormatChecker(())
 
-        for name, pattern in _FORMATS.items() if formats else ():
-            checker.checks(name)(partial(_has_format, pattern))
+        for name in formats:
+            checker.checks(name)(partial(_has_format, _FORMATS[name]))
 
         # With a registry of its own, the library retrieves nothing.
         self._validator = _with_safe_keywords(dialect)(
@@ -124,7 +124,7 @@ class ResultValidator:
 
     @cached_property
     def _validator(self) -> Validator:
-        return Validator(self._schema, self._where, self._formats)
+        return Validator(self._schema, self._where, _FORMATS if self._formats else ())
 
     def check(self, value: Any) -> None:
         if self._is_valid is not None and self._is_valid(value):

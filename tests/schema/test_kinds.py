@@ -30,14 +30,17 @@ COERCED = [
     ("gift", "false", False),
     ("size", "big", "big"),
     ("rate", "20", 20),
-    ("due", "2025-03-01T12:00:00Z", NOON),
-    ("due", "2025-03-01T12:00:00", NOON),
-    ("due", "2025-03-01T14:00:00+02:00", NOON),
-    ("due", "2025-03-01", "2025-03-01T00:00:00+00:00"),
     ("codes", [1, "2"], [1, 2]),
     ("codes", "[1, 2]", [1, 2]),
     ("address", {"floor": "3"}, {"floor": 3}),
     ("address", '{"floor": 3}', {"floor": 3}),
+]
+#: What is sent for a datetime, and what a handler gets.
+MOMENTS = [
+    ("due", "2025-03-01T12:00:00Z", NOON),
+    ("due", "2025-03-01T12:00:00", NOON),
+    ("due", "2025-03-01T14:00:00+02:00", NOON),
+    ("due", "2025-03-01", "2025-03-01T00:00:00+00:00"),
 ]
 #: A field, what is sent for it, and the path that the error names.
 REFUSED = [
@@ -74,6 +77,7 @@ class Shop:
         self.received = []
         release(app, QuestpieMCP(app), self.keep)
         self.wire = Wire(app)
+        self.is_route = any(rule.rule == "/orders" for rule in app.url_map.iter_rules())
 
     def keep(self, value):
         self.received.append(value)
@@ -106,6 +110,19 @@ def for_every_kind(rows):
 def test_loose_arguments_are_coerced(kind, field, sent, loaded):
     value = shop_of(kind).loads(**{field: sent})[field]
     assert (value, type(value)) == (loaded, type(loaded))
+
+
+@pytest.mark.parametrize(("kind", "field", "sent", "loaded"), for_every_kind(MOMENTS))
+def test_a_handler_gets_utc_and_a_view_the_offset_that_was_sent(
+    kind, field, sent, loaded
+):
+    shop = shop_of(kind)
+    value = shop.loads(due=sent)[field]
+
+    if shop.is_route and "wtforms" not in kind:
+        assert value.startswith(sent.removesuffix("Z"))
+    else:
+        assert value == loaded
 
 
 @pytest.mark.parametrize(("kind", "field", "sent", "path"), for_every_kind(REFUSED))
@@ -148,7 +165,8 @@ def test_the_schema_is_portable(kind):
     assert portability_problems(tool) == []
     jsonschema.Draft7Validator.check_schema(schema)
     jsonschema.Draft202012Validator.check_schema(schema)
-    assert properties.keys() - {"clear"} == {row[0] for row in COERCED} - shop.lacks
+    names = {row[0] for row in (*COERCED, *MOMENTS)}
+    assert properties.keys() - {"clear"} == names - shop.lacks
     assert schema["required"] == ["name"]
     assert schema["additionalProperties"] is False
     assert properties["name"]["description"] == "Who it is for."

@@ -16,7 +16,7 @@ from marshmallow import ValidationError, fields, validate
 
 from ...errors import ConfigurationError
 from ...schema.arguments import Input, InvalidArguments
-from ...schema.coercion import Problem, Problems
+from ...schema.coercion import FORWARDING, Problem, Problems
 from ...schema.input_problems import (
     MAX_PROBLEMS,
     MISSING_FIELD,
@@ -229,7 +229,12 @@ class ArgumentLayout:
 def _normalize(
     part: Input, values: Arguments, problems: Problems, *prefix: str
 ) -> Arguments:
-    values = part.normalize(values)
+    token = FORWARDING.set(True)
+
+    try:
+        values = part.normalize(values)
+    finally:
+        FORWARDING.reset(token)
 
     if isinstance(values, InvalidArguments):
         problems += [((*prefix, *path), text) for path, text in values.problems]

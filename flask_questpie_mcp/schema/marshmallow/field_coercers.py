@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Hashable
-from decimal import Decimal, InvalidOperation
+from collections.abc import Callable, Hashable
 from functools import partial as bind
 from typing import Any
 
@@ -12,26 +11,44 @@ from marshmallow import INCLUDE, Schema, ValidationError, fields, validate
 
 from ... import compat
 from ..coercion import (
+    FORWARDING,
     Coercer,
     Path,
     Problems,
     array_coercer,
-    decoded,
     decoder,
     json_schema_coercer,
     lazy,
     object_coercer,
+    parsing,
+    spell_date,
+    spell_decimal,
+    spell_float,
+    spell_integer,
+    spell_time,
     unchanged,
 )
 from ..input_problems import UNKNOWN_FIELD
-from ..json_values import MAX_EXPONENT, MAX_SAFE_INTEGER, decode_text, to_json
+from ..json_values import decode_text, to_json
+from ..parsers import (
+    check_places,
+    in_zone,
+    is_repeated,
+    is_skipped,
+    naive_datetime,
+    parse_date,
+    parse_datetime,
+    parse_integer,
+    parse_number,
+    parse_time,
+    without_offset,
+)
 from .introspection import (
     Field,
     Partial,
     assumed_zone,
     counts_whole_units,
     is_delimited,
-    is_iso_datetime,
     is_many,
     key_of,
     members,
@@ -43,7 +60,8 @@ from .introspection import (
 from .one_of_schema import type_field, variant_coercer, variants
 from .schema_export import stated_schema
 
-_ISO = fields.DateTime()
+#: Whether the library would take a value, given that our parser doesn't.
+Misreads = Callable[[Any], bool]
 
 
 def schema_coercer(
@@ -80,17 +98,21 @@ def field_coercer(field: Field, partial: Partial = None) -> Coercer:
         case fields.String():
             return unchanged
         case fields.Integer():
-            return _integer
+            return parsing(parse_integer, spell_integer, _loads(fields.Integer()))
         case fields.Decimal():
-            return _decimal
+            return parsing(
+                parse_number, bind(_decimal, field), _loads(fields.Decimal())
+            )
         case fields.Number():
-            return decoder(int, float)
+            return parsing(parse_number, spell_float, _loads(fields.Float()))
         case fields.Boolean() if True in field.truthy or not field.truthy:
             return decoder(bool)
         case fields.TimeDelta():
             return _amount(whole=counts_whole_units(field))
-        case fields.DateTime() if is_iso_datetime(field):
-            return _datetime(field)
+        case fields.Date() | fields.Time() | fields.DateTime() if (
+            time_format(field) == "iso"
+        ):
+            return temporal_coercer(field)
         case fields.DateTime() if time_format(field).startswith("timestamp"):
             return _amount(whole=False)
         case fields.Enum():
@@ -129,94 +151,98 @@ def _reserved(value: Any, path: Path, problems: Problems) -> Any:
     return value
 
 
-def _integer(value: Any, path: Path, problems: Problems) -> Any:
-    if type(value) is int:
-        return value
+def _loads(stock: Field) -> Misreads:
+    def loads(value: Any) -> bool:
+        try:
+            stock.deserialize(value)
+        except ValidationError:
+            return False
+        except (ArithmeticError, ValueError):
+            pass  # It must not get the chance to raise this again.
 
-    number = decoded(value, int, float)
+        return True
 
-    if not isinstance(number, float):
-        return number
-
-    # marshmallow would read 1.9 as 1, and a rounded id names some other row.
-    if not number.is_integer():
-        problems.append((path, "Not a valid integer."))
-    elif abs(number) >= MAX_SAFE_INTEGER:
-        problems.append((path, "Too large to be exact. Send its digits as a string."))
-    else:
-        return int(number)
-
-    return value
+    return loads
 
 
-def _decimal(value: Any, path: Path, problems: Problems) -> Any:
-    """A string stays a string, or it would lose digits."""
-    if not isinstance(value, str):
-        return value
+def _decimal(field: fields.Decimal, number: Any, given: Any) -> Any:
+    # A field that says how to round is meant to.
+    if field.places is not None and field.rounding is None:
+        check_places(number, -int(field.places.as_tuple().exponent))
 
-    try:
-        # Cheap to send, but arithmetic on it would exhaust memory.
-        if abs(Decimal(value).adjusted()) > MAX_EXPONENT:
-            problems.append((path, "Number too large or too small."))
-    except InvalidOperation:
-        return decoded(value)
-
-    return value
+    return spell_decimal(number, given)
 
 
 def _amount(whole: bool) -> Coercer:
     """For periods and timestamps, where marshmallow takes ``true`` or overflows."""
 
-    def coerce(value: Any, path: Path, problems: Problems) -> Any:
-        number = decoded(value, int, float)
+    def spell(number: Any, given: Any) -> Any:
+        if not abs(number) < 10**30:
+            raise ValueError("Number too large.")
 
-        if number is None:
-            return None
+        return parse_integer(given) if whole else spell_float(number, given)
 
-        if type(number) not in (int, float):
-            problems.append((path, "Not a valid number."))
-        elif not abs(number) < 1e30:
-            problems.append((path, "Number too large."))
-        elif whole:
-            return _integer(number, path, problems)
-
-        return number
-
-    return coerce
+    return parsing(parse_number, spell, lambda value: True)
 
 
-def _datetime(field: Field) -> Coercer:
-    zone = assumed_zone(field)
-    # Python refuses to compare an aware datetime with a naive bound.
-    naive = isinstance(field, fields.NaiveDateTime) or any(
-        isinstance(bound, dt.datetime) and bound.tzinfo is None
+def temporal_coercer(field: Any, misreads: Misreads | None = None) -> Coercer:
+    """Return the coercer for a ``Date``, ``Time`` or ``DateTime`` in ISO 8601.
+
+    :param misreads: For another library, which the field only stands in for.
+    """
+    if field.OBJ_TYPE == "date":
+        return parsing(parse_date, spell_date, misreads or _loads(fields.Date()))
+
+    if field.OBJ_TYPE == "datetime":
+        loads = _loads(fields.DateTime())
+        return parsing(parse_datetime, _datetime(field, loads), misreads or loads)
+
+    # marshmallow 3 drops an offset without applying it.
+    drops = not misreads and fields.Time().deserialize("00:00+01:00").tzinfo is None
+
+    def spell(time: dt.time, given: Any) -> str:
+        if drops and time.tzinfo:
+            return without_offset(time).isoformat()
+
+        return spell_time(time, given)
+
+    return parsing(parse_time, spell, misreads or _loads(fields.Time()))
+
+
+def _datetime(field: Any, loads: Misreads) -> Callable[[dt.datetime, Any], str]:
+    # Python refuses to compare an aware datetime with a naive bound, or the reverse.
+    bounds = {
+        bound.tzinfo is None
         for each in validators(field)
         if isinstance(each, validate.Range)
         for bound in (each.min, each.max)
-    )
+        if isinstance(bound, dt.datetime)
+    }
+    keeps_offset = isinstance(field, fields.AwareDateTime)
+    naive = isinstance(field, fields.NaiveDateTime) or True in bounds
+    aware = keeps_offset or False in bounds
 
-    def coerce(value: Any, path: Path, problems: Problems) -> Any:
-        if not isinstance(value, str):
-            return value
+    def spell(sent: dt.datetime, given: Any) -> str:
+        if FORWARDING.get() and not (naive if sent.tzinfo else aware):
+            # marshmallow 3 takes no bare date.
+            return spell_time(sent, given) if loads(given) else sent.isoformat()
 
-        try:
-            text = value.strip().upper()
-            # A bare date is midnight, which only marshmallow 4 accepts.
-            moment = _ISO.deserialize(f"{text}T00:00" if len(text) == 10 else text)
-            moment = moment.replace(tzinfo=moment.tzinfo or zone)
+        if keeps_offset and sent.tzinfo:
+            return sent.isoformat()
 
-            if not isinstance(field, fields.AwareDateTime):
-                moment = moment.astimezone(zone)
-        except ValidationError:
-            return decoded(value)
-        except (OverflowError, ValueError):
-            problems.append((path, "Not a valid datetime."))
-            return value
+        moment = in_zone(sent, assumed_zone(field))
 
-        text = (moment.replace(tzinfo=None) if naive else moment).isoformat()
-        return value if text == value else text
+        # Midnight also stands for the start of a day, which every day has.
+        if not sent.tzinfo and not naive and sent.time() != dt.time():
+            if is_skipped(moment) or is_repeated(moment):
+                raise ValueError(
+                    f"The clocks of {moment.tzinfo} skip or repeat this time. Give it"
+                    " with an offset."
+                )
 
-    return coerce
+        return (naive_datetime(moment) if naive else moment).isoformat()
+
+    return spell
 
 
 def _enum(field: fields.Enum[Any]) -> Coercer:

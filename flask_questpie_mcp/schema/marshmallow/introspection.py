@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 from marshmallow import Schema, fields, validate
 
 from ... import compat
+from ...settings import app_zone
 from ..json_values import to_json
 from ..schema_nodes import Direction
 
@@ -121,7 +122,7 @@ def assumed_zone(field: Field) -> dt.tzinfo:
     stated = getattr(field, "timezone", None) or getattr(
         field, "default_timezone", None
     )
-    return stated or dt.timezone.utc
+    return stated or app_zone()
 
 
 def counts_whole_units(field: fields.TimeDelta) -> bool:

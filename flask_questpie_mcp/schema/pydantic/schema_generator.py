@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from marshmallow import fields
 from pydantic.json_schema import GenerateJsonSchema
 
-from ..coercion import COERCER
+from ..coercion import COERCER, Path, Problems, is_numeric
 from ..json_values import to_json
-from ..marshmallow.field_coercers import field_coercer
+from ..marshmallow.field_coercers import field_coercer, temporal_coercer
 from ..marshmallow.scalar_fields import describe_scalar
+from ..parsers import parse_datetime
 from ..schema_nodes import Direction, Node, note
 
 _BOUNDS = {"ge": "At least", "gt": "More than", "le": "At most", "lt": "Less than"}
@@ -46,19 +48,15 @@ class SchemaGenerator(GenerateJsonSchema):
         return self._coerced(_with_bounds(node, schema), fields.Decimal())
 
     def time_schema(self, schema: Any) -> Node:
-        return _with_bounds(self._like(fields.Time()), schema)
+        return self._temporal(schema, fields.Time())
 
     def date_schema(self, schema: Any) -> Node:
-        return _with_bounds(self._like(fields.Date()), schema)
+        return self._temporal(schema, fields.Date())
 
     def datetime_schema(self, schema: Any) -> Node:
-        node = _with_bounds(self._like(fields.DateTime()), schema)
-        zone = schema.get("tz_constraint")
-
-        if self.mode == "serialization" or zone == "aware":
-            return node | {COERCER: field_coercer(fields.AwareDateTime())}
-
-        return self._coerced(node, fields.NaiveDateTime()) if zone == "naive" else node
+        kinds = {"aware": fields.AwareDateTime, "naive": fields.NaiveDateTime}
+        field = kinds.get(schema.get("tz_constraint"), fields.DateTime)()
+        return {COERCER: _with_offset} | self._temporal(schema, field)
 
     def uuid_schema(self, schema: Any) -> Node:
         return self._like(fields.UUID())
@@ -74,6 +72,15 @@ class SchemaGenerator(GenerateJsonSchema):
     def _like(self, field: Any) -> Node:
         direction: Direction = "load" if self.mode == "validation" else "dump"
         return describe_scalar(field, direction) or {}
+
+    def _temporal(self, schema: Any, field: Any) -> Node:
+        node = _with_bounds(self._like(field), schema)
+
+        # pydantic takes any number for seconds since 1970, or since midnight.
+        if self.mode == "validation":
+            node[COERCER] = temporal_coercer(field, misreads=is_numeric)
+
+        return node
 
     def _coerced(self, node: Node, field: Any) -> Node:
         if self.mode == "validation":
@@ -91,6 +98,13 @@ class SchemaGenerator(GenerateJsonSchema):
                 node.setdefault("additionalProperties", False)
 
         return node
+
+
+def _with_offset(value: Any, path: Path, problems: Problems) -> Any:
+    with suppress(ValueError):
+        return to_json(parse_datetime(value))
+
+    return value
 
 
 def _with_bounds(node: Node, schema: Mapping[str, Any]) -> Node:
