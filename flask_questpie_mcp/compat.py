@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache
 from traceback import walk_stack
@@ -251,12 +251,62 @@ def conditional_engine_events(enabled: Callable[[], bool]) -> Iterator[None]:
     ``enabled()``. Any other listener sets the real flag again, so it loses nothing,
     and ours must still expect to be called at any time.
     """
-    had_listeners = getattr(Engine, "_has_events", True)
+    # 'handle_error' is an event of the dialect, which has a flag of its own.
+    owners: list[Any] = [Engine, Dialect]
+    unheard = [each for each in owners if getattr(each, "_has_events", True) is False]
     yield
+    flag = type("EventsEnabled", (), {"__bool__": staticmethod(enabled)})()
 
-    if had_listeners is False:
-        flag: Any = type("EventsEnabled", (), {"__bool__": staticmethod(enabled)})()
-        Engine._has_events = flag
+    for each in unheard:
+        each._has_events = flag
+
+
+def wrap_session_event(
+    session: Session, name: str, around: Callable[[Session, Callable[[], None]], None]
+) -> None:
+    """Have a session call ``around(session, fire)`` in place of some listeners."""
+    listeners = getattr(session.dispatch, name).for_modify(session.dispatch)
+    setattr(session.dispatch, name, _WrappedListeners(listeners, around))
+
+
+class _WrappedListeners:
+    """Listeners can still be added, removed and counted."""
+
+    def __init__(self, listeners: Any, around: Callable[..., None]) -> None:
+        self._listeners, self._around = listeners, around
+
+    def __call__(self, session: Session) -> None:
+        self._around(session, lambda: self._listeners(session))
+
+    def __bool__(self) -> bool:
+        return bool(self._listeners)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._listeners, name)
+
+
+def is_flushing(session: Session) -> bool:
+    return session._flushing
+
+
+@contextmanager
+def as_if_flushing(session: Session) -> Iterator[None]:
+    """Set the flag by which SQLAlchemy's own recipe for replicas tells a write."""
+    outer, session._flushing = session._flushing, True
+
+    try:
+        yield
+    finally:
+        session._flushing = outer
+
+
+def forget_tracked_inserts(session: Session, rows: Iterable[object]) -> None:
+    """Keep Flask-SQLAlchemy's ``models_committed`` from listing new rows twice.
+
+    It notes a row by ``id()`` before its flush, and by its key if it sees it again.
+    """
+    for row in rows:
+        getattr(session, "_model_changes", {}).pop(id(row), None)
 
 
 def observe_truth_tests(
