@@ -25,6 +25,8 @@ def create_app(data=None):
         SQLALCHEMY_DATABASE_URI="sqlite:///blog.sqlite",
         SESSION_COOKIE_SAMESITE="Lax",
         MCP_NAME="blog",
+        # By default this is the public URL, whose port may differ from run to run.
+        MCP_APP_ID="blog",
         # Where sign-in sends a visitor. 'tour.py' turns it on, once it knows the URL.
         MCP_LOGIN_VIEW="blog.log_in",
         # So that hosts without the Tasks extension can follow 'common_words'.

@@ -38,8 +38,8 @@ def seed(app):
             password_file(app).write_text(password)
             saved.write_text(json.dumps(tokens))
 
-        db.create_all()  # Sign-in's tables, if it has been turned on since.
-
+    # The extension's tables may be from an earlier release.
+    app.test_cli_runner().invoke(args=["mcp", "init-db"], catch_exceptions=False)
     return json.loads(saved.read_text())
 
 
