@@ -21,6 +21,7 @@ from flask import Flask, appcontext_pushed
 
 from ..concurrency import PerProcess
 from ..data.db.database import Database
+from ..data.db.drivers import MYSQL
 from ..data.db.error_codes import public_failure
 from ..errors import ConfigurationError, logger
 from .definitions import VERSION, digest, metadata, now
@@ -84,14 +85,15 @@ class Tables:
 
     def insert(self, connection: sa.Connection, table: sa.Table, **values: Any) -> None:
         """Add a row. Now and then this also deletes the table's expired rows."""
+        row = {"version": VERSION, "created_at": now(), "app_key": self.app_key}
+        connection.execute(table.insert(), row | values)
+
+        # Afterwards: on MySQL, two that each locked a gap and then inserted deadlock.
         if monotonic() >= self._prune_at.get(table, 0):
             self._prune_at[table] = monotonic() + _PRUNE_SECONDS
 
             if _delete_expired(connection, table) == _PRUNE_ROWS:
                 self._prune_at[table] = 0
-
-        row = {"version": VERSION, "created_at": now(), "app_key": self.app_key}
-        connection.execute(table.insert(), row | values)
 
     def key(self, text: str) -> str:
         """Return a digest that differs from another app's of the same text."""
@@ -252,11 +254,16 @@ def _delete_expired(connection: sa.Connection, table: sa.Table) -> int:
     if not ids:
         return 0
 
-    # Locked by key, so that MySQL locks no gap, and never waited for.
+    # Never waited for. MySQL must use the key, here and for each DELETE: it would scan
+    # a small table, and lock every gap that the other calls insert into.
     locking = expired.where(table.c.id.in_(ids)).with_for_update(skip_locked=True)
-    delete = table.delete().where(table.c.id.in_(connection.scalars(locking).all()))
 
-    if connection.dialect.name == "sqlite":  # It locks no row, so one may be renewed.
-        delete = delete.where(table.c.expires_at < now())
+    if connection.dialect.name in MYSQL:
+        locking = locking.with_hint(table, "FORCE INDEX (PRIMARY)")
 
-    return connection.execute(delete).rowcount
+    if not (keys := [{"key": id} for id in connection.scalars(locking)]):
+        return 0
+
+    # SQLite locks no row, so one may have been renewed.
+    is_due = (table.c.id == sa.bindparam("key")) & (table.c.expires_at < now())
+    return connection.execute(table.delete().where(is_due), keys).rowcount

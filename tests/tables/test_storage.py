@@ -1,4 +1,6 @@
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
@@ -183,6 +185,40 @@ def test_expired_rows_go(database_url, tmp_path, monkeypatch):
     call()
     assert "mcp_audit 0" in invoke(app, "prune").rows
     assert len(invoke(app, "audit", "--json").json) == 1
+
+
+@pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
+def test_workers_that_prune_at_once_store_their_rows(database_url, tmp_path):
+    """They insert together, and lock the expired rows together."""
+    apps = [make_app(tmp_path, database_url, MCP_AUDIT=True) for _ in range(3)]
+    calls, together = [], threading.Barrier(2)
+
+    def meet(connection, cursor, sql, *rest):
+        if sql.startswith("INSERT INTO mcp_audit") or "FOR UPDATE" in sql:
+            together.wait(30)
+
+    engines = [sa.create_engine(database_url) for _ in apps]
+
+    for app, engine in zip(apps, engines, strict=True):
+        calls.append(caller(app, QuestpieMCP(app, db_session=sessionmaker(engine))))
+
+    invoke(apps[0], "init-db")
+    earlier = calls.pop(0)
+
+    for _ in range(30):
+        earlier()
+
+    with engines.pop(0).begin() as connection:
+        connection.exec_driver_sql("UPDATE mcp_audit SET expires_at = 1")
+
+    for engine in engines:
+        sa.event.listen(engine, "before_cursor_execute", meet)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert not any(pool.map(lambda call: call().is_error, calls))
+
+    assert "mcp_audit 0" in invoke(apps[0], "prune").rows
+    assert len(invoke(apps[0], "audit", "--json").json) == 2
 
 
 def test_pruning_spares_a_row_that_was_just_renewed(tmp_path):
