@@ -25,9 +25,19 @@ def read_flag(config: Mapping[str, Any], key: str, default: bool = False) -> boo
 
     # The string "false" is truthy, so it would enable the feature by mistake.
     if value not in (True, False, None):
-        raise ConfigurationError(f"{key} must be True or False, not {value!r}.")
+        raise ConfigurationError(
+            f"{key} must be True or False, not {value!r}.{_flag_hint(key, value)}"
+        )
 
     return bool(value)
+
+
+def _flag_hint(key: str, value: object) -> str:
+    """Flask's ``from_prefixed_env`` reads JSON, so it leaves ``False`` as text."""
+    if not isinstance(value, str):
+        return ""
+
+    return f" In the environment, write FLASK_{key}=true or =false, in lower case."
 
 
 def read_text(config: Mapping[str, Any], key: str) -> str | None:
@@ -152,7 +162,7 @@ def read_client_documents(config: Mapping[str, Any]) -> dict[str, Any] | None:
     if value not in (True, False, None):
         raise ConfigurationError(
             "MCP_CLIENT_DOCUMENTS must be True, False, or a dict of each URL to its"
-            f" document, not {value!r}."
+            f" document, not {value!r}.{_flag_hint('MCP_CLIENT_DOCUMENTS', value)}"
         )
 
     return {} if value is None or value else None

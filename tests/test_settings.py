@@ -163,3 +163,14 @@ def test_from_the_environment(monkeypatch):
         "name": "demo",
         "version": "2",
     }
+
+
+@pytest.mark.parametrize("key", ["MCP_ALLOW_ANONYMOUS", "MCP_CLIENT_DOCUMENTS"])
+def test_pythons_spelling_in_the_environment(monkeypatch, key):
+    """Flask leaves ``False`` as text, so the error says what to write."""
+    monkeypatch.setenv(f"FLASK_{key}", "False")
+    app = Flask("demo")
+    app.config.from_prefixed_env()
+
+    with pytest.raises(ConfigurationError, match=f"FLASK_{key}=true or =false"):
+        QuestpieMCP(app)
