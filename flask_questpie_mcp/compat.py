@@ -114,6 +114,11 @@ def session_login_id() -> object:
     return flask_session.get("_user_id")
 
 
+def pass_session_protection(manager: Any) -> None:
+    """Tell Flask-Login that the session was made for the current client."""
+    flask_session["_id"] = manager._session_identifier_generator()
+
+
 def mark_csrf_valid() -> None:
     """Make ``FlaskForm`` accept the current request without a CSRF token."""
     g.csrf_valid = True
@@ -232,6 +237,23 @@ def overrides_serialize(field: fields.Field[Any]) -> bool:
         getattr(type(field), method).__module__ != fields.__name__
         for method in ("serialize", "_serialize", "get_value")
     )
+
+
+# pydantic
+
+
+def replace_core_schema(adapter: Any, schema: Any) -> None:
+    """Make a ``TypeAdapter`` follow a changed schema, even inside its models.
+
+    Each model would otherwise reuse the validator and the serializer of its class.
+
+    :raises TypeError: Before pydantic 2.13.
+    """
+    from pydantic_core import SchemaSerializer, SchemaValidator
+
+    adapter.validator = SchemaValidator(schema, _use_prebuilt=False)
+    adapter.serializer = SchemaSerializer(schema, _use_prebuilt=False)
+    adapter.core_schema = schema
 
 
 # SQLAlchemy

@@ -8,15 +8,20 @@ from __future__ import annotations
 
 import sys
 
-from flask import current_app, request
+from flask import current_app, request, session
 from werkzeug.datastructures import ImmutableMultiDict
 
-from ...compat import mark_csrf_valid
+from ...auth.login import manager_of
+from ...compat import mark_csrf_valid, pass_session_protection
 
 
 def pass_csrf_check() -> None:
     if "flask_wtf" not in sys.modules:
         return
+
+    # Flask-Login trusts an empty session, and the token must not change that.
+    if not session and (manager := manager_of(current_app)) is not None:
+        pass_session_protection(manager)
 
     # A token among the form's fields would fail a schema that rejects unknown ones.
     mark_csrf_valid()

@@ -144,6 +144,17 @@ def test_csrf_still_guards_browsers(config):
     assert forged.location is None
 
 
+@pytest.mark.parametrize("config", [{}, {"CSRF_PROTECT": False}], ids=str)
+def test_strong_session_protection(config):
+    """A CSRF token is no reason to distrust a caller whom a header logs in."""
+    app = apps.login_app(SESSION_PROTECTION="strong", **config)
+    app.login_manager.request_loader(lambda r: apps.User(r.headers["X-Key"]))
+    wire = Wire(app)
+    wire.http.environ_base["HTTP_X_KEY"] = "bob"
+    assert wire.value("rename", {"name": "Rob"}) == {"bob": "Rob"}
+    assert wire.value("comment", {"text": "hello"})["at"].startswith("/comments/")
+
+
 def test_a_token_outranks_a_cookie():
     """The view runs as the token's user, whoever the browser's session names."""
     wire = Wire(apps.login_app(), "ann")
