@@ -15,11 +15,14 @@ from .json_values import is_pydantic_model
 from .marshmallow import MarshmallowAdapter
 
 
-def adapt(spec: Any, where: str) -> Adapter:
+def adapt(spec: Any, where: str, *, for_view: bool = False) -> Adapter:
     """Return the adapter for a schema, or raise ``ConfigurationError``.
 
     To support another library, add a branch that imports its adapter. Recognise its
     schemas through ``sys.modules``, so that other apps never import it.
+
+    :param for_view: The JSON is read or written by one of the app's views, so it must
+        be as the schema's own library has it.
     """
     if isinstance(spec, Adapter):
         return spec
@@ -35,7 +38,7 @@ def adapt(spec: Any, where: str) -> Adapter:
     if holds_model(spec):
         from .pydantic import PydanticAdapter
 
-        return PydanticAdapter(spec, where)
+        return PydanticAdapter(spec, where, for_view)
 
     if restx := sys.modules.get("flask_restx"):
         item = spec[0] if isinstance(spec, list) and len(spec) == 1 else spec

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import mimetypes
 import re
-from base64 import b64decode
 from io import BytesIO
 from typing import Any
 
 from werkzeug.datastructures import FileStorage
 
 from ..errors import suggest
+from .json_values import decode_base64
 from .schema_nodes import Node
 
 _KEYS = ("filename", "mime_type", "text", "base64")
@@ -52,18 +52,10 @@ def read_upload(value: Any) -> FileStorage:
     if (text and encoded) or (text is None and encoded is None):
         raise ValueError("Give either 'text' or 'base64'.")
 
-    content = _decode(encoded) if encoded else (text or "").encode(errors="replace")
+    content = (
+        decode_base64(encoded) if encoded else (text or "").encode(errors="replace")
+    )
     mime_type = mime_type or mimetypes.guess_type(f"/{filename}")[0]
     return FileStorage(
         BytesIO(content), filename, content_type=mime_type or "application/octet-stream"
     )
-
-
-def _decode(encoded: str) -> bytes:
-    """Accept line breaks, no padding, the URL-safe alphabet and a ``data:`` URL."""
-    digits = re.sub(r"\Adata:[^,]*;base64,|\s", "", encoded).rstrip("=")
-
-    try:
-        return b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
-    except ValueError:
-        raise ValueError("'base64' is not valid base64.") from None

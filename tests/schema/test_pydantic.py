@@ -9,6 +9,7 @@ from uuid import UUID
 
 import pydantic
 import pytest
+from flask import request
 from pydantic import BaseModel, Field, create_model
 from sqlalchemy import Column, Integer
 from sqlalchemy.orm import DeclarativeBase
@@ -16,6 +17,7 @@ from sqlalchemy.orm import DeclarativeBase
 from flask_questpie_mcp import ConfigurationError
 from flask_questpie_mcp.schema.portable_profile import portability_problems
 from tests.support.apps import make_app
+from tests.support.wire import Wire
 
 from .probe import Probe
 
@@ -203,3 +205,56 @@ def test_a_result_promises_no_pattern_that_hosts_read_more_narrowly():
     probe = Probe(None, model(Annotated[str, Field(pattern=r"^\w+$")]))
     assert "pattern" not in probe.definition["outputSchema"]["properties"]["x"]
     assert probe.dumps({"x": "é"}) == {"x": "é"}
+
+
+class Part(BaseModel):
+    model_config = pydantic.ConfigDict(strict=True)
+
+    data: bytes = Field(max_length=2)
+    more: list[bytes | None] = []
+
+
+class Hex(BaseModel):
+    model_config = pydantic.ConfigDict(val_json_bytes="hex", ser_json_bytes="hex")
+
+    data: bytes
+
+
+class Mail(BaseModel):
+    part: Part
+    signed: pydantic.Base64Bytes
+    key: Hex
+
+
+def test_bytes_in_a_model_are_base64():
+    """In both directions, unless the model or the field has an encoding of its own."""
+    sent = {
+        "part": {"data": "+/8=", "more": ["aGk=", None]},
+        "signed": "aGk=",
+        "key": {"data": "fbff"},
+    }
+    probe = Probe(Mail, Mail)
+    mail = Probe(Mail).loads(sent)
+    assert mail.part == Part(data=b"\xfb\xff", more=[b"hi", None])
+    assert (mail.signed, mail.key.data) == (b"hi", b"\xfb\xff")
+    assert probe.dumps(mail) == Probe().dumps({"x": mail})["x"] == sent
+    assert "not valid base64" in probe.refuses(sent | {"part": {"data": "no!"}})
+    assert "at most 2" in probe.refuses(sent | {"part": {"data": "AAAA"}})
+
+    for schema in "inputSchema", "outputSchema":
+        part = probe.definition[schema]["properties"]["part"]["properties"]
+        assert part["data"] == {"type": "string", "description": "Base64."}
+
+
+def test_a_views_model_keeps_its_own_encoding():
+    """The view parses the text itself, so it is not asked for as base64."""
+    app, mcp = make_app(MCP_ROUTES=["view"])
+
+    @app.post("/")
+    @mcp.expose(access=True, body=Part)
+    def view():
+        return Part.model_validate_json(request.data).model_dump(mode="json")
+
+    wire = Wire(app, "ann")
+    assert "Base64" not in str(wire.tools()["view"])
+    assert wire.value("view", {"data": "é"}) == {"data": "é", "more": []}

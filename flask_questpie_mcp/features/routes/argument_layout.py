@@ -15,6 +15,7 @@ from typing import Any
 from marshmallow import ValidationError, fields, validate
 
 from ...errors import ConfigurationError
+from ...schema import adapt
 from ...schema.arguments import Input, InvalidArguments
 from ...schema.coercion import FORWARDING, Problem, Problems
 from ...schema.input_problems import (
@@ -53,7 +54,7 @@ class ArgumentLayout:
         as_json: bool,
     ) -> None:
         self._variables = path
-        self._queries = [Input(each, f"The query of {name!r}") for each in queries]
+        self._queries = [_input(each, f"The query of {name!r}") for each in queries]
         self._url_inputs = [Input(dict(path), f"The path of {name!r}"), *self._queries]
         wrapped = wrap_non_object(body, f"The body of {name!r}") if as_json else None
         self._wrapped = wrapped is not None
@@ -64,7 +65,7 @@ class ArgumentLayout:
 
         if body is not None:
             self.content = "body" if as_json else "form"
-            self._body = Input(wrapped or body, f"The {self.content} of {name!r}")
+            self._body = _input(wrapped or body, f"The {self.content} of {name!r}")
 
         if self._body and not self._wrapped:
             names = _nullable(self._body) if as_json else self._body.adapter.clearable()
@@ -263,6 +264,10 @@ def _nullable(body: Input) -> list[str]:
         for key, field in schema.get("properties", {}).items()
         if key not in schema.get("required", ()) and _allows_null(field)
     ]
+
+
+def _input(spec: Any, where: str) -> Input:
+    return Input(adapt(spec, where, for_view=True), where)
 
 
 def _clear_input(nullable: list[str], name: str) -> Input | None:

@@ -35,7 +35,7 @@ def wrap_non_object(body: Any, where: str) -> Any:
     if isinstance(body, Schema | JSONSchema | Mapping):
         return None
 
-    adapter = adapt(body, where)
+    adapter = adapt(body, where, for_view=True)
     is_object = adapter.describe("load").get("type") == "object"
     return None if is_object else _UnderBody(adapter)
 

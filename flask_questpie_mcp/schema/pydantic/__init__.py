@@ -17,6 +17,7 @@ from ..json_values import to_json
 from ..schema_nodes import Direction, Node
 from ..validation import ResultError
 from .annotation_models import cannot_describe, with_usable_typed_dicts
+from .binary import with_base64
 from .schema_generator import SchemaGenerator
 
 _MESSAGES = {
@@ -31,7 +32,7 @@ _MESSAGES = {
 class PydanticAdapter(Adapter):
     """:param spec: A model, a dataclass, a ``TypedDict``, or a type made of them."""
 
-    def __init__(self, spec: Any, where: str) -> None:
+    def __init__(self, spec: Any, where: str, for_view: bool) -> None:
         super().__init__(where)
         self._generated: dict[Direction, Node] = {}
 
@@ -39,6 +40,9 @@ class PydanticAdapter(Adapter):
             self._type = pydantic.TypeAdapter(with_usable_typed_dicts(spec, {}))
         except (pydantic.PydanticUserError, NameError) as e:
             raise cannot_describe(where, e) from e
+
+        if not for_view:
+            with_base64(self._type)
 
     def describe(self, direction: Direction) -> Node:
         node = inline(self._schema(direction), direction)

@@ -15,6 +15,7 @@ from ..marshmallow.field_coercers import field_coercer, temporal_coercer
 from ..marshmallow.scalar_fields import describe_scalar
 from ..parsers import parse_datetime
 from ..schema_nodes import Direction, Node, note
+from .binary import BASE64
 
 _BOUNDS = {"ge": "At least", "gt": "More than", "le": "At most", "lt": "Less than"}
 
@@ -62,12 +63,18 @@ class SchemaGenerator(GenerateJsonSchema):
         return self._like(fields.UUID())
 
     def bytes_schema(self, schema: Any) -> Node:
-        node = super().bytes_schema(schema)
+        config = self._config
+        own = (
+            config.val_json_bytes
+            if self.mode == "validation"
+            else config.ser_json_bytes
+        )
 
-        if node.get("format") == "base64url":
-            note(node, "Base64.")
+        if own != "base64" and BASE64 not in schema.get("metadata", ()):
+            return super().bytes_schema(schema)
 
-        return node
+        # Limits on the number of bytes are not limits on the length of the text.
+        return {"type": "string", "description": "Base64."}
 
     def _like(self, field: Any) -> Node:
         direction: Direction = "load" if self.mode == "validation" else "dump"
