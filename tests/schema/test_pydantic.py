@@ -237,7 +237,7 @@ def test_bytes_in_a_model_are_base64():
     mail = Probe(Mail).loads(sent)
     assert mail.part == Part(data=b"\xfb\xff", more=[b"hi", None])
     assert (mail.signed, mail.key.data) == (b"hi", b"\xfb\xff")
-    assert probe.dumps(mail) == Probe().dumps({"x": mail})["x"] == sent
+    assert Probe(None, Mail).dumps(mail) == Probe().dumps({"x": mail})["x"] == sent
     assert "not valid base64" in probe.refuses(sent | {"part": {"data": "no!"}})
     assert "at most 2" in probe.refuses(sent | {"part": {"data": "AAAA"}})
 
