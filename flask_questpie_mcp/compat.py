@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -25,7 +26,8 @@ from sqlalchemy import (
 )
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import LoaderCriteriaOption, QueryableAttribute, Session
-from sqlalchemy.pool import QueuePool
+from sqlalchemy.pool import ConnectionPoolEntry, QueuePool
+from sqlalchemy.pool.base import _ConnectionRecord
 from sqlalchemy.sql import visitors
 from werkzeug.local import LocalProxy
 
@@ -262,6 +264,40 @@ def replace_core_schema(adapter: Any, schema: Any) -> None:
 def max_overflow(pool: QueuePool) -> int:
     """Return the pool's ``max_overflow``. Its public API has only the current use."""
     return pool._max_overflow
+
+
+def existing_pool_entries() -> list[ConnectionPoolEntry]:
+    """Return the entries of all pools. Only the garbage collector knows of them all."""
+    found = gc.get_referrers(_ConnectionRecord)
+    return [each for each in found if type(each) is _ConnectionRecord]
+
+
+def pool_dialect(entry: Any) -> Dialect:
+    dialect: Dialect = entry._ConnectionRecord__pool._dialect
+    return dialect
+
+
+def reopen_on_use(entry: Any) -> None:
+    """Make a pool entry, and whoever has it checked out, forget their connection.
+
+    It is not closed. The next use opens another, with the same isolation level.
+    """
+    entry.dbapi_connection = None
+    dialect: Any = pool_dialect(entry)
+
+    def reopen() -> Any:
+        connection = entry.fairy_ref().dbapi_connection = entry.get_connection()
+
+        # Each of these would undo some execution options, and has them as its argument.
+        for reset in entry.finalize_callback:
+            for name, value in reset.args[0].items():
+                if (option := dialect.connection_characteristics[name]).transactional:
+                    option.set_characteristic(dialect, connection, value)
+
+        return connection
+
+    if entry.fairy_ref and (holder := entry.fairy_ref()) is not None:
+        holder.dbapi_connection = LocalProxy(cache(reopen))
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from sqlalchemy import MetaData
 
 from .cli import mcp as commands
 from .context import Context, Principal
+from .data.db.forks import watch_connections
 from .declaring import Declarer
 from .errors import ConfigurationError, ToolError
 from .server.blueprint import create_blueprint
@@ -38,6 +39,7 @@ class QuestpieMCP(Declarer):
 
     def __init__(self, app: Flask | None = None, *, db_session: Any = None) -> None:
         super().__init__()
+        watch_connections()
         self._db_session = db_session
         self._states: WeakSet[State] = WeakSet()
 

@@ -16,6 +16,7 @@ from ..auth.callers import Unauthenticated
 from ..compat import gunicorn_worker, server_threads
 from ..concurrency import in_greenlet
 from ..context import Identity, Principal
+from ..data.db.forks import check_process
 from ..errors import ToolError
 from ..protocol.messages import Message, parse_message, too_large
 from ..protocol.replies import Reply, error_reply
@@ -60,6 +61,7 @@ class MCPMiddleware:
         self, environ: Environ, start_response: StartResponse
     ) -> Iterable[bytes]:
         state = self._state
+        check_process()
 
         if environ.get("PATH_INFO", "") not in self._paths or not _is_endpoint_host(
             state.app, environ
