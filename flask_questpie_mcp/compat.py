@@ -17,6 +17,7 @@ from flask import session as flask_session
 from marshmallow import Schema, fields
 from sqlalchemy import (
     BinaryExpression,
+    ColumnOperators,
     Connection,
     Dialect,
     Engine,
@@ -396,6 +397,27 @@ def observe_truth_tests(
     QueryableAttribute.__bool__ = attribute_is_true  # type: ignore[attr-defined]
 
 
+def observe_none_comparisons(
+    state: Callable[[], object], compare: Callable[[Any, Any, FrameType], Any]
+) -> None:
+    """Hand ``column == None`` and ``!= None`` to ``compare`` while ``state()`` is set.
+
+    As above, SQLAlchemy's methods are repeated rather than wrapped.
+    """
+
+    def method_for(how: Any) -> Any:
+        def method(self: Any, other: Any) -> Any:
+            if other is None and state() is not None:
+                return compare(self, how, sys._getframe(1))
+
+            return self.operate(how, other)
+
+        return method
+
+    ColumnOperators.__eq__ = method_for(operator.eq)  # type: ignore[method-assign]
+    ColumnOperators.__ne__ = method_for(operator.ne)  # type: ignore[method-assign]
+
+
 def attribute_name(column: Any) -> str:
     """Return the name of the mapped attribute that a column expression came from."""
     return str(column._annotations.get("proxy_key", column.key))
@@ -451,8 +473,51 @@ def mappers_in_where(select: Select[Any]) -> list[Any]:
     return [m for e in elements if (m := e._annotations.get("parentmapper"))]
 
 
+def mappers_in(select: Select[Any]) -> list[Any]:
+    """Return the mappers that a SELECT uses anywhere, also in subqueries."""
+    found: dict[Any, None] = {}
+
+    for element in visitors.iterate(select):
+        # Of a model and its plain table, the traversal gives only the first it meets.
+        for each in (element, *getattr(element, "__dict__", {}).get("_from_obj", ())):
+            if (entity := each._annotations.get("parententity")) is not None:
+                found[entity.mapper] = None
+
+    return list(found)
+
+
 def has_loader_criteria(select: Any) -> bool:
-    return any(isinstance(each, LoaderCriteriaOption) for each in select._with_options)
+    return bool(loader_criteria(select))
+
+
+def loader_criteria(select: Any) -> list[LoaderCriteriaOption]:
+    return [
+        each for each in select._with_options if isinstance(each, LoaderCriteriaOption)
+    ]
+
+
+class _Intercepted(BaseException):
+    """Not an ``Exception``, which a listener that runs the statement may catch."""
+
+
+def as_listeners_leave(session: Session, select: Select[Any]) -> Select[Any]:
+    """Return a statement as ``do_orm_execute`` listeners leave it. It doesn't run."""
+
+    def intercept(state: Any) -> None:
+        raise _Intercepted(state.statement)
+
+    try:
+        Session.execute(session, select, _add_event=intercept)
+    except _Intercepted as e:
+        select = e.args[0]
+
+    return select
+
+
+def compiled_cache(bind: Engine | Connection) -> Any:
+    """Return the cache that statements are compiled into, or ``None`` if it is off."""
+    options: Mapping[str, Any] = bind._execution_options
+    return options.get("compiled_cache", bind.engine._compiled_cache)
 
 
 def query_class(session: Session) -> Any:

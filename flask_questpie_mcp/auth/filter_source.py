@@ -44,6 +44,8 @@ class FilterSource:
     def fix_for(self, node: ast.expr) -> str | None:
         """Return how to fix the expression, if it drops a filter."""
         match node:
+            case ast.BoolOp(op=ast.Or(), values=[*tested, last]) if _is_empty(last):
+                tested.pop()  # Nothing is lost if only an empty default follows.
             case ast.BoolOp(values=[*tested, _]):
                 pass
             case ast.Call(
@@ -142,8 +144,8 @@ class FilterSource:
                 continue
 
             for node in ast.walk(tree):
-                if isinstance(node, ast.Return) and node.value:
-                    yield source, node.value
+                if isinstance(node, ast.Return):
+                    yield source, node.value or ast.Constant(None)
 
             if not isinstance(tree.body[-1], ast.Return):
                 yield source, ast.Constant(None)
@@ -158,6 +160,10 @@ class FilterSource:
                 return Keys(texts)
 
         return Keys()
+
+
+def _is_empty(node: ast.expr) -> bool:
+    return ast.unparse(node) in ("{}", "dict()", "None", "False")
 
 
 def _parts(node: ast.expr) -> tuple[list[str], list[ast.expr]]:

@@ -1,25 +1,34 @@
-"""Catch a running rule when it asks Python whether a SQL expression is true.
+"""Watch a running rule for two mistakes with SQL that its result doesn't show.
 
 SQLAlchemy gives ``a == b`` and mapped attributes a truth value. So
 ``x == 1 and y == 2`` silently becomes ``x == 1``, and ``all([...])`` becomes ``True``.
-The result shows no trace of that, so the truth test itself is observed.
+So the truth test itself is observed.
+
+It also turns ``column == value`` into ``IS NULL`` if the value is ``None``, and a user
+with no shop would match every row with no shop. Such a comparison is marked, unless its
+source spells out ``None``. The mark changes no SQL, so the queries that a rule runs
+are as anywhere else. Only in the rule's result does it become unknown.
 """
 
 from __future__ import annotations
 
+import ast
+import dis
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
-from types import FrameType
+from functools import cache, lru_cache
+from itertools import pairwise
+from types import CodeType, FrameType
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import QueryableAttribute
 from sqlalchemy.sql import visitors
 
 from .. import compat
-from ..context import Context
+from .static_names import definitions_of
 
 FIX = (
     "Join SQL conditions with '&', '|' and '~', each in parentheses, and use '.in_()'"
@@ -43,6 +52,17 @@ class TruthTestError(Exception):
     """A rule tested the truth of SQL. The message says where."""
 
 
+class MissingValueTest(sa.UnaryExpression[bool]):
+    """Marks the comparison of a column with a value that turned out to be ``None``."""
+
+    inherit_cache = True
+
+
+@compiles(MissingValueTest)
+def _compile_missing_value_test(element: Any, compiler: Any, **options: Any) -> str:
+    return f"({compiler.process(element.element, **options)})"
+
+
 @dataclass(frozen=True)
 class _TruthTest:
     location: str
@@ -55,14 +75,14 @@ class _TruthTest:
 _tests: ContextVar[list[_TruthTest] | None] = ContextVar("truth_tests", default=None)
 
 
-def run_rule(rule: Callable[[Context], Any], ctx: Context) -> Any:
+def run_rule(rule: Callable[[Any], Any], argument: Any) -> Any:
     """Return the rule's result, or raise :class:`TruthTestError`."""
     _install()
     tests: list[_TruthTest] = []
     token = _tests.set(tests)
 
     try:
-        result = rule(ctx)
+        result = rule(argument)
     except TypeError as error:
         # SQLAlchemy refuses the other operators itself, but doesn't name the fix.
         if str(error).startswith("Boolean value of this clause"):
@@ -82,6 +102,67 @@ def run_rule(rule: Callable[[Context], Any], ctx: Context) -> Any:
 @cache
 def _install() -> None:
     compat.observe_truth_tests(_tests.get, _observe)
+    compat.observe_none_comparisons(_tests.get, _compare_with_none)
+
+
+def _compare_with_none(column: Any, operator: Any, frame: FrameType) -> Any:
+    # Attributes and comparators pass the comparison on, and only the first one counts.
+    token = _tests.set(None)
+
+    try:
+        test = column.operate(operator, None)
+    finally:
+        _tests.reset(token)
+
+    if isinstance(test, sa.ColumnElement) and _value_is_missing(column, frame):
+        return MissingValueTest(test, type_=sa.Boolean())
+
+    return test
+
+
+def _value_is_missing(column: Any, frame: Any) -> bool:
+    """Whether the rule computed the ``None``, as opposed to spelling it out."""
+    if not _called_from_rule(frame):
+        return False
+
+    while frame.f_lasti not in _comparisons_with_none(frame.f_code):
+        # SQLAlchemy makes comparisons for the rule, as of 'filter_by(name=value)'.
+        if not _module(frame).startswith("sqlalchemy."):
+            return not _passes_none(frame, getattr(column, "key", None))
+
+        frame = frame.f_back
+
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _comparisons_with_none(code: CodeType) -> set[int]:
+    """Return the offsets of ``== None``. A line may have it beside ``== value``."""
+    steps = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    return {
+        op.offset
+        for before, op in pairwise(steps)
+        if op.opname == "COMPARE_OP"
+        and not op.is_jump_target
+        and (before.opname, before.argval) == ("LOAD_CONST", None)
+    }
+
+
+def _passes_none(frame: FrameType, name: str | None) -> bool:
+    """Whether the frame is making a call that has ``name=None``."""
+    if frame.f_code.co_code[frame.f_lasti] == dis.opmap["COMPARE_OP"]:
+        return False
+
+    values = [
+        keyword.value
+        for tree in definitions_of(frame.f_code)
+        for call in ast.walk(tree)
+        if isinstance(call, ast.Call)
+        and call.lineno <= frame.f_lineno <= (call.end_lineno or 0)
+        for keyword in call.keywords
+        if keyword.arg == name
+    ]
+    return {ast.unparse(value) for value in values} == {"None"}
 
 
 def _observe(tests: list[_TruthTest], tested: Any, frame: FrameType) -> None:

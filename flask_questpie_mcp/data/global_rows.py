@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from ..errors import ToolError
 from .access.app_query_filters import query_filter
 from .access.visibility import CallerView
+from .db.column_selects import execute
 from .db.locks import atomic, first_row_lock, locked
 from .mapping.fields import Field
 from .reading.field_paths import Paths
@@ -71,7 +72,7 @@ def _any_row(view: CallerView) -> sa.Select[Any]:
 
 
 def _exists(view: CallerView, statement: sa.Select[Any]) -> bool:
-    return view.session.execute(statement).first() is not None
+    return execute(view.session, view.entity, statement).first() is not None
 
 
 def _first_key(view: CallerView) -> dict[str, Any]:
@@ -104,7 +105,7 @@ def _default_value(view: CallerView, field: Field, column: sa.Column[Any]) -> An
         value = sa.literal_column(value.text)
 
     if isinstance(value, sa.ColumnElement):
-        query = sa.select(sa.type_coerce(value, field.expression.type))
+        query = sa.select(sa.type_coerce(value, field.sql_type))
         value = view.session.scalar(
             query, bind_arguments={"mapper": view.entity.mapper}
         )

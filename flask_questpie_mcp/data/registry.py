@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 
 from ..context import Context
 from ..settings import Settings
 from .access.visibility import CallerView, Exposure
 from .collection_options import Declaration
-from .mapping.entities import Entity, resolve
+from .mapping.entities import Entity, StatementCache, resolve
 from .mapping.relation_discovery import link
 from .python_api import Collection, Global, Handles
 
@@ -20,9 +21,11 @@ class Registry:
         self.entities: dict[str, dict[str, Entity]] = {"collections": {}, "globals": {}}
         self._whole: dict[Entity, Exposure] = {}
         self._max_write_rows = settings.max_write_rows
+        statements = StatementCache()
 
         for declared in declarations:
-            entity = self.entities[declared.kind][declared.name] = resolve(declared)
+            entity = replace(resolve(declared), statements=statements)
+            self.entities[declared.kind][declared.name] = entity
             self._whole[entity] = Exposure(
                 entity,
                 entity.fields,

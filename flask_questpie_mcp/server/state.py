@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import secrets
 import threading
 from collections.abc import Callable, Mapping
@@ -102,7 +103,11 @@ class State:
     def runtime(self) -> Runtime:
         with self._resolving.get():
             if self._runtime is None:
-                self._runtime = call_in_context(self.app.app_context(), self._resolve)
+                # Apart from the request that needs it first, which would otherwise
+                # leave its user and its language in what the app's code computes.
+                self._runtime = contextvars.Context().run(
+                    call_in_context, self.app.app_context(), self._resolve
+                )
                 self.declared.in_use = True
 
         return self._runtime

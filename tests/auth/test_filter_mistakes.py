@@ -44,6 +44,13 @@ def tenant_or_none(ctx):
         return tenant(ctx)
 
 
+def only_open(ctx):
+    if ctx.principal.id == "admin":
+        return
+
+    return OPEN
+
+
 def either(ctx):
     return {"OR": [tenant(ctx), {"id": 9}]}
 
@@ -118,6 +125,7 @@ def listed(site, rule):
         lambda ctx: tenant(ctx) and OPEN,
         lambda ctx: OPEN and tenant(ctx),
         lambda ctx: tenant(ctx) or OPEN,
+        lambda ctx: tenant(ctx) or OPEN or {},
         lambda ctx: tenant(ctx) and ctx.principal.id == "1",
         lambda ctx: tenant(ctx) and Deal.open.is_(True),
         lambda ctx: ctx.principal and tenant_or_false(ctx) and OPEN,
@@ -144,6 +152,10 @@ def test_dropped_filter_is_refused(site, rule):
     [
         lambda ctx: {"AND": [tenant(ctx), OPEN]},
         lambda ctx: {**tenant(ctx), **OPEN},
+        lambda ctx: {"org": ctx.principal.id, **(only_open(ctx) or {})},
+        lambda ctx: OPEN | (tenant(ctx) or {}),
+        lambda ctx: tenant(ctx) | (only_open(ctx) or {"id": 2}),
+        lambda ctx: {"AND": [OPEN, tenant(ctx) or False]},
         lambda ctx: either(ctx) | OPEN,
         lambda ctx: {**tenant(ctx), "open": False} | OPEN,
         lambda ctx: ctx.principal is not None and {"id": 1},

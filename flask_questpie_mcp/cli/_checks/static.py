@@ -49,10 +49,22 @@ def late_config(state: State) -> Iterator[Finding]:
 
 
 def unreleased(state: State) -> Iterator[Finding]:
+    # Such a collection is needed for its read rule, with tools or without.
+    referred = {
+        ("collections", target.name)
+        for entity in state.runtime.catalog.registry.all_entities()
+        for reference in entity.references
+        for target, _ in reference.targets
+        if reference.set_by and target is not entity
+    }
+
     for kind, names in state.runtime.catalog.declared.items():
         entries = state.settings.release.entries[kind]
 
         for name in names:
+            if (kind, name) in referred:
+                continue
+
             if name not in entries or not entries[name].operations:
                 first = [OPERATIONS[kind][0]]
                 entry = repr(name) if kind == "routes" else f"{name!r}: {first}"
@@ -103,6 +115,20 @@ def unwritable_required_columns(state: State) -> Iterator[Finding]:
                     )
 
 
+def undeclared_references(state: State) -> Iterator[Finding]:
+    for entity in state.runtime.catalog.registry.all_entities():
+        for reference in entity.references:
+            if not reference.targets:
+                names = " and ".join(map(repr, sorted(reference.set_by)))
+                yield Finding(
+                    "warning",
+                    "foreign-key",
+                    f"{entity.name!r} refuses values for {names}, since the table that"
+                    " they refer to has no collection.",
+                    reference.how_to_declare,
+                )
+
+
 def secret_fields(state: State) -> Iterator[Finding]:
     for entity, released in _released(state):
         for name, field in released.exposure.fields.items():
@@ -130,7 +156,7 @@ def unknown_types(state: State) -> Iterator[Finding]:
                     "warning",
                     "type",
                     f"The field {name!r} of {entity.name!r} has the type"
-                    f" {type(field.expression.type).__name__}, which converts values"
+                    f" {type(field.sql_type).__name__}, which converts values"
                     f" to something unknown. It is treated as {field.kind.name}.",
                     "Annotate the attribute with Mapped[...], or give the type a"
                     " 'python_type' or an 'mcp_field'.",
@@ -223,6 +249,7 @@ STATIC_CHECKS: Sequence[Check] = (
     unreleased,
     denied_operations,
     unwritable_required_columns,
+    undeclared_references,
     secret_fields,
     unknown_types,
     unfiltered_without_caller,

@@ -1,7 +1,10 @@
-"""The filter that an app adds to every ``Query``, usually for soft deletes.
+"""The filters that an app adds to its queries of a model, for tenants or soft deletes.
 
 A query class or a ``before_compile`` listener affects only the legacy ``Query``, and
-collections use ``select()``. So the app's query is built, and its filter is copied.
+collections use ``select()``. A ``do_orm_execute`` listener often acts only on the
+models that a statement selects, which leaves out those that it joins or has in a
+subquery. So the app's plain query of the model is built, but never run, and its filter
+is copied. That happens on each use, since the filter may depend on the request.
 """
 
 from __future__ import annotations
@@ -25,10 +28,40 @@ def query_filter(entity: Entity, session: Session) -> list[sa.ColumnElement[bool
 
 def model_filter(mapper: Mapper[Any], session: Session) -> list[sa.ColumnElement[bool]]:
     """Like :func:`query_filter`, for any model, declared or not."""
-    if (query := _app_query(mapper.class_, session)) is None:
+    query = _app_query(mapper.class_, session)
+    return [] if query is None else _filter_of(query.statement, mapper)
+
+
+def listener_filter(
+    mapper: Mapper[Any], session: Session
+) -> list[sa.ColumnElement[bool]]:
+    """Return the ``where`` that listeners add, for a model that is not selected."""
+    if not session.dispatch.do_orm_execute:
         return []
 
-    statement: Any = query.statement
+    return _filter_of(_after_listeners(mapper, session), mapper)
+
+
+def with_listeners_criteria(
+    statement: sa.Select[Any], session: Session
+) -> sa.Select[Any]:
+    """Add the loader criteria of each model that a statement doesn't begin with."""
+    selected = statement.column_descriptions[0]["entity"]
+
+    for mapper in compat.mappers_in(statement):
+        if mapper.class_ is not selected:
+            criteria = compat.loader_criteria(_after_listeners(mapper, session))
+            statement = statement.options(*criteria)
+
+    return statement
+
+
+def _after_listeners(mapper: Mapper[Any], session: Session) -> sa.Select[Any]:
+    # The limit is for a listener that runs statements by its own means.
+    return compat.as_listeners_leave(session, sa.select(mapper).limit(0)).limit(None)
+
+
+def _filter_of(statement: Any, mapper: Mapper[Any]) -> list[sa.ColumnElement[bool]]:
     where = statement.whereclause
 
     if not compat.has_joins(statement):
@@ -49,7 +82,7 @@ def uncopied_filter(entity: Entity, session: Session) -> str | None:
     if (query := _app_query(entity.model, session)) is None:
         return None
 
-    if compat.has_loader_criteria(query.statement):
+    if compat.loader_criteria(query.statement):
         return "get 'with_loader_criteria' from a query class or 'before_compile'"
 
     for name in compat.QUERY_FETCH_METHODS:

@@ -7,6 +7,7 @@ missing value is unknown, and only true admits a row.
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from operator import attrgetter
 from typing import Any
 from uuid import UUID
 
@@ -14,6 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import Mapper, QueryableAttribute
 
+from ...auth.truth_tests import run_rule
 from ...context import Context
 from ...errors import ConfigurationError
 from ..columns.value_kinds import ARRAY_TESTS, TEXT
@@ -23,9 +25,10 @@ from ..filters.filter_sql import Comparison, Constant, Node, Not, all_of
 from ..filters.relation_hops import Hop
 from ..input_errors import invalid, unknown
 from ..mapping.entities import Entity
-from ..mapping.fields import Field, model_field
-from .app_query_filters import model_filter
+from ..mapping.fields import Field, bare_sql, model_field
+from .app_query_filters import listener_filter, model_filter
 from .rule_values import checked_value, opaque_field, wrong_type
+from .sql_conditions import missing_as_unknown
 
 _ROOT = "filter"
 _MIXED = "A filter can't hold a SQL condition. Write the rule in one form."
@@ -56,6 +59,7 @@ class _RuleParser(FilterParser):
         self.mapper = mapper
         self.ctx = ctx
         self._known = entity.rule_attributes[mapper]
+        self._hybrids: dict[str, Field] = {}
 
     def parse(self, group: Any, path: str, level: int = 1) -> list[Node]:
         if type(group) is not dict:
@@ -147,16 +151,26 @@ class _RuleParser(FilterParser):
         return bool(given)
 
     def _app_filter(self) -> list[Condition]:
-        return model_filter(self.mapper, self.ctx.db_session)
+        mapper, session = self.mapper, self.ctx.db_session
+        return [*model_filter(mapper, session), *listener_filter(mapper, session)]
 
     def _dialect(self) -> sa.Dialect:
         return self.ctx.db_session.get_bind(self.entity.mapper).dialect
 
     def _attribute(self, name: str) -> Field | Hop | None:
-        if name not in self._known and self._is_usable(name):
-            self._known[name] = self._look_up(name)
+        if name in self._known or not self._is_usable(name):
+            return self._known.get(name)
 
-        return self._known.get(name)
+        mapper = self.mapper
+        own = mapper.synonyms[name].name if name in mapper.synonyms else name
+
+        if own in mapper.attrs:
+            return self._known.setdefault(name, self._look_up(own))
+
+        if own not in self._hybrids:
+            self._hybrids[own] = self._hybrid(own)
+
+        return self._hybrids[own]
 
     def _is_usable(self, name: str) -> bool:
         mapper = self.mapper
@@ -169,7 +183,6 @@ class _RuleParser(FilterParser):
 
     def _look_up(self, name: str) -> Field | Hop:
         mapper = self.mapper
-        name = mapper.synonyms[name].name if name in mapper.synonyms else name
 
         if name in mapper.relationships:
             if not (hop := Hop(mapper, mapper.relationships[name])).is_supported:
@@ -181,11 +194,17 @@ class _RuleParser(FilterParser):
         try:
             return model_field(self.entity.declared, mapper, name)
         except ConfigurationError:
-            if name not in mapper.column_attrs:
-                message = f"The hybrid {name!r} has no usable SQL expression."
-                raise invalid(_ROOT, message) from None
+            return opaque_field(mapper, name)
 
-        return opaque_field(mapper, name)
+    def _hybrid(self, name: str) -> Field:
+        """Run a hybrid as a part of the rule, since it too may look at the caller."""
+        try:
+            sql = bare_sql(run_rule(attrgetter(name), self.mapper.class_))
+            sql = missing_as_unknown(sql)
+            return model_field(self.entity.declared, self.mapper, name, sql)
+        except Exception as e:
+            message = f"The hybrid {name!r} has no usable SQL expression"
+            raise invalid(_ROOT, f"{message} ({type(e).__name__}).") from None
 
 
 def _is_collection(value: Any) -> bool:

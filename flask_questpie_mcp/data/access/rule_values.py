@@ -46,7 +46,7 @@ def checked_value(
     field: Field, value: Any, path: str, get_dialect: Callable[[], sa.Dialect]
 ) -> Any:
     """Return the value to bind, or raise ``ToolError``."""
-    if type(value) is _usual_type(field):
+    if type(value) is _usual_type(field.kind, field.sql_type):
         return field.kind.read(value, path)
 
     sql_type = field.sql_type
@@ -56,7 +56,7 @@ def checked_value(
         _check_items(value, _stated_types(stored.item_type), path)
         return field.kind.read(list(value), path)
 
-    types = _types_of(field)
+    types = _types_of(field.kind, sql_type)
 
     if _is_instance(value, types):
         if isinstance(value, float) and not math.isfinite(value):
@@ -84,29 +84,25 @@ def wrong_type(value: Any, expected: str, path: str) -> ToolError:
 
 
 @lru_cache(maxsize=1024)
-def _usual_type(field: Field) -> type | None:
+def _usual_type(kind: Kind, sql_type: Any) -> type | None:
     """Return ``str`` or ``int`` for a column that takes it with no conversion."""
-    is_array = isinstance(base_type(field.sql_type), sa.ARRAY)
-    parsed = field.kind.parsed
-    return parsed if not is_array and parsed in _types_of(field) else None
+    is_array = isinstance(base_type(sql_type), sa.ARRAY)
+    parsed = kind.parsed
+    return parsed if not is_array and parsed in _types_of(kind, sql_type) else None
 
 
 @lru_cache(maxsize=1024)
-def _types_of(field: Field) -> tuple[type, ...]:
-    stored = base_type(field.expression.type)
+def _types_of(kind: Kind, sql_type: Any) -> tuple[type, ...]:
+    stored = base_type(sql_type)
 
     if isinstance(stored, sa.Uuid) and not stored.as_uuid:
         return (str,)
 
     # Such a kind takes any object from code, so only its JSON form can be checked.
-    if NotJSON in field.kind.python_only and field.kind.name not in _TYPES:
-        return (int,) if field.kind.json_schema.get("type") == "integer" else (str,)
+    if NotJSON in kind.python_only and kind.name not in _TYPES:
+        return (int,) if kind.json_schema.get("type") == "integer" else (str,)
 
-    return (
-        _TYPES.get(field.kind.name)
-        or field.kind.python_only
-        or _stated_types(field.expression.type)
-    )
+    return _TYPES.get(kind.name) or kind.python_only or _stated_types(sql_type)
 
 
 def _stated_types(sql_type: Any) -> tuple[type, ...]:

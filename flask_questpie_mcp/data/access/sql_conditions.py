@@ -12,6 +12,7 @@ from sqlalchemy.sql import operators, visitors
 from sqlalchemy.sql.elements import Grouping
 
 from ... import compat
+from ...auth.truth_tests import MissingValueTest
 
 _EMPTY = (
     "SQL with an empty 'or_()', 'and_()' or 'text()', which SQLAlchemy leaves out (for"
@@ -51,6 +52,7 @@ def checked_condition(
             " 'in_')"
         )
 
+    condition = missing_as_unknown(condition)
     has_text, subqueries = False, []
 
     for element in elements:
@@ -79,6 +81,19 @@ def checked_condition(
 
     checked: sa.ColumnElement[bool] = condition
     return checked
+
+
+def missing_as_unknown(sql: Any) -> Any:
+    """Make each comparison with a value that turned out to be ``None`` unknown."""
+    if not any(isinstance(each, MissingValueTest) for each in _elements(sql)):
+        return sql
+
+    def visit_unary(unary: Any) -> None:
+        # Not a bare NULL, since a subquery may take its FROM from this column.
+        if isinstance(unary, MissingValueTest):
+            unary.element = Grouping(unary.element).bool_op("=")(sa.null())
+
+    return visitors.cloned_traverse(sql, {}, {"unary": visit_unary})
 
 
 def uses_only_own_table(condition: sa.ColumnElement[Any], mapper: Mapper[Any]) -> bool:

@@ -21,7 +21,7 @@ from ...errors import ToolError
 from ..filters.filter_sql import Criterion
 from ..mapping.entities import Entity, Relation, hides
 from ..mapping.fields import Field
-from .app_query_filters import query_filter
+from .app_query_filters import listener_filter, query_filter
 from .row_rules import Decision, Verdict, as_conditions, decide, to_verdict
 from .sql_conditions import with_own_names
 
@@ -43,8 +43,8 @@ class Exposure:
     max_read_bytes: int = 1 << 62
     #: Whether its ``list`` is switched on. Paths and aggregates depend on that.
     list_enabled: Callable[[Context], bool] = lambda ctx: True
-    #: Statements that depend on no caller and no argument value.
-    plans: dict[Any, Any] = field(default_factory=dict, repr=False)
+    #: Copies of the app's schema, by the fields that each requires.
+    inputs: dict[frozenset[str], Any] = field(default_factory=dict, repr=False)
 
     @cached_property
     def always_readable(self) -> Mapping[str, Field] | None:
@@ -136,13 +136,17 @@ class CallerView:
 
         return [*query_filter(self.entity, self.session), *as_conditions(rows)]
 
+    def listener_conditions(self) -> list[sa.ColumnElement[bool]]:
+        """What to add to the read conditions where the model is not selected."""
+        return listener_filter(self.entity.mapper, self.session)
+
     @cached_property
     def nested_conditions(self) -> tuple[sa.ColumnElement[bool], ...]:
         """A related view's read conditions, for a statement on another collection."""
         suffix = f"_hop{list(self._related.values()).index(self)}"
         return tuple(
             correlated_locally(with_own_names(condition, suffix))
-            for condition in self.conditions("read")
+            for condition in (*self.conditions("read"), *self.listener_conditions())
         )
 
     @property

@@ -42,7 +42,7 @@ _AVERAGE_PLACES = 4
 
 def is_number(field: Field) -> bool:
     """Return whether the field is a number that can be summed as it is stored."""
-    own = field.expression.type
+    own = field.sql_type
 
     while isinstance(own, sa.TypeDecorator) and not _converts(own):
         own = own.impl_instance
@@ -51,7 +51,7 @@ def is_number(field: Field) -> bool:
 
 
 def can_bucket(field: Field) -> bool:
-    stored = base_type(field.expression.type)
+    stored = base_type(field.sql_type)
     plain = isinstance(stored, sa.Date | sa.DateTime | sa.types.NullType)
     return plain and field.kind.name in ("date", "datetime")
 
@@ -61,7 +61,7 @@ def can_compare(field: Field) -> bool:
     name = field.kind.name
 
     # MySQL's BIT is shown as a number, but its 'max' is not one.
-    if name in _NUMBERS and not isinstance(base_type(field.expression.type), _NUMERIC):
+    if name in _NUMBERS and not isinstance(base_type(field.sql_type), _NUMERIC):
         return False
 
     names = (*_NUMBERS, "text", "date", "datetime", "time", "seconds")
@@ -144,7 +144,7 @@ def number_of(fields: Sequence[Field], how: str | None, dialect: sa.Dialect) -> 
         # The result may not fit the columns' type, or be negative when that can't.
         wide = dialect.name in MYSQL or any(
             not isinstance(own, sa.Integer) or isinstance(own, sa.BigInteger)
-            for own in (base_type(field.expression.type) for field in fields)
+            for own in (base_type(field.sql_type) for field in fields)
         )
         type_ = sa.Numeric(20, 0) if wide else sa.BigInteger()
         values = [sa.cast(value, type_) for value in values]
@@ -195,7 +195,7 @@ def _scale(field: Field) -> int:
     if field.kind.name == "integer":
         return 0
 
-    scale = getattr(base_type(field.expression.type), "scale", None)
+    scale = getattr(base_type(field.sql_type), "scale", None)
     return _DEFAULT_SCALE if scale is None else max(scale, 0)
 
 

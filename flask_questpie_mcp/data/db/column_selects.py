@@ -1,5 +1,10 @@
-"""Runs a SELECT of columns without the ORM's loading, where that changes nothing.
+"""Runs every SELECT that a collection sends.
 
+Each gets the loader criteria that the app has for any model in it, and is compiled into
+the collections' own cache. The engine's is limited by count, so callers could fill it
+with large statements, and push out those of the site.
+
+A SELECT of columns skips the ORM's loading, where that changes nothing.
 ``Session.execute`` takes each row apart and builds it again, which for a page of plain
 values costs as much as the query. The session's connection compiles the same SQL, and
 is in the same transaction.
@@ -12,27 +17,58 @@ from types import MethodType
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.orm import Mapper, Session
+from sqlalchemy.orm import Session
 
-from ...compat import BY_POSITION
+from ... import compat
+from ..access.app_query_filters import with_listeners_criteria
+from ..mapping.entities import Entity
+
+
+def execute(
+    session: Session,
+    entity: Entity,
+    statement: sa.Select[Any],
+    parameters: Mapping[str, Any] | None = None,
+) -> sa.Result[Any]:
+    """Run a statement on the entity's rows through the session."""
+    if session.dispatch.do_orm_execute:
+        statement = with_listeners_criteria(statement, session)
+
+    return session.execute(
+        statement,
+        parameters,
+        execution_options=_cache_option(session.get_bind(entity.mapper), entity),
+        bind_arguments={"mapper": entity.mapper, "clause": statement},
+    )
 
 
 def select_columns(
     session: Session,
-    mapper: Mapper[Any],
+    entity: Entity,
     statement: sa.Select[Any],
-    parameters: Mapping[str, Any] | None,
+    parameters: Mapping[str, Any] | None = None,
 ) -> Sequence[sa.Row[Any]]:
     """Return the rows of a statement that selects no instances, to read by position."""
-    bind = {"mapper": mapper, "clause": statement}
-
     if _needs_session(session):
-        return session.execute(statement, parameters, bind_arguments=bind).all()
+        return execute(session, entity, statement, parameters).all()
 
-    connection = session.connection(bind)
-    return connection.execute(
-        statement, parameters, execution_options=BY_POSITION
-    ).all()
+    connection = session.connection({"mapper": entity.mapper, "clause": statement})
+    options = compat.BY_POSITION | _cache_option(connection, entity)
+    return connection.execute(statement, parameters, execution_options=options).all()
+
+
+def count_of(session: Session, entity: Entity) -> sa.Select[Any]:
+    """Return the statement that counts an entity's rows."""
+    # A listener finds the model by the selected columns. This test is never NULL.
+    has_listeners = bool(session.dispatch.do_orm_execute)
+    counted = entity.key[0].expression.is_(None) if has_listeners else None
+    return sa.select(sa.func.count(counted)).select_from(entity.model)
+
+
+def _cache_option(bind: sa.Engine | sa.Connection, entity: Entity) -> dict[str, Any]:
+    """An app that turns the cache off may have SQL that differs each time."""
+    is_on = compat.compiled_cache(bind) is not None
+    return {"compiled_cache": entity.statements if is_on else None}
 
 
 def _needs_session(session: Session) -> bool:

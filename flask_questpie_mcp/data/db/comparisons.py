@@ -40,10 +40,9 @@ class Parameter:
     name: str
 
 
-def takes_parameter(field: Field, how: str, value: Any, dialect: sa.Dialect) -> bool:
+def takes_parameter(how: str, value: Any, dialect: sa.Dialect) -> bool:
     """Whether the comparison has the same SQL for every value of this type."""
-    # A hybrid's comparator may look at the value.
-    if field.column is None or (how != "in" and how not in _OPERATORS):
+    if how != "in" and how not in _OPERATORS:
         return False
 
     first = value[0] if how == "in" else value
@@ -82,7 +81,7 @@ def is_null(field: Field) -> Condition:
     condition: Condition = field.expression.is_(None)
 
     # SQLAlchemy stores None as JSON's null, and results can't tell the two apart.
-    if isinstance(base_type(field.expression.type), sa.JSON):
+    if isinstance(base_type(field.sql_type), sa.JSON):
         return sa.or_(condition, sa.cast(field.expression, sa.Text) == "null")
 
     return condition
@@ -181,7 +180,7 @@ def _sqlite_clock(field: Field, value: Any, dialect: sa.Dialect) -> str | None:
     if dialect.name != "sqlite" or not isinstance(value, datetime | time):
         return None
 
-    store = field.expression.type.dialect_impl(dialect).bind_processor(dialect)
+    store = field.sql_type.dialect_impl(dialect).bind_processor(dialect)
     text = store(value) if store else None
     return text if isinstance(text, str) and _SQLITE_CLOCK.fullmatch(text) else None
 

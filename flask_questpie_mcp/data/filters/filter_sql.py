@@ -8,7 +8,7 @@ node is true. Negation is pushed down to the leaves, because ``EXISTS`` has no u
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -196,7 +196,7 @@ def _comparison(
         if field.column is None:
             return alias.matches(_comparison(node, wanted, None, dialect))
 
-        field = replace(field, expression=alias.value_of(field))
+        field = field.with_sql(alias.value_of(field))
 
     condition = _test(field, node.operator, node.value, dialect)
     return condition if wanted else ~condition

@@ -32,13 +32,20 @@ class Alias:
         """Whether the aliased row meets conditions that name the model itself."""
         return self._same_row(_ONE).where(*conditions).exists()
 
-    def value_of(self, field: Field) -> Any:
+    def value_of(self, field: Field, to_select: bool = False) -> Any:
         """Return SQL for a field of the aliased row."""
         # A hybrid's SQL may name the model itself, and so escape the alias.
         if field.column is None:
             return self._same_row(field.expression).scalar_subquery()
 
         column, type_ = getattr(self.entity, field.attribute), field.kind.sql_type
+
+        # A listener that found the model among the columns would filter its table.
+        if to_select:
+            column = sa.inspect(self.entity).selectable.corresponding_column(
+                field.column
+            )
+
         return column if type_ is None else sa.type_coerce(column, type_)
 
     def _same_row(self, selected: Any) -> sa.Select[Any]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+import sys
+import threading
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +20,50 @@ from ..filters.relation_hops import Hop
 from .declared_fields import check_search, declared_fields
 from .fields import Field, model_field
 from .schema_fields import schema_of
+
+
+class StatementCache:
+    """Holds an app's built and compiled statements, and drops the oldest when full.
+
+    Callers choose a statement's size, so the limits are in bytes, by estimate.
+    """
+
+    MAX_BYTES = 32 << 20
+    MAX_ENTRY_BYTES = 1 << 20
+    #: What a compiled statement and its parts take, for each character of its SQL.
+    _BYTES_PER_CHARACTER = 150
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, Any] = {}
+        self._sizes: deque[tuple[Hashable, int]] = deque()
+        self._total = 0
+        self._lock = threading.Lock()
+        self.get = self._entries.get
+
+    def put(self, key: Hashable, value: Any, size: int) -> None:
+        # Never wait: the holder may be a thread of the process that forked this one.
+        if size > self.MAX_ENTRY_BYTES or not self._lock.acquire(blocking=False):
+            return
+
+        try:
+            if self._entries.setdefault(key, value) is value:
+                self._sizes.append((key, size))
+                self._total += size
+
+            while self._total > self.MAX_BYTES:
+                oldest, freed = self._sizes.popleft()
+                self._entries.pop(oldest, None)
+                self._total -= freed
+        finally:
+            self._lock.release()
+
+    def __setitem__(self, key: Hashable, compiled: Any) -> None:
+        """With ``get``, this is all that SQLAlchemy uses of a ``compiled_cache``."""
+        # It holds on to the values that it was first run with, though it reuses none.
+        values = [each.value for each in compiled.bind_names]
+        values += [v for each in values if isinstance(each, list | tuple) for v in each]
+        size = len(compiled.string) * self._BYTES_PER_CHARACTER
+        self.put(key, compiled, size + sum(map(sys.getsizeof, values)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,11 +83,23 @@ class Relation:
 
 @dataclass(frozen=True, eq=False)
 class Reference:
-    """A foreign key into a table that collections are declared on."""
+    """A foreign key that leads to a collection, or that callers can write."""
 
     attributes: tuple[str, ...]
-    #: Each of those collections, with its fields for the columns referred to.
+    table: str
+    #: The table's collections, each with its fields for the columns referred to. With
+    #: none, nothing says which rows a caller may name.
     targets: tuple[tuple[Entity, tuple[Field, ...]], ...]
+    #: The writable fields that set it, by attribute.
+    set_by: frozenset[str]
+
+    @property
+    def how_to_declare(self) -> str:
+        return (
+            f"Declare a collection for the table {self.table!r}, released or not, whose"
+            " read rule says which rows a caller may name. If anyone may name any row,"
+            " give it access={'read': True}."
+        )
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -58,7 +116,9 @@ class Entity:
     #: Filled in once every entity exists, since they may refer to each other.
     relations: dict[str, Relation] = field(default_factory=dict)
     references: list[Reference] = field(default_factory=list)
-    #: The fields and hops that its rules' filters have named, by mapper and name.
+    #: All entities of an app share one.
+    statements: StatementCache = field(default_factory=StatementCache, repr=False)
+    #: The columns and hops that its rules' filters have named, by mapper and name.
     rule_attributes: dict[Mapper[Any], dict[str, Field | Hop]] = field(
         default_factory=lambda: defaultdict(dict), repr=False
     )

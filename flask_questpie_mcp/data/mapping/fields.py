@@ -1,12 +1,18 @@
-"""A collection's field, and how one is built from an attribute of the model."""
+"""A collection's field, and how one is built from an attribute of the model.
+
+A field lives as long as the app. A hybrid is the app's code, and its SQL may hold the
+current user or the time. So a field keeps only a hybrid's type, and asks for the SQL on
+each use, as the app's own queries do.
+"""
 
 from __future__ import annotations
 
 import sys
+import traceback
 import typing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from types import SimpleNamespace, UnionType
 from typing import Any
 
@@ -33,8 +39,11 @@ class Field:
     #: The name that callers use, and the name of the model's attribute.
     name: str
     attribute: str
-    #: The model's attribute as SQL, and the column behind it if there is just one.
-    expression: Any
+    #: The model's attribute as SQL. Read it through :attr:`expression`.
+    sql: Any
+    #: For a hybrid, returns its SQL of the moment. ``sql`` is then a NULL of its type.
+    compute: Callable[[], Any] | None = None
+    #: The column behind the attribute, if there is just one.
     column: sa.Column[Any] | None
     kind: Kind
     nullable: bool
@@ -53,10 +62,31 @@ class Field:
     read_rule: Rule = True
     write_rule: Rule = False
 
+    @property
+    def expression(self) -> Any:
+        """The field as SQL, which may be kept only if there is no :attr:`compute`."""
+        if self.compute is None:
+            return self.sql
+
+        return _as_kind(self.compute(), self.kind)
+
+    def with_sql(self, sql: Any, **changes: Any) -> Field:
+        """Return the field as another part of one statement selects it."""
+        return replace(self, sql=sql, compute=None, **changes)
+
     @cached_property
     def sql_type(self) -> Any:
         """Kept, since a mapped attribute takes five calls to find its own."""
-        return self.expression.type
+        return self.sql.type
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether it is a column that none of the app's code takes part in testing."""
+        return self.column is not None and all(
+            each.__module__.partition(".")[0] in ("sqlalchemy", "typing", "builtins")
+            for comparator in (self.sql.comparator, self.sql.expression.comparator)
+            for each in type(comparator).__mro__
+        )
 
     @property
     def masked(self) -> bool:
@@ -80,21 +110,29 @@ class Field:
         return value
 
 
-def model_field(declared: Declaration, mapper: Mapper[Any], name: str) -> Field:
-    """Return the field for one of the model's attributes."""
+def model_field(
+    declared: Declaration, mapper: Mapper[Any], name: str, sql: Any = None
+) -> Field:
+    """Return the field for one of the model's attributes.
+
+    :param sql: What a hybrid has just given, for a field that ends with the request.
+    """
     where = f"The field {name!r} of {declared}"
     descriptor = mapper.all_orm_descriptors.get(name)
-    column = None
+    column = compute = None
 
     if name in mapper.column_attrs:
         first = mapper.column_attrs[name].columns[0]
         column = first if isinstance(first, sa.Column) else None
-        expression = getattr(mapper.class_, name)
+        sql = getattr(mapper.class_, name)
         description = getattr(first, "comment", None) or mapper.column_attrs[name].doc
         owners = (c for c in mapper.class_.__mro__ if name in _annotations(c))
         hint = _hint(next(owners, None), name)
     elif isinstance(descriptor, hybrid_property):
-        expression = _hybrid_expression(mapper, name, where)
+        if sql is None:
+            compute = partial(hybrid_sql, mapper, name)
+            sql = sa.type_coerce(sa.null(), _hybrid_type(mapper, name, where))
+
         description = descriptor.fget.__doc__
         hint = _hint(descriptor.fget, "return")
     elif name in mapper.relationships:
@@ -105,21 +143,19 @@ def model_field(declared: Declaration, mapper: Mapper[Any], name: str) -> Field:
             f"{suggest(name, mapper.all_orm_descriptors.keys())}"
         )
 
-    kind = kind_of(expression.type, hint, declared.dialect)
+    kind = kind_of(sql.type, hint, declared.dialect)
 
     if kind is None:
         raise ConfigurationError(
-            f"{where} has the type {type(expression.type).__name__}, which has no JSON"
-            f" form. {DESCRIBE_THE_TYPE}"
+            f"{where} has the type {type(sql.type).__name__}, which has no JSON form."
+            f" {DESCRIBE_THE_TYPE}"
         )
-
-    if kind.sql_type is not None:
-        expression = sa.type_coerce(expression, kind.sql_type)
 
     return Field(
         name=name,
         attribute=name,
-        expression=expression,
+        sql=_as_kind(sql, kind),
+        compute=compute,
         column=column,
         kind=kind,
         nullable=column is None or bool(column.nullable),
@@ -138,7 +174,7 @@ def expression_field(name: str, expression: Any, kind: Kind) -> Field:
     return Field(
         name=name,
         attribute=name,
-        expression=expression,
+        sql=expression,
         column=None,
         kind=kind,
         nullable=True,
@@ -178,17 +214,39 @@ def _has_default(column: sa.Column[Any]) -> bool:
     return column.default is not None or column.server_default is not None
 
 
-def _hybrid_expression(mapper: Mapper[Any], name: str, where: str) -> Any:
+def hybrid_sql(mapper: Mapper[Any], name: str) -> Any:
+    return bare_sql(getattr(mapper.class_, name))
+
+
+def bare_sql(hybrid: Any) -> Any:
+    """Return the SQL in what a hybrid gives when it is read on its class."""
+    sql = hybrid.__clause_element__()
+    # Labels are for the select list, and two hybrids may well have the same one.
+    return sql.element if isinstance(sql, sa.Label) else sql
+
+
+def _hybrid_type(mapper: Mapper[Any], name: str, where: str) -> Any:
     try:
-        expression = getattr(mapper.class_, name).__clause_element__()
+        return hybrid_sql(mapper, name).type
     except Exception as e:
+        if _needs_request(e):
+            return sa.types.NullType()
+
         raise ConfigurationError(
             f"{where} is a hybrid that does not work as SQL. Give it an expression,"
             f" with '@{name}.expression'."
         ) from e
 
-    # Labels are for the select list, and two hybrids may well have the same one.
-    return expression.element if isinstance(expression, sa.Label) else expression
+
+def _needs_request(error: Exception) -> bool:
+    """Whether it is how ``request``, ``g`` or ``current_user`` fail with no caller."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_sql = frame.f_globals.get("__name__", "").startswith("sqlalchemy.")
+    return not is_sql and isinstance(error, RuntimeError | AttributeError | LookupError)
+
+
+def _as_kind(sql: Any, kind: Kind) -> Any:
+    return sql if kind.sql_type is None else sa.type_coerce(sql, kind.sql_type)
 
 
 def _annotations(owner: Any) -> Mapping[str, Any]:

@@ -15,6 +15,7 @@ from ...auth.rule_source import check_rule_source
 from ...errors import ConfigurationError, suggest
 from ..filters.relation_hops import Hop
 from .entities import Entity, Reference, Relation, attributes_of
+from .fields import Field
 
 
 def link(entities: Iterable[Entity], collections: Mapping[str, Entity]) -> None:
@@ -34,7 +35,7 @@ def link(entities: Iterable[Entity], collections: Mapping[str, Entity]) -> None:
         for name in entity.declared.linkable:
             _check_linkable(entity, name)
 
-        entity.references.extend(_references(entity.mapper, by_table))
+        entity.references.extend(_references(entity, by_table))
 
 
 def _relation(
@@ -132,9 +133,11 @@ def _order(relationship: RelationshipProperty[Any]) -> tuple[tuple[str, bool], .
 
 
 def _references(
-    mapper: Mapper[Any], by_table: Mapping[Any, list[Entity]]
+    entity: Entity, by_table: Mapping[Any, list[Entity]]
 ) -> Iterator[Reference]:
-    found = {}
+    mapper, found = entity.mapper, {}
+    writable = [field for field in entity.fields.values() if field.write_rule]
+    sets = {field.attribute: _set_through(mapper, field) for field in writable}
 
     for pairs in _foreign_keys(mapper):
         attributes = tuple(attributes_of(mapper, (local for local, _ in pairs)))
@@ -144,16 +147,32 @@ def _references(
         if attributes == tuple(attributes_of(mapper, referred)):
             continue
 
+        table = getattr(referred[0], "table", None)
+        set_by = frozenset(key for key, own in sets.items() if own & set(attributes))
         targets = tuple(
             (target, tuple(map(target.field_for, names)))
-            for target in by_table.get(getattr(referred[0], "table", None), ())
+            for target in by_table.get(table, ())
             if len(names := attributes_of(target.mapper, referred)) == len(pairs)
         )
 
-        if targets and len(attributes) == len(pairs):
-            found[attributes, referred[0].table] = Reference(attributes, targets)
+        if (targets or set_by) and len(attributes) == len(pairs):
+            name = str(getattr(table, "description", referred[0]))
+            found[attributes, table] = Reference(attributes, name, targets, set_by)
 
-    yield from found.values()
+    # A second relationship over one key, as to a view, needs no collection of its own.
+    checked = {each.attributes for each in found.values() if each.targets}
+    return (r for r in found.values() if r.targets or r.attributes not in checked)
+
+
+def _set_through(mapper: Mapper[Any], field: Field) -> set[str]:
+    """Return the columns that a field stands for. A hybrid sets those that it reads."""
+    if field.compute is None:
+        return {field.attribute}
+
+    try:
+        return {*attributes_of(mapper, visitors.iterate(field.compute()))}
+    except Exception:  # A hybrid that needs a request may read any.
+        return {*mapper.column_attrs.keys()}
 
 
 def _foreign_keys(mapper: Mapper[Any]) -> Iterator[list[tuple[Any, Any]]]:

@@ -100,10 +100,12 @@ def schema_fields(
         # sorting and cursors would reveal.
         stock = replaced or _has_stock_dump(given)
         exported = export_field(given, "dump" if given.dump_only else "load", where)
+        # A lazy string must not wait for the language of whoever asks first.
+        description = str(given.metadata.get("description") or "")
         yield dataclasses.replace(
             field,
             name=given.data_key or name,
-            description=given.metadata.get("description") or field.description,
+            description=description or field.description,
             required=given.required
             or (field.required and given.load_default is marshmallow.missing),
             show=field.show if replaced else _show(given, field),
@@ -146,7 +148,7 @@ def _has_wrong_class(given: Any, field: Field) -> bool:
 
 def _limits_storage(validator: Any, field: Field) -> bool:
     """Whether it is the generated limit, which is on what is stored, not the value."""
-    length = getattr(field.expression.type, "length", None)
+    length = getattr(field.sql_type, "length", None)
     return type(validator) is validate.Length and (
         (validator.min, validator.max, validator.equal) == (None, length, None)
     )

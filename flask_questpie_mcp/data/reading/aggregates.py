@@ -78,7 +78,10 @@ def aggregate_records(
         )
 
     rows = query.rows().where(
-        *view.conditions("read"), *read_where(view, where), *read_search(view, search)
+        *view.conditions("read"),
+        *view.listener_conditions(),
+        *read_where(view, where),
+        *read_search(view, search),
     )
     shape = Shape(view.entity, shown, (), view.dialect)
     statement = (
@@ -200,7 +203,7 @@ class _Query:
         if function is not None:
             value = getattr(sa.func, function)(value, type_=value.type)
 
-        return replace(field, expression=value, nullable=True)
+        return field.with_sql(value, nullable=True)
 
     def _carry(self, expression: Any) -> Any:
         """Select a value in the subquery, and return its column in the outer query."""

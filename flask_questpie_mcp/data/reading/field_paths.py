@@ -7,7 +7,7 @@ model has it among the caller's rows, so a hidden row gives NULL, like a missing
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import sqlalchemy as sa
@@ -75,10 +75,9 @@ class Paths:
 
         if (key := (*names, found)) not in self._fields:
             field = view.readable[found]
-            self._fields[key] = replace(
-                field,
+            self._fields[key] = field.with_sql(
+                allow_null(self.joins[names].alias.value_of(field, to_select=True)),
                 name=".".join(key),
-                expression=allow_null(self.joins[names].alias.value_of(field)),
                 column=None,
                 nullable=True,
             )
@@ -94,7 +93,9 @@ class Paths:
     def join_to(self, statement: sa.Select[Any]) -> sa.Select[Any]:
         """Add the joins to a statement that selects from the view's model."""
         for join in self.joins.values():
-            statement = statement.outerjoin(join.alias.entity, join.condition)
+            # Not the entity: SQLAlchemy may put its loader criteria in ON unadapted.
+            table = sa.inspect(join.alias.entity).selectable
+            statement = statement.outerjoin(table, join.condition)
 
         return statement
 
@@ -216,7 +217,7 @@ def _first_row_join(
     """Join to the row that ``with`` shows. A second one would repeat the near row."""
     entity, inner = target.entity, Alias(aliased(target.entity.model, flat=True), 0)
     order = [
-        term_of(replace(field, expression=inner.value_of(field)), down, target.dialect)
+        term_of(field.with_sql(inner.value_of(field)), down, target.dialect)
         for field, down in total_order(entity, relation_order(relation, target))
     ]
     rows = (

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import sqlalchemy as sa
@@ -26,7 +27,7 @@ from .ordering import Sort, Term, any_of, ranges_after, terms_of
 from .read_budget import ReadBudget
 from .record_shapes import Shape
 from .related_records import owner_keys
-from .statement_cache import Parameters, cached_plan, filtered
+from .statement_cache import Parameters, cached_plan, can_keep, filtered
 
 _LIMIT = sa.bindparam("questpie_mcp_limit", type_=sa.Integer())
 
@@ -42,8 +43,8 @@ class Plan:
     position: Sequence[int]
     position_size: int | None
     owner_key: Sequence[int]
-    #: Whether the statement joins other rows, under the caller's own conditions.
-    has_joins: bool = False
+    #: Whether the statement serves other requests too.
+    is_shared: bool = True
 
 
 def plan_for(
@@ -51,12 +52,12 @@ def plan_for(
 ) -> Plan:
     """:param related: Whether to select the key by which related rows are found."""
     # A join holds the caller's conditions, so it can't be kept.
-    if paths.joins:
+    if paths.joins or not can_keep(chain(fields, dict(sort))):
         plan = _build_plan(view, fields, sort, related)
-        return replace(plan, statement=paths.join_to(plan.statement), has_joins=True)
+        return replace(plan, statement=paths.join_to(plan.statement), is_shared=False)
 
-    key = view.dialect.name, fields, sort, related
-    return cached_plan(view, key, lambda: _build_plan(view, fields, sort, related))
+    build = partial(_build_plan, view, fields, sort, related)
+    return cached_plan(view, (fields, sort, related), len(fields) + len(sort), build)
 
 
 def _build_plan(
@@ -67,9 +68,9 @@ def _build_plan(
 
     # A sort value that is not in the result doesn't count against the budget.
     for term in terms:
-        is_shown = any(term.selected is field.expression for field in fields)
+        is_shown = any(term.selected is field.sql for field in fields)
 
-        if is_shown or not may_be_large(term.field.expression, dialect):
+        if is_shown or not may_be_large(term.field.sql, dialect):
             position.append(term.selected)
         else:
             position.append(capped_for_cursor(term.selected))
@@ -110,8 +111,13 @@ def fetch_page(
     :param look_ahead: Fetch one more row, which only shows that there is a next page.
     """
     limit = count + look_ahead
-    key = None if plan.has_joins else plan.statement
-    statement, parameters = filtered(view, key, criteria, plan.statement.where)
+
+    # Its columns, which listeners go by, may be of no model.
+    if not plan.is_shared:
+        criteria = [*criteria, *view.listener_conditions()]
+
+    key, width = plan.statement if plan.is_shared else None, len(plan.shape.columns)
+    statement, parameters = filtered(view, key, criteria, plan.statement.where, width)
     run = partial(_fetch, view, plan, statement, parameters, start, limit)
 
     if not view.follows_relations:

@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 from ..access.visibility import CallerView
 from ..app_faults import unreadable
 from ..columns.value_kinds import INTEGER
+from ..db.column_selects import count_of, select_columns
 from ..db.comparisons import Condition
 from ..db.error_codes import is_stored_data_error
 from ..filters.caller_filters import nesting_errors, parse_where
@@ -91,14 +92,14 @@ def count_records(view: CallerView, where: Any = None, search: Any = None) -> Re
     criteria = _criteria(view, where, search)
 
     def build(*conditions: Condition) -> sa.Select[Any]:
-        count = sa.select(sa.func.count()).select_from(view.entity.model)
-        return count.where(*conditions)
+        return count_of(view.session, view.entity).where(*conditions)
 
     statement, parameters = filtered(view, "count", criteria, build)
 
     try:
         with nesting_errors(view):
-            return {"count": view.session.scalar(statement, parameters)}
+            rows = select_columns(view.session, view.entity, statement, parameters)
+            return {"count": rows[0][0]}
     except DBAPIError as e:
         if not is_stored_data_error(e):
             raise

@@ -65,8 +65,7 @@ class Shape:
             names = (field.name for field in self._fields)
             return dict(zip(names, statement.selected_columns, strict=False))
 
-        mapper = self._entity.mapper
-        run = partial(select_columns, session, mapper, parameters=parameters)
+        run = partial(select_columns, session, self._entity, parameters=parameters)
         return fetch_rows(run, self._entity, statement, columns)
 
     def records(self, rows: Sequence[Sequence[Any]]) -> list[Record]:

@@ -22,7 +22,7 @@ from ..name_lists import read_names
 from .ordering import relation_order, stored, terms_of
 from .read_budget import ReadBudget
 from .record_shapes import Record, Shape
-from .statement_cache import cached_plan, filtered
+from .statement_cache import cached_plan, can_keep, filtered
 
 Followed = list[tuple[Relation, CallerView]]
 Key = tuple[Any, ...]
@@ -121,17 +121,22 @@ def _load(
 ) -> tuple[dict[Key, list[Record]], set[Key]]:
     """Return up to ``limit`` records for each key, and the keys that have more."""
     fields = tuple(target.readable.values())
-    plan = cached_plan(
-        view,
-        (view.dialect.name, relation, fields),
-        lambda: _build_plan(view, relation, target, fields),
+    build_plan = partial(_build_plan, view, relation, target, fields)
+    # The statement selects each column twice, in a subquery and from it.
+    parts, is_shared = 2 * len(fields), can_keep(fields)
+    plan = (
+        cached_plan(view, (relation, fields), parts, build_plan)
+        if is_shared
+        else build_plan()
     )
 
     def key_of(row: Any) -> Key:
         return tuple(row[index] for index in plan.shape.extra)
 
     build = partial(_statement, plan, limit)
-    statement, values = filtered(view, plan.ranked, target.read_criteria(), build)
+    shared = plan.ranked if is_shared else None
+    criteria = [*target.read_criteria(), *target.listener_conditions()]
+    statement, values = filtered(view, shared, criteria, build, parts)
     width = len(plan.owner_key)
     values[_KEYS] = [key[0] if width == 1 else key[:width] for key in keys]
     values[_MAX_ROWS.key] = view.exposure.max_values + len(keys) + 1

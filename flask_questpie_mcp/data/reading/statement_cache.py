@@ -1,13 +1,17 @@
 """Keeps a collection's statements, so that SQLAlchemy need not build and hash them.
 
 A statement is built from the *shape* of its filters: their fields, operators and logic.
-The values are bound when it runs. So nothing that is kept depends on a caller, and
-rules still run for every request.
+The values are bound when it runs, and rules still run for every request.
+
+Nothing that is kept may depend on a caller or on the time. So a statement is built anew
+if it holds any SQL that the app's code made: a rule's condition, a query's filter, a
+hybrid, or a comparator's test.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -27,6 +31,7 @@ from ..filters.filter_sql import (
     Related,
     compile_criteria,
 )
+from ..mapping.fields import Field
 
 T = TypeVar("T")
 
@@ -34,26 +39,35 @@ T = TypeVar("T")
 _Shape = tuple[Any, ...]
 Parameters = dict[str, Any]
 
-#: Callers choose the columns, the sort and the filter, so the choices are unbounded.
-_MAX_PLANS = 128
-#: With the limit above, this bounds the memory that callers can make a process keep.
+#: A larger filter is unlikely to be sent again.
 _MAX_NODES = 64
+#: The memory that a statement takes for each of its columns, and nodes of its filters.
+_PART_BYTES = 4 << 10
+_COMPUTE = attrgetter("compute")
 
 
 class _Uncacheable(Exception):
     """The SQL depends on more than the filter's shape, or is too large to keep."""
 
 
-def cached_plan(view: CallerView, key: Hashable, build: Callable[[], T]) -> T:
-    """Return the exposure's prebuilt SQL for ``key``, building it on first use."""
-    plans = view.exposure.plans
-    plan: T | None = plans.get(key)
+def can_keep(fields: Iterable[Field]) -> bool:
+    """Whether SQL that selects or sorts by these fields serves other requests."""
+    return not any(map(_COMPUTE, fields))
+
+
+def cached_plan(
+    view: CallerView, key: Hashable, parts: int, build: Callable[[], T]
+) -> T:
+    """Return the exposure's prebuilt SQL for ``key``, building it on first use.
+
+    :param parts: How many columns and conditions it has.
+    """
+    statements, key = view.entity.statements, (view.exposure, view.dialect.name, key)
+    plan: T | None = statements.get(key)
 
     if plan is None:
-        if len(plans) >= _MAX_PLANS:
-            plans.clear()
-
-        plan = plans[key] = build()
+        plan = build()
+        statements.put(key, plan, (parts + 1) * _PART_BYTES)
 
     return plan
 
@@ -63,11 +77,13 @@ def filtered(
     key: Hashable | None,
     criteria: Sequence[Criterion],
     build: Callable[..., sa.Select[Any]],
+    width: int = 1,
 ) -> tuple[sa.Select[Any], Parameters]:
     """Return ``build(*conditions)``, and the parameters to run it with.
 
     :param key: Identifies all that ``build`` adds to the conditions. ``None`` if that
-        depends on the caller.
+        depends on the request.
+    :param width: How many columns ``build`` selects.
     """
     dialect = view.dialect
     split = None if key is None else _split(view, criteria)
@@ -75,31 +91,33 @@ def filtered(
     if split is None:
         return build(*compile_criteria(criteria, dialect)), {}
 
-    shapes, parameters = split
+    shapes, splitter = split
 
     def build_from_shapes() -> sa.Select[Any]:
         return build(*compile_criteria(map(_node, shapes), dialect))
 
-    statement = cached_plan(view, (dialect.name, key, shapes), build_from_shapes)
-    return statement, parameters
+    statement = cached_plan(
+        view, (key, shapes), splitter.count + width, build_from_shapes
+    )
+    return statement, splitter.parameters
 
 
 def _split(
     view: CallerView, criteria: Sequence[Criterion]
-) -> tuple[tuple[_Shape, ...], Parameters] | None:
+) -> tuple[tuple[_Shape, ...], _Splitter] | None:
     """Return the filters' shapes and values, if their statement may be kept."""
     for each in criteria:
         if isinstance(each, sa.ColumnElement):
             return None
 
     # A listener may read the values off the statement, to cache or route by them.
-    if criteria and view.session.dispatch.do_orm_execute:
+    if view.session.dispatch.do_orm_execute:
         return None
 
     splitter = _Splitter(view.dialect)
 
     try:
-        return tuple(map(splitter.shape, criteria)), splitter.parameters
+        return tuple(map(splitter.shape, criteria)), splitter
     except _Uncacheable:
         return None
 
@@ -109,17 +127,17 @@ class _Splitter:
 
     def __init__(self, dialect: sa.Dialect) -> None:
         self.parameters: Parameters = {}
+        self.count = 0
         self._dialect = dialect
-        self._count = 0
 
     def shape(self, node: Criterion) -> _Shape:
-        self._count += 1
+        self.count += 1
 
-        if self._count > _MAX_NODES:
+        if self.count > _MAX_NODES:
             raise _Uncacheable
 
         match node:
-            case Comparison():
+            case Comparison() if node.field.is_plain:
                 return Comparison, node.field, node.operator, self._parameter(node)
             case And() | Or():
                 return type(node), *map(self.shape, node.members)
@@ -138,7 +156,7 @@ class _Splitter:
         if operator in NULL_TESTS:
             return None
 
-        if not takes_parameter(field, operator, value, self._dialect):
+        if not takes_parameter(operator, value, self._dialect):
             raise _Uncacheable
 
         # 'is_stored_data_error' knows an operand by SQLAlchemy's prefix, 'param_'.

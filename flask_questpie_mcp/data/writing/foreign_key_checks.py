@@ -1,4 +1,8 @@
-"""A foreign key that a caller writes must name a row that the caller can read."""
+"""A foreign key that a caller writes must name a row that the caller can read.
+
+A collection's read rule says which rows those are. So a key into a table that has no
+collection can be left as it is, emptied, or set by the app's own code, and no more.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +14,25 @@ import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 
 from ...auth.rules import passes
-from ...errors import ToolError
+from ...errors import ToolError, logger
 from ..access.app_query_filters import query_filter
 from ..access.row_rules import as_conditions, verdict
 from ..access.visibility import CallerView
+from ..db.column_selects import execute
 from ..input_errors import invalid
 from ..mapping.entities import Entity, Reference
 from ..mapping.fields import Field
 from ..row_keys import equal_to
+
+
+def references_to_check(view: CallerView, sent: Collection[str]) -> list[Reference]:
+    """:param sent: The attributes that the caller gave values for."""
+    return [
+        each
+        for each in view.entity.references
+        if each.targets
+        or (view.ctx.access_mode != "system" and not each.set_by.isdisjoint(sent))
+    ]
 
 
 def check_references(
@@ -41,6 +56,15 @@ def check_references(
 
         if any(value is None for value in values):
             incomplete.append(reference)
+        elif not reference.targets:
+            logger.warning(
+                "A value for %s of %s was refused (correlation id %s). %s",
+                " and ".join(map(repr, reference.attributes)),
+                view.entity.declared,
+                view.ctx.correlation_id,
+                reference.how_to_declare,
+            )
+            raise _missing_row_error(view, reference, written)
         elif not any(_readable(view, *each, values) for each in reference.targets):
             raise _missing_row_error(view, reference, written)
 
@@ -83,7 +107,12 @@ def _missing_row_error(
         for name, field in {**view.readable, **view.writable()}.items()
         if field.attribute in reference.attributes and field.attribute in written
     )
-    return invalid(next(paths, "data"), "Refers to a record that does not exist.")
+    reason = (
+        "Refers to a record that does not exist."
+        if reference.targets
+        else "The server is not set up to take a value here. Leave it out."
+    )
+    return invalid(next(paths, "data"), reason)
 
 
 def _readable(
@@ -103,4 +132,4 @@ def _readable(
         .where(*query_filter(target, view.session))
         .limit(1)
     )
-    return view.session.execute(statement).first() is not None
+    return execute(view.session, target, statement).first() is not None

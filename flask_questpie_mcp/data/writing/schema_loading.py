@@ -156,8 +156,8 @@ def _columns(view: CallerView, instance: Any) -> dict[str, Any]:
 
 def _input(view: CallerView, whole: frozenset[str]) -> Input:
     """Return the schema, set up so that only the ``whole`` fields can be missing."""
-    plans, entity = view.exposure.plans, view.entity
-    found: Input | None = plans.get(whole)
+    inputs, entity = view.exposure.inputs, view.entity
+    found: Input | None = inputs.get(whole)
 
     if found is None:
         schema: Any = copy.copy(entity.schema)
@@ -172,7 +172,7 @@ def _input(view: CallerView, whole: frozenset[str]) -> Input:
         if hasattr(schema, "make_instance") and hasattr(schema, "transient"):
             _adapt_auto_schema(schema)
 
-        found = plans[whole] = Input(schema, f"The schema of {entity.declared}")
+        found = inputs[whole] = Input(schema, f"The schema of {entity.declared}")
 
     return found
 

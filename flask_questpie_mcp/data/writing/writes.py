@@ -19,12 +19,13 @@ from ...errors import ToolError
 from ..access.sql_conditions import defines_names
 from ..access.visibility import CallerView
 from ..app_faults import assign_faults, fetch_rows, missing_value_faults
+from ..db.column_selects import execute
 from ..db.commit_callbacks import after_commit
 from ..db.comparisons import Condition
 from ..db.locks import atomic, locked
 from ..reading.record_shapes import Record, Shape
 from ..row_keys import equal_to, id_of, key_record, not_found, read_id
-from .foreign_key_checks import check_references, checking_defaults
+from .foreign_key_checks import check_references, checking_defaults, references_to_check
 from .instances import Values, as_operands, build, columns_of, keep_nulls, put
 from .perform import perform, perform_save
 from .write_data import read_assigned, read_data
@@ -121,7 +122,7 @@ def select_for_write(
         .execution_options(populate_existing=True)
     )
     return fetch_rows(
-        lambda each: view.session.execute(each).all(),
+        lambda each: execute(view.session, entity, each).all(),
         entity,
         locked(view, statement),
         lambda: {each.key: each.class_attribute for each in entity.mapper.column_attrs},
@@ -202,7 +203,8 @@ def _store(
     is_performed = action in entity.declared.perform
 
     with session.no_autoflush:
-        unchecked = check_references(view, row, entity.references, written)
+        unchecked = references_to_check(view, values)
+        unchecked = check_references(view, row, unchecked, written)
         _before_write(view, row, action)
         unchecked = check_references(view, row, unchecked, written)
 
@@ -258,7 +260,7 @@ def rule_admits(view: CallerView, key: Sequence[Condition], action: str) -> bool
         .select_from(view.entity.model)
         .where(*key)
     )
-    return set(view.session.scalars(locked(view, check))) == {1}
+    return set(execute(view.session, view.entity, locked(view, check)).scalars()) == {1}
 
 
 def _rule_as_column(view: CallerView, action: str) -> sa.ColumnElement[int]:

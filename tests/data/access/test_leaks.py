@@ -5,6 +5,7 @@ import random
 import pytest
 import sqlalchemy as sa
 
+from tests.data import passes
 from tests.data.blog import (
     Base,
     Post,
@@ -25,7 +26,7 @@ from tests.data.generated_rules import (
     random_filter,
 )
 from tests.data.site import ids
-from tests.support.wire import text_of
+from tests.support.wire import Wire, text_of
 
 FIELDS = {
     "posts": ["id", "title", "body", "status", "views", "author_id", "parent_id"],
@@ -278,6 +279,80 @@ def test_generated_rules(site, generate):
 
     assert outcomes == {"not_found", "access_denied", "written"}
     assert changed > 20
+
+
+def random_pass_call(rng):
+    field, number = rng.choice(passes.FIELDS), rng.choice(["left", "note", "age"])
+    where = rng.choice(
+        [
+            None,
+            {rng.choice(["mine", "live", "gate.kept"]): True},
+            {rng.choice([number, "due"]): {"gt": rng.randrange(3)}},
+            {"note": {"isNull": True}},
+        ]
+    )
+    return rng.choice(
+        [
+            ("passes_list", {"where": where}),
+            ("passes_list", {"columns": ["id"], "sort": [number], "limit": 3}),
+            ("passes_list", {"columns": [field, "gate.kept"], "with": ["gate"]}),
+            ("passes_count", {"where": where}),
+            ("passes_get", {"id": rng.randrange(1, 13), "columns": [field]}),
+            ("passes_aggregate", {"group_by": [field], "measures": [f"sum({number})"]}),
+            ("gates_list", {"with": ["passes"]}),
+            ("gates_count", {"where": {"passes": {"every": where or {"live": True}}}}),
+        ]
+    )
+
+
+def test_earlier_requests_leave_no_trace(lite, monkeypatch):
+    """Callers and the clock alternate, and each reply is that of a fresh app."""
+    rng, current = random.Random(5), {}
+    app = passes.serve_passes(passes.open_passes(lite), lambda ctx: current["rule"])
+    varied = 0
+
+    for step in range(28):
+        current["rule"] = [*passes.RULES, True, True, True][step % 10]
+        call, replies = random_pass_call(rng), set()
+
+        for user, now in zip("121", rng.sample(range(5), 3), strict=True):
+            monkeypatch.setattr(passes.Clock, "now", now)
+            fresh = passes.serve_passes(lite, lambda ctx: current["rule"])
+            result = Wire(app, user).call(*call)
+            assert "internal" not in str(result.get("_meta")), call
+            assert text_of(result) == text_of(Wire(fresh, user).call(*call)), call
+            replies.add(text_of(result))
+
+        varied += len(replies) > 1
+
+    assert varied > 15
+
+
+def test_first_request_leaves_no_trace_in_the_catalog(lite):
+    """That holds too if the app's own view is the first to need the catalog."""
+    passes.serve_passes(passes.open_passes(lite), True)
+    expected = lite.wire("2").tools()
+    app = passes.serve_passes(lite, True)
+
+    with app.test_request_context(headers={"Authorization": "Bearer 1"}):
+        lite.mcp.scopes()
+
+    assert lite.wire("2").tools() == expected
+    assert "Hi." in str(expected)
+
+
+def test_hybrids_are_of_the_caller_and_the_moment(site, monkeypatch):
+    passes.serve_passes(passes.open_passes(site), lambda ctx: {"mine": True})
+
+    for user, now, owned, left in [
+        ("1", 0, [2, 5, 8, 11], 1),
+        ("2", 3, [3, 6, 9, 12], -1),
+    ]:
+        monkeypatch.setattr(passes.Clock, "now", now)
+        page = site.wire(user).value("passes_list")
+        assert (ids(page), page["docs"][0]["left"]) == (owned, left)
+
+    assert site.wire("0").value("passes_count") == {"count": 0}
 
 
 def test_hidden_field_is_unknown(lite):

@@ -2,14 +2,17 @@
 
 import pytest
 import sqlalchemy as sa
+from flask import request
 from flask_sqlalchemy import SQLAlchemy
 from flask_sqlalchemy.query import Query as FlaskQuery
 from sqlalchemy.orm import (
     Query,
     sessionmaker,
+    with_loader_criteria,
 )
 
 from tests.data.documents import (
+    Comment,
     Doc,
     Team,
     assert_only_doc_2_is_hidden,
@@ -17,7 +20,7 @@ from tests.data.documents import (
     open_documents,
     serve,
 )
-from tests.data.site import ids
+from tests.data.site import ALL, ids
 from tests.support.apps import make_app
 
 
@@ -113,4 +116,68 @@ def test_a_rule_does_not_see_filtered_rows(docs, rule):
 
     docs.sessions = sessionmaker(docs.engine, query_cls=AppQuery)
     serve(docs, lambda ctx: rule)
+    assert_only_doc_2_is_hidden(docs)
+
+
+def by_criteria(state, model, condition):
+    if sa.inspect(model) in state.all_mappers:
+        criteria = with_loader_criteria(model, condition, include_aliases=True)
+        state.statement = state.statement.options(criteria)
+
+
+def by_where(state, model, condition):
+    if sa.inspect(model) in state.all_mappers:
+        state.statement = state.statement.where(condition)
+
+
+def by_first_entity(state, model, condition):
+    if state.statement.column_descriptions[0].get("entity") is model:
+        criteria = with_loader_criteria(model, condition)
+        state.statement = state.statement.options(criteria)
+
+
+@pytest.mark.parametrize("apply", [by_criteria, by_where, by_first_entity])
+def test_listener_that_looks_at_the_selected_models(docs, apply):
+    """It also applies where a model is counted, grouped, joined or in a subquery."""
+
+    @sa.event.listens_for(docs.sessions, "do_orm_execute")
+    def hide(state):
+        if state.is_select:
+            user = request.headers.get("X-User") or request.authorization.token
+            apply(state, Doc, Doc.owner == int(user))
+
+    release = dict.fromkeys(["docs", "comments", "teams"], [*ALL, "aggregate"])
+    mcp = docs.serve(release, MCP_BATCH_WRITES=True)
+    mcp.collection("docs", Doc, fields=["id", "title"], writable=["title"], access=True)
+
+    for name, model, to in [("comments", Comment, "doc"), ("teams", Team, "docs")]:
+        mcp.collection(name, model, fields=["id"], relations={to: "docs"}, access=True)
+
+    for user, own, commented, of_teams in [
+        ("1", [1, 3], [1, None], [2, 0]),
+        ("2", [2], [None, 2], [0, 1]),
+    ]:
+        wire = docs.wire(user)
+        assert wire.value("docs_count") == {"count": len(own)}
+        assert wire.value("docs_aggregate")["groups"] == [{"count()": len(own)}]
+        where = {"doc.id": {"gt": 0}}
+        assert wire.value("comments_count", {"where": where}) == {"count": 1}
+        page = wire.value("comments_list", {"columns": ["doc.id"]})
+        assert [each["doc.id"] for each in page["docs"]] == commented
+        page = wire.value("teams_list", {"with": ["docs"]})
+        assert [len(each["docs"]) for each in page["docs"]] == of_teams
+
+    serve(docs, True)
+    assert_only_doc_2_is_hidden(docs)
+
+
+@pytest.mark.parametrize(
+    "rule", [lambda ctx: {"team.id": {"gt": 0}}, lambda ctx: Doc.team.has()]
+)
+def test_such_a_listener_applies_inside_a_rule(docs, rule):
+    def hide(state):
+        by_criteria(state, Team, Team.tenant == 1)
+
+    sa.event.listen(docs.sessions, "do_orm_execute", hide)
+    serve(docs, rule)
     assert_only_doc_2_is_hidden(docs)

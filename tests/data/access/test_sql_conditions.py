@@ -202,3 +202,58 @@ def test_write_inside_a_hook(docs):
     mcp.collection("comments", Comment, fields=["id"], access=True)
     docs.wire().value("docs_delete", {"id": 3})
     assert docs.sql("SELECT id FROM comment") == [(2,)]
+
+
+@pytest.mark.parametrize(
+    ("condition", "admitted"),
+    [
+        (lambda v: Doc.team_id == v, []),
+        (lambda v: v == Doc.team_id, []),
+        (lambda v: Doc.team_id != v, []),
+        (lambda v: ~(Doc.team_id == v), []),
+        (lambda v: Doc.team == v, []),
+        (lambda v: Doc.__table__.c.team_id == v, []),
+        (lambda v: sa.func.abs(Doc.team_id) == v, []),
+        (lambda v: Doc.team_id == (1 if v else v), []),
+        (lambda v: (Doc.team_id == v) | (Doc.owner == 2), [2]),
+        (lambda v: Doc.team.has(Team.tenant == v), []),
+        (lambda v: Doc.team.has(tenant=v), []),
+        (lambda v: Doc.team_id.in_(sa.select(Team.id).filter_by(tenant=v)), []),
+        (lambda v: Doc.id.in_(sa.select(same_team(v).cte().c.id)), []),
+        (lambda v: (Doc.team_id == None) & (Doc.id < 0) | (Doc.team_id == v), []),  # noqa: E711
+        (lambda v: (Doc.team_id == None) | (Doc.team_id == v), [3]),  # noqa: E711
+        (lambda v: Doc.team_id != None, [1, 2]),  # noqa: E711
+        (lambda v: Doc.team == None, [3]),  # noqa: E711
+        (lambda v: Doc.team != Team(id=1), [2, 3]),
+        (lambda v: Doc.team_id.is_(v), [3]),
+        (lambda v: Doc.team.has(tenant=None), [2]),
+        (lambda v: Doc.team_id.in_(sa.select(Team.id).filter_by(tenant=None)), [2]),
+        (lambda v: {"team_id": v}, []),
+        (lambda v: {"team_id": {"in": [v]}}, []),
+        (lambda v: {"team.tenant": {"eq": v}}, []),
+    ],
+)
+def test_missing_value_matches_no_row(lite, condition, admitted):
+    """Only a ``None`` that is spelled out asks for NULL."""
+    open_documents(lite).sql("UPDATE doc SET team_id = NULL WHERE id = 3")
+    lite.sql("UPDATE team SET tenant = NULL WHERE id = 2")
+    serve(lite, lambda ctx: condition(None))
+    assert ids(lite.wire().value("docs_list")) == admitted
+
+
+def same_team(team_id):
+    return sa.select(Doc.id).where(Doc.team_id == team_id)
+
+
+def test_missing_value_in_a_write(docs):
+    docs.sql("UPDATE doc SET team_id = NULL WHERE id = 3")
+    serve(docs, lambda ctx: Doc.team_id == ctx.principal.claims.get("team"))
+    wire = docs.wire()
+    assert wire.error("docs_delete", {"id": 3})[0] == "not_found"
+    assert wire.error("docs_create", {"data": {"title": "x"}})[0] == "access_denied"
+
+
+def test_a_rules_own_queries_are_as_anywhere(lite):
+    open_documents(lite).sql("UPDATE doc SET team_id = NULL WHERE id = 3")
+    serve(lite, lambda ctx: {"id": ctx.db_session.scalar(same_team(None))})
+    assert ids(lite.wire().value("docs_list")) == [3]

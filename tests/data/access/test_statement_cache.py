@@ -1,10 +1,15 @@
 """Statements are kept by the shape of their filters. Values and decisions are not."""
 
+import gc
+import random
+import tracemalloc
+
 import pytest
 import sqlalchemy as sa
 
+from flask_questpie_mcp.data.mapping.entities import StatementCache
 from tests.data.blog import Post, Tag, me, open_blog
-from tests.data.site import ids
+from tests.data.site import Site, ids
 
 
 def serve(site, rule):
@@ -105,8 +110,9 @@ def test_listeners_see_the_values(lite, executed):
     assert seen == [[1], [2]]
 
 
-def test_the_cache_is_bounded(lite, executed):
+def test_the_cache_is_bounded(lite, executed, monkeypatch):
     """Enough other shapes push a statement out, and a large filter is never kept."""
+    monkeypatch.setattr(StatementCache, "MAX_BYTES", 4 << 20)
     current = {}
     serve(lite, lambda ctx: current)
 
@@ -123,6 +129,55 @@ def test_the_cache_is_bounded(lite, executed):
         count(2 + number // 12, number % 12)
 
     assert count(1) is not first
+
+
+@pytest.mark.parametrize(("size", "calls"), [(3, 60), (16, 4)])
+def test_filters_that_all_differ_take_bounded_memory(lite, monkeypatch, size, calls):
+    """Nor do they push the app's own statements out of the engine's cache."""
+    monkeypatch.setattr(StatementCache, "MAX_BYTES", 1 << 20)
+    serve(open_blog(lite), True)
+    rng, wire = random.Random(1), lite.wire()
+
+    def clause():
+        return {rng.choice(["id", "views"]): {rng.choice(["gt", "lt", "ne"]): 1}}
+
+    def call(verb):
+        groups = [{"AND": [clause() for _ in range(size)]} for _ in range(size)]
+        wire.value(f"posts_{verb}", {"where": {"OR": groups}})
+
+    call("list")
+    call("count")
+    own = len(lite.engine._compiled_cache)
+    tracemalloc.start()
+
+    try:
+        for number in range(calls):
+            call("list" if number % 2 else "count")
+
+        gc.collect()
+        kept, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert kept < 1.25 * StatementCache.MAX_BYTES
+    assert len(lite.engine._compiled_cache) == own
+
+
+@pytest.mark.parametrize("size", [500, 0])
+def test_a_statement_is_compiled_once_unless_the_cache_is_off(
+    tmp_path, dispose_engines, size
+):
+    site = open_blog(Site(f"sqlite:///{tmp_path}/test.sqlite", query_cache_size=size))
+    compiled = []
+
+    @sa.event.listens_for(site.engine, "before_cursor_execute")
+    def note(connection, cursor, sql, values, context, many):
+        compiled.append(context.compiled)
+
+    for user in "12":
+        site.wire(user).value("posts_count")
+
+    assert (compiled[0] is compiled[1]) is bool(size)
 
 
 def test_a_listing_opens_no_session(lite, executed, monkeypatch):

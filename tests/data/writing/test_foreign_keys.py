@@ -1,0 +1,94 @@
+"""A caller can write a foreign key only into a table that has a collection."""
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.hybrid import hybrid_property
+from sqlalchemy.orm import DeclarativeBase
+
+from tests.cli.running import invoke
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Project(Base):
+    __tablename__ = "project"
+    id = sa.Column(sa.Integer, primary_key=True)
+
+
+class Task(Base):
+    __tablename__ = "task"
+    id = sa.Column(sa.Integer, primary_key=True)
+    title = sa.Column(sa.String(20))
+    project_id = sa.Column(sa.ForeignKey("project.id"))
+
+    def __init__(self, title=None):
+        self.title = title
+
+        if title == "inbox":
+            self.project_id = 1
+
+    @hybrid_property
+    def project(self):
+        return self.project_id
+
+    @project.setter
+    def project(self, value):
+        self.project_id = value
+
+
+def serve(site, **options):
+    site.create(Base, Project(), Project(), Task("inbox"))
+    mcp = site.serve(["tasks"])
+    writable = ["title", "project_id", "project"]
+    fields = {"fields": ["id", *writable], "writable": writable}
+    mcp.collection("tasks", Task, access=True, **fields | options)
+    return mcp
+
+
+def findings(site):
+    return str(invoke(site.app, "check", "--json").json["findings"])
+
+
+@pytest.mark.parametrize("name", ["project_id", "project"])
+def test_value_is_refused_without_a_collection(lite, caplog, name):
+    """The reply is the same whether or not the row exists."""
+    serve(lite)
+    errors = {
+        lite.wire().error(f"tasks_{verb}", {**key, "data": {name: value}})
+        for verb, key in [("create", {}), ("update", {"id": 1})]
+        for value in (2, 99)
+    }
+    assert [code for code, _ in errors] == ["invalid_input"]
+    assert lite.sql("SELECT project_id FROM task") == [(1,)]
+
+    for text in (caplog.text, findings(lite)):
+        assert "Declare a collection for the table" in text
+
+
+def test_writes_that_choose_no_row_still_work(lite):
+    serve(lite)
+
+    for verb, arguments, stored in [
+        ("update", {"id": 1, "data": {"title": "a", "project_id": 1}}, 1),
+        ("update", {"id": 1, "clear": ["project_id"]}, None),
+        ("create", {"data": {"title": "b"}}, None),
+        ("create", {"data": {"title": "inbox"}}, 1),
+    ]:
+        assert lite.wire().value(f"tasks_{verb}", arguments)["project_id"] == stored
+
+
+def test_assigned_key_needs_no_collection(lite):
+    serve(lite, writable=["title"], assign=lambda ctx: {"project_id": 2})
+    assert lite.wire().value("tasks_create", {"data": {"title": "a"}})["project"] == 2
+    assert "foreign-key" not in findings(lite)
+
+
+def test_unreleased_collection_says_which_rows(lite):
+    rule = {"read": lambda ctx: {"id": 2}}
+    serve(lite).collection("projects", Project, fields=["id"], access=rule)
+    wire = lite.wire()
+    assert wire.value("tasks_create", {"data": {"project_id": 2}})["project"] == 2
+    assert wire.error("tasks_create", {"data": {"project_id": 1}})[0] == "invalid_input"
+    assert "project" not in findings(lite)
