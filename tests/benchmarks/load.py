@@ -2,12 +2,12 @@
 
 Afterwards, the database is compared with what each caller was told, and the server
 must have given back all that it took. A second part checks that the site stays
-available while callers hold on to it and workers retire.
+available while callers hold on to it and workers retire, and a third that one caller
+can't affect the others.
 """
 
 import argparse
 import json
-import os
 import sys
 import threading
 import time
@@ -21,17 +21,13 @@ import sqlalchemy as sa
 from tests.support.databases import postgresql
 from tests.support.servers import serve
 
-from . import load_site
+from . import load_shares, load_site
 from .load_client import Caller
+from .load_memory import MALLOC_ARENA_MAX, MAX_GROWTH, WARM_UP
 
 PRINCIPALS = [f"user{number}" for number in range(50)]
 #: The default limits, for SQLAlchemy's default pool.
 PROCESS_PERMITS, PRINCIPAL_PERMITS = 10, 8
-WARM_UP = 0.2
-MAX_GROWTH = 0.1
-#: As the deployment guide advises. glibc's default is 8 arenas for each core, and each
-#: keeps the space of the largest result that it has held. Set it to 0 to see that.
-MALLOC_ARENA_MAX = os.environ.get("MALLOC_ARENA_MAX", "2")
 _SETTLE_SECONDS = 3
 _AT_WORK = """
     SELECT count(*) FROM pg_stat_activity
@@ -166,7 +162,7 @@ def run(kind, url, seconds, pause):
 
 
 def main():
-    kinds, parts = ["gthread", "gevent"], ["faults", "site"]
+    kinds, parts = ["gthread", "gevent"], ["faults", "site", "shares"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*kinds, "granian"], default=kinds)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
@@ -186,6 +182,10 @@ def main():
             if "site" in options.parts:
                 with server.database() as url:
                     held &= load_site.run(kind, url, options.seconds)
+
+            if "shares" in options.parts and kind in load_shares.OPTIONS:
+                with server.database() as url:
+                    held &= load_shares.run(kind, url, options.seconds)
 
     print("All held." if held else "FAILED")
     return 0 if held else 1

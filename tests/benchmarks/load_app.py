@@ -125,6 +125,15 @@ def hurry(args, ctx):
     return note
 
 
+@mcp.tool(**private, input_schema=plan)
+def linger(args, ctx):
+    ctx.signal.wait(args["seconds"])
+    return {}
+
+
+mcp.tool("linger_later", **private, input_schema=plan, task="required")(linger)
+
+
 @mcp.tool(**private, input_schema={"key": fields.String(), "size": fields.Integer()})
 def gather(args, ctx):
     """Succeed only if this many calls hold their permits at once."""
@@ -176,7 +185,6 @@ def create_app(**config):
     app.add_url_rule("/memory", view_func=measure_memory)
 
     with app.app_context():
-        db.create_all()
-        db.engine.dispose()  # Preloaded workers must not share its connection.
+        db.create_all()  # A preloaded worker inherits this connection.
 
     return app

@@ -5,6 +5,11 @@ import os
 import sys
 from pathlib import Path
 
+WARM_UP = 0.2
+MAX_GROWTH = 0.1
+#: As the deployment guide advises. glibc's default is 8 arenas for each core, and each
+#: keeps the space of the largest result that it has held. Set it to 0 to see that.
+MALLOC_ARENA_MAX = os.environ.get("MALLOC_ARENA_MAX", "2")
 _MIB = 2**20
 
 
@@ -20,11 +25,15 @@ class _Mallinfo(ctypes.Structure):
     ]
 
 
+def resident_mib(pid):
+    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE") / _MIB
+
+
 def measure_memory():
     """Return this process's figures. Only a leak raises those that are in use."""
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
     figures = {
-        "resident MiB": pages * os.sysconf("SC_PAGE_SIZE") / _MIB,
+        "resident MiB": resident_mib(os.getpid()),
         "thousands of Python blocks in use": sys.getallocatedblocks() / 1000,
     }
 

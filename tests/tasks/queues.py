@@ -32,4 +32,5 @@ def rq_queue(broker_url):
 
 
 if site is not None:
+    site.notes()  # The processes that the worker forks inherit this connection.
     celery = celery_task(os.environ["BROKER_URL"]).app

@@ -89,7 +89,9 @@ def test_queue_worker(new_site, database_url, recipe):
         site.mcp.task_runner(lambda task_id: (enqueue(task_id), enqueue(task_id)))
         ids = {steps: client.start(steps, steps) for steps in STAGES}
         asking = client.start("ask", "asked")
-        env = environment(database_url, **CONFIG) | {"BROKER_URL": redis.uri}
+        # RQ's work horse can outlive the test, and waits this long for its database.
+        config = CONFIG | {"MCP_TASK_WAIT_MS": 60_000}
+        env = environment(database_url, **config) | {"BROKER_URL": redis.uri}
 
         with worker(command, env):
             assert client.wait(asking)["status"] == "input_required"
