@@ -65,7 +65,7 @@ class Catalog:
         ]
         registry = Registry(entities, settings)
         routes, route_names = route_tools(
-            app, declared.routes, settings, database, declared.before_route
+            app, declared.routes, settings, database, flags.store, declared.before_route
         )
         releases = Releases(registry, settings, flags)
         toolset = build_toolset(releases, settings, flags, tables)

@@ -33,6 +33,12 @@ def can_infer(app: Flask, view: View) -> bool:
     return any(_declared(app, view))
 
 
+def reads_form(app: Flask, view: View, schema: Any) -> bool:
+    """Return whether a framework parses the view's form, or made ``schema``."""
+    places = {place for place, _ in _declared(app, view)}
+    return hasattr(schema, "parse_args") or not places.isdisjoint({"form", "files"})
+
+
 def view_description(view: View) -> str | None:
     """Return the view's docstring, less the OpenAPI YAML that may follow ``---``."""
     text = docstring(view.function) or ""

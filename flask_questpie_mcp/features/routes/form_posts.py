@@ -1,86 +1,270 @@
-"""Submit a WTForms form as a browser does: get it, fill it in, and post it."""
+"""Submit a form as its user would: get the page, fill the form in, and post it.
+
+A view stores all that it is posted, so a call must post the fields that it doesn't name
+too, with their stored values. Those come from a GET of the form's page, called the
+prefill. WTForms classes and forms that are written by hand take the same steps here,
+and differ only in their ``Filling``. What must stay true:
+
+- If the page doesn't show which form to post, or a value to keep, nothing is posted.
+- No other call posts to the URL between a call's GET and its post.
+- A prefilled value reaches the view, and not the caller.
+"""
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
-from urllib.parse import parse_qsl
+from hashlib import sha256
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qs, parse_qsl, quote, unquote, unquote_plus, urljoin
 
+from flask import Flask, current_app, request
 from werkzeug.datastructures import FileStorage, MultiDict
 from werkzeug.test import encode_multipart
 
 from ...context import Context
-from ...errors import ConfigurationError, ToolError
+from ...errors import ConfigurationError, ToolError, suggest
+from ...schema import adapt, is_form_class
 from ...schema.coercion import Path, Problems
+from ...schema.html_forms import Filling, HTMLFilling, HTMLFormAdapter
+from ...schema.html_pages import PageForm, read_forms
 from ...schema.input_problems import input_error
-from ...schema.wtforms import WTFormsAdapter
-from ...schema.wtforms.form_submission import Submission
-from ...schema.wtforms.html_inputs import with_html_inputs
-from ...schema.wtforms.shown_form import ShownForm
-from .form_watch import FormWatch, watch_class
-from .prefill_redaction import Redactor
+from ...store.base import Store
+from .argument_layout import RequestParts
+from .form_watch import BlankForm, FormWatch, watch_class
 from .rejection_warnings import warn_of_missing_form
 from .route_dispatch import Dispatcher
 from .route_environ import FORM, PREFER_HTML, RouteRequest, url_encoded
 from .route_options import RouteOptions
 from .route_responses import RouteResponse, raise_for_status
-from .url_rules import View, rule_for_get
+from .url_paths import PathBuilder, choose_builder, path_builders
+from .url_rules import View, rule_for_get, views_of
+
+if TYPE_CHECKING:
+    from ...schema.wtforms import WTFormsAdapter
+    from ...schema.wtforms.shown_form import ShownForm
+
+#: How long a call waits for another that is posting to its URL, and how often it looks.
+_MAX_WAIT_SECONDS = 5
+_POLL_SECONDS = 0.02
+#: A shorter value would be found in ordinary words and numbers.
+_MIN_MASKED_LENGTH = 3
+_MASK = "[...]"
+#: A value in a URL's query string, a segment of its path, or its fragment.
+_URL_PART = re.compile(r"(?<==)[^&#]+|(?:^|(?<=[/#]))[^/?#]+")
 
 
 class FormPoster:
     def __init__(
-        self, name: str, view: View, options: RouteOptions, dispatcher: Dispatcher
+        self,
+        name: str,
+        view: View,
+        options: RouteOptions,
+        dispatcher: Dispatcher,
+        store: Store,
     ) -> None:
         self._name = name
         self._dispatcher = dispatcher
+        self._store = store
         self._prefix = prefix = options.get("form_prefix")
-        prefill, get_rule = options.get("prefill"), rule_for_get(view.rule)
 
         if prefix and prefix[-1] not in "-_;:/.":  # As WTForms does.
             self._prefix = f"{prefix}-"
 
-        if view.method == "GET":
-            get_rule = None
-
-        if prefill and get_rule is None:
-            raise ConfigurationError(
-                f"{name!r} has 'prefill=True', but no GET of {view.rule.rule!r} comes"
-                " before its request. Remove the option."
-            )
-
-        if prefill is None:
-            prefill = get_rule is not None and get_rule.endpoint == view.rule.endpoint
-
-        self._prefill = prefill
+        self._page = _page_builders(name, view, options, dispatcher.app)
+        self._is_page_stated = bool(options.get("prefill") or options.get("form_page"))
         self._has_result_function = callable(options.get("result"))
-        self._get_rule = None if get_rule is view.rule else get_rule
-        where = f"The form of {name!r}"
-        self.adapter = WTFormsAdapter(options["form"], where, prefill)
-        watch_class(options["form"])
+        spec, where, prefilled = (
+            options["form"],
+            f"The form of {name!r}",
+            bool(self._page),
+        )
+        self._class: WTFormsAdapter | None = None
+        self.adapter: HTMLFormAdapter | WTFormsAdapter
+
+        if is_form_class(spec):
+            from ...schema import wtforms
+
+            self.adapter = self._class = wtforms.WTFormsAdapter(spec, where, prefilled)
+            watch_class(spec)
+        else:
+            self.adapter = HTMLFormAdapter(adapt(spec, where, for_view=True), prefilled)
+
+        self._arguments = set(self.adapter.describe("load").get("properties", ()))
 
     def submit(
-        self, sent: RouteRequest, arguments: dict[str, Any], path: Path, ctx: Context
+        self,
+        sent: RouteRequest,
+        parts: RequestParts,
+        fixed: Mapping[str, Any],
+        path: Path,
+        ctx: Context,
     ) -> RouteResponse:
-        """:param path: Where the form's arguments are among the tool's."""
-        sent = replace(sent, accept=PREFER_HTML)
-        shown, prefix = None, self._prefix
+        """Post the form, and raise its errors.
 
-        if self._prefill:
-            shown, cookies = self._get(sent, ctx)
-            sent, prefix = replace(sent, cookies=cookies), shown.prefix
+        :param fixed: The path variables that the app chose.
+        :param path: Where the form's arguments are among the tool's.
+        """
+        arguments = parts.body
 
-        submission = Submission(
+        if self._class is not None:
+            sent = replace(sent, accept=PREFER_HTML)
+
+        if not self._page:
+            return self._post(sent, arguments, self._fill(arguments), path, ctx)
+
+        builder = choose_builder(self._page, "GET", {**parts.path, **fixed})
+        domain, page_path = builder.build(parts.path, fixed)
+        get = RouteRequest(
+            builder.rule, "GET", domain, page_path, sent.query, accept=PREFER_HTML
+        )
+
+        with self._turn(sent, ctx):
+            watch = FormWatch(self._name, True, self._class, self._prefix)
+            page = self._dispatcher.send(self._name, get, ctx, watch)
+            raise_for_status(page)
+            sent = replace(sent, cookies=watch.cookies)
+
+            if filling := self._fill_page(page, watch, sent, arguments):
+                return self._post(sent, arguments, filling, path, ctx)
+
+            # A list or an API may share its URL with a view that adds to it.
+            is_unrelated = get.rule.endpoint != sent.rule.endpoint or (
+                page.is_json and self._class is None
+            )
+            # A URL with variables may be a record's, whose other fields would be lost.
+            needs_values = bool(sent.rule.arguments) and not (
+                page.is_json or self._arguments <= arguments.keys()
+            )
+
+            if page.status_code == 200 and is_unrelated and not self._is_page_stated:
+                # Only a WTForms form can be given its values by the view.
+                if self._class is not None or not needs_values:
+                    with suppress(BlankForm):
+                        filling = self._fill(arguments)
+                        return self._post(
+                            sent, arguments, filling, path, ctx, needs_values
+                        )
+
+        if page.status_code < 300:
+            warn_of_missing_form(self._name, ctx)
+
+        shown = (
+            v for form in watch.shown for f in form.fields.values() for v in f.values
+        )
+        flashes = Redactor(shown, _url_values(sent)).flashes(page.flashes)
+        texts = [text for _, text in flashes]
+        raise ToolError(
+            " ".join(["The form is not available, so nothing was sent.", *texts])
+        )
+
+    @contextmanager
+    def _turn(self, sent: RouteRequest, ctx: Context) -> Iterator[None]:
+        """Keep other calls from the URL, or each would undo the other's change."""
+        url = f"{request.host} {sent.domain} {sent.path}"
+        bucket = f"form:{sha256(url.encode()).hexdigest()}"
+        until = monotonic() + _MAX_WAIT_SECONDS
+
+        while (release := self._store.acquire(bucket, 1)) is None:
+            ctx.signal.wait(_POLL_SECONDS)
+            ctx.signal.check()
+
+            if monotonic() > until:
+                raise ToolError(
+                    "Another call is posting this form. Nothing was sent: try again.",
+                    "conflict",
+                )
+
+        try:
+            yield
+        finally:
+            release()
+
+    def _fill(
+        self,
+        arguments: dict[str, Any],
+        page: PageForm | None = None,
+        built: Sequence[ShownForm] = (),
+    ) -> Filling:
+        """:param built: Each WTForms instance that the page's view built."""
+        if isinstance(self.adapter, HTMLFormAdapter):
+            return HTMLFilling(self.adapter, arguments, page)
+
+        from ...schema.wtforms.form_submission import Submission
+
+        # A list may have an instance for each of its rows.
+        if page is not None and len(built) > 1:
+            built = sorted(built, key=lambda each: -each.differences(page))
+
+        return Submission(
             self.adapter.group,
             arguments,
-            shown=shown,
-            prefix=prefix or "",
-            partial=self._prefill,
+            shown=built[-1] if built else None,
+            page=page,
+            prefix=self._prefix or "",
+            partial=bool(built),
         )
-        _raise_problems(submission.problems, path)
-        redactor = Redactor(shown, [arguments, _url_values(sent)])
-        sent = _with_data(sent, submission.data)
-        watch = FormWatch(self._name, self.adapter, prefix, is_prefill=False)
-        response = self._dispatcher.send(self._name, sent, ctx, watch)
+
+    def _fill_page(
+        self,
+        page: RouteResponse,
+        watch: FormWatch,
+        sent: RouteRequest,
+        arguments: dict[str, Any],
+    ) -> Filling | None:
+        """Fill in the page's form for this request, if it has one."""
+        if page.status_code != 200 or (self._class is not None and not watch.shown):
+            return None
+
+        charset = page.mimetype_params.get("charset", "utf-8")
+        html = "" if page.is_json else page.get_data().decode(charset, "replace")
+        target = urljoin(watch.url, quote(request.root_path + sent.path))
+        forms = read_forms(html, watch.url, target)
+        names = watch.shown[-1].inputs() if watch.shown else self._arguments
+        best = _best_forms(forms, names, is_built=bool(watch.shown))
+
+        # Flask-WTF's check is passed by other means.
+        for each in best:
+            each.inputs.pop(current_app.config.get("WTF_CSRF_FIELD_NAME", ""), None)
+
+        if not best:
+            return self._fill(arguments, None, watch.shown) if watch.shown else None
+
+        filled = [self._fill(arguments, each, watch.shown) for each in best]
+        first, *others = [each for each in filled if not each.problems] or filled[:1]
+
+        if any(_outcome(each) != _outcome(first) for each in others):
+            raise ToolError(
+                "The page has several forms that fit this call, so nothing was sent."
+                " Give a field that tells them apart. If the tool has none, the app"
+                " must add it to 'form='."
+            )
+
+        return first
+
+    def _post(
+        self,
+        sent: RouteRequest,
+        arguments: dict[str, Any],
+        filling: Any,
+        path: Path,
+        ctx: Context,
+        needs_values: bool = False,
+    ) -> RouteResponse:
+        _raise_problems(filling.problems, path)
+        redactor = Redactor(filling.prefilled(), [arguments, _url_values(sent)])
+        watch = FormWatch(self._name, False)
+
+        if self._class is not None:
+            prefix = filling.shown.prefix if filling.shown else self._prefix
+            watch = FormWatch(
+                self._name, False, self._class, prefix, filling, needs_values
+            )
+
+        response = self._dispatcher.send(self._name, _with(sent, filling), ctx, watch)
 
         if response.status_code < 400 or response.status_code in (400, 422):
             _raise_problems([(at, redactor.text(t)) for at, t in watch.errors], path)
@@ -92,29 +276,82 @@ class FormPoster:
 
         return response
 
-    def _get(
-        self, sent: RouteRequest, ctx: Context
-    ) -> tuple[ShownForm, dict[str, str]]:
-        """Return the form as the view shows it, and the cookies that it set."""
-        watch = FormWatch(self._name, self.adapter, self._prefix, is_prefill=True)
-        rule = self._get_rule or sent.rule
-        get = replace(sent, method="GET", rule=rule, max_file_bytes=None)
-        page = self._dispatcher.send(self._name, get, ctx, watch)
-        raise_for_status(page)
 
-        if page.status_code == 200 and watch.shown is not None:
-            charset = page.mimetype_params.get("charset", "utf-8")
-            html = "" if page.is_json else page.get_data().decode(charset, "replace")
-            return with_html_inputs(watch.shown, html), watch.cookies
+def _page_builders(
+    name: str, view: View, options: RouteOptions, app: Flask
+) -> list[PathBuilder]:
+    """Return the builders of the URL of the form's page, if there is one to get."""
+    prefill, endpoint = options.get("prefill"), options.get("form_page")
 
-        if page.status_code < 300:
-            warn_of_missing_form(self._name, ctx)
+    if prefill is False:
+        return []
 
-        flashes = Redactor(watch.shown, _url_values(sent)).flashes(page.flashes)
-        texts = [text for _, text in flashes]
-        raise ToolError(
-            " ".join(["The form is not available, so nothing was sent.", *texts])
+    if endpoint is not None:
+        variables = PathBuilder(view.rule).converters.keys()
+        pages = [
+            path_builders(each.rule)
+            for each in views_of(app, endpoint)
+            if each.method == "GET"
+        ]
+        pages = [each for each in pages if each[-1].converters.keys() <= variables]
+
+        if not pages:
+            raise ConfigurationError(
+                f"'form_page' of {name!r} must be an endpoint that answers GET, with no"
+                f" variable that {view.rule.rule!r} lacks."
+                f"{suggest(endpoint, app.view_functions.keys() - {endpoint})}"
+            )
+
+        return max(pages, key=lambda each: len(each[-1].converters))
+
+    rule = None if view.method == "GET" else rule_for_get(view.rule)
+
+    if prefill and rule is None:
+        raise ConfigurationError(
+            f"{name!r} has 'prefill=True', but no GET of {view.rule.rule!r} comes"
+            " before its request. Give the page's endpoint as 'form_page='."
         )
+
+    return [] if rule is None else path_builders(rule)
+
+
+def _best_forms(
+    forms: list[PageForm], names: Collection[str], is_built: bool
+) -> list[PageForm]:
+    """Return the forms that submit to the route, and have the most of its fields.
+
+    :param is_built: Whether the page's view built the route's own WTForms class.
+    """
+    known = set(names)
+    counts = [(len(known & each.inputs.keys()), each) for each in forms]
+    # One with no method is posted by a script, or else is a search box.
+    ranks = [
+        ((count, each.method), each)
+        for count, each in counts
+        if each.is_target
+        and (count or not known)
+        and (each.method == "post" or (not each.method and 2 * count > len(known)))
+    ]
+
+    if is_built and not (known and ranks):
+        ranks = [((n, ""), each) for n, each in counts if 2 * n > len(known)]
+
+        # The page shows none of the fields, and another form's inputs are not ours.
+        if not ranks and any(
+            each.is_target and each.method == "post" for each in forms
+        ):
+            return [PageForm()]
+
+    best = max((rank for rank, _ in ranks), default=None)
+    return [each for rank, each in ranks if rank == best]
+
+
+def _outcome(filling: Filling) -> tuple[str, dict[str, list[Any]]]:
+    texts = {
+        name: [each for each in values if isinstance(each, str)]
+        for name, values in filling.data.lists()
+    }
+    return filling.page.query if filling.page else "", texts
 
 
 def _url_values(sent: RouteRequest) -> list[str]:
@@ -126,7 +363,13 @@ def _raise_problems(problems: Problems, path: Path) -> None:
         raise input_error(((*path, *at), text) for at, text in problems)
 
 
-def _with_data(sent: RouteRequest, data: MultiDict[str, Any]) -> RouteRequest:
+def _with(sent: RouteRequest, filling: Filling) -> RouteRequest:
+    data = filling.data
+
+    if filling.page is not None:
+        query = parse_qs(filling.page.query, True) | parse_qs(sent.query, True)
+        sent = replace(sent, query=url_encoded(query))
+
     if any(isinstance(value, FileStorage) for _, value in data.items(multi=True)):
         parts = MultiDict((key, _as_part(v)) for key, v in data.items(multi=True))
         boundary, body = encode_multipart(parts)
@@ -149,3 +392,53 @@ def _as_part(value: str | FileStorage) -> str | FileStorage:
     # As browsers escape it, and Werkzeug reads it back.
     value.filename = (value.filename or "").replace('"', "%22")
     return value
+
+
+class Redactor:
+    """Removes a form's prefilled values from the text that its view sends back.
+
+    Only a value quoted as it is can be found, and not one that the view has rewritten.
+
+    :param sent: What the caller sent, as JSON. That is never masked, or a view that
+        repeats its input would confirm guesses.
+    """
+
+    def __init__(self, prefilled: Iterable[str], sent: Any) -> None:
+        self._sent = set(_texts(sent))
+        texts = {each.strip() for each in prefilled} - self._sent
+        self._prefilled = {each for each in texts if len(each) >= _MIN_MASKED_LENGTH}
+
+    def text(self, message: str) -> str:
+        quoted = {text for text in self._prefilled if text in message}
+
+        if not quoted:
+            return message
+
+        echoed = [s for s in self._sent if any(q in s for q in quoted) and s in message]
+        options = "|".join(map(re.escape, sorted([*quoted, *echoed], key=len)[::-1]))
+        return re.sub(
+            rf"(?<!\w)(?:{options})(?!\w)",
+            lambda found: _MASK if found[0] in quoted else found[0],
+            message,
+        )
+
+    def flashes(self, flashes: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+        return [(category, self.text(text)) for category, text in flashes]
+
+    def url(self, location: str) -> str:
+        if unquote(location) in self._prefilled:
+            return _MASK
+
+        def mask(found: re.Match[str]) -> str:
+            spellings = (unquote(found[0]), unquote_plus(found[0]))
+            return found[0] if self._prefilled.isdisjoint(spellings) else _MASK
+
+        return _URL_PART.sub(mask, location)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each)
+    elif value is not None:
+        yield str(value).strip()

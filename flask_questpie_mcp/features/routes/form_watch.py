@@ -1,9 +1,13 @@
-"""Find the instance of a WTForms class that a view builds during a route's request."""
+"""Follow a form through one request: the page's, or the post's.
+
+For WTForms, that means finding the instance of the class that the view builds.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import islice
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from flask import has_request_context, request
@@ -12,64 +16,124 @@ from werkzeug.datastructures import MultiDict
 from ...compat import form_prefix
 from ...errors import ConfigurationError
 from ...schema.coercion import Problems
-from ...schema.wtforms import WTFormsAdapter
-from ...schema.wtforms.shown_form import ShownForm, form_errors, read_form
+from ...schema.input_problems import MAX_PROBLEMS
+from ...subrequest import SkipHooks
 from .route_environ import FORM_KEY
 
+if TYPE_CHECKING:
+    from ...schema.wtforms import WTFormsAdapter
+    from ...schema.wtforms.form_submission import Submission
+    from ...schema.wtforms.shown_form import ShownForm
+
 _watched: WeakSet[Any] = WeakSet()
+
+
+class BlankForm(SkipHooks):
+    """The view built its form without the stored values, and no page has shown them."""
 
 
 @dataclass
 class FormWatch:
     name: str
-    adapter: WTFormsAdapter
-    #: ``None`` until the view has built the form, unless it is already known.
-    prefix: str | None
     is_prefill: bool
-    forms: list[Any] = field(default_factory=list)
-    shown: ShownForm | None = None
+    #: ``None`` for a form that is written by hand.
+    adapter: WTFormsAdapter | None = None
+    #: ``None`` until the view has built the form, unless it is already known.
+    prefix: str | None = None
+    #: What is being posted.
+    submission: Submission | None = None
+    #: Whether to raise :class:`BlankForm`.
+    needs_values: bool = False
+    url: str = ""
+    #: Each instance that the page's view built.
+    shown: list[ShownForm] = field(default_factory=list)
     #: The cookies that the response set, which a browser would send with its post.
     cookies: dict[str, str] = field(default_factory=dict)
     errors: Problems = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._learns_prefix = self.prefix is None
+        self._forms: dict[Any, dict[str, str]] = {}
 
-    def add(self, form: Any, formdata: Any) -> Any:
-        """Record a form that is about to process its data, and return that data."""
-        form_class, prefix = self.adapter.form_class, form_prefix(form)
+    def process(
+        self,
+        form: Any,
+        original: Any,
+        formdata: Any = None,
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Stand in for the ``process`` method of a form, which is ``original``."""
+        from ...schema.wtforms.form_submission import is_stored
+        from ...schema.wtforms.shown_form import children
+
+        formdata = kwargs.pop("formdata", formdata)
+        is_ours = self._is_ours(form)
+        posted = form.meta.wrap_formdata(form, formdata) if is_ours else None
+
+        # The data was posted before the prefix could be known.
+        if posted and self._learns_prefix and self.prefix and not self.is_prefill:
+            formdata = MultiDict({self.prefix + k: posted.getlist(k) for k in posted})
+
+        original(formdata, *args, **kwargs)
+
+        if not is_ours:
+            return
+
+        given = dict(zip(("obj", "data"), args, strict=False)) | kwargs
+        obj, data = given.pop("obj", None), given.pop("data", None)
+        given |= dict(data or ())
+        row = obj if is_stored(obj) else None
+        self._forms[form] = sources = {
+            key: "obj" if hasattr(row, key) else "data"
+            for key, _ in children(form)
+            if hasattr(row, key) or key in given
+        }
+
+        if self.submission is not None and posted:
+            if self.needs_values and not sources:
+                raise BlankForm
+
+            self.submission.complete(form, sources)
+
+    def _is_ours(self, form: Any) -> bool:
+        adapter, prefix = self.adapter, form_prefix(form)
 
         # Every form on a page derives from FlaskForm, which has no fields.
-        if type(form) is not form_class and not self.adapter.group.arguments:
-            return formdata
+        if not (
+            adapter and (type(form) is adapter.form_class or adapter.group.arguments)
+        ):
+            return False
 
         if self.prefix is None:
             self.prefix = prefix
 
-        if prefix == self.prefix:
-            self.forms.append(form)
-        elif self._learns_prefix:
+        if prefix != self.prefix and self._learns_prefix:
             raise ConfigurationError(
                 f"The view of {self.name!r} builds its form with the prefixes"
                 f" {self.prefix!r} and {prefix!r}. Choose one with 'form_prefix='."
             )
 
-        if self._learns_prefix and prefix and not self.is_prefill:
-            # The data was posted before the prefix could be known.
-            if (sent := form.meta.wrap_formdata(form, formdata)) is not None:
-                return MultiDict({prefix + key: sent.getlist(key) for key in sent})
-
-        return formdata
+        return prefix == self.prefix
 
     def read(self) -> None:
         """Read the form once the view has returned, while its request is open."""
-        exact = [each for each in self.forms if type(each) is self.adapter.form_class]
-        forms = exact or self.forms
+        self.url = request.url
 
-        if not self.is_prefill:
-            self.errors = next(filter(None, (list(form_errors(f)) for f in forms)), [])
-        elif forms:
-            self.shown = read_form(forms[-1])
+        if self.adapter is None:
+            return
+
+        from ...schema.wtforms.shown_form import form_errors, read_form
+
+        exact = [each for each in self._forms if type(each) is self.adapter.form_class]
+        forms = exact or self._forms
+
+        if self.is_prefill:
+            self.shown = [read_form(each, self._forms[each]) for each in forms]
+        else:
+            errors = (list(islice(form_errors(f), MAX_PROBLEMS + 1)) for f in forms)
+            self.errors = next(filter(None, errors), [])
 
 
 def watch_class(form_class: Any) -> None:
@@ -82,15 +146,15 @@ def watch_class(form_class: Any) -> None:
 
     own = vars(form_class).get("process")
 
-    def process(form: Any, formdata: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def process(form: Any, *args: Any, **kwargs: Any) -> Any:
         watch = has_request_context() and request.environ.get(FORM_KEY)
+        original = own.__get__(form) if own else super(form_class, form).process
 
         # A base class may be watched too, for another route.
-        if watch and watch.adapter.form_class is form_class:
-            formdata = watch.add(form, formdata)
+        if watch and watch.adapter and watch.adapter.form_class is form_class:
+            return watch.process(form, original, *args, **kwargs)
 
-        original = own.__get__(form) if own else super(form_class, form).process
-        return original(formdata, *args, **kwargs)
+        return original(*args, **kwargs)
 
     _watched.add(form_class)
     form_class.process = process

@@ -34,8 +34,11 @@ def warn_of_bare_400(name: str, ctx: Context, sent: str | None) -> None:
 
 
 def warn_of_missing_form(name: str, ctx: Context) -> None:
-    fix = "Check that 'form=' and 'form_prefix=' are the view's, or give prefill=False."
-    _warn(name, "answered GET without building its form", ctx, fix)
+    fix = (
+        "Check that 'form=' and 'form_prefix=' are the view's. If another page has the"
+        " form, give its endpoint as 'form_page='. If no page has, give prefill=False."
+    )
+    _warn(name, "answered GET without its form", ctx, fix)
 
 
 def _warn(name: str, event: str, ctx: Context, fix: str) -> None:

@@ -23,6 +23,7 @@ class RouteOptions(ToolOptions, total=False):
     body: Any
     form: Any
     prefill: bool | None
+    form_page: str | None
     form_prefix: str | None
     query: Any
     infer: bool
@@ -68,7 +69,7 @@ def declare_route(
     method, rule = options.get("method"), options.get("rule")
     path_values, result = options.get("path_values"), options.get("result")
 
-    for key in ("method", "rule", "form_prefix"):
+    for key in ("method", "rule", "form_page", "form_prefix"):
         if not isinstance(options.get(key), str | None):
             raise ConfigurationError(f"{key!r} of {label!r} must be a string.")
 
@@ -94,7 +95,8 @@ def declare_route(
     output = None
 
     if (output_schema := options.get("output_schema")) is not None:
-        output = Output(output_schema, f"The output schema of {label!r}")
+        where = f"The output schema of {label!r}"
+        output = Output(adapt(output_schema, where, for_view=True), where)
 
     where = f"'scopes' of {label!r}"
     return RouteDeclaration(
@@ -122,11 +124,18 @@ def _check_form(label: str, options: RouteOptions) -> None:
     if not isinstance(options.get("prefill"), bool | None):
         raise ConfigurationError(f"'prefill' of {label!r} must be True or False.")
 
+    if options.get("form") is None and (
+        options.get("prefill") or options.get("form_page")
+    ):
+        raise ConfigurationError(
+            f"'prefill' and 'form_page' of {label!r} need a WTForms class or a schema"
+            " as 'form='."
+        )
+
     if not is_form_class(form := options.get("form")):
-        if options.get("prefill") or options.get("form_prefix"):
+        if options.get("form_prefix"):
             raise ConfigurationError(
-                f"'prefill' and 'form_prefix' of {label!r} need a WTForms class as"
-                " 'form='."
+                f"'form_prefix' of {label!r} needs a WTForms class as 'form='."
             )
 
         return

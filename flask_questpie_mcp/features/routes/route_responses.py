@@ -75,7 +75,7 @@ def read_response(
     method: str,
     has_form: bool,
 ) -> Any:
-    """:param has_form: Whether the route was declared with a WTForms form."""
+    """:param has_form: Whether the route posts a form as a browser does."""
     is_form = has_form and method != "GET"
     raise_for_status(response, on_bare_400)
     status = response.status_code
@@ -116,7 +116,7 @@ def read_response(
     fix = (
         "Pass 'mcp.expose'"
         if method == "GET"
-        else "If it uses WTForms, pass 'mcp.expose' the class as 'form='. If not, pass"
+        else "If it takes a form, pass 'mcp.expose' its fields as 'form='. If not, pass"
     )
     raise RuntimeError(
         f"The view answered {status} with {kind}, not JSON. {fix} a 'result' function"

@@ -17,11 +17,17 @@ from ...policy import Scopes, add_unique
 from ...release import Entry
 from ...schema import is_form_class
 from ...settings import Settings
+from ...store.base import Store
 from ..operation import Arguments, Operation
 from ..tool_options import check_tool_options, tool_definition, workload_policy
 from ..tool_ui import with_view
 from ..tools import Tool
-from .api_frameworks import inferred_schemas, inferred_variables, view_description
+from .api_frameworks import (
+    inferred_schemas,
+    inferred_variables,
+    reads_form,
+    view_description,
+)
 from .argument_layout import ArgumentLayout, RequestParts
 from .rejection_warnings import warn_of_bare_400
 from .route_dispatch import Dispatcher, Hook, Misrouted
@@ -38,6 +44,7 @@ def route_tools(
     declarations: Iterable[RouteDeclaration],
     settings: Settings,
     database: Database,
+    store: Store,
     before_route: Sequence[Hook],
 ) -> tuple[list[Tool], list[str]]:
     """Return the released routes' tools, and the names of all the app's routes."""
@@ -64,7 +71,8 @@ def route_tools(
 
     dispatcher = Dispatcher(app, database, tuple(before_route))
     tools = [
-        _Route(n, *found[n], dispatcher, settings).tool(entries[n]) for n in released
+        _Route(n, *found[n], dispatcher, settings, store).tool(entries[n])
+        for n in released
     ]
     return tools, list(found)
 
@@ -90,6 +98,7 @@ class _Route:
         view: View,
         dispatcher: Dispatcher,
         settings: Settings,
+        store: Store,
     ) -> None:
         self._name = name
         self._declared = declared
@@ -113,12 +122,18 @@ class _Route:
 
         if (body := declared.options.get("body")) is not None:
             schemas.update(body=[body], form=[])
-        elif is_form_class(form := declared.options.get("form")):
-            from .form_posts import FormPoster
+        elif (form := declared.options.get("form")) is not None:
+            is_api = "form" in schemas or reads_form(dispatcher.app, view, form)
 
-            self._poster = FormPoster(name, view, declared.options, dispatcher)
-            schemas.update(body=[], form=[self._poster.adapter])
-        elif form is not None:
+            # A framework reads its form as it reads a query, and not as a browser's.
+            if is_form_class(form) or not (is_api or view.method == "GET"):
+                from .form_posts import FormPoster
+
+                self._poster = FormPoster(
+                    name, view, declared.options, dispatcher, store
+                )
+                form = self._poster.adapter
+
             schemas.update(body=[], form=[form])
 
         bodies = [*schemas.get("body", ()), *schemas.get("form", ())]
@@ -243,7 +258,9 @@ class _Route:
             if poster is None:
                 response = self._dispatcher.send(self._name, sent, ctx)
             else:
-                response = poster.submit(sent, parts.body, self._layout.body_path, ctx)
+                response = poster.submit(
+                    sent, parts, fixed, self._layout.body_path, ctx
+                )
         except Misrouted:
             if parts.path:
                 raise invalid_path(", ".join(parts.path)) from None

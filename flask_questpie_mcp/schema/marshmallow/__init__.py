@@ -60,7 +60,7 @@ class MarshmallowAdapter(Adapter):
         return self._dump(value, max_values)
 
     def labels(self, key: str, node: Node) -> Labels:
-        field = self._fields.get(key)
+        field = self.fields.get(key)
 
         if field is None:
             return {}
@@ -74,10 +74,11 @@ class MarshmallowAdapter(Adapter):
         }
 
     def parses_text(self, key: str) -> bool:
-        return isinstance(self._fields.get(key), _PARSED_FROM_TEXT)
+        return isinstance(self.fields.get(key), _PARSED_FROM_TEXT)
 
     @cached_property
-    def _fields(self) -> dict[str, Field]:
+    def fields(self) -> dict[str, Field]:
+        """The fields that are loaded, by argument."""
         return {member.key: member.field for member in members(self._schema, "load")}
 
     @cached_property

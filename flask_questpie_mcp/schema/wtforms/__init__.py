@@ -57,6 +57,7 @@ class WTFormsAdapter(Adapter):
         """Build and validate the form, and return its data."""
         submission = Submission(self.group, arguments)
         form = self.form_class(formdata=submission.data, meta={"csrf": False})
+        submission.complete(form, {})
 
         if submission.problems or not form.validate():
             raise input_error(submission.problems or form_errors(form))

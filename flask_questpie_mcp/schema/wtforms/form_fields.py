@@ -5,19 +5,19 @@ A form's ``__init__`` may need arguments or a request, so each field is bound al
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
-from wtforms import fields, widgets
+from wtforms import fields
 from wtforms.fields.core import UnboundField
 from wtforms.form import BaseForm
 from wtforms.meta import DefaultMeta
 
 from ...compat import list_separator
 from ...errors import ConfigurationError, logger
+from ..html_forms import SAVE_BUTTONS
 from ..json_values import plain_text
 
 #: The first match decides, so subclasses come before their bases.
@@ -39,7 +39,6 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (fields.PasswordField, "password"),
     (fields.StringField, "text"),
 )
-_DESTRUCTIVE = re.compile("delete|remove|destroy|discard|cancel|reset", re.I)
 
 
 @dataclass(frozen=True)
@@ -146,14 +145,11 @@ def is_editable(field: Any) -> bool:
     )
 
 
-def shows_first_choice(field: Any) -> bool:
-    """Whether it is a drop-down that is posted as its first choice if it has no value.
+def decimal_point(field: Any) -> str:
+    if not getattr(field, "use_locale", False):
+        return "."
 
-    That must not answer a question that the form insists on, or lets the user skip.
-    """
-    return isinstance(field.widget, widgets.Select) and not (
-        is_multiple(field) or field.flags.required or field.flags.optional
-    )
+    return str(field.babel_numbers.get_decimal_symbol(field.locale))
 
 
 def is_multiple(field: Any) -> bool:
@@ -234,14 +230,5 @@ def _read(
 def _default_button(controls: Mapping[str, Control]) -> str | None:
     buttons = [key for key, each in controls.items() if each.kind == "button"]
 
-    for key in ("submit", "save"):
-        if key in buttons:
-            return key
-
-    # An edit form may declare only "Delete", and leave "Save" to its template.
-    if len(buttons) == 1 and (
-        len(controls) == 1 or not _DESTRUCTIVE.search(buttons[0])
-    ):
-        return buttons[0]
-
-    return None
+    # An edit form may declare only "Trash", and leave "Save" to its template.
+    return next((k for k in buttons if k in SAVE_BUTTONS or len(controls) == 1), None)

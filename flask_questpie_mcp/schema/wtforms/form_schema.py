@@ -9,17 +9,11 @@ from typing import Any
 
 from wtforms import validators
 
+from ..html_forms import REQUIRED_UNLESS_SHOWN
 from ..patterns import describe_regex
 from ..schema_nodes import Node, add_bound, describe_labels, note
 from ..uploads import describe_upload
-from .form_fields import (
-    Control,
-    FieldGroup,
-    input_type,
-    is_multiple,
-    label_text,
-    shows_first_choice,
-)
+from .form_fields import Control, FieldGroup, input_type, is_multiple, label_text
 
 _SCALARS: dict[str, Node] = {
     "text": {"type": "string"},
@@ -55,20 +49,10 @@ def describe_group(group: FieldGroup, prefilled: bool) -> Node:
         if control.required and (not prefilled or control.kind in ("password", "file")):
             required.append(key)
         elif control.required and control.kind != "form":
-            note(node, "Required, unless the form already has a value for it.")
-        elif prefilled and _falls_back_to_first_choice(control):
-            note(node, "If omitted, its current value or else the first choice.")
+            note(node, REQUIRED_UNLESS_SHOWN)
 
     node = {"type": "object", "properties": properties, "additionalProperties": False}
     return node | {"required": required} if required else node
-
-
-def _falls_back_to_first_choice(control: Control) -> bool:
-    if control.kind != "choice" or control.field.default is not None:
-        return False
-
-    starts_blank = next(iter(control.choices), None) == ""
-    return shows_first_choice(control.field) and not starts_blank
 
 
 def _describe(control: Control, prefilled: bool) -> Node:

@@ -1,27 +1,64 @@
-"""Merge arguments into the values that a form shows, to build the data to post."""
+"""Fill in a WTForms form: the data to post, and the values that text can't carry.
+
+A post is text, and text loses things: seconds, decimal places, the difference between
+``None`` and ``""``. So :class:`Submission` works in two steps. It builds the post that
+a browser would send, which validators and ``request.form`` see. Then, once the view's
+form has read that post, :meth:`Submission.complete` gives each field that the call
+didn't name its exact Python value back.
+"""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
+import datetime as dt
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
-from werkzeug.datastructures import MultiDict
+from sqlalchemy import inspect
+from werkzeug.datastructures import FileStorage, MultiDict
 
+from ...settings import app_zone
 from ..coercion import Path, Problems
+from ..html_forms import (
+    LOCKED,
+    Filling,
+    bad_choice,
+    find_choice,
+    no_value,
+    parse_clock,
+    wall_clock,
+)
+from ..html_pages import Input, PageForm
 from ..input_problems import MAX_PROBLEMS, MISSING_FIELD, unknown_field
-from .form_fields import Control, FieldGroup, is_multiple, label_text
-from .form_values import decimal_point, to_form_value
-from .shown_form import ShownField, ShownForm
+from ..parsers import (
+    in_zone,
+    parse_date,
+    parse_datetime,
+    parse_integer,
+    parse_number,
+    parse_period,
+    parse_time,
+)
+from ..uploads import read_upload
+from .form_fields import (
+    Control,
+    FieldGroup,
+    decimal_point,
+    is_multiple,
+    kind_of,
+    label_text,
+)
+from .shown_form import ShownField, ShownForm, children, walk
 
 _MAY_SEND_NOTHING = ("boolean", "form")
+_HOLDS_NO_VALUE = ("form", "list", "file", "button", "csrf")
 
 
-class Submission:
-    """The data of one post, and the problems with its arguments.
+class Submission(Filling):
+    """The post of a WTForms form.
 
-    :param shown: The form as the view showed it. Without one, fields that are not
+    :param shown: The form as the view built it. Without one, fields that are not
         given are left out, unless that would lose their default.
     :param partial: Whether required fields may be left out.
     """
@@ -32,32 +69,42 @@ class Submission:
         arguments: dict[str, Any],
         *,
         shown: ShownForm | None = None,
+        page: PageForm | None = None,
         prefix: str = "",
         partial: bool = False,
     ) -> None:
-        self.problems: Problems = []
+        super().__init__(page)
+        self.shown = shown = shown.on(page) if shown and page else shown
+        self._arguments = arguments
         self._partial = partial
         self._shown: Mapping[str, ShownField] = shown.fields if shown else {}
-        self._values: dict[str, list[Any]] = {
-            name: each.values for name, each in self._shown.items()
-        }
+        self._values |= {name: each.values for name, each in self._shown.items()}
         self._entries = {
             name
             for name, each in self._shown.items()
-            if each.is_entry and each.kind in _MAY_SEND_NOTHING
+            if isinstance(each.path[-1], int) and each.kind in _MAY_SEND_NOTHING
         }
+        #: The fields that are left as they were shown.
+        self._kept = dict(self._shown)
+        #: The new length of each list that the call sets.
+        self._lengths: dict[Path, int] = {}
+        #: The arguments of fields with a zone, which only the view's request may know.
+        self._moments: dict[Path, dt.datetime] = {}
         self._out_of_bounds: Problems = []
-        self._pressed: list[Path] = []
         prefix = shown.prefix if shown else prefix
         self._set_group(group, arguments, prefix, (), is_shown=shown is not None)
+        self._drop_entries()
 
-        if len(self._pressed) > 1:
-            self.problems.append((self._pressed[1], "Press only one button."))
-        elif not self._pressed and (button := group.default_button):
-            name = prefix + button.field.name
+        for each in self._kept.values():
+            if each.undecided:
+                self.problems.append(
+                    (each.path, no_value(Input(choices=dict(each.choices))))
+                )
 
-            if shown is None or (name in self._shown and self._shown[name].editable):
-                self._values[name] = [label_text(button.field.label.text) or "y"]
+        if self._pressed or (button := group.default_button) is None:
+            self._press_default(is_bare=False)
+        elif self._can_press(name := prefix + button.field.name):
+            self._values[name] = [label_text(button.field.label.text) or "y"]
 
         # The form's validators won't run, so report their errors now.
         if self.problems:
@@ -65,7 +112,7 @@ class Submission:
 
     @property
     def data(self) -> MultiDict[str, Any]:
-        data = MultiDict({name: each for name, each in self._values.items() if each})
+        data = super().data
 
         # A list has an entry only if some name has its index.
         for name in sorted(self._entries):
@@ -73,6 +120,59 @@ class Submission:
 
         # WTForms takes a post with no data for no post, and would untick nothing.
         return data or MultiDict({"_": ""})
+
+    def prefilled(self) -> Iterator[str]:
+        yield from super().prefilled()
+
+        for each in self._shown.values():
+            yield from (text for text in each.values if text not in each.choices)
+
+    def complete(self, form: Any, sources: Mapping[str, str]) -> None:
+        """Finish a form that has just read this post, in the view's request.
+
+        :param sources: What the view built each field from, as in ``ShownForm``.
+        """
+        if self.shown is None:
+            for key, each in children(form):
+                if key in sources:
+                    _keep_given(each, self._arguments, key)
+
+        for path, each in walk(form):
+            if path in self._moments:
+                _set_moment(each, self._moments[path])
+            elif self.shown and (kept := self._kept.get(each.name)):
+                # The view has just loaded the value again, so that one is the newest.
+                # A hidden field, such as a version, is there to carry the old one.
+                is_reloaded = (
+                    kept.is_as_given
+                    and kept.editable
+                    and sources.get(str(path[0]), "")
+                    == self.shown.sources.get(str(path[0]))
+                    and not any(isinstance(step, int) for step in path)
+                )
+
+                if kept.kind not in _HOLDS_NO_VALUE:
+                    _keep(each, each.object_data if is_reloaded else kept.data)
+
+    def _can_press(self, name: str) -> bool:
+        """The template may write a plain button of its own, in place of the field."""
+        if name in self._inputs:
+            return self._inputs[name].type is not None
+
+        return self.shown is None or (
+            name in self._shown
+            and (self.page is not None or self._shown[name].editable)
+        )
+
+    def _drop_entries(self) -> None:
+        for name, each in self._shown.items():
+            if any(
+                isinstance(step, int)
+                and step >= self._lengths.get(each.path[:at], step + 1)
+                for at, step in enumerate(each.path)
+            ):
+                del self._values[name], self._kept[name]
+                self._entries.discard(name)
 
     def _set_group(
         self, group: FieldGroup, given: Any, prefix: str, path: Path, is_shown: bool
@@ -103,7 +203,7 @@ class Submission:
         shown = self._shown.get(name)
 
         if is_shown and (shown is None or not shown.editable):
-            self.problems.append((path, "This field can't be set here."))
+            self.problems.append((path, LOCKED))
         elif control.group is not None:
             prefix = name + control.separator
             self._set_group(control.group, value, prefix, path, is_shown)
@@ -124,12 +224,7 @@ class Submission:
     def _set_entries(
         self, entry: Control, items: list[Any], prefix: str, path: Path
     ) -> None:
-        numbered = re.compile(rf"{re.escape(prefix)}(\d+)")
-
-        for name in self._shown:
-            if (found := numbered.match(name)) and int(found[1]) >= len(items):
-                self._values.pop(name, None)
-                self._entries.discard(name)
+        self._lengths[path] = len(items)
 
         for index, item in enumerate(items):
             name = f"{prefix}{index}"
@@ -139,13 +234,14 @@ class Submission:
                 self._entries.add(name)
 
     def _set_values(self, control: Control, given: dict[Path, Any], name: str) -> None:
-        shown = self._shown.get(name)
+        shown = self._kept.pop(name, None)
+        found = self._inputs.get(name)
         values = self._values[name] = []
         choices = shown.choices if shown else control.choices
 
         for path, item in given.items():
             try:
-                value: Any = to_form_value(control, item)
+                value: Any = self._form_value(control, item, path)
             except ValueError as e:
                 self.problems.append((path, str(e)))
                 continue
@@ -153,16 +249,60 @@ class Submission:
             if message := _bounds_problem(control, item):
                 self._out_of_bounds.append((path, message))
 
-            if control.kind == "choice" and value and value not in choices:
-                value = _find_choice(value, choices)
+            if control.kind == "choice" and value:
+                value = find_choice(value, choices)
             elif control.kind == "decimal":
                 point = shown.decimal_point if shown else decimal_point(control.field)
                 value = value.replace(".", point)
             elif control.kind == "button" and value:
                 self._pressed.append(path)
 
+            # The form refuses what is none of its choices, but a page may offer fewer.
+            if shown and found and not found.is_free and value and value in choices:
+                if value not in found.choices and value not in shown.values:
+                    self.problems.append((path, bad_choice(found)))
+
             if value or control.kind not in ("boolean", "button"):
                 values.append(value)
+
+    def _form_value(
+        self, control: Control, value: Any, path: Path
+    ) -> str | FileStorage:
+        """Raise ``ValueError``, with a message for the caller, if the type is wrong."""
+        kind, field = control.kind, control.field
+
+        if kind == "file":
+            return read_upload(value)
+
+        if kind in ("boolean", "button"):
+            if value not in (True, False):
+                raise ValueError("Not a valid boolean.")
+
+            return "y" if value else ""
+
+        if value is None or value == "":
+            return ""
+
+        match kind:
+            case "choice" if isinstance(value, dict | list):
+                raise ValueError("Not a valid choice.")
+            case "choice":
+                return str(value)
+            case "integer":
+                return str(parse_integer(value))
+            case "number" | "decimal":
+                return f"{parse_number(value):f}"
+            case "datetime" if getattr(field, "tz", None) is not None:
+                moment = self._moments[path] = parse_datetime(value)
+                local = moment if callable(field.tz) else in_zone(moment, field.tz)
+                return _format(field, local.replace(tzinfo=None))
+            case "date" | "month" | "time" | "datetime":
+                return _format(field, _parse_moment(control, value))
+
+        if not isinstance(value, str):
+            raise ValueError("Not a valid string.")
+
+        return value
 
     def _set_default(self, control: Control, name: str, path: Path) -> None:
         """Send a default where leaving the field out would mean something else."""
@@ -211,12 +351,91 @@ def _default_values(control: Control) -> list[str]:
     return [str(each).replace(".", decimal_point(field)) for each in defaults]
 
 
-def _find_choice(text: str, choices: Mapping[str, str]) -> str:
-    """Return the value of the one choice that has this label, or else the text."""
-    wanted = text.strip().casefold()
-    found = [
-        value
-        for value, label in choices.items()
-        if wanted in (label.strip().casefold(), value.casefold())
-    ]
-    return found[0] if len(found) == 1 else text
+def _parse_moment(control: Control, value: Any) -> dt.datetime:
+    """Return an argument as ``strptime`` would return it for its field."""
+    has_offset = any("%z" in each for each in control.field.format)
+
+    if control.kind == "time":
+        time = parse_time(value) if has_offset else parse_clock(value)
+        moment = dt.datetime.combine(dt.date(1900, 1, 1), time)
+    elif control.kind == "datetime":
+        moment = parse_datetime(value)
+    elif control.kind == "date":
+        moment = dt.datetime.combine(parse_date(value), dt.time())
+    elif (days := parse_period(value)) and days[0] == days[1].replace(day=1):
+        moment = dt.datetime.combine(days[0], dt.time())
+    else:
+        raise ValueError("Not a valid month. Write it as 2025-03.")
+
+    if has_offset:
+        return in_zone(moment, app_zone())
+
+    return wall_clock(moment)
+
+
+def _format(field: Any, moment: dt.datetime) -> str:
+    """Return the text that the field reads as exactly this, or raise ``ValueError``."""
+    for written, read in zip(field.format, field.strptime_format, strict=False):
+        text = moment.strftime(written)
+
+        with suppress(ValueError):
+            if dt.datetime.strptime(text, read) == moment:
+                return text
+
+    raise ValueError(
+        f"The form can't hold this exactly. Its format is {field.format[0]!r}."
+    )
+
+
+def _set_moment(field: Any, moment: dt.datetime) -> None:
+    zone = field.tz() if callable(field.tz) else field.tz
+
+    try:
+        field.data = wall_clock(moment) if zone is None else in_zone(moment, zone)
+    except ValueError as e:
+        field.process_errors.append(str(e))
+
+
+def _keep(field: Any, value: Any) -> None:
+    """Give a field the exact value that its posted text stands for."""
+    parsed = field.data
+
+    # The view's code expects what a post gives: "" for None, a date for a datetime.
+    if isinstance(value, dt.datetime | dt.time) and type(parsed) is type(value):
+        is_alike = (value.tzinfo is None) == (parsed.tzinfo is None)
+        exact: Any = {"second": value.second, "microsecond": value.microsecond}
+        field.data = value if is_alike else parsed.replace(**exact)
+    elif value is not None and (
+        parsed is None
+        or type(parsed) is type(value)
+        or (isinstance(parsed, list) and isinstance(value, list))
+    ):
+        field.data = value
+
+    kept, populate = field.data, field.populate_obj
+    is_withheld = kind_of(field) == "password" and not kept
+
+    def populate_if_changed(obj: Any, name: str) -> None:
+        stays = is_withheld or getattr(obj, name, populate) == value
+
+        if not (stays and field.data is kept and is_stored(obj)):
+            populate(obj, name)
+
+    field.populate_obj = populate_if_changed
+
+
+def _keep_given(field: Any, arguments: Any, key: str | int) -> None:
+    """With no page to read, keep the values that the view gave the post's own form."""
+    kind = kind_of(field)
+
+    if key not in (arguments if isinstance(arguments, dict) else range(len(arguments))):
+        if kind not in (None, "password", "file", "button"):
+            field.process(None, field.object_data)
+    elif kind in ("form", "list"):
+        for inner, each in children(field):
+            _keep_given(each, arguments[key] or {}, inner)
+
+
+def is_stored(obj: Any) -> bool:
+    """Whether an object may hold stored values, as a row that is being made doesn't."""
+    return obj is not None and getattr(inspect(obj, False), "has_identity", True)

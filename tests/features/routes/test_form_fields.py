@@ -4,6 +4,8 @@ import datetime as dt
 import subprocess
 import sys
 from decimal import Decimal
+from types import SimpleNamespace
+from zoneinfo import ZoneInfo
 
 import pytest
 import wtforms as w
@@ -91,11 +93,14 @@ def test_field_is_sent(site, methods, field, given, data):
     [
         (w.IntegerField(), 1.5, "x: Not a valid integer."),
         (w.IntegerField(), True, "x: Not a valid integer."),
-        (w.DecimalField(), "1e999999", "x: Not a valid number."),
+        (w.DecimalField(), "1e999999", "x: Number too large"),
         (w.BooleanField(), "maybe", "x: Not a valid boolean."),
         (w.StringField(), ["a"], "x: Not a valid string."),
         (w.DateField(), "01/02/2025", "x: Not a valid date. Write it as 2025-03-01."),
         (w.DateTimeLocalField(), "2025-03-01T14:30+02:00", "x: The form has no time"),
+        (w.TimeField(), "19:17:13", "x: The form can't hold this exactly."),
+        (w.DateField(format="%d.%m.%y"), "1950-03-01", "x: The form can't hold this"),
+        (w.MonthField(), "2025-03-15", "x: Not a valid month."),
         (
             w.FieldList(w.StringField(), max_entries=1),
             ["a", "b"],
@@ -209,7 +214,9 @@ def test_field_that_the_view_locks_or_removes(site):
 @pytest.mark.parametrize(
     ("buttons", "given", "pressed"),
     [
-        (["login"], {}, ["login"]),
+        (["submit"], {}, ["submit"]),
+        (["trash"], {}, []),
+        (["trash"], {"trash": True}, ["trash"]),
         (["delete"], {}, []),
         (["delete", "save"], {}, ["save"]),
         (["delete", "save"], {"delete": True}, ["delete"]),
@@ -221,6 +228,12 @@ def test_buttons(site, buttons, given, pressed):
     accepted = serve(site, form_of(x=w.StringField(), **fields))
     site.value(**given)
     assert [name for name in buttons if accepted[0][name]] == pressed
+
+
+def test_button_that_is_the_only_control_is_pressed(site):
+    accepted = serve(site, form_of(id=w.HiddenField(), revoke=w.SubmitField()))
+    site.value()
+    assert accepted[0]["revoke"] is True
 
 
 def test_entries_are_laid_over_those_shown(site):
@@ -245,20 +258,165 @@ def test_unticked_entries_stay_in_their_list(site):
 
 
 @pytest.mark.parametrize(
-    ("options", "posted", "is_noted"),
+    ("options", "posted"),
     [
-        ({}, "s", True),
-        ({"default": "l"}, "l", False),
-        ({"validators": [v.Optional()]}, None, False),
+        ({"choices": [("", "None"), *SIZES]}, ""),
+        ({"default": "l"}, "l"),
+        ({"validators": [v.Optional()]}, None),
     ],
 )
-def test_omitted_drop_down(site, options, posted, is_noted):
-    """The caller hasn't seen the form, so is told if the first choice would be sent."""
-    accepted = serve(site, form_of(size=w.SelectField(choices=SIZES, **options)))
+def test_omitted_drop_down(site, options, posted):
+    field = w.SelectField(**{"choices": SIZES} | options)
+    accepted = serve(site, form_of(size=field))
     site.value()
     assert accepted == [{"size": posted}]
-    description = site.schema()["properties"]["size"]["description"]
-    assert ("first choice" in description) is is_noted
+
+
+def test_first_choice_is_not_made_for_the_caller(site):
+    accepted = serve(site, form_of(role=w.SelectField(choices=["admin", "user"])))
+    assert site.error()[1] == "role: Not a valid choice. Choices: admin, user."
+    assert accepted == []
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_retired_value_of_a_multiple_choice_is_not_dropped(site, checked):
+    form = form_of(x=w.SelectMultipleField(choices=SIZES, validate_choice=checked))
+    accepted = serve(site, form, lambda: form(x=["gone", "s"]))
+    assert site.wire.call("view", {}).get("isError", False) is checked
+    assert accepted == ([] if checked else [{"x": ["gone", "s"]}])
+
+
+def filled_on_get(form_class, **stored):
+    """Build the form as a view does that gives it the stored values only to show."""
+
+    def build():
+        form = form_class()
+
+        for key, value in stored.items() if request.method == "GET" else ():
+            form[key].data = value
+
+        return form
+
+    return build
+
+
+GERMAN = type("Meta", (), {"locales": ["de"]})
+
+
+@pytest.mark.parametrize("on_get", [True, False])
+@pytest.mark.parametrize(
+    ("field", "stored"),
+    [
+        (w.PasswordField(widget=w.widgets.PasswordInput(hide_value=False)), "key"),
+        (w.DecimalField(use_locale=True), Decimal("1234.5678")),
+        (w.TimeField(), dt.time(19, 17, 13, 5)),
+        (w.DateTimeLocalField(), dt.datetime(2025, 3, 1, 19, 17, 13, 5)),
+        (w.MonthField(), dt.date(2025, 3, 15)),
+        (w.TextAreaField(), "\na\r\nb\n"),
+        (w.SelectMultipleField(choices=SIZES), ["l", "s"]),
+        (w.BooleanField(render_kw={"disabled": True}), True),
+        (w.IntegerField(render_kw={"disabled": True}), 3),
+    ],
+)
+def test_untouched_field_keeps_its_exact_value(site, field, stored, on_get):
+    form = form_of(Meta=GERMAN, title=w.StringField(), x=field)
+    build = filled_on_get(form, x=stored) if on_get else lambda: form(x=stored)
+    accepted = serve(site, form, build)
+    site.value(title="new")
+    assert accepted == [{"title": "new", "x": stored}]
+
+
+def test_populate_obj_leaves_what_a_post_cannot_carry(site):
+    form_class = form_of(
+        title=w.StringField(),
+        text=w.StringField(),
+        box=w.BooleanField(),
+        key=w.PasswordField(),
+        day=w.DateField(),
+    )
+    stored = dict(text=None, box=None, key="k", day=dt.datetime(2025, 3, 1, 9))
+    note = SimpleNamespace(title="old", **stored)
+
+    @site.app.route("/", methods=["GET", "POST"])
+    @site.mcp.expose(access=True, method="POST", form=form_class)
+    def view():
+        if (form := form_class(obj=note)).validate_on_submit():
+            assert (form.text.data, form.key.data) == ("", "")
+            form.populate_obj(note)
+
+        return page(form)
+
+    site.value(title="new")
+    assert vars(note) == {"title": "new", **stored}
+
+
+def serve_page(site, form_class, html, **stored):
+    """Release a view with its own HTML. It answers a post with the form's data."""
+
+    @site.app.route("/", methods=["GET", "POST"])
+    @site.mcp.expose(access=True, method="POST", form=form_class)
+    def view():
+        form = form_class(data=stored, meta={"csrf": False})
+        return form.data if form.validate_on_submit() else html
+
+
+@pytest.mark.parametrize(
+    ("field", "html", "stored", "kept"),
+    [
+        (
+            w.SelectField(choices=["S", "L"]),
+            "<select name=x><option>S<option selected> L </select>",
+            {},
+            "L",
+        ),
+        (w.TextAreaField(), "<textarea name=x><b>a</b></textarea>", {}, "<b>a</b>"),
+        (w.TextAreaField(), "<textarea name=x>&lt;</textarea>", {"x": "&lt;"}, "&lt;"),
+        (w.FloatField(), "<input name=x value=1.23>", {"x": 1.2345}, 1.2345),
+        (w.StringField(), "<input name=x value=local>", {"x": "utc"}, "local"),
+        (w.BooleanField(default=True), "<input name=x type=checkbox>", {}, False),
+        (w.BooleanField(), "", {"x": True}, True),
+    ],
+)
+def test_page_written_by_hand_keeps_its_value(site, field, html, stored, kept):
+    form = form_of(title=w.StringField(), x=field)
+    html = f"<form method=post><input name=title>{html}</form>"
+    serve_page(site, form, html, **stored)
+    assert site.value(title="new") == {"title": "new", "x": kept}
+
+
+@pytest.mark.parametrize(
+    "html",
+    [
+        "",
+        "<input type=hidden name=plan value=free>",
+        "<select name=plan><option selected>free<option disabled>pro</select>",
+        "<select name=plan><option selected>free</select>",
+        "<input type=radio name=plan value=free checked>"
+        "<input type=radio name=plan value=pro disabled>",
+    ],
+)
+@pytest.mark.parametrize("title", ["<input name=title>", ""])
+def test_what_the_page_does_not_offer_is_refused(site, html, title):
+    form = form_of(title=w.StringField(), plan=w.SelectField(choices=["free", "pro"]))
+    serve_page(site, form, f"<form method=post>{title}{html}</form>", plan="free")
+    code, text = site.error(plan="pro")
+    assert (code, text[:5]) == ("invalid_input", "plan:")
+
+
+@BOTH
+@pytest.mark.parametrize("is_callable", [True, False])
+@pytest.mark.parametrize("given", ["2025-03-01T12:00:00Z", "2025-10-26T01:30:00Z"])
+def test_field_with_a_zone_gets_the_same_instant(site, methods, is_callable, given):
+    if not hasattr(w.DateTimeLocalField, "_resolve_tz"):
+        pytest.skip("Needs WTForms 3.3.")
+
+    berlin = ZoneInfo("Europe/Berlin")
+    site.app.before_request(lambda: setattr(g, "zone", berlin))
+    field = w.DateTimeLocalField(tz=(lambda: g.zone) if is_callable else berlin)
+    accepted = serve(site, form_of(x=field), methods=methods)
+    site.value(x=given)
+    assert accepted[0]["x"].tzinfo is berlin
+    assert f"{accepted[0]['x'].astimezone(dt.timezone.utc):%FT%TZ}" == given
 
 
 def test_stored_value_that_is_no_longer_a_choice(site):
@@ -397,12 +555,54 @@ def test_redirect_to_authenticate(site):
     assert site.error()[0] == "access_denied"
 
 
-def test_prefill_from_another_view_is_asked_for(site):
-    form = form_of(x=w.StringField())
-    site.app.get("/", endpoint="show")(lambda: page(form(x="shown")))
-    accepted = serve(site, form, methods=["POST"], prefill=True)
+def test_prefill_from_another_view_of_the_url(site):
+    form = form_of(x=w.StringField(), on=w.BooleanField())
+    site.app.get("/", endpoint="show")(lambda: page(form(x="shown", on=True)))
+    accepted = serve(site, form, methods=["POST"])
     site.value()
-    assert accepted == [{"x": "shown"}]
+    assert accepted == [{"x": "shown", "on": True}]
+
+
+@pytest.mark.parametrize("has_page", [True, False])
+def test_without_a_form_to_read_the_views_own_values_are_kept(site, has_page):
+    line = form_of(w.Form, n=w.IntegerField(), ok=w.BooleanField())
+    form = form_of(
+        on=w.BooleanField(), tags=w.FieldList(w.StringField()), line=w.FormField(line)
+    )
+    stored = {"on": True, "tags": ["a"], "line": {"n": 1, "ok": True}}
+
+    if has_page:
+        site.app.get("/<id>", endpoint="show")(lambda id: "A note")
+
+    view = site.route("/<id>", "POST", form=form)
+    view(lambda id: form(data=stored, meta={"csrf": False}).data)
+    assert site.value(id="1", line={"n": 2}) == stored | {"line": {"n": 2, "ok": True}}
+
+
+def test_record_is_not_posted_with_values_that_nothing_shows(site, caplog):
+    form = form_of(x=w.StringField(), on=w.BooleanField())
+    site.app.get("/<id>", endpoint="show")(lambda id: "A note")
+    site.route("/<id>", "POST", form=form)(lambda id: {"on": form().on.data})
+    assert site.error(id="1", x="a")[1].endswith("nothing was sent.")
+    assert "form_page=" in caplog.text
+    assert site.value(id="1", x="a", on=True) == {"on": True}
+
+
+def test_list_page_with_an_instance_for_each_row(site):
+    form = form_of(a=w.StringField(), b=w.StringField())
+    rows = {1: {"a": "one"}, 2: {"a": "two", "b": "of two"}}
+
+    @site.app.get("/")
+    def index():
+        forms = {id: form(data=row) for id, row in rows.items()}
+        return "".join(
+            f"<form method=post action=/{id}>{each.a()}{each.b()}</form>"
+            for id, each in forms.items()
+        )
+
+    view = site.route("/<int:id>", "POST", form=form, form_page="index")
+    view(lambda id: form(meta={"csrf": False}).data)
+    assert site.value(id=1) == {"a": "one", "b": ""}
 
 
 def test_get_form_is_the_query_string(site):

@@ -1,10 +1,14 @@
 """A WTForms view is used as a browser uses it: get the form, fill it in, post it."""
 
 import datetime as dt
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import sqlalchemy as sa
 from flask import abort, flash, redirect, request
+
+from tests.support.wire import Wire
 
 from .forms_app import Blog
 
@@ -234,6 +238,48 @@ def test_commit_by_a_hook_after_the_view(blog):
     blog.on["POST"] = lambda post: setattr(post, "body", "Late") or redirect("/")
     assert edit(blog)["stored"] is True
     assert (blog.row()["views"], blog.row()["body"]) == (0, "Late")
+
+
+def test_calls_at_once_keep_each_others_changes(blog):
+    """The second call's GET waits for the first call's post."""
+    blog.expose()
+    first_posts, second_started = threading.Event(), threading.Event()
+
+    def post(post):
+        if not first_posts.is_set():
+            first_posts.set()
+            assert second_started.wait(10)
+
+    store = blog.app.extensions["questpie_mcp"].store
+    acquire = store.acquire
+
+    def report_waiting(bucket, limit):
+        return acquire(bucket, limit) or second_started.set()
+
+    store.acquire, blog.on["POST"] = report_waiting, post
+
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(edit, blog, title="One")
+        assert first_posts.wait(10)
+        Wire(blog.app, "bob").value("edit", {"id": 1, "body": "Two"})
+        first.result()
+
+    assert blog.methods == ["GET", "POST", "GET", "POST"]
+    assert (blog.row()["title"], blog.row()["body"]) == ("One", "Two")
+
+
+def test_change_by_another_process_after_the_get_is_kept(blog):
+    """The view builds its form from the row again, and that value is the newer."""
+    blog.expose()
+
+    def change_row(post):
+        post.body, post.public = "Theirs", False
+        blog.db.session.commit()
+
+    blog.on["POST"] = change_row
+    edit(blog, title="Mine")
+    row = blog.row()
+    assert (row["title"], row["body"], row["public"]) == ("Mine", "Theirs", False)
 
 
 def test_browsers_still_need_a_csrf_token(blog):

@@ -1,0 +1,343 @@
+"""Fill in a page's form with a call's arguments, as its user could.
+
+:class:`Filling` holds the rules for every kind of form. Whatever the call doesn't name
+is sent as the page has it. What a user couldn't enter there is refused. No choice is
+made and no button is pressed for the caller, but for the button that plainly saves.
+
+The rest of the module serves forms that are written by hand, whose arguments a schema
+describes. WTForms has its own subclass, in ``wtforms.form_submission``.
+"""
+
+from __future__ import annotations
+
+import datetime as dt
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from io import BytesIO
+from itertools import islice
+from typing import Any
+
+from marshmallow import fields
+from werkzeug.datastructures import FileStorage, MultiDict
+
+from ..settings import app_zone
+from .adapter import Adapter
+from .coercion import Coercer, Path, Problem, Problems
+from .html_pages import Input, PageForm
+from .input_problems import MISSING_FIELD
+from .marshmallow import MarshmallowAdapter
+from .parsers import in_zone, parse_date, parse_datetime, parse_number, parse_time
+from .schema_nodes import Direction, Node, note, types_of
+
+LOCKED = "This field can't be set here."
+REQUIRED_UNLESS_SHOWN = "Required, unless the form already has a value for it."
+#: The names of the button that is pressed unless the caller presses another.
+SAVE_BUTTONS = ("submit", "save")
+
+_MAX_LISTED_CHOICES = 20
+
+
+class Filling:
+    """The data of one post, and the problems with its arguments.
+
+    :param page: The form as the page shows it, if there is a page.
+    """
+
+    def __init__(self, page: PageForm | None) -> None:
+        self.page = page
+        self.problems: Problems = []
+        self._inputs = page.inputs if page else {}
+        self._values = {name: each.submitted() for name, each in self._inputs.items()}
+        self._pressed: list[Path] = []
+
+        # A browser sends an empty file, and views index 'request.files' by its name.
+        for name, each in self._inputs.items():
+            if each.type == "file" and page and page.is_multipart:
+                self._values[name] = [FileStorage(BytesIO(), "")]
+
+    @property
+    def data(self) -> MultiDict[str, Any]:
+        return MultiDict({name: each for name, each in self._values.items() if each})
+
+    def prefilled(self) -> Iterator[str]:
+        """Yield the texts that the form showed, other than its choices."""
+        for each in self._inputs.values():
+            yield from (text for text in each.submitted() if text not in each.choices)
+
+    def _press_default(self, is_bare: bool) -> None:
+        """:param is_bare: Whether the tool has no argument for anything but buttons."""
+        if len(self._pressed) > 1:
+            self.problems.append((self._pressed[1], "Press only one button."))
+
+        if self._pressed or self.page is None:
+            return
+
+        controls = {name: each for name, each in self._inputs.items() if each.type}
+        buttons = [
+            (name, value)
+            for name, each in controls.items()
+            if each.type == "submit"
+            for value in each.choices
+        ]
+        is_only = is_bare and len(controls) == 1 and not self.page.has_plain_button
+        saving = [each for each in buttons if each[1].lower() == "save"] or [
+            each for each in buttons if is_only or each[0] in SAVE_BUTTONS
+        ]
+
+        if len(saving) == 1:
+            name, value = saving[0]
+            self._values[name] = controls[name].submitted([value])
+
+
+def find_choice(text: str, choices: Mapping[str, str]) -> str:
+    """Return the value of the one choice that has this label, or else the text."""
+    if text in choices:
+        return text
+
+    wanted = text.strip().casefold()
+    found = [
+        value
+        for value, label in choices.items()
+        if wanted in (label.strip().casefold(), value.casefold())
+    ]
+    return found[0] if len(found) == 1 else text
+
+
+def list_choices(choices: Iterable[tuple[str, str]]) -> str:
+    """:param choices: Each one's value and label."""
+    offered = (v if label == v else f"{v} ({label})" for v, label in choices if v)
+    listed = list(islice(offered, _MAX_LISTED_CHOICES + 1))
+
+    if len(listed) > _MAX_LISTED_CHOICES:
+        listed[-1] = "and more"
+
+    return f"Choices: {', '.join(listed)}." if listed else ""
+
+
+def bad_choice(found: Input) -> str:
+    return f"Not a valid choice. {list_choices(found.choices.items())}".strip()
+
+
+def no_value(found: Input) -> str:
+    choices = list_choices(found.choices.items())
+    return f"The form has no value to keep for this, so give one. {choices}".strip()
+
+
+def wall_clock(moment: dt.datetime) -> dt.datetime:
+    """Return a moment for a field that has no zone, or raise ``ValueError``."""
+    zone = app_zone()
+
+    # Many forms are in local time, though their app has stated no zone.
+    if moment.utcoffset() and zone is dt.timezone.utc:
+        raise ValueError("The form has no time zone. Give the time without an offset.")
+
+    return in_zone(moment, zone).replace(tzinfo=None)
+
+
+def parse_clock(value: Any) -> dt.time:
+    """Return a time for a field that has no zone, or raise ``ValueError``."""
+    time = parse_time(value)
+
+    # Without a day, it can't be converted.
+    if time.tzinfo and (time.utcoffset() or app_zone() is not dt.timezone.utc):
+        raise ValueError("The form has no time zone. Give the time without an offset.")
+
+    return time.replace(tzinfo=None)
+
+
+class HTMLFormAdapter(Adapter):
+    """Any other kind of schema, as the arguments of a form that is written by hand.
+
+    :param prefilled: Whether a field that is left out keeps the value it shows.
+    """
+
+    def __init__(self, inner: Adapter, prefilled: bool) -> None:
+        super().__init__(inner.where)
+        self._inner = inner
+        self._prefilled = prefilled
+        self._node = inner.describe("load")
+        self.verbatim = inner.verbatim
+        #: The schema of each argument.
+        self.arguments: Mapping[str, Any] = self._node.get("properties", {})
+        self.required: Collection[str] = self._node.get("required", ())
+        declared = inner.fields if isinstance(inner, MarshmallowAdapter) else {}
+        #: The booleans that state which words they read.
+        self.worded = {
+            key: each
+            for key, each in declared.items()
+            if isinstance(each, fields.Boolean)
+            and each.truthy not in (fields.Boolean.truthy, set())
+        }
+
+    def describe(self, direction: Direction) -> Node:
+        if not self._prefilled:
+            return self._node
+
+        properties = dict(self.arguments)
+
+        for key, each in self.arguments.items():
+            if isinstance(each, dict):
+                # A field that is left out keeps its value, and takes no default.
+                properties[key] = {k: v for k, v in each.items() if k != "default"}
+
+                if key in self.required:
+                    note(properties[key], REQUIRED_UNLESS_SHOWN)
+
+        node = {key: each for key, each in self._node.items() if key != "required"}
+        return node | {"properties": properties}
+
+    def coercer(self) -> Coercer:
+        return self._inner.coercer()
+
+    def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
+        if not self._prefilled:
+            return self._inner.validate(arguments)
+
+        given = {key: value for key, value in arguments.items() if value is not None}
+        return (
+            (path, message)
+            for path, message in self._inner.validate(given)
+            if not (
+                len(path) == 1 and path[0] in self.required and path[0] not in given
+            )
+        )
+
+    def clearable(self) -> list[str]:
+        return [
+            key
+            for key, each in self.arguments.items()
+            if self._prefilled
+            and key not in self.required
+            and isinstance(each, dict)
+            and {"boolean", "array"}.isdisjoint(types_of(each))
+        ]
+
+
+class HTMLFilling(Filling):
+    """The post of a form that is written by hand."""
+
+    def __init__(
+        self, form: HTMLFormAdapter, arguments: dict[str, Any], page: PageForm | None
+    ) -> None:
+        super().__init__(page)
+        self._form = form
+
+        for name, value in arguments.items():
+            try:
+                self._values[name] = self._enter(name, value)
+            except ValueError as e:
+                self.problems.append(((name,), str(e)))
+
+        for name in {**form.arguments, **self._inputs}:
+            if name not in arguments and (message := self._lack(name)):
+                self.problems.append(((name,), message))
+
+        others = (self._inputs.get(name, Input()).type for name in form.arguments)
+        self._press_default(all(each == "submit" for each in others))
+
+    def _lack(self, name: str) -> str | None:
+        """Return why a field can't be left as it is."""
+        found = self._inputs.get(name, Input())
+
+        if found.undecided and name not in self._form.arguments:
+            return (
+                "The form has no value to keep for this, and the tool has no argument"
+                " to give one. The app must add it to 'form='."
+            )
+
+        if found.undecided:
+            return no_value(found)
+
+        # A box that isn't ticked has a value, and what is locked can't be given one.
+        can_lack = self.page is None or found.type not in (None, "checkbox")
+        lacks = name in self._form.required and not any(found.submitted())
+        return MISSING_FIELD if can_lack and lacks else None
+
+    def _enter(self, name: str, value: Any) -> list[Any]:
+        """Return what to send under a name, or raise ``ValueError``."""
+        found = (
+            self._inputs.get(name, Input()) if self.page else Input("", is_free=True)
+        )
+        worded = self._form.worded.get(name)
+
+        if worded and not found.choices and type(value) is bool:
+            words = worded.truthy if value else worded.falsy
+            texts = sorted(each for each in words if isinstance(each, str) and each)
+            value = texts[0] if texts and _text(value) not in texts else _text(value)
+        elif worded and found.type == "checkbox" and value is not None:
+            value = value in worded.truthy
+
+        items = value if isinstance(value, list) else [value]
+
+        if type(value) is bool:
+            texts = _for_boolean(found, value)
+        elif value in (None, "") and found.type in ("checkbox", "select-multiple"):
+            texts = []
+        else:
+            texts = [_for_input(found, each) for each in items]
+
+        if found.type in (None, "file"):
+            # Hidden inputs tell apart the forms of one URL, such as "Start" and "Stop".
+            if texts and texts == found.submitted():
+                return texts
+
+            raise ValueError(LOCKED)
+
+        if not (found.is_free or {*texts} <= {*found.choices, *found.values}):
+            raise ValueError(bad_choice(found))
+
+        if found.type == "radio" and len(texts) > 1:
+            raise ValueError("Choose only one.")
+
+        if found.type == "submit":
+            self._pressed += [(name,)] * len(texts)
+
+        return found.submitted(texts)
+
+
+def _for_boolean(found: Input, value: bool) -> list[str]:
+    is_box = found.type in ("checkbox", "submit") and len(found.choices) == 1
+
+    if is_box or found.type == "":
+        return [*(found.choices or ["on"])] if value else []
+
+    # A pair of radio buttons or options, such as "yes" and "no".
+    words = fields.Boolean.truthy if value else fields.Boolean.falsy
+    meant = [each for each in found.choices or found.submitted() if each in words]
+
+    if not (meant or value) and "" in found.choices:
+        return [""]
+
+    return meant if len(meant) == 1 else [_text(value)]
+
+
+def _for_input(found: Input, value: Any) -> str:
+    """Return a value as a browser spells it for this type of input."""
+    if value in (None, ""):
+        return ""
+
+    if found.type == "date":
+        return parse_date(value).isoformat()
+
+    if found.type in ("time", "datetime-local"):
+        is_time = found.type == "time"
+        moment = parse_clock(value) if is_time else wall_clock(parse_datetime(value))
+        is_round = not (moment.second or moment.microsecond)
+        return moment.isoformat(timespec="minutes" if is_round else "auto")
+
+    if found.type in ("number", "range") and type(value) is str:
+        return f"{parse_number(value):f}"
+
+    text = _text(value)
+
+    if found.max_length is not None and len(text) > found.max_length:
+        raise ValueError(f"Its length must be at most {found.max_length}.")
+
+    return text if found.is_free else find_choice(text, found.choices)
+
+
+def _text(value: Any) -> str:
+    if type(value) is float:
+        return f"{parse_number(value):f}".removesuffix(".0")
+
+    return value if isinstance(value, str) else json.dumps(value)
