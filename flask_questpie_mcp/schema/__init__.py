@@ -6,13 +6,17 @@ Each kind of schema has an :class:`Adapter`. ``Input`` and ``Output`` work with 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from dataclasses import is_dataclass
+from functools import partial
 from typing import Any, get_args, get_origin
 
 from .adapter import Adapter
+from .coercion import Problem
 from .json_schema import JSONSchema, JSONSchemaAdapter
 from .json_values import is_pydantic_model
 from .marshmallow import MarshmallowAdapter
+from .marshmallow.introspection import has_own_init
 
 
 def adapt(spec: Any, where: str, *, for_view: bool = False) -> Adapter:
@@ -53,7 +57,31 @@ def adapt(spec: Any, where: str, *, for_view: bool = False) -> Adapter:
 
             return ParserAdapter(spec.args, where)
 
+    if has_own_init(spec):
+        return _PerUseAdapter(spec, where)
+
     return MarshmallowAdapter(spec, where)
+
+
+class _PerUseAdapter(MarshmallowAdapter):
+    """Makes an instance for each use, as a view does. The first is only advertised."""
+
+    def __init__(self, spec: Any, where: str) -> None:
+        super().__init__(spec, where)
+        self._fresh = partial(MarshmallowAdapter, spec, where)
+
+    with_fast_path = Adapter.with_fast_path
+
+    def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
+        return self._fresh().validate(arguments)
+
+    def load(self, arguments: dict[str, Any]) -> Any:
+        return self._fresh().load(arguments)
+
+    def dump(self, value: Any, max_values: float) -> Any:
+        fresh = self._fresh()
+        fresh.describe("dump")  # Builds the nested schemas, which dumping looks at.
+        return fresh.dump(value, max_values)
 
 
 def is_model(kind: Any) -> bool:

@@ -15,10 +15,12 @@ from ...compat import hook_names
 from ...errors import ConfigurationError, ToolError
 from ...schema.arguments import Input
 from ...schema.json_values import to_json
+from ...schema.marshmallow.introspection import has_own_init
 from ...schema.marshmallow.single_field import load_field
 from ..access.visibility import CallerView
 from ..mapping.entities import attributes_of
 from ..mapping.fields import Field
+from ..mapping.schema_fields import schema_fields, schema_of
 from .instances import Values, rejected
 
 
@@ -161,6 +163,12 @@ def _input(view: CallerView, whole: frozenset[str]) -> Input:
 
     if found is None:
         schema: Any = copy.copy(entity.schema)
+
+        if is_per_use := has_own_init(entity.declared.schema):
+            schema = schema_of(entity.declared)
+            # This replaces the fields that would misread their columns.
+            list(schema_fields(entity.declared, entity.mapper, schema))
+
         # A partial field gets no default either, so its column stays as it is.
         schema.partial = tuple(
             name
@@ -172,7 +180,10 @@ def _input(view: CallerView, whole: frozenset[str]) -> Input:
         if hasattr(schema, "make_instance") and hasattr(schema, "transient"):
             _adapt_auto_schema(schema)
 
-        found = inputs[whole] = Input(schema, f"The schema of {entity.declared}")
+        found = Input(schema, f"The schema of {entity.declared}")
+
+        if not is_per_use:
+            inputs[whole] = found
 
     return found
 

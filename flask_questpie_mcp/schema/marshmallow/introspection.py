@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from inspect import isfunction
 from typing import Any, TypeAlias
@@ -19,6 +20,7 @@ Field: TypeAlias = "fields.Field[Any]"
 #: marshmallow's ``partial``: all fields, some by name, or left to the schema.
 Partial: TypeAlias = bool | Collection[str] | None
 
+_LIBRARIES = ("marshmallow", "marshmallow_sqlalchemy")
 _METHODS = [
     name
     for name, member in vars(Schema).items()
@@ -72,6 +74,27 @@ def is_plain(schema: Schema) -> bool:
         and not compat.schema_hooks(schema)
         and all(getattr(kind, name) is getattr(Schema, name) for name in _METHODS)
     )
+
+
+def has_own_init(spec: Any, seen: Collection[type] = ()) -> bool:
+    """Whether it is a schema class with an ``__init__`` of the app's, or nests one.
+
+    That may choose fields or choices by the user or the time, so no instance is kept.
+    """
+    if not (isinstance(spec, type) and issubclass(spec, Schema)) or spec in seen:
+        return False
+
+    if spec.__init__.__module__.partition(".")[0] not in _LIBRARIES:
+        return True
+
+    for field in spec().fields.values():
+        if isinstance(item := getattr(field, "inner", field), fields.Nested):
+            # Describing the schema reports a nested one that can't be built.
+            with suppress(Exception):
+                if has_own_init(type(item.schema), {*seen, spec}):
+                    return True
+
+    return False
 
 
 def key_of(name: str, field: Field) -> str:

@@ -6,10 +6,11 @@ import enum
 import marshmallow as ma
 import pytest
 import sqlalchemy as sa
+from flask import has_request_context
 from marshmallow import fields, validate
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from flask_questpie_mcp import ConfigurationError
+from flask_questpie_mcp import ConfigurationError, current_principal
 from tests.data.site import ids, walk
 
 
@@ -186,3 +187,38 @@ def test_dumping_that_would_be_skipped(lite, schema, fix):
     with pytest.raises(ConfigurationError, match=fix):
         serve(lite, schema)
         lite.mcp.scopes(lite.app)
+
+
+class OwnName(ma.Schema):
+    """Each user may choose only their own name, and only Ann sees a card."""
+
+    id = fields.Integer(dump_only=True)
+    name = fields.String()
+    card = fields.String()
+
+    def __init__(self, **options):
+        user = current_principal().id if has_request_context() else None
+        super().__init__(**options | {"exclude": ["card"] if user == "bob" else []})
+        self.fields["name"].validators = [validate.Equal(user)] if user else []
+
+
+class Holder(ma.Schema):
+    items = fields.List(fields.Nested(OwnName))
+
+
+def test_a_schemas_own_init_runs_for_each_caller(lite):
+    lite.create(Base, Account(name="x", plan=Plan.free))
+    mcp = lite.serve(["accounts"])
+    mcp.collection("accounts", Account, schema=OwnName, writable=["name"], access=True)
+
+    @mcp.tool(access=True, scopes=False, input_schema=OwnName, output_schema=Holder)
+    def echo(args, ctx):
+        return {"items": [args | {"card": "1"}]}
+
+    for user, other, shown in [("ann", "bob", {"card": "1"}), ("bob", "ann", {})]:
+        wire, own = lite.wire(user), {"name": user}
+        assert wire.value("echo", own) == {"items": [own | shown]}
+        assert wire.error("echo", {"name": other})[0] == "invalid_input"
+        assert wire.value("accounts_update", {"id": 1, "data": own})["name"] == user
+        refused = wire.error("accounts_update", {"id": 1, "data": {"name": other}})
+        assert refused[0] == "invalid_input"
