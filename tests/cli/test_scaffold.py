@@ -288,6 +288,57 @@ def test_skeleton(tmp_path):
     assert forked(tmp_path, *"mcp call me --user 7".split()).json == {"user_id": "7"}
 
 
+BY_HAND = """
+from flask import Flask, redirect, render_template, request
+
+app = Flask(__name__)
+app.secret_key = "test"
+
+@app.get("/notes/<int:id>/edit")
+def edit(id):
+    return render_template("edit.html", id=id)
+
+@app.post("/notes/<int:id>")
+def update(id):
+    form = request.form
+    hours, owner = float(form["hours"]), form.get("owner", type=int)
+    tags, due, version = form.getlist("tags"), form.get("due"), form["version"]
+    return {"title": form["title"], "public": "public" in request.form, "due": due}
+"""
+EDIT_PAGE = """
+<form action="{{ url_for('edit', id=id) }}"><input name=q></form>
+<form method=post action="{{ url_for('update', id=id) }}">
+  <input type=hidden name=version value=1><input name=title value="{{ 'Milk' }}">
+  <input name=hours value=1><input type=date name=due><input name=owner>
+  <input type=checkbox name=public {% if id > 0 %}checked{% endif %}>
+  <input type=checkbox name=tags value=a><button name=save></button>
+</form>
+"""
+
+
+def test_fields_of_a_form_written_by_hand_are_drafted(tmp_path):
+    """The names come from the view and the types from its page, which is found."""
+    package(tmp_path, __init__=BY_HAND)
+    (tmp_path / "app/templates").mkdir()
+    (tmp_path / "app/templates/edit.html").write_text(EDIT_PAGE)
+    code = scaffold(tmp_path)
+    assert dict(re.findall(r'"(\w+)": fields\.(.*),', code)) == {
+        "hours": "Float()",
+        "owner": "Integer()",
+        "tags": "List(fields.String())",
+        "due": "Date()",
+        "title": "String()",
+        "public": "Boolean()",
+    }
+
+    release = 'app.config["MCP_ROUTES"] = ["update"]\n'
+    pasted = opened(code).replace('app.config["MCP_ROUTES"] = []\n', release)
+    (tmp_path / "app/__init__.py").write_text(BY_HAND + pasted)
+    call = ["mcp", "call", "update", '{"id": 1, "due": "2025-03-01"}', "--user", "7"]
+    result = forked(tmp_path, *call).json
+    assert result == {"title": "Milk", "public": True, "due": "2025-03-01"}
+
+
 def test_views_are_drafted(tmp_path):
     """Each names the form or schema that it reads, and none is released."""
     package(tmp_path, __init__=VIEWS, forms=FORMS)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from flask import Flask
+from marshmallow import fields
 
 from ...errors import ConfigurationError
 from ...features.routes.api_frameworks import can_infer
@@ -16,6 +17,7 @@ from ...features.routes.smorest import declared_schemas
 from ...features.routes.url_rules import View, views_of
 from ...schema import adapt
 from .._output import LINE_WIDTH
+from .form_fields import HandWrittenForms
 from .namespace import Namespace
 from .view_inputs import ViewInputs, view_inputs
 
@@ -29,7 +31,7 @@ _ADVICE = """\
 # To make a view a tool, give it a rule and add its name to MCP_ROUTES. A draft is a
 # comment where no form or schema was found: give form=, body= or query= for what the
 # view reads, and result= if it returns a page or a redirect. For a button with no
-# fields, such as Delete, give form=FlaskForm."""
+# fields, such as Delete, give form={}."""
 
 
 def draft_views(
@@ -44,6 +46,7 @@ def draft_views(
     }
     taken = {each.label for each in declared}
     drafts: list[str] = []
+    by_hand = HandWrittenForms(app)
 
     for endpoint in sorted(
         app.view_functions, key=lambda each: bool(_ACCOUNT_VIEWS.search(each))
@@ -71,7 +74,8 @@ def draft_views(
             if sum(each.method == view.method for each in views) > 1:
                 arguments.append(f"rule={json.dumps(view.rule.rule)}")
 
-            drafts += _draft(app, view, f"{mcp}.expose_endpoint", arguments, namespace)
+            call = f"{mcp}.expose_endpoint"
+            drafts += _draft(app, view, call, arguments, namespace, by_hand)
 
     return "\n".join([_ADVICE, *drafts]) if drafts else ""
 
@@ -96,7 +100,12 @@ def _views_to_draft(app: Flask, views: Sequence[View]) -> list[View]:
 
 
 def _draft(
-    app: Flask, view: View, call: str, arguments: list[str], namespace: Namespace
+    app: Flask,
+    view: View,
+    call: str,
+    arguments: list[str],
+    namespace: Namespace,
+    by_hand: HandWrittenForms,
 ) -> Iterator[str]:
     found = view_inputs(app, view)
     key, specs = _candidates(view, found)
@@ -113,6 +122,14 @@ def _draft(
             name = _name_of(specs[0], view, namespace)
             arguments.append(f"{key}={name or _class_name(specs[0])}")
             is_complete = name is not None
+        elif view.method != "GET" and "form" in found.names:
+            items, page = by_hand.draft(view)
+
+            if is_complete := bool(items):
+                module = namespace.find(lambda value: value is fields, ["marshmallow"])
+                lines = (_item(module, name, *kind) for name, kind in items.items())
+                arguments.append("\n        ".join(["form={", *lines]) + "\n    }")
+                arguments += [f"form_page={json.dumps(page)}"] if page else []
     except ConfigurationError as error:
         yield f"# {error}"
 
@@ -139,10 +156,15 @@ def _draft(
 
     if not is_complete:
         yield f"# {line}"
-    elif len(line) <= LINE_WIDTH:
+    elif len(line) <= LINE_WIDTH and "\n" not in line:
         yield line
     else:
         yield from (f"{call}(", *(f"    {each}," for each in arguments), ")")
+
+
+def _item(module: str | None, name: str, kind: str, is_list: bool) -> str:
+    code = f"{module}.{kind}()"
+    return f"{json.dumps(name)}: {f'{module}.List({code})' if is_list else code},"
 
 
 def _candidates(view: View, found: ViewInputs) -> tuple[str, list[Any]]:
