@@ -11,7 +11,7 @@ from ..errors import ToolError
 from .access.app_query_filters import query_filter
 from .access.visibility import CallerView
 from .db.column_selects import execute
-from .db.locks import atomic, first_row_lock, locked
+from .db.locks import first_row_lock, locked
 from .mapping.fields import Field
 from .reading.field_paths import Paths
 from .reading.reads import first_record
@@ -19,7 +19,7 @@ from .reading.record_shapes import Record
 from .reading.related_records import read_with
 from .row_keys import not_found
 from .writing.write_data import read_assigned, read_data
-from .writing.write_guard import row_count_guard
+from .writing.write_guard import atomic
 from .writing.writes import change, insert, lock_row, read_version, stale
 
 #: The version of a global that has no row yet.
@@ -49,7 +49,7 @@ def update_global(view: CallerView, data: Any, expected_version: Any = None) -> 
     version = NO_VERSION if expects_none else read_version(view, expected_version)
     values = read_data(view, data)
 
-    with atomic(view), row_count_guard(view), ExitStack() as held:
+    with atomic(view), ExitStack() as held:
         if not _exists(view, _any_row(view)):
             held.enter_context(first_row_lock(view))
 

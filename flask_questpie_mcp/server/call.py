@@ -11,7 +11,7 @@ from flask import Request
 
 from ..concurrency import Deadline, Event, Permit, Release, Signal
 from ..context import Answer, Context, Identity, Principal, Transport
-from ..data.db.statement_guard import StatementGuard
+from ..data.db.transaction import Guard
 from ..errors import ConfigurationError, logger, new_correlation_id
 from ..features.operation import Result
 from ..features.tools import Tool
@@ -128,8 +128,8 @@ class Call:
     context: Context
     bucket: str
     principal: Principal | None = None
-    #: Stops the SQL of its Flask request at the deadline.
-    statements: StatementGuard
+    #: Follows the SQL of its Flask request, and holds its transaction.
+    statements: Guard
     #: The lowest level that the client wants logged, or ``None`` for no logs.
     log_level: str | None = None
     outbox: Outbox | None = None
@@ -299,8 +299,8 @@ class Call:
             params = {"level": level, "data": to_json(data)}
             self._notify(notification("notifications/message", params))
 
-    def ask(self, key: str, message: str, schema: Any) -> Answer:
-        return self._get_questions().ask(key, message, schema)
+    def ask(self, key: str, message: str, schema: Any, about: Any = None) -> Answer:
+        return self._get_questions().ask(key, message, schema, about)
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
         return self._get_questions().request_input(requests)

@@ -11,7 +11,6 @@ from math import ceil
 from typing import Any, TypeVar
 
 from ..context import Context
-from ..data.db.transaction import Transaction
 from ..errors import ToolError
 from ..features.budgets import check_input
 from ..features.operation import Arguments, Operation, Result
@@ -44,9 +43,7 @@ def _execute(call: Call, operation: Operation, given: Any) -> bytes:
     settings, database = call.state.settings, call.state.database
     arguments = _read_arguments(call, operation, given)
 
-    with Transaction(
-        database, call.signal, call.statements, operation.read_only
-    ) as work:
+    with call.statements.transaction(database, operation.read_only):
         loaded = operation.load(arguments, call.context)
         call.signal.check()
         value = call.client.invoke(call, operation.handler, loaded)
@@ -56,7 +53,7 @@ def _execute(call: Call, operation: Operation, given: Any) -> bytes:
         for function in call.before_commit:
             function(call, encoded)
 
-        work.commit()
+        call.statements.commit()
 
     call.succeeded = True
     return encoded

@@ -16,7 +16,7 @@ from ..auth.callers import Callers
 from ..auth.token_verifiers import TokenVerifier
 from ..concurrency import FairSemaphore, Permits, PerProcess, is_patched
 from ..context import Context
-from ..data.db.commit_callbacks import after_call
+from ..data.db.app_session import after_call
 from ..data.db.database import Database
 from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
 from ..declared import Declarations

@@ -5,9 +5,12 @@ Every message is fixed, since a driver's may quote SQL, or another row's values.
 
 from __future__ import annotations
 
+import re
+from collections.abc import Collection
 from decimal import Decimal
+from typing import Any
 
-from sqlalchemy import exc
+from sqlalchemy import Connection, Table, exc, inspect
 from sqlalchemy.orm.exc import ObjectDeletedError, StaleDataError
 
 from ...errors import ToolError
@@ -84,8 +87,65 @@ def public_failure(error: BaseException) -> ToolError | None:
     return None if found is None else ToolError(found[1], found[0])
 
 
+def first_cause(error: BaseException) -> BaseException:
+    """MariaDB ends a deadlock by dropping the savepoints, so rolling back fails too."""
+    cause = error.__context__
+
+    while cause is not None and not isinstance(cause, exc.SQLAlchemyError):
+        cause = cause.__context__
+
+    return cause if cause is not None and _classify(cause) else error
+
+
 def lock_timeout() -> ToolError:
     return ToolError(_LOCKED[1], _LOCKED[0])
+
+
+def changed_meanwhile() -> ToolError:
+    return ToolError(_STALE[1], _STALE[0])
+
+
+def duplicated_columns(
+    error: exc.DBAPIError, table: Table, connection: Connection
+) -> Collection[str | None]:
+    """Return the columns of the table's unique key that a write failed on, if known."""
+    quoted = re.escape(connection.dialect.identifier_preparer.quote(table.name))
+    target = rf"(INSERT INTO|UPDATE) (\S+\.)?{quoted} "
+
+    if _classify(error) is not _TAKEN or not re.match(target, error.statement or ""):
+        return ()
+
+    cause: Any = error.orig
+    text, prefix = str(cause.args[-1]), f"{table.name}."
+
+    if hasattr(cause, "diag"):
+        name = cause.diag.constraint_name
+    elif last_quoted := re.search(r"'([^']*)'[^']*$", text):
+        name = last_quoted[1].removeprefix(prefix)
+    else:  # SQLite lists the columns, unless the index is on an expression.
+        listed = text.partition(": ")[2].split(", ")
+        return [each.removeprefix(prefix) for each in listed]
+
+    for index in table.indexes:
+        if index.name == name:
+            return [column.name for column in index.columns]
+
+    # The model may not declare it, and the database names those that have no name.
+    inspector = inspect(connection)
+    where = table.name, connection.schema_for_object(table)
+
+    try:
+        primary = inspector.get_pk_constraint(*where)
+        indexes = (
+            () if connection.dialect.name == "sqlite" else inspector.get_indexes(*where)
+        )
+    except exc.SQLAlchemyError:
+        return ()
+
+    if name in ("PRIMARY", primary["name"]):
+        return primary["constrained_columns"]
+
+    return next((each["column_names"] for each in indexes if each["name"] == name), ())
 
 
 def is_stored_data_error(error: BaseException) -> bool:

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import sqlalchemy as sa
-
 from ...errors import ToolError
 from ..access.visibility import CallerView
 from ..columns.value_kinds import INTEGER
+from ..db.column_selects import count_of, execute
 from ..db.comparisons import Condition
-from ..db.locks import atomic, locked
+from ..db.locks import find_keys
 from ..filters.caller_filters import nesting_errors, read_where
 from ..input_errors import invalid
-from ..reading.record_shapes import Record, Shape
-from ..row_keys import equal_to
+from ..reading.record_shapes import Record
+from ..row_keys import equal_to, key_record
 from .write_data import read_data
-from .write_guard import row_count_guard
+from .write_guard import atomic
 from .writes import remove, rule_admits, select_for_write, stale, store_changes
 
 
@@ -28,7 +27,7 @@ def update_matching(
     conditions, count = _read_target(view, where, expected_count)
     values = read_data(view, data)
 
-    with atomic(view), row_count_guard(view):
+    with atomic(view):
         for index, key in enumerate(_lock_keys(view, conditions, count, "update")):
             if (row := _load(view, key)) is None:
                 raise stale()
@@ -43,13 +42,23 @@ def delete_matching(view: CallerView, where: Any, expected_count: Any) -> Record
     view.require("delete")
     conditions, count = _read_target(view, where, expected_count)
 
-    with atomic(view), row_count_guard(view):
+    with atomic(view):
         for key in _lock_keys(view, conditions, count, "delete"):
             # The deletion of an earlier row may have cascaded to this one.
             if (row := _load(view, key)) is not None:
                 remove(view, row)
 
     return {"count": count}
+
+
+def lock_matching(view: CallerView, where: Any, limit: int) -> list[Any]:
+    """Lock the rows that a write by ``where`` would find, and return their keys."""
+    conditions, _ = _read_target(view, where, 0)
+
+    with atomic(view), nesting_errors(view):
+        keys = find_keys(view, conditions, limit, lock=True)
+
+    return [key_record(view.entity, each) for each in keys]
 
 
 def read_expected_count(given: Any) -> int:
@@ -98,19 +107,14 @@ def _lock_keys(
 ) -> list[list[Condition]]:
     """Lock the matching rows, check them all, and return a condition for each."""
     entity = view.entity
-    columns = [field.expression for field in entity.key]
-    shape = Shape(entity, entity.key)
-    matching = shape.statement.where(*conditions)
-    # In the order of the key, so that two of these can't deadlock.
-    statement = locked(view, matching.order_by(*columns).limit(count + 1))
 
     with nesting_errors(view):
-        rows = shape.fetch(view.session, statement)
+        rows = find_keys(view, conditions, count + 1, lock=True)
 
     if (found := len(rows)) != count:
         if found > count:
-            total = sa.select(sa.func.count()).select_from(entity.model)
-            found = max(found, view.session.scalar(total.where(*conditions)) or 0)
+            total = count_of(view.session, entity).where(*conditions)
+            found = max(found, execute(view.session, entity, total).scalar() or 0)
 
         raise ToolError(
             f"'where' matches {found}, but 'expected_count' is {count}. Check which"
@@ -118,7 +122,7 @@ def _lock_keys(
             "conflict",
         )
 
-    keys = [equal_to(entity.key, tuple(row), view.dialect) for row in rows]
+    keys = [equal_to(entity.key, row, view.dialect) for row in rows]
 
     if not all(rule_admits(view, key, action) for key in keys):
         raise ToolError(

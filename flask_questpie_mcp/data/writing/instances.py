@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,8 @@ class Values(dict[str, Any]):
         self.processed: set[str] = set()
         #: The text that a JSON value was decoded from.
         self.texts: dict[str, str] = {}
+        #: Returns the real values, if they can be read only beside the stored row.
+        self.read_again: Callable[[Any], Values] | None = None
 
 
 def build(view: CallerView, values: Values, assigned: Mapping[str, Any]) -> Any:

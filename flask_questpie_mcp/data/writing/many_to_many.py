@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
-from sqlalchemy.orm import lazyload, with_parent
+from sqlalchemy.orm import RelationshipProperty, lazyload, object_mapper, with_parent
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
 
@@ -16,13 +17,13 @@ from ..access.app_query_filters import query_filter
 from ..access.row_rules import as_conditions, link_verdict, verdict
 from ..access.visibility import CallerView
 from ..db.drivers import MYSQL
-from ..db.locks import atomic
+from ..db.locks import lock_name
 from ..input_errors import invalid, unknown
 from ..mapping.entities import Entity, Relation, hides
 from ..reading.record_shapes import Record
 from ..row_keys import equal_to, not_found, read_id
 from .instances import Values, rejected
-from .write_guard import row_count_guard
+from .write_guard import atomic
 from .writes import change, lock_row
 
 
@@ -61,7 +62,7 @@ def change_links(
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
     keys = [read_id(target, each, f"ids[{i}]") for i, each in enumerate(read_ids(ids))]
 
-    with atomic(view), row_count_guard(view):
+    with atomic(view):
         if (row := lock_row(view, key, "update", None)) is None:
             raise not_found(view.entity)
 
@@ -121,25 +122,65 @@ def _set_members(
         .order_by(*relationship.order_by or ())
         .options(lazyload("*"))
     )
+    pairs = [_link_values(relationship, row, other) for other in others]
+    far_side = [column for _, column in relationship.secondary_synchronize_pairs or ()]
+    links = sa.select(*far_side).where(_has(_link_values(relationship, row)))
+    is_large = relationship.lazy in ("dynamic", "write_only")
 
-    # Otherwise MySQL reads a snapshot from before the row was locked.
-    if view.dialect.name in MYSQL:
-        statement = statement.with_for_update(read=True)
-
-    if relationship.lazy in ("dynamic", "write_only"):
-        # Such a relationship may be too large to load.
+    if is_large:  # Too large to load, perhaps.
         keys = [sa.inspect(other).identity for other in others]
         statement = statement.where(sa.tuple_(*far.primary_key).in_(keys))
-        members = view.session.scalars(statement).all()
+        links = links.where(sa.or_(sa.false(), *(_has(pair) for pair in pairs)))
+
+    # Only one of the two rows is locked, and the table may have no key to stop a link
+    # that is made from the other side at the same time.
+    for each in sorted(repr(sorted((str(c), v) for c, v in p.items())) for p in pairs):
+        lock_name(view.connection(), each)
+
+    # MySQL reads a snapshot, from before the row was locked. Only a locking read is
+    # current, but this one would lock related rows that the caller can't see.
+    if view.dialect.name in MYSQL:
+        now = Counter(view.connection().execute(links.with_for_update(read=True)))
+
+        if now != Counter(view.connection().execute(links)):
+            statement = statement.with_for_update(read=True)
+
+    found = view.session.scalars(statement).all()
+    linked = Counter(map(id, found))
+
+    if is_large:
         append, remove = getattr(row, name).add, getattr(row, name).remove
     else:
-        members = view.session.scalars(statement).unique(id).all()
-        set_committed_value(row, name, members)
+        set_committed_value(row, name, [*{id(each): each for each in found}.values()])
         adapter = collection_adapter(getattr(row, name))
         append, remove = adapter.append_with_event, adapter.remove_with_event
 
-    linked = set(map(id, members))
+    for other, pair in zip(others, pairs, strict=True):
+        # The ORM can remove a link only if it is there exactly once.
+        if not add and linked[id(other)] > 1:
+            table: Any = relationship.secondary
+            view.connection().execute(table.delete().where(_has(pair)))
+            view.connection().execute(table.insert().values(pair))
 
-    for other in others:
         if (id(other) in linked) != add:
             (append if add else remove)(other)
+
+
+def _link_values(
+    relationship: RelationshipProperty[Any], row: Any, other: Any = None
+) -> dict[Any, Any]:
+    """Return what the association table holds for a row, or for a pair, by column."""
+    sides = [(row, relationship.synchronize_pairs)]
+
+    if other is not None:
+        sides.append((other, relationship.secondary_synchronize_pairs or ()))
+
+    return {
+        column: getattr(each, object_mapper(each).get_property_by_column(key).key)
+        for each, columns in sides
+        for key, column in columns
+    }
+
+
+def _has(values: Mapping[Any, Any]) -> sa.ColumnElement[bool]:
+    return sa.and_(*(column == value for column, value in values.items()))

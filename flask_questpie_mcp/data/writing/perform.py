@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from ...errors import ConfigurationError
 from ..access.visibility import CallerView
-from ..db.app_commits import deferring_commits
+from ..db.app_session import deferring_commits
 from .instances import keep_nulls
 
 

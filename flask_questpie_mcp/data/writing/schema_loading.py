@@ -23,19 +23,62 @@ from ..mapping.fields import Field
 from ..mapping.schema_fields import schema_fields, schema_of
 from .instances import Values, rejected
 
+#: What a ``post_load`` hook raises if it needs a field that an update didn't send.
+_LACKS_FIELD = (TypeError, KeyError, AttributeError)
+
 
 def load_values(
     view: CallerView,
     data: Mapping[str, Any],
     fields: Mapping[str, Field],
     creating: bool,
-) -> Values:
-    """:param fields: The fields that the caller may set, by name."""
+    row: Any,
+) -> Values | None:
+    """Return the values, or ``None`` if the schema needs the stored ``row`` too.
+
+    :param fields: The fields that the caller may set, by name.
+    """
     given = {name: _as_json(fields[name], value) for name, value in data.items()}
-    schema = _input(view, frozenset(fields if creating else ()))
+
+    if row is None:
+        schema = _input(view, frozenset(fields if creating else ()))
+    else:
+        schema = _completing_input(view, row)
 
     try:
-        loaded = schema.load(given)
+        loaded = _load(schema, given)
+
+        if isinstance(loaded, view.entity.model):
+            _detach(loaded)
+
+            if creating:
+                return _new_row(view, loaded, fields, given)
+
+            return _changes(view, loaded, fields, given, schema, row is not None)
+    except _LACKS_FIELD:
+        if creating or row is not None or not _hooks(view):
+            raise
+
+        return None
+
+    # There is no telling which of these values come from fields that were not sent.
+    if row is not None:
+        raise ConfigurationError(
+            f"A 'post_load' hook of {view.entity.declared} requires a field that an"
+            " update didn't send. Make the field optional there."
+        )
+
+    return Values(loaded)
+
+
+def _hooks(view: CallerView) -> list[str]:
+    assert view.entity.schema is not None
+    return hook_names(view.entity.schema, "post_load")
+
+
+def _load(schema: Input, given: dict[str, Any]) -> Any:
+    try:
+        return schema.load(given)
     except ToolError as e:
         if e.code != "invalid_input":
             raise
@@ -48,16 +91,6 @@ def load_values(
             raise rejected("data", e) from e
 
         raise
-
-    if not isinstance(loaded, view.entity.model):
-        return Values(loaded)
-
-    _detach(loaded)
-
-    if creating:
-        return _new_row(view, loaded, fields, given)
-
-    return _changes(view, loaded, {fields[n]: v for n, v in given.items()}, schema)
 
 
 def _as_json(field: Field, value: Any) -> Any:
@@ -109,18 +142,26 @@ def _new_row(
 
 
 def _changes(
-    view: CallerView, instance: Any, sent: Mapping[Field, Any], schema: Input
+    view: CallerView,
+    instance: Any,
+    fields: Mapping[str, Field],
+    given: dict[str, Any],
+    schema: Input,
+    completed: bool,
 ) -> Values:
     """Take an update's values from the instance that a ``post_load`` hook built.
 
     A value that the model's code changed, as by hashing it, must not go through that
     code again. Any other is set as usual, so that validators see the real row.
+
+    :param completed: Whether the hook also got the stored values of other fields.
     """
     values, held = Values(), _columns(view, instance)
     processed: set[str] = set()
 
-    for field, given in sent.items():
-        loaded = None if given is None else load_field(field.parser, given, field.name)
+    for name, value in given.items():
+        field = fields[name]
+        loaded = None if value is None else load_field(field.parser, value, field.name)
 
         if _holds(instance, field.attribute, loaded):
             values[field.attribute] = loaded
@@ -134,13 +175,44 @@ def _changes(
     # A setter may fill other columns too, such as a salt. Those that an instance built
     # from no data also has are the constructor's defaults, and stay as they are.
     if processed and (others := held.keys() - processed - values.keys()):
-        with suppress(Exception):
-            _detach(blank := schema.load({}))
-            processed |= others - _columns(view, blank).keys()
+        if completed:
+            processed |= _derived(view, held, others, processed, given, schema)
+        else:
+            with suppress(ToolError, ValueError, AssertionError):
+                processed |= others - _built(view, schema, {}).keys()
 
     values.update({key: held[key] for key in processed if key in held})
     values.processed = processed
     return values
+
+
+def _derived(
+    view: CallerView,
+    held: Mapping[str, Any],
+    others: set[str],
+    processed: set[str],
+    given: dict[str, Any],
+    schema: Input,
+) -> set[str]:
+    """Return the other columns that follow from what was sent, not from the row."""
+    unchanged, again = _built(view, schema, {}), _built(view, schema, given)
+    varying = {key for key, value in held.items() if again.get(key) != value}
+    others = others - {field.attribute for field in view.entity.fields.values()}
+
+    # One may be the salt of a hash, which must be stored, or a token that must not.
+    if varying & processed and (unclear := varying & others):
+        raise ConfigurationError(
+            f"An update of {view.entity.declared} can't tell whether to store the new"
+            f" {' and '.join(map(repr, sorted(unclear)))} that its constructor makes."
+            " Let the 'post_load' hook build the model from only the fields it gets."
+        )
+
+    return {key for key in others - varying if unchanged.get(key) != held[key]}
+
+
+def _built(view: CallerView, schema: Input, given: dict[str, Any]) -> dict[str, Any]:
+    _detach(instance := schema.load(given))
+    return _columns(view, instance)
 
 
 def _holds(instance: Any, attribute: str, value: Any) -> bool:
@@ -157,35 +229,60 @@ def _columns(view: CallerView, instance: Any) -> dict[str, Any]:
 
 
 def _input(view: CallerView, whole: frozenset[str]) -> Input:
-    """Return the schema, set up so that only the ``whole`` fields can be missing."""
-    inputs, entity = view.exposure.inputs, view.entity
-    found: Input | None = inputs.get(whole)
+    found: Input | None = view.exposure.inputs.get(whole)
 
     if found is None:
-        schema: Any = copy.copy(entity.schema)
+        declared = view.entity.declared
+        found = Input(_partial_schema(view, whole), f"The schema of {declared}")
 
-        if is_per_use := has_own_init(entity.declared.schema):
-            schema = schema_of(entity.declared)
-            # This replaces the fields that would misread their columns.
-            list(schema_fields(entity.declared, entity.mapper, schema))
-
-        # A partial field gets no default either, so its column stays as it is.
-        schema.partial = tuple(
-            name
-            for name, field in schema.fields.items()
-            if (field.data_key or name) not in whole
-        )
-        schema.many = False
-
-        if hasattr(schema, "make_instance") and hasattr(schema, "transient"):
-            _adapt_auto_schema(schema)
-
-        found = Input(schema, f"The schema of {entity.declared}")
-
-        if not is_per_use:
-            inputs[whole] = found
+        if not has_own_init(declared.schema):
+            view.exposure.inputs[whole] = found
 
     return found
+
+
+def _completing_input(view: CallerView, row: Any) -> Input:
+    """Return an update's schema, whose hook gets the row's values for unsent fields."""
+    schema, first = _partial_schema(view, frozenset()), _hooks(view)[0]
+    hook, stored = getattr(schema, first), {}
+
+    for name, field in schema.load_fields.items():
+        try:
+            value = getattr(row, field.attribute or name)
+        except Exception:  # A write-only password. The instance is never stored.
+            value = ""
+
+        stored[field.attribute or name] = value
+
+    def complete(data: Any, *args: Any, **kwargs: Any) -> Any:
+        return hook(copy.deepcopy(stored) | data, *args, **kwargs)
+
+    setattr(schema, first, complete)
+    return Input(schema, f"The schema of {view.entity.declared}")
+
+
+def _partial_schema(view: CallerView, whole: frozenset[str]) -> Any:
+    """Return the schema, set up so that only the ``whole`` fields can be missing."""
+    entity = view.entity
+    schema: Any = copy.copy(entity.schema)
+
+    if has_own_init(entity.declared.schema):
+        schema = schema_of(entity.declared)
+        # This replaces the fields that would misread their columns.
+        list(schema_fields(entity.declared, entity.mapper, schema))
+
+    # A partial field gets no default either, so its column stays as it is.
+    schema.partial = tuple(
+        name
+        for name, field in schema.fields.items()
+        if (field.data_key or name) not in whole
+    )
+    schema.many = False
+
+    if hasattr(schema, "make_instance") and hasattr(schema, "transient"):
+        _adapt_auto_schema(schema)
+
+    return schema
 
 
 def _adapt_auto_schema(schema: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from ...errors import ConfigurationError, ToolError, logger, suggest
@@ -47,17 +48,21 @@ def read_assigned(view: CallerView) -> dict[str, Any]:
 
 
 def read_data(
-    view: CallerView, data: Any, assigned: Collection[str] | None = None
+    view: CallerView,
+    data: Any,
+    assigned: Collection[str] | None = None,
+    row: Any = None,
 ) -> Values:
     """Validate what a caller wants stored. ``None`` is a value here, and means NULL.
 
     :param assigned: For a new record, the attributes that ``assign`` sets.
+    :param row: The row to update, if the schema has turned out to need it.
     """
     if not isinstance(data, Mapping):
         raise invalid("data", "Must be an object.")
 
     creating = assigned is not None
-    reserved = _assigned_names(view) if assigned is None else assigned
+    reserved = assigned_names(view) if assigned is None else assigned
     fields = {
         name: field
         for name, field in settable(view, view.writable(), creating).items()
@@ -81,8 +86,13 @@ def read_data(
 
     if view.entity.schema is None:
         values = Values({f.attribute: sent[n] for n, f in fields.items() if n in sent})
+    elif problems:
+        values = Values()
+    elif (loaded := load_values(view, sent, fields, creating, row)) is not None:
+        values = loaded
     else:
-        values = Values() if problems else load_values(view, sent, fields, creating)
+        values = Values()
+        values.read_again = partial(read_data, view, data, None)
 
     for name, field in fields.items():
         if isinstance(given := data.get(name), JSONText):
@@ -117,7 +127,7 @@ def _column_value(view: CallerView, field: Field, value: Any) -> Any:
     return value
 
 
-def _assigned_names(view: CallerView) -> Collection[str]:
+def assigned_names(view: CallerView) -> Collection[str]:
     """Return the attributes that ``assign`` sets, which callers can never write."""
     try:
         return read_assigned(view)

@@ -19,17 +19,18 @@ from ...errors import ToolError
 from ..access.sql_conditions import defines_names
 from ..access.visibility import CallerView
 from ..app_faults import assign_faults, fetch_rows, missing_value_faults
+from ..db.app_session import after_commit, note_write
 from ..db.column_selects import execute
-from ..db.commit_callbacks import after_commit
 from ..db.comparisons import Condition
-from ..db.locks import atomic, locked
+from ..db.drivers import MYSQL
+from ..db.locks import find_keys, locked
 from ..reading.record_shapes import Record, Shape
 from ..row_keys import equal_to, id_of, key_record, not_found, read_id
 from .foreign_key_checks import check_references, checking_defaults, references_to_check
 from .instances import Values, as_operands, build, columns_of, keep_nulls, put
 from .perform import perform, perform_save
 from .write_data import read_assigned, read_data
-from .write_guard import row_count_guard
+from .write_guard import atomic
 
 
 def create_record(view: CallerView, data: Any) -> Record:
@@ -48,7 +49,7 @@ def update_record(
     version = read_version(view, expected_version)
     values = read_data(view, data)
 
-    with atomic(view), row_count_guard(view):
+    with atomic(view):
         if (row := lock_row(view, key, "update", version)) is None:
             raise not_found(view.entity)
 
@@ -60,7 +61,7 @@ def delete_record(view: CallerView, id: Any, expected_version: Any = None) -> Re
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
     version = read_version(view, expected_version)
 
-    with atomic(view), row_count_guard(view):
+    with atomic(view):
         if (row := lock_row(view, key, "delete", version)) is None:
             raise not_found(view.entity)
 
@@ -85,9 +86,16 @@ def lock_row(
     rows = view.rows(action)
     check_separately = not isinstance(rows, bool) and defines_names(rows)
     rule = sa.true() if check_separately else _rule_as_column(view, action)
-    found = select_for_write(view, [*key, *view.conditions("read")], rule)
+    conditions = [*key, *view.conditions("read")]
 
-    if not found:
+    # Even a key would lock a hidden row there, or the gap where a missing one belongs.
+    if view.dialect.name in MYSQL:
+        if seen := find_keys(view, conditions, 1, lock=False):
+            conditions += () if key else equal_to(entity.key, seen[0], view.dialect)
+        elif key:  # A global has none, and its row may be newer than the snapshot.
+            return None
+
+    if not (found := select_for_write(view, conditions, rule)):
         return None
 
     row, allowed = found[0]
@@ -159,6 +167,9 @@ def change(view: CallerView, row: Any, values: Values) -> Record:
 
 def store_changes(view: CallerView, row: Any, values: Values) -> list[Any]:
     """Update a locked row, and return its key."""
+    if values.read_again is not None:
+        values = values.read_again(row)
+
     with view.session.no_autoflush:
         before = columns_of(view, row)
         put(view, row, values)
@@ -270,7 +281,7 @@ def _rule_as_column(view: CallerView, action: str) -> sa.ColumnElement[int]:
 def _record_write(view: CallerView, identity: Sequence[Any]) -> Any:
     """Note a written row for the audit trail. Return its id as callers give it."""
     id = id_of(view.entity, key_record(view.entity, identity))
-    peer_of(view.ctx).writes.append((view.entity.declared.name, id))
+    note_write(view.session, peer_of(view.ctx).writes, (view.entity.declared.name, id))
     return id
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...context import Context
-from ...data.db.app_commits import deferring_commits
+from ...data.db.app_session import deferring_commits, use_primary
 from ...data.input_errors import invalid
 from ...data.mapping.entities import Entity
 from ...data.reading.record_shapes import Record
 from ...data.row_keys import id_of
-from ...data.writing.bulk_writes import check_row_count
+from ...data.writing.bulk_writes import check_row_count, lock_matching
 from ...data.writing.many_to_many import change_links
 from ...errors import ToolError
 from ...schema.json_values import decode_text
@@ -23,7 +23,7 @@ from ..operation import Arguments
 from ..wire_format import without_none
 from .calls import check_names
 from .collection_tools import NotedResult
-from .confirmation import Change, confirm
+from .confirmation import Change, confirm, needs_confirmation
 from .members import CallerMembers, Members
 from .step_references import resolve_references
 from .steps import LINKS, Step, normalize_step, read_steps, step_errors
@@ -62,18 +62,39 @@ class Batches:
         steps = read_steps(arguments["steps"], caller, is_batch)
         rows = sum(max(step.count, 1) for step in steps)
         check_row_count(rows, self.settings.max_write_rows)
+        use_primary(ctx.db_session)
         key = self._read_key(arguments.get("idempotency_key"), steps, ctx)
 
         if key is not None and (first := key.claim()) is not None:
             return first | {"replayed": True}
 
-        confirm((Change(s.entity, s.operation, s.count) for s in steps), ctx)
+        changes = [Change(s.entity, s.operation, s.count) for s in steps]
+        confirm(changes, ctx, [self._rows_to_confirm(step, ctx) for step in steps])
         result = _run_steps(steps, caller)
 
         if key is not None:
             key.save(result)
 
         return result
+
+    def _rows_to_confirm(self, step: Step, ctx: Context) -> list[Any] | None:
+        """Return the rows that a ``where`` matches, and keep them from changing."""
+        if "where" not in step.arguments:
+            return None
+
+        if not needs_confirmation(step.entity, step.operation):
+            return None
+
+        view = self.members.view(step.entity.name, step.tool.verb, ctx)
+
+        try:
+            where = resolve_references(view, {"where": step.arguments["where"]}, {})
+        except ToolError:
+            return None  # It names a row that an earlier step has yet to create.
+
+        # Earlier steps may change which rows match, so the count is checked later.
+        with step_errors(step.index):
+            return lock_matching(view, where["where"], self.settings.max_write_rows)
 
     def _read_key(
         self, given: Any, steps: Sequence[Step], ctx: Context

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
-from ...context import Context
+from ...context import Context, peer_of
 from ...data.mapping.entities import Entity
 from ...errors import ToolError
 from ...schema.json_schema import JSONSchema
@@ -22,8 +23,11 @@ class Change:
     count: int = 1
 
 
-def confirm(changes: Iterable[Change], ctx: Context) -> None:
-    """Ask one question about all the changes that need it. Raise unless accepted."""
+def confirm(changes: Iterable[Change], ctx: Context, rows: object = None) -> None:
+    """Ask one question about all the changes that need it. Raise unless accepted.
+
+    :param rows: Identifies the rows that the call's arguments don't name themselves.
+    """
     counts: dict[tuple[Entity, str], int] = {}
 
     for change in changes:
@@ -36,7 +40,10 @@ def confirm(changes: Iterable[Change], ctx: Context) -> None:
 
     # None of the caller's text goes into this, since the user must be able to trust it.
     text = ", and ".join(_describe(*key, count) for key, count in counts.items())
-    answer = ctx.ask("confirm", f"{text[0].upper()}{text[1:]}?", _NO_FIELDS)
+    call: Any = peer_of(ctx)
+    answer = call.ask(
+        "confirm", f"{text[0].upper()}{text[1:]}?", _NO_FIELDS, about=rows
+    )
 
     if answer.action != "accept":
         raise ToolError(

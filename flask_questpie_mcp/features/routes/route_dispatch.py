@@ -14,8 +14,7 @@ from ...auth.callers import enter_inner_request
 from ...concurrency import Deadline
 from ...context import Context
 from ...data.db.database import Database
-from ...data.db.transaction import has_written, report_commits
-from ...data.db.write_watch import WriteWatch, watching
+from ...data.db.transaction import Guard, active_guard
 from ...errors import ToolError, failure
 from ...schema.json_values import plain_text
 from ...subrequest import SkipHooks, Subrequest
@@ -52,13 +51,17 @@ class Dispatcher:
         self, name: str, sent: RouteRequest, ctx: Context, form: FormWatch | None = None
     ) -> RouteResponse:
         """Return the view's response, or raise its unhandled exception."""
-        route = _RouteCall(self.app, self._database, sent, ctx, self._hooks, form)
+        guard = active_guard()
+        assert guard is not None
+        route = _RouteCall(
+            self.app, self._database, guard, sent, ctx, self._hooks, form
+        )
         environ = inner_environ(self.app, sent) | {_ROUTE_KEY: route, FORM_KEY: form}
         inner = route.subrequest
         # The class's method, because middleware has already seen this environ.
         wsgi_app = type(self.app).wsgi_app.__get__(self.app)
 
-        with self._database.suspend_session(), watching(route.writes):
+        with self._database.suspend_session(), guard.around_view():
             inner.send(self.app, wsgi_app, environ)
 
         ctx.signal.check()
@@ -67,7 +70,7 @@ class Dispatcher:
             raise inner.error
 
         response = RouteResponse(bytes(inner.body), inner.status, inner.headers)
-        response.flashes, response.stored = route.flashes, route.writes.stored
+        response.flashes, response.stored = route.flashes, route.stored
 
         if form is not None:
             cookies = response.headers.getlist("Set-Cookie")
@@ -91,6 +94,7 @@ class Dispatcher:
 class _RouteCall:
     app: Flask
     database: Database
+    guard: Guard
     sent: RouteRequest
     ctx: Context
     hooks: Sequence[Hook]
@@ -104,7 +108,12 @@ class _RouteCall:
         self.subrequest = Subrequest(
             self.before_hooks, self.check_body, self.before_view
         )
-        self.writes = WriteWatch(discard=self.form is not None and self.form.is_prefill)
+        self._earlier_stores = self.guard.stores
+
+    @property
+    def stored(self) -> bool:
+        """Whether the view has committed a write."""
+        return self.guard.stores > self._earlier_stores
 
     def before_hooks(self, request: Request) -> None:
         self._request = request
@@ -117,8 +126,6 @@ class _RouteCall:
         elif not _same_route(request.url_rule, self.sent.rule):
             raise Misrouted
 
-        # What a hook commits, such as a "last seen" time, is not the tool's work.
-        report_commits(False)
         ctx = enter_inner_request(self.ctx)
 
         for hook in self.hooks:
@@ -127,8 +134,7 @@ class _RouteCall:
         pass_csrf_check()
 
     def before_view(self) -> None:
-        report_commits(not self.writes.discard)
-        self.writes.active = True
+        self.guard.begin_view(prefill=self.form is not None and self.form.is_prefill)
         after_this_request(self._after_view)
 
     def _after_view(self, response: Response) -> Response:
@@ -158,10 +164,9 @@ class _RouteCall:
         )
 
     def _ignore_hook_commits(self, response: Response) -> Response:
-        # A hook may commit what the view wrote, and a streamed body has yet to run.
-        if not (has_written() or (response.is_streamed and response.status_code < 400)):
-            report_commits(False)
-            self.writes.active = False
+        # A streamed body has yet to run.
+        if not (response.is_streamed and response.status_code < 400):
+            self.guard.end_view()
 
         return response
 
@@ -173,7 +178,7 @@ class _RouteCall:
                 self._request,
                 response.location or "",
                 after_form=self.form is not None,
-                stored=self.writes.stored,
+                stored=self.stored,
             )
         )
 

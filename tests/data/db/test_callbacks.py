@@ -1,6 +1,7 @@
 """What must follow a commit runs once after the real one, and never without it."""
 
 from contextlib import suppress
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
@@ -132,3 +133,16 @@ def test_owed_even_when_late(site):
 
     assert site.fail("add")["mayHaveCommitted"]
     assert site.heard == [("a", ["a"])]
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_handlers_rollback_drops_what_came_before(site, read_only):
+    @site.tool(read_only=read_only)
+    def retry(args, ctx):
+        for attempt in ("first", "second"):
+            ctx.db_session.rollback()
+            ctx.after_commit(partial(site.heard.append, attempt))
+            ctx.db_session.execute(sa.select(Note))
+
+    assert not site.wire.call("retry").get("isError")
+    assert site.heard == ["second"]

@@ -1,5 +1,7 @@
 """A schema that builds the model runs the model's own code once."""
 
+from uuid import uuid4
+
 import flask_marshmallow
 import marshmallow as ma
 import pytest
@@ -164,3 +166,68 @@ def test_fields_that_are_not_columns(lite, schema, fix):
     with pytest.raises(ConfigurationError, match=fix):
         serve(lite, schema)
         lite.mcp.scopes(lite.app)
+
+
+class Member(Base):
+    """Its constructor needs every field, and makes values of its own."""
+
+    __tablename__ = "members"
+    id = sa.Column(sa.Integer, primary_key=True)
+    name = sa.Column(sa.String(20))
+    email = sa.Column(sa.String(20))
+    domain = sa.Column(sa.String(20))
+    pin = sa.Column(sa.String(60))
+    token = sa.Column(sa.String(40))
+
+    def __init__(self, name, email, pin):
+        self.name, self.email = name, email.lower()
+        self.domain = self.email.partition("@")[2]
+        self.token = uuid4().hex
+        self.pin = f"hash({pin}{self.token if pin == 'salted' else ''})"
+
+
+def serve_members(site, build):
+    class Members(ma.Schema):
+        id = fields.Integer(dump_only=True)
+        name = fields.String(required=True)
+        email = fields.String(required=True)
+        pin = fields.String(required=True, load_only=True)
+
+        @ma.post_load
+        def make(self, data, **kwargs):
+            return build(data)
+
+    site.create(Base, Member("Ann", "ann@a.example", "1"))
+    options = {"writable": ["name", "email", "pin"], "access": True}
+    site.serve(["members"]).collection("members", Member, schema=Members, **options)
+    return site.wire()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda d: Member(**d), lambda d: Member(d["name"], d["email"], d["pin"])],
+    ids=["keywords", "items"],
+)
+def test_constructor_that_needs_every_field(site, build):
+    """An update changes what was sent and what follows from it, and nothing else."""
+    wire, stored = serve_members(site, build), "SELECT * FROM members"
+    [(*_, token)] = site.sql(stored)
+    wire.value("members_update", {"id": 1, "data": {"name": "Anna"}})
+    assert site.sql(stored) == [
+        (1, "Anna", "ann@a.example", "a.example", "hash(1)", token)
+    ]
+
+    for data in [{"email": "ANN@B.example"}, {"pin": "2"}]:
+        wire.value("members_update", {"id": 1, "data": data})
+
+    assert site.sql(stored) == [
+        (1, "Anna", "ann@b.example", "b.example", "hash(2)", token)
+    ]
+
+
+def test_value_that_may_be_a_salt_is_not_guessed(lite, caplog):
+    wire = serve_members(lite, lambda data: Member(**data))
+    salted = {"id": 1, "data": {"pin": "salted"}}
+    assert wire.error("members_update", salted)[0] == "internal"
+    assert "whether to store the new 'token'" in caplog.text
+    assert lite.sql("SELECT pin FROM members") == [("hash(1)",)]

@@ -30,12 +30,15 @@ def blog(lite):
     return lite
 
 
-def call(site, name, arguments, action=None):
+def call(site, name, arguments, action=None, meanwhile=None):
     """Return the questions that were asked, and the result after the answer."""
     wire = Wire(site.app, "1", capabilities={"elicitation": {}})
     params = {"name": name, "arguments": arguments}
     result = wire.result("tools/call", params)
     asked = result.get("inputRequests", {})
+
+    if meanwhile is not None:
+        site.sql(meanwhile)
 
     if asked:
         answers = dict.fromkeys(asked, {"action": action})
@@ -60,6 +63,23 @@ def test_batch_asks_once(blog):
     assert post_ids(blog) == [3, 4]
     questions, result = call(blog, WRITE, batch)
     assert not questions and result["structuredContent"]["replayed"]
+
+
+def test_same_count_of_other_rows(blog):
+    """The user agreed to delete the rows that matched then, not as many others."""
+    batch = {"steps": [delete(where={"views": {"gte": 9}}, expected_count=1)]}
+    swap = "UPDATE posts SET views = 14 - views WHERE author_id = 1"
+    result = call(blog, WRITE, batch, "accept", swap)[1]
+    assert result["resultType"] == "input_required"
+    assert post_ids(blog) == [1, 2, 3, 4]
+    call(blog, WRITE, batch, "accept", "UPDATE posts SET body = 'The same rows.'")
+    assert post_ids(blog) == [2, 3, 4]
+
+
+def test_where_that_names_a_new_row(blog):
+    steps = [create(title="a"), delete(where={"id": {"step": 0}}, expected_count=1)]
+    result = call(blog, WRITE, {"steps": steps}, "accept")[1]
+    assert result["structuredContent"]["results"][-1] == {"count": 1}
 
 
 def test_single_tool(blog):

@@ -2,11 +2,14 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import pytest
 import sqlalchemy as sa
-from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
-from flask_questpie_mcp import public_error_code
+from flask_questpie_mcp import ToolError, public_error_code
+from tests.data.batching import WRITE
 
 
 class Base(DeclarativeBase):
@@ -21,12 +24,30 @@ class Counter(Base):
     __mapper_args__ = {"version_id_col": version}
 
 
+task_labels = sa.Table(
+    "task_labels",
+    Base.metadata,
+    sa.Column("task_id", sa.ForeignKey("tasks.id")),
+    sa.Column("label_id", sa.ForeignKey("labels.id")),
+)
+
+
+class Label(Base):
+    __tablename__ = "labels"
+    id: Mapped[int] = mapped_column(primary_key=True)
+    owner: Mapped[int]
+    a: Mapped[int] = mapped_column(default=0)
+    tasks = relationship("Task", task_labels, back_populates="labels", lazy="dynamic")
+
+
 class Task(Base):
     __tablename__ = "tasks"
     id: Mapped[int] = mapped_column(primary_key=True)
     owner: Mapped[int | None]
     a: Mapped[int] = mapped_column(default=0)
     b: Mapped[int] = mapped_column(default=0)
+    label_id: Mapped[int | None] = mapped_column(sa.ForeignKey("labels.id"))
+    labels = relationship(Label, task_labels, back_populates="tasks")
 
 
 def together(site, count, work):
@@ -153,3 +174,106 @@ def test_one_global_row(site):
         )
         together(site, 5, lambda wire, n: wire.value("task_update", {"data": {"a": n}}))
         assert site.sql("SELECT count(*) FROM tasks") == [(1,)]
+
+
+def serve_links(site, hook=None):
+    """Tasks and labels, of which the caller sees those that owner 1 has."""
+    mcp = site.serve(["tasks", "labels"], MCP_BATCH_WRITES=True)
+
+    for name, model, other in [("tasks", Task, "labels"), ("labels", Label, "tasks")]:
+        mcp.collection(
+            name,
+            model,
+            fields=["id", "a", *["label_id"] * (model is Task)],
+            writable=["a", *["label_id"] * (model is Task)],
+            access=lambda ctx: {"owner": 1},
+            relations={other: other},
+            linkable={other: True},
+            before_write=hook,
+        )
+
+    return mcp
+
+
+def link_step(name, operation="link"):
+    other = "labels" if name == "tasks" else "tasks"
+    step = {"collection": name, "operation": operation, "relation": other}
+    return {"steps": [step | {"id": 1, "ids": [1]}]}
+
+
+def test_link_from_both_sides(site):
+    """The pair is linked once, though the table has no key."""
+    site.create(Base, Task(owner=1), Label(owner=1))
+    both = threading.Barrier(2)
+
+    def linger(row, operation, ctx):
+        with suppress(threading.BrokenBarrierError):
+            both.wait(0.5)  # The other can't get here if the pair is locked.
+
+    serve_links(site, linger)
+    steps = [link_step("tasks"), link_step("labels")]
+    results = together(site, 2, lambda wire, n: wire.call(WRITE, steps[n - 1]))
+    assert set(map(public_error_code, results)) <= {None, "conflict"}
+    assert site.sql("SELECT * FROM task_labels") == [(1, 1)]
+
+
+@pytest.mark.parametrize("name", ["tasks", "labels"])
+def test_unlink_a_repeated_pair(site, name):
+    site.create(Base, Task(owner=1), Label(owner=1), Label(owner=1))
+    site.sql(task_labels.insert().values([(1, 1), (1, 1), (1, 2), (1, 2)]))
+    serve_links(site)
+    site.wire().value(WRITE, link_step(name, "unlink"))
+    assert site.sql("SELECT * FROM task_labels") == [(1, 2), (1, 2)]
+
+
+@pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda tasks: tasks.update(where={"a": 0}, expected_count=2, data={"a": 1}),
+        lambda tasks: tasks.delete(where={"a": 0}, expected_count=2),
+        lambda tasks: tasks.update(where={"a": 0}, expected_count=9, data={"a": 1}),
+        lambda tasks: tasks.update(1, {"label_id": 1}),
+        lambda tasks: tasks.update(1, {"label_id": 2}),
+        lambda tasks: tasks.update(2, {"a": 1}),
+        lambda tasks: tasks.delete(999),
+        lambda tasks: tasks.link(1, "labels", [1]),
+    ],
+    ids=["update", "delete", "miscount", "key", "bad key", "hidden", "missing", "link"],
+)
+def test_hidden_rows_are_not_locked(site, write):
+    """Until the write commits, others can still change their own rows, and add more."""
+    owners = [1, *[2] * 20, 1]
+    site.create(Base, *(model(owner=n) for model in (Task, Label) for n in owners))
+    site.sql(task_labels.insert().values([(1, 2)]))
+    serve_links(site)
+
+    with site.context() as ctx, site.engine.connect() as other:
+        with suppress(ToolError):
+            write(ctx.collections.tasks)
+
+        if site.kind != "postgresql":
+            other.exec_driver_sql("SET innodb_lock_wait_timeout = 0")
+
+        for model in (Task, Label):
+            for id in range(2, 22):
+                one = sa.select(model.id).where(model.id == id)
+                assert other.scalar(one.with_for_update(nowait=True)) == id
+
+            other.execute(sa.insert(model).values(owner=2))
+
+
+@pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
+def test_row_that_has_stopped_matching(site):
+    """A write by ``where`` goes by the row as it is, not as the transaction saw it."""
+    site.create(Base, Task(owner=1))
+    serve_links(site)
+
+    with site.context() as ctx:
+        assert ctx.collections.tasks.count() == {"count": 1}
+        site.sql("UPDATE tasks SET a = 5")
+
+        with pytest.raises(ToolError) as caught:
+            ctx.collections.tasks.delete(where={"a": 0}, expected_count=1)
+
+    assert caught.value.code == "conflict"

@@ -3,6 +3,8 @@
 import sys
 
 import pytest
+import sqlalchemy as sa
+from sqlalchemy.orm import DeclarativeBase
 
 from flask_questpie_mcp import ToolError, authenticated
 from tests.data.blog import Post, is_ann, open_blog, own, serve_blog, visible
@@ -103,8 +105,59 @@ def test_constraint(blog):
     code, text = blog.wire().error("users_update", {"id": 2, "data": {"name": "ann"}})
     assert (code, text) == (
         "conflict",
-        "A record with one of these values already exists.",
+        "data.name: A record with this value already exists.",
     )
+
+
+class Billing(DeclarativeBase):
+    pass
+
+
+class Invoice(Billing):
+    __tablename__ = "invoice"
+    id = sa.Column(sa.Integer, primary_key=True, autoincrement=False)
+    org = sa.Column(sa.Integer, default=1)
+    number = sa.Column("no", sa.String(20))
+    year = sa.Column(sa.Integer)
+    ref = sa.Column(sa.String(20))
+    code = sa.Column(sa.String(20), unique=True, index=True)
+    secret = sa.Column(sa.String(20), unique=True)
+    __table_args__ = (sa.UniqueConstraint("org", "no", "year"),)
+
+
+@pytest.mark.parametrize(
+    ("data", "start"),
+    [
+        ({"number": "x' for key 'ref", "year": 1}, "data.number, data.year: A record"),
+        ({"id": 1}, "data.id: A record with this value"),
+        ({"code": "a"}, "data.code: A record with this value"),
+        ({"ref": "a"}, "data.ref: A record with this value"),
+        ({"ref": "copies the secret"}, "A record with one of these values"),
+    ],
+)
+def test_duplicate_names_its_writable_fields(site, data, start):
+    """Whether or not the model declares or names the key, and never a hidden field."""
+
+    def hook(row, operation, ctx):
+        row.secret = "a" if row.ref == "copies the secret" else None
+
+    first = Invoice(
+        id=1, number="x' for key 'ref", year=1, ref="a", code="a", secret="a"
+    )
+    site.create(Billing, first)
+    site.sql("CREATE UNIQUE INDEX from_a_migration ON invoice (ref)")
+    names = ["id", "number", "year", "ref", "code"]
+    site.serve(["invoices"]).collection(
+        "invoices",
+        Invoice,
+        fields=[*names, "org"],
+        writable=names,
+        access=True,
+        before_write=hook,
+    )
+    code, text = site.wire().error("invoices_create", {"data": {"id": 2} | data})
+    assert code == "conflict" and text.startswith(start)
+    assert text.endswith(" already exists.")
 
 
 @pytest.mark.parametrize(

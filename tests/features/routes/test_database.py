@@ -186,3 +186,35 @@ def test_a_hooks_commit_is_not_the_views(sqlite_url, hook, write):
     details = site.wire.call("view")["_meta"]["questpie/error"]
     assert details["code"] == "not_found" and "seen" in site.stored()
     assert details.get("mayHaveCommitted", False) == ("view" in site.stored())
+
+
+@pytest.mark.parametrize("end", ["commit", "fail", "rollback", "nothing"])
+@pytest.mark.parametrize("early", [False, True])
+def test_after_commit_follows_the_views_commit(database_url, end, early):
+    """As for a browser, it is dropped unless that commit succeeds."""
+    site, ran = Site(database_url, MCP_ROUTES=["view"]), []
+
+    @expose(site)
+    def work(ctx):
+        session = ctx.db_session
+
+        if early:
+            ctx.after_commit(lambda: ran.append(1))
+
+        session.add(Note(text="a", stars=6 if end == "fail" else 0))
+
+        if not early:
+            ctx.after_commit(lambda: ran.append(1))
+
+        try:
+            if end in ("commit", "fail"):
+                session.commit()
+        except sa.exc.DBAPIError:
+            session.rollback()
+
+        if end == "rollback":
+            session.rollback()
+            session.commit()
+
+    assert site.wire.value("view") == {}
+    assert (ran, site.stored()) == (([1], ["a"]) if end == "commit" else ([], []))
