@@ -1,5 +1,6 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
@@ -183,3 +184,42 @@ def test_calls_that_commit_and_fail_at_once_are_all_recorded(shop):
         list(pool.map(lambda user: shop.call("committed", user=user), "abcd"))
 
     assert sorted(record["principal_id"] for record in shop.records()) == list("abcd")
+
+
+def test_writes_that_were_undone_are_not_recorded(shop):
+    @shop.tool
+    def bulk(args, ctx):
+        with suppress(ToolError):  # The second row would repeat the first's text.
+            ctx.collections.notes.update(
+                data={"text": "same"}, where={"id": {"gt": 0}}, expected_count=2
+            )
+
+    @shop.tool
+    def rolled_back(args, ctx):
+        ctx.collections.notes.update(1, {"text": "c"})
+        ctx.db_session.rollback()
+        ctx.collections.notes.update(2, {"text": "d"})
+
+        with ctx.db_session.begin_nested() as savepoint:
+            ctx.collections.notes.delete(1)
+            savepoint.rollback()
+
+    @shop.tool
+    def half_committed(args, ctx):
+        ctx.collections.notes.update(1, {"text": "e"})
+        ctx.db_session.commit()
+        ctx.collections.notes.update(2, {"text": "f"})
+        raise ToolError("No.")
+
+    for text in "ab":
+        shop.call("notes_create", {"data": {"text": text}})
+
+    for tool in ("bulk", "rolled_back", "half_committed"):
+        shop.call(tool)
+
+    assert shop.summary()[2:] == [
+        ("bulk", "ok", {}),
+        ("rolled_back", "ok", {"notes": [2]}),
+        ("half_committed", "tool_error", {"notes": [1]}),
+    ]
+    assert [note["text"] for note in shop.notes()] == ["e", "d"]
