@@ -149,11 +149,15 @@ def use_primary(session: Session) -> None:
 
 
 def _bind_of_flush(
-    session: Session, route: Callable[..., Any], mapper: Any = None, **options: Any
+    session: Session,
+    route: Callable[..., Any],
+    mapper: Any = None,
+    clause: Any = None,
+    **options: Any,
 ) -> Any:
     # Routers tell a write by the flag, or by its not being a SELECT.
-    if mapper is not None:
-        options.pop("clause", None)
+    if mapper is None:
+        options["clause"] = clause
 
     with compat.as_if_flushing(session):
         return route(mapper, **options)

@@ -233,13 +233,16 @@ def test_unlink_a_repeated_pair(site, name):
         lambda tasks: tasks.update(where={"a": 0}, expected_count=2, data={"a": 1}),
         lambda tasks: tasks.delete(where={"a": 0}, expected_count=2),
         lambda tasks: tasks.update(where={"a": 0}, expected_count=9, data={"a": 1}),
+        lambda tasks: tasks.update(
+            where={"labels": {"none": {"a": 0}}}, expected_count=2, data={"a": 1}
+        ),
         lambda tasks: tasks.update(1, {"label_id": 1}),
         lambda tasks: tasks.update(1, {"label_id": 2}),
         lambda tasks: tasks.update(2, {"a": 1}),
         lambda tasks: tasks.delete(999),
         lambda tasks: tasks.link(1, "labels", [1]),
     ],
-    ids=["update", "delete", "miscount", "key", "bad key", "hidden", "missing", "link"],
+    ids="update delete miscount relation key bad-key hidden missing link".split(),
 )
 def test_hidden_rows_are_not_locked(site, write):
     """Until the write commits, others can still change their own rows, and add more."""
