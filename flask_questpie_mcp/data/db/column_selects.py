@@ -1,4 +1,4 @@
-"""Runs every SELECT that a collection sends.
+"""Runs each SELECT that a caller's arguments or a rule have a part in.
 
 Each gets the loader criteria that the app has for any model in it, and is compiled into
 the collections' own cache. The engine's is limited by count, so callers could fill it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -16,6 +17,7 @@ from ...schema.json_values import decode_text
 from ..access.app_query_filters import query_filter
 from ..access.row_rules import as_conditions, link_verdict, verdict
 from ..access.visibility import CallerView
+from ..db.column_selects import execute
 from ..db.drivers import MYSQL
 from ..db.locks import lock_name
 from ..input_errors import invalid, unknown
@@ -82,6 +84,7 @@ def _related_rows(
 ) -> list[Any]:
     """Return the rows with these keys, if all are readable and may be linked."""
     session, rows = view.session, {}
+    run = partial(execute, session, target)
     readable = (
         sa.select(target.model)
         .where(*as_conditions(verdict(target, "read", view.ctx)))
@@ -96,10 +99,10 @@ def _related_rows(
     for index, key in enumerate(keys):
         has_key = equal_to(target.key, key, view.dialect)
 
-        if (row := session.scalar(readable.where(*has_key))) is None:
+        if (row := run(readable.where(*has_key)).scalar()) is None:
             raise ToolError(f"ids[{index}]: {not_found(target).message}", "not_found")
 
-        if rule and not session.execute(linkable.where(*has_key, *rule)).first():
+        if rule and not run(linkable.where(*has_key, *rule)).first():
             raise ToolError(
                 f"ids[{index}]: You may not link or unlink this record.",
                 "access_denied",

@@ -125,6 +125,15 @@ def by_criteria(state, model, condition):
         state.statement = state.statement.options(criteria)
 
 
+def by_lambda(state, model, condition):
+    """The usual recipe, which applies to every statement."""
+    owner = condition.right.value
+    criteria = with_loader_criteria(
+        model, lambda cls: cls.owner == owner, include_aliases=True
+    )
+    state.statement = state.statement.options(criteria)
+
+
 def by_where(state, model, condition):
     if sa.inspect(model) in state.all_mappers:
         state.statement = state.statement.where(condition)
@@ -136,7 +145,7 @@ def by_first_entity(state, model, condition):
         state.statement = state.statement.options(criteria)
 
 
-@pytest.mark.parametrize("apply", [by_criteria, by_where, by_first_entity])
+@pytest.mark.parametrize("apply", [by_criteria, by_lambda, by_where, by_first_entity])
 def test_listener_that_looks_at_the_selected_models(docs, apply):
     """It also applies where a model is counted, grouped, joined or in a subquery."""
 
@@ -157,7 +166,7 @@ def test_listener_that_looks_at_the_selected_models(docs, apply):
         ("1", [1, 3], [1, None], [2, 0]),
         ("2", [2], [None, 2], [0, 1]),
     ]:
-        wire = docs.wire(user)
+        wire, any_doc = docs.wire(user), {"id": {"gt": 0}}
         assert wire.value("docs_count") == {"count": len(own)}
         assert wire.value("docs_aggregate")["groups"] == [{"count()": len(own)}]
         where = {"doc.id": {"gt": 0}}
@@ -166,6 +175,11 @@ def test_listener_that_looks_at_the_selected_models(docs, apply):
         assert [each["doc.id"] for each in page["docs"]] == commented
         page = wire.value("teams_list", {"with": ["docs"]})
         assert [len(each["docs"]) for each in page["docs"]] == of_teams
+        step = {"collection": "docs", "operation": "delete", "expected_count": 0}
+        _, text = wire.error(
+            "collections_write", {"steps": [step | {"where": any_doc}]}
+        )
+        assert f"matches {len(own)}," in text
 
     serve(docs, True)
     assert_only_doc_2_is_hidden(docs)
