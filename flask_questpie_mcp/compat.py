@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from flask import Request, g, request
+from flask import globals as flask_globals
 from flask import session as flask_session
 from marshmallow import Schema, fields
 from sqlalchemy import (
@@ -44,6 +45,12 @@ current_request: Callable[[], Request] = request._get_current_object  # type: ig
 def unproxied(proxy: Any) -> Any:
     """Return the object behind a Werkzeug proxy, such as ``current_user``."""
     return proxy._get_current_object()
+
+
+def set_session(session: object) -> None:
+    """Replace the current request's session. Flask 3.2 keeps it on the app context."""
+    context = (vars(flask_globals).get("_cv_request") or flask_globals._cv_app).get()
+    setattr(context, "_session" if hasattr(context, "_session") else "session", session)
 
 
 class GunicornWorker:

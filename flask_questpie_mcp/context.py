@@ -115,8 +115,10 @@ class Identity:
     user: Any = _NOT_LOADED
     system: bool = False
     pinned: bool = True
-    #: Whether ``Callers.is_revoked`` knows the caller's kind of token.
-    revocable: bool = False
+    #: Whether later work must show the caller's token to the app's loader again.
+    verify_again: bool = False
+    #: The Flask session that the call's inner requests share. It is never saved.
+    session: Any = None
 
 
 class Services(Protocol):

@@ -261,6 +261,18 @@ class Declarer:
         self._declarations().loaders.user = function
         return function
 
+    def credential_loader(self, function: Callable[[Any], str]) -> Callable[[Any], str]:
+        """Register a function that returns a user's credential, such as their hash.
+
+        A sign-in connection ends when that changes. The default reads the user's
+        ``password_hash``, ``hashed_password``, ``password`` or ``_password``.
+
+        :param function: Takes the user, or the principal in an app with no user loader.
+        """
+        check_handler(function, "credential_loader", "user")
+        self._declarations().loaders.credential = function
+        return function
+
     def before_route(self, function: F) -> F:
         """Register ``function(ctx)`` to run first in each route tool's request."""
         check_handler(function, "before_route", "ctx")

@@ -11,10 +11,12 @@ from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from flask import Flask, Request, got_request_exception, has_app_context
+from flask import Flask, Request, got_request_exception, has_app_context, session
+from flask.sessions import NullSession
 from werkzeug.exceptions import HTTPException
+from werkzeug.local import LocalProxy
 
-from .compat import current_request
+from .compat import current_request, set_session, unproxied
 
 T = TypeVar("T")
 
@@ -86,6 +88,23 @@ class Subrequest:
     ) -> Callable[[bytes], None]:
         self.status, self.headers = status, headers
         return self.body.extend
+
+
+class UnsavedSession(LocalProxy[Any]):
+    """Stands for a session that the app opened, and keeps Flask from saving it.
+
+    It passes for a null session, which Flask never saves. All else is the app's own
+    object, whose class may have attributes that the app relies on.
+    """
+
+    __class__ = NullSession
+
+    @classmethod
+    def install(cls) -> Any:
+        """Put one in the place of the current request's session."""
+        opened = unproxied(session)
+        set_session(unsaved := cls(lambda: opened))
+        return unsaved
 
 
 def call_in_context(context: Any, function: Callable[[], T]) -> T:

@@ -79,6 +79,12 @@ def test_conditional_engine_events(other, monkeypatch, dispose_engines):
     assert (ours, theirs) == ((everything, everything) if other else (["SELECT 1"], []))
 
 
+def test_set_session():
+    with Flask(__name__).test_request_context():
+        compat.set_session(flask.sessions.SecureCookieSession({"org": "acme"}))
+        assert session["org"] == "acme"
+
+
 def test_set_login_user():
     """The user is logged in for one request, and the session is not written."""
     app, user = Flask(__name__), flask_login.UserMixin()

@@ -9,6 +9,7 @@ from typing import Any
 
 from flask import Flask, has_request_context, request
 
+from ..compat import set_session
 from ..context import (
     CONTEXT_KEY,
     Context,
@@ -20,6 +21,7 @@ from ..context import (
 )
 from ..errors import ConfigurationError, ToolError, logger
 from ..settings import Settings
+from ..subrequest import UnsavedSession
 from . import login
 from .token_verifiers import TokenLoader, TokenVerifier
 
@@ -34,6 +36,10 @@ class Unauthenticated(ToolError):
         self.scopes = scopes
 
 
+class UserMissing(Unauthenticated):
+    """The user loader found nobody. An inactive user may come back, unlike this one."""
+
+
 @dataclass
 class Loaders:
     """The hooks that the app registered."""
@@ -41,6 +47,7 @@ class Loaders:
     token: TokenLoader | None = None
     principal: Callable[[], Principal | None] | None = None
     user: Callable[[Principal], Any] | None = None
+    credential: Callable[[Any], str] | None = None
 
 
 class Callers:
@@ -67,13 +74,23 @@ class Callers:
     def from_token(self, token: str) -> Identity:
         """Identify a bearer token's caller, by the first verifier that accepts it."""
         for verifier in self._verifiers if token else ():
-            if (principal := verifier.verify(token)) is not None:
+            if isinstance(found := verifier.verify(token), Principal):
                 load = self._load_user if verifier.local_ids else self._loaders.user
-                identity = _identify(principal, load, by_token=True)
-                identity.revocable = verifier.is_revoked is not None
-                return identity
+                found = _identify(found, load, by_token=True)
+                found.verify_again = verifier.verify_again
+
+            if found is not None:
+                return found
 
         raise Unauthenticated(bad_token=True)
+
+    def resume(self, principal: Principal, *, has_user: bool) -> Identity:
+        """Identify an earlier request's caller, whose token may have expired since."""
+        for verifier in self._verifiers:
+            if verifier.resume and (identity := verifier.resume(principal)):
+                return identity
+
+        return _identify(principal, self._load_user if has_user else None)
 
     def is_revoked(self, principal: Principal | None) -> bool:
         """Whether work that outlasts its request must stop. This needs no request.
@@ -133,7 +150,17 @@ def current_principal() -> Principal | None:
 
 
 def enter_inner_request(ctx: Context) -> Context:
-    """Attach the caller to a route tool's request, and return its context."""
+    """Attach the caller to a route tool's request, and return its context.
+
+    What the request writes to the session lasts until the call ends.
+    """
+    identity = identity_of(ctx)
+
+    if identity.session is None:
+        identity.session = UnsavedSession.install()
+    else:
+        set_session(identity.session)
+
     inner = request.environ[CONTEXT_KEY] = for_inner_request(ctx)
     _set_current_user(inner)
     return inner
@@ -154,7 +181,7 @@ def _configured_verifiers(
     Never both: a token that the loader found revoked may still be a valid JWT.
     """
     if token_loader is not None:
-        return [TokenVerifier(partial(_load_token, token_loader))]
+        return [TokenVerifier(partial(_load_token, token_loader), verify_again=True)]
 
     if settings.oauth_issuer:
         from .jwt import JWTVerifier
@@ -201,8 +228,9 @@ def _identify(
 
 
 def _check_active(user: Any, principal: Principal, *, by_token: bool) -> None:
-    active = user is not None and user is not False and getattr(user, "is_active", True)
+    missing = user is None or user is False
+    active = not missing and getattr(user, "is_active", True)
 
     if not (active() if callable(active) else active):
         logger.warning("Refused %r: the user is missing or inactive.", principal.id)
-        raise Unauthenticated(bad_token=by_token)
+        raise (UserMissing if missing else Unauthenticated)(bad_token=by_token)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime
+from functools import partial
 
 import click
 import msgspec
@@ -15,6 +16,7 @@ from ..signin.clients import clean_name
 from ..signin.connections import list_connections, revoke_connection, revoke_user
 from ..signin.permissions import grantable_scopes
 from ..signin.tokens import MAX_PERSONAL_DAYS, create_personal_token
+from ..subrequest import call_in_context
 from ._options import CallerOptions, caller_option, json_option, load_state
 from ._output import echo_err, format_json, format_table, pluralize, result_writer
 
@@ -54,7 +56,7 @@ def create(user: str, scopes: Sequence[str], name: str, days: int) -> None:
     """Print a new personal token."""
     with result_writer() as write:
         state = _load_state()
-        CallerOptions(user, (), False, False).connect(state)  # The user must exist.
+        client = CallerOptions(user, (), False, False).connect(state)
         known = grantable_scopes(state, Principal(user))
         chosen = " ".join(scopes).split() if scopes else known
 
@@ -68,8 +70,10 @@ def create(user: str, scopes: Sequence[str], name: str, days: int) -> None:
         if not (name := clean_name(name)):
             raise click.UsageError("--name can't be empty.")
 
+        create = partial(create_personal_token, state, user, name, chosen, days)
+
         with state.app.app_context():
-            write(create_personal_token(state, user, name, chosen, days))
+            write(call_in_context(state.app.request_context(client.environ), create))
 
         echo_err(f"It expires in {pluralize(days, 'day')}, and won't be shown again.")
 

@@ -23,27 +23,30 @@ from ..errors import ToolError, failure, logger
 from ..features.operation import MemberDenied
 from ..protocol.replies import Reply, error_reply
 from ..protocol.rpc_errors import INTERNAL_ERROR, RPCError
-from ..subrequest import Environ, StartResponse, Subrequest
+from ..subrequest import Environ, StartResponse, Subrequest, UnsavedSession
 from .call import Call, Outcome
 from .failures import Denied, Unknown
 
 _CALL_KEY = "questpie_mcp.call"
+_ENTRY_KEY = "questpie_mcp.entry"
 
 
 def run_flask_request(call: Call, environ: Environ) -> Outcome:
     """Make the request that runs :func:`endpoint_view`, and return its outcome."""
     state, data = call.state, call.message.data
     call.outcome = call.auth_error = None
+
+    # Beside a bearer token, no session cookie counts, or is set.
+    if "HTTP_COOKIE" in environ and call.client.has_credentials and call.client.header:
+        environ = {key: environ[key] for key in environ if key != "HTTP_COOKIE"}
+
     environ = environ | {
         _CALL_KEY: call,
+        _ENTRY_KEY: environ,
         "wsgi.input": BytesIO(data),
         "CONTENT_LENGTH": str(len(data)),
     }
     environ.pop("HTTP_TRANSFER_ENCODING", None)
-
-    if call.client.has_credentials:  # Then no session cookie counts, or is set.
-        environ.pop("HTTP_COOKIE", None)
-
     request = Subrequest(_authenticate)
 
     try:
@@ -56,12 +59,20 @@ def run_flask_request(call: Call, environ: Environ) -> Outcome:
     return _read_response(call, request)
 
 
+def entry_environ() -> Environ:
+    """Return the current call's environ, before any middleware or hook changed it."""
+    environ: Environ = current_request().environ[_ENTRY_KEY]
+    return environ
+
+
 def _authenticate(request: Request) -> None:
     """Identify a caller who has credentials. Runs before the app's hooks."""
     call: Call = request.environ[_CALL_KEY]
 
     if not call.client.has_credentials:
         return
+
+    UnsavedSession.install()
 
     try:
         identity = call.statements.run_strict(call.client.authenticate, call)

@@ -32,6 +32,7 @@ from .clients import AUTH_METHODS, Client
 from .connections import revoke_connection
 from .transactions import begin
 from .urls import canonical_resource, resource_of
+from .verifier import identify, principal_of
 
 _S256_CHALLENGE = re.compile(r"[A-Za-z0-9_-]{43}")
 #: Each exchange adds two rows. Clients send bursts, but far fewer than this.
@@ -211,10 +212,10 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
                 )
 
     def active_user(self, token: _Token) -> Principal:
-        principal = Principal(token.token.principal_id)
+        principal = principal_of(token.token)
 
         try:
-            self.state.runtime.callers.from_principal(principal)
+            identify(self.state, principal, token.token.login)
         except Unauthenticated:
             raise rfc6749.InvalidGrantError("The user is no longer active.") from None
 
@@ -285,7 +286,7 @@ class _CodeGrant(rfc6749.AuthorizationCodeGrant[_Client, Principal, _Token]):
         tokens.save_code(
             self.server.state,
             code,
-            principal_id=request.user.id,
+            principal=request.user,
             client=request.client.client,
             scopes=self.server.consented_scopes,
             code_challenge=request.payload.data["code_challenge"],

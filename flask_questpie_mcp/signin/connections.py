@@ -16,9 +16,11 @@ from ..context import Principal
 from ..errors import ConfigurationError
 from ..server.state import State
 from ..tables.definitions import as_datetime, connections, digest, now
-from .tokens import PENDING
 from .transactions import begin
 from .urls import resource_of
+
+#: The kinds of connection. A pending one becomes OAuth when its code is exchanged.
+PENDING, OAUTH, PERSONAL = "pending", "oauth", "personal"
 
 #: How many connections one user can make in a browser.
 MAX_CONNECTIONS = 200
@@ -44,7 +46,7 @@ class Connection:
 
 def list_connections(state: State, principal_id: str | None) -> list[Connection]:
     """Return the connections of one user, or of all, newest first."""
-    statement = connections.select().where(_is_for_this_app(state), _is_active())
+    statement = connections.select().where(is_for_this_app(state), _is_active())
 
     if principal_id is not None:
         statement = statement.where(_belongs_to(principal_id))
@@ -71,7 +73,7 @@ def list_connections(state: State, principal_id: str | None) -> list[Connection]
 def below_connection_limit(state: State, principal_id: str) -> bool:
     """Whether a user may make another connection. Pending ones count too."""
     statement = sa.select(sa.func.count()).where(
-        _is_for_this_app(state),
+        is_for_this_app(state),
         _belongs_to(principal_id),
         connections.c.expires_at > now(),
     )
@@ -85,7 +87,9 @@ def revoke_connection(state: State, id: str, principal_id: str | None) -> bool:
     if not _ID.fullmatch(id):
         return False
 
-    statement = connections.delete().where(connections.c.id == id)
+    statement = connections.delete().where(
+        connections.c.id == id, is_for_this_app(state)
+    )
 
     if principal_id is not None:
         statement = statement.where(_belongs_to(principal_id))
@@ -103,10 +107,10 @@ def revoke_user(state: State, user: object) -> int:
         with state.app.app_context():
             return revoke_user(state, user)
 
-    own = _belongs_to(_principal_id(state, user))
+    own = _belongs_to(_principal_id(state, user)) & is_for_this_app(state)
 
     if (shared := _open_sqlite_transaction(state)) is None:
-        return _delete_by_key(state, own)
+        return delete_connections(state, own)
 
     # SQLite has one writer, so a second transaction would wait for the app's. Join that
     # one, and repeat the DELETE when it ends, in case it is rolled back.
@@ -121,8 +125,8 @@ def revoke_user(state: State, user: object) -> int:
     return _delete(shared, own)
 
 
-def _delete_by_key(state: State, own: sa.ColumnElement[bool]) -> int:
-    """Delete the rows one at a time, so that each is locked before its index entries.
+def delete_connections(state: State, own: sa.ColumnElement[bool]) -> int:
+    """Delete rows one at a time, so that each is locked before its index entries.
 
     A refresh locks them in that order, and on MariaDB the other order deadlocks.
     """
@@ -130,7 +134,8 @@ def _delete_by_key(state: State, own: sa.ColumnElement[bool]) -> int:
 
     # Apart, because a transaction may be unable to delete what changed after its read.
     with state.tables.begin(connections) as connection:
-        ids = connection.scalars(find).all()
+        if not (ids := connection.scalars(find).all()):
+            return 0
 
     with state.tables.begin(connections) as connection:
         return sum(_delete(connection, connections.c.id == id) for id in ids)
@@ -165,12 +170,12 @@ def _principal_id(state: State, user: Any) -> str:
 
     loaders = state.declared.loaders
 
-    for id in _ids_of(user):
+    for id in ids_of(user):
         if loaders.principal is None or loaders.user is None:
             return id
 
         # A 'principal_loader' chooses its own ids. A wrong guess would revoke nothing.
-        if id in _ids_of(loaders.user(Principal(id))):
+        if id in ids_of(loaders.user(Principal(id))):
             return id
 
     raise ConfigurationError(
@@ -179,12 +184,12 @@ def _principal_id(state: State, user: Any) -> str:
     )
 
 
-def _ids_of(user: Any) -> list[str]:
+def ids_of(user: Any) -> list[str]:
     login_id = user.get_id() if hasattr(user, "get_id") else None
     return [str(id) for id in (login_id, getattr(user, "id", None)) if id is not None]
 
 
-def _is_for_this_app(state: State) -> sa.ColumnElement[bool]:
+def is_for_this_app(state: State) -> sa.ColumnElement[bool]:
     """Another app may share the database, with other users under the same ids."""
     return connections.c.resource_key == digest(resource_of(state.settings))
 

@@ -16,6 +16,7 @@ from .client_documents import known_client
 from .clients import MAX_NAME_LENGTH, clean_name, publisher_of
 from .connections import (
     MAX_CONNECTIONS,
+    PERSONAL,
     Connection,
     below_connection_limit,
     list_connections,
@@ -30,7 +31,7 @@ from .permissions import (
     grantable_scopes,
     usable_tools,
 )
-from .tokens import MAX_PERSONAL_DAYS, PERSONAL, create_personal_token
+from .tokens import MAX_PERSONAL_DAYS, create_personal_token
 from .urls import public_path, resource_of
 
 _FORM = "connections"
@@ -95,7 +96,9 @@ def _create_token(state: State, person: Person) -> ResponseReturnValue:
         draft = {"name": name, "days": days, "scopes": scopes}
         return _render(state, person, 400, errors=errors, draft=draft)
 
-    token = create_personal_token(state, principal.id, name, scopes, days)
+    token = create_personal_token(
+        state, principal.id, name, scopes, days, login=principal
+    )
     return _render(state, person, new_token={"name": name, "value": token})
 
 

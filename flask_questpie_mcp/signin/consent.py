@@ -66,7 +66,9 @@ def authorize(state: State) -> ResponseReturnValue:
     )
 
     if request.method != "POST":
-        caller = Principal(principal.id, scopes=offered, client_id=client.id)
+        caller = Principal(
+            principal.id, scopes=offered, client_id=client.id, claims=principal.claims
+        )
         tools = usable_tools(state, caller)
         return render(
             state,

@@ -14,20 +14,20 @@ from ..context import Principal
 from ..server.state import State
 from .pages import PageError
 
-_SESSION_KEY = "_mcp_csrf"
+SESSION_KEY = "_mcp_csrf"
 _SECONDS = 3600
 
 
 def new_form_token(state: State, principal: Principal, subject: object) -> str:
     """Return a CSRF token for this user, this browser and what the form is about."""
-    nonce = session.setdefault(_SESSION_KEY, secrets.token_urlsafe(16))
+    nonce = session.setdefault(SESSION_KEY, secrets.token_urlsafe(16))
     return state.runtime.signer.sign(True, "form", [principal.id, nonce, subject])
 
 
 def check_form_token(
     state: State, principal: Principal, subject: object, page_url: str
 ) -> None:
-    bound_to = [principal.id, session.get(_SESSION_KEY), subject]
+    bound_to = [principal.id, session.get(SESSION_KEY), subject]
     token = request.form.get("csrf_token")
     # The origin is "null" under a proxy's 'Referrer-Policy: no-referrer'.
     origins = (None, "null", origin_of(state.settings.public_url or ""))

@@ -13,6 +13,7 @@ from ..server.state import State
 from . import connections_page, consent, endpoints, pages
 from .client_documents import check_pinned_documents
 from .urls import check_public_host, metadata_paths, rule_path
+from .users import watch_users
 from .verifier import token_verifier
 
 #: Room for every scope of a large catalog.
@@ -28,6 +29,7 @@ def init_sign_in(state: State, mcp_blueprint: Blueprint) -> None:
     """
     _check_requirements(state)
     state.verifiers.append(token_verifier(state))
+    watch_users(state)
 
     if not state.settings.http:
         return

@@ -9,11 +9,14 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import sqlalchemy as sa
+from flask import session
 
+from ..context import Identity, Principal
+from ..server.saved_requests import SavedRequest
 from ..server.state import State
 from ..tables.definitions import (
     DAY,
@@ -25,14 +28,15 @@ from ..tables.definitions import (
     tokens,
 )
 from .clients import Client
+from .connections import OAUTH, PENDING, PERSONAL
+from .csrf import SESSION_KEY
 from .redirect_uris import destination
 from .transactions import begin
 from .urls import resource_of
+from .users import credential_digest, user_columns
 
 #: The kinds of token. Each is also the token's prefix, for secret scanners.
 CODE, ACCESS, REFRESH = "code", "access", "refresh"
-#: The kinds of connection. A pending one becomes OAuth when its code is exchanged.
-PENDING, OAUTH, PERSONAL = "pending", "oauth", "personal"
 
 CODE_LIFETIME = 300_000
 ACCESS_LIFETIME = 3_600_000
@@ -40,10 +44,17 @@ ACCESS_LIFETIME = 3_600_000
 REFRESH_LIFETIME = 90 * DAY
 MAX_PERSONAL_DAYS = 365
 
+#: What a login's session says of one browser at one moment. Flask has the flashes,
+#: Flask-Login and Flask-Security freshness, and the rest are about CSRF tokens.
+_NOT_KEPT = {"_flashes", "_fresh", "fs_paa", "fs_gexp", "fs_cc", SESSION_KEY}
+#: The config keys that name Flask-WTF's and Flask-SeaSurf's, with their defaults.
+_CSRF_KEYS = {"WTF_CSRF_FIELD_NAME": "csrf_token", "CSRF_COOKIE_NAME": "_csrf_token"}
+
 _FORMAT = re.compile(r"qmcp_(code|access|refresh)_[A-Za-z0-9_-]{43}")
 _FIND = (
     sa.select(
         tokens.c.id,
+        tokens.c.version,
         tokens.c.kind,
         tokens.c.expires_at,
         tokens.c.used_at,
@@ -54,6 +65,7 @@ _FIND = (
         connections.c.principal_id,
         connections.c.client_id,
         connections.c.last_used_at,
+        connections.c.login,
     )
     .join_from(tokens, connections, tokens.c.connection_id == connections.c.id)
     .where(
@@ -70,6 +82,7 @@ class Token:
     """An unexpired code or token, with its connection."""
 
     id: str
+    version: int
     kind: str
     expires_at: int
     used_at: int | None
@@ -81,6 +94,7 @@ class Token:
     principal_id: str
     client_id: str
     last_used_at: int | None
+    login: str | None
 
 
 def new_token(kind: str) -> str:
@@ -95,7 +109,7 @@ def find_token(connection: sa.Connection, resource: str, token: str) -> Token | 
     """Look a token up, with one read by primary key."""
     parameters = {"token": digest(token), "now": now(), "resource": digest(resource)}
     row = connection.execute(_FIND, parameters).first()
-    return None if row is None else Token(*row)
+    return None if row is None else Token(**row._mapping)
 
 
 def is_past_grace(state: State, token: Token) -> bool:
@@ -108,7 +122,7 @@ def save_code(
     state: State,
     code: str,
     *,
-    principal_id: str,
+    principal: Principal,
     client: Client,
     scopes: Iterable[str],
     code_challenge: str,
@@ -118,14 +132,15 @@ def save_code(
     keep_client = clients.update().where(
         clients.c.id == digest(client.id), clients.c.expires_at.is_not(None)
     )
+    granted = _new_connection(state, _current_login(state, principal))
 
     with begin(state, clients, connections, tokens) as connection:
         connection.execute(keep_client.values(expires_at=None))
         shared = {"expires_at": now() + CODE_LIFETIME, "scopes": _join(scopes)}
-        id = _add_connection(
-            state,
+        state.tables.insert(
             connection,
-            principal_id,
+            connections,
+            **granted,
             kind=PENDING,
             client_id=client.id,
             name=client.name,
@@ -137,7 +152,7 @@ def save_code(
             connection,
             code,
             kind=CODE,
-            connection_id=id,
+            connection_id=granted["id"],
             code_challenge=code_challenge,
             redirect_uri=redirect_uri,
             **shared,
@@ -176,6 +191,8 @@ def exchange(
                 state,
                 connection,
                 token,
+                # Format 1 ignores a saved login, so may read only tokens without one.
+                version=spent.version,
                 kind=kind,
                 connection_id=spent.connection_id,
                 expires_at=until,
@@ -186,23 +203,37 @@ def exchange(
 
 
 def create_personal_token(
-    state: State, principal_id: str, name: str, scopes: Iterable[str], days: int
+    state: State,
+    principal_id: str,
+    name: str,
+    scopes: Iterable[str],
+    days: int,
+    *,
+    login: Principal | None = None,
 ) -> str:
-    token = new_token(ACCESS)
+    """Return a new token. It needs a request context, for the user loader.
+
+    :param login: Who is logged in, if they grant it. Without one it has no claims and
+        no session.
+    """
+    token, saved = new_token(ACCESS), SavedRequest(principal=Principal(principal_id))
+    granted = _new_connection(state, _current_login(state, login) if login else saved)
     shared = {"expires_at": now() + days * DAY, "scopes": _join(scopes)}
 
     with begin(state, connections, tokens) as connection:
-        id = _add_connection(
-            state,
+        state.tables.insert(
             connection,
-            principal_id,
+            connections,
+            **granted,
             kind=PERSONAL,
             # Each is a client of its own, so that the audit trail tells them apart.
             client_id=f"personal:{secrets.token_hex(8)}",
             name=name,
             **shared,
         )
-        _add_token(state, connection, token, kind=ACCESS, connection_id=id, **shared)
+        _add_token(
+            state, connection, token, kind=ACCESS, connection_id=granted["id"], **shared
+        )
 
     return token
 
@@ -220,20 +251,34 @@ def _rotate(state: State, connection: sa.Connection, token: Token) -> bool:
     return bool(connection.execute(statement.values(used_at=first_use)).rowcount)
 
 
-def _add_connection(
-    state: State, connection: sa.Connection, principal_id: str, **values: Any
-) -> str:
-    id = secrets.token_hex(16)
-    state.tables.insert(
-        connection,
-        connections,
-        id=id,
-        principal_key=digest(principal_id),
-        principal_id=principal_id,
-        resource_key=digest(resource_of(state.settings)),
-        **values,
+def _current_login(state: State, principal: Principal) -> SavedRequest:
+    csrf = {state.app.config.get(key, default) for key, default in _CSRF_KEYS.items()}
+    kept = {k: v for k, v in session.items() if k not in _NOT_KEPT and k not in csrf}
+    return SavedRequest(principal=principal, session=kept)
+
+
+def _new_connection(state: State, login: SavedRequest) -> dict[str, Any]:
+    """Return the columns that say whose a connection is."""
+    assert login.principal is not None
+    id, identity = (
+        secrets.token_hex(16),
+        state.runtime.callers.from_principal(login.principal),
     )
-    return id
+    return {
+        "id": id,
+        "principal_key": digest(login.principal.id),
+        "principal_id": login.principal.id,
+        "resource_key": digest(resource_of(state.settings)),
+        **login_columns(state, id, login, identity),
+    }
+
+
+def login_columns(
+    state: State, id: str, login: SavedRequest, identity: Identity
+) -> dict[str, Any]:
+    """Return the columns that hold a connection's login, and tie it to its user."""
+    login = replace(login, data=credential_digest(state, identity, id))
+    return {"login": login.seal(state.app, id), **user_columns(state, identity)}
 
 
 def _add_token(

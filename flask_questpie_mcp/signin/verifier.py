@@ -1,22 +1,34 @@
-"""Checks the bearer tokens that sign-in issued."""
+"""Finds the caller behind a token that sign-in issued.
+
+A connection is the login that granted it, narrowed by its scopes. Whatever uses one (a
+request, a refresh or a task) goes through :func:`identify`. That restores the login's
+session before the user loader runs, since a loader that needs it would otherwise find
+the user missing, which ends the connection.
+"""
 
 from __future__ import annotations
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import Any, NoReturn
 
 import sqlalchemy as sa
 
-from ..auth.callers import Unauthenticated
+from ..auth.callers import Unauthenticated, UserMissing
 from ..auth.token_verifiers import TokenVerifier
-from ..context import Principal
+from ..context import Identity, Principal
 from ..data.db.drivers import without_lock_wait
-from ..errors import logger
+from ..errors import ToolError, logger
+from ..server.saved_requests import SavedRequest, with_claims
 from ..server.state import State
 from ..subrequest import call_in_context
 from ..tables.definitions import connections, now, tokens
 from ..tables.storage import as_tool_errors
-from .tokens import ACCESS, Token, find_token, is_own
+from .connections import revoke_connection
+from .tokens import ACCESS, Token, find_token, is_own, login_columns
 from .urls import check_public_host, resource_of
+from .users import credential_digest
 
 #: The claim that holds the id of the token's connection. It is not a secret.
 CONNECTION_CLAIM = "mcp_connection"
@@ -25,11 +37,14 @@ _LAST_USED_PRECISION = 60_000
 
 
 def token_verifier(state: State) -> TokenVerifier:
-    verify = partial(_verify, state, resource_of(state.settings))
-    return TokenVerifier(verify, is_revoked=partial(_is_revoked, state))
+    return TokenVerifier(
+        partial(_verify, state, resource_of(state.settings)),
+        is_revoked=partial(_is_revoked, state),
+        resume=partial(_resume, state),
+    )
 
 
-def _verify(state: State, resource: str, bearer: str) -> Principal | None:
+def _verify(state: State, resource: str, bearer: str) -> Identity | None:
     if not is_own(bearer):
         return None
 
@@ -43,8 +58,13 @@ def _verify(state: State, resource: str, bearer: str) -> Principal | None:
         raise Unauthenticated(bad_token=True)
 
     if (token.last_used_at or 0) < now() - _LAST_USED_PRECISION:
-        _record_use(state, token)
+        _try_update(state, token.connection_id, last_used_at=now())
 
+    return identify(state, principal_of(token), token.login)
+
+
+def principal_of(token: Token) -> Principal:
+    """Return a token's principal, without its login's claims."""
     return Principal(
         token.principal_id,
         scopes=token.scopes,
@@ -53,31 +73,110 @@ def _verify(state: State, resource: str, bearer: str) -> Principal | None:
     )
 
 
-def _record_use(state: State, token: Token) -> None:
-    """Store the time of use. A long write elsewhere must not delay this request."""
-    statement = connections.update().where(connections.c.id == token.connection_id)
+def identify(state: State, principal: Principal, sealed: str | None) -> Identity:
+    """Return a token's caller as their login was, or raise ``Unauthenticated``.
+
+    :param sealed: The connection's login. One of format 1 has none. It has no claims
+        and no session, and takes the credential that its user has when first seen.
+    """
+    id, login = principal.claims[CONNECTION_CLAIM], SavedRequest(principal=None)
+
+    if sealed is not None:
+        if (opened := SavedRequest.open(state.app, id, sealed)) is None:
+            logger.warning(
+                "Refused the connection %s: it was made under another SECRET_KEY, which"
+                " is not in SECRET_KEY_FALLBACKS.",
+                id,
+            )
+            raise Unauthenticated(bad_token=True)
+
+        login = opened
+
+    if login.principal is not None:
+        claims = [*login.principal.claims.items(), *principal.claims.items()]
+        principal = with_claims(principal, dict(claims))
+
+    session = login.restore_session()
+
+    try:
+        identity = _check_user(state, id, principal, login)
+    except BaseException:
+        session.clear()  # The app's hooks run even so, and must see nobody.
+        raise
+
+    return replace(identity, session=session)
+
+
+def _check_user(
+    state: State, id: str, principal: Principal, login: SavedRequest
+) -> Identity:
+    try:
+        identity = state.runtime.callers.from_principal(principal)
+    except UserMissing:
+        _end(state, id, "its user is missing")
+    except Unauthenticated:
+        raise Unauthenticated(bad_token=True) from None
+
+    credential = credential_digest(state, identity, id)
+
+    if login.data not in (None, credential):
+        _end(state, id, "its user's credential has changed")
+
+    if login.has_old_key or login.principal is None or login.data != credential:
+        kept = replace(login, principal=login.principal or Principal(principal.id))
+        columns = login_columns(state, id, kept, identity)
+        state.database.return_connection()
+        _try_update(state, id, **columns)
+
+    return identity
+
+
+def _end(state: State, id: str, reason: str) -> NoReturn:
+    logger.warning("Ended the connection %s: %s.", id, reason)
+
+    with suppress(ToolError):  # If the database is busy, the next request ends it.
+        revoke_connection(state, id, None)
+
+    raise Unauthenticated(bad_token=True)
+
+
+def _try_update(state: State, id: str, **values: Any) -> None:
+    """Leave it to a later request if a long write elsewhere would delay this one."""
+    statement = connections.update().where(connections.c.id == id)
 
     try:
         with (
             state.tables.begin(connections) as connection,
             without_lock_wait(connection),
         ):
-            connection.execute(statement.values(last_used_at=now()))
+            connection.execute(statement.values(values))
     except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
         cause = getattr(error, "orig", error)
         logger.info("A connection's last use was not stored: %r", cause)
+
+
+def _resume(state: State, principal: Principal) -> Identity | None:
+    if not isinstance(id := principal.claims.get(CONNECTION_CLAIM), str):
+        return None
+
+    if (row := _find_connection(state, id)) is None:
+        raise Unauthenticated
+
+    return identify(state, principal, row.login)
 
 
 def _is_revoked(state: State, principal: Principal) -> bool:
     if not isinstance(id := principal.claims.get(CONNECTION_CLAIM), str):
         return False
 
-    statement = sa.select(connections.c.id).where(
+    find = partial(_find_connection, state, id)
+    return call_in_context(state.app.app_context(), find) is None
+
+
+def _find_connection(state: State, id: str) -> sa.Row[Any] | None:
+    statement = sa.select(connections.c.login).where(
         connections.c.id == id, connections.c.expires_at > now()
     )
 
-    def is_gone() -> bool:
-        with as_tool_errors("busy"), state.tables.begin(connections) as connection:
-            return connection.scalar(statement) is None
-
-    return call_in_context(state.app.app_context(), is_gone)
+    with as_tool_errors("busy"), state.tables.begin(connections) as connection:
+        return connection.execute(statement).first()

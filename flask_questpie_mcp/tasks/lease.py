@@ -97,13 +97,14 @@ class Heartbeat:
     def _beat(self) -> None:
         state, task, progress = self._state, self._task, self.progress
         renew = task_leases.update().where(task_leases.c.id == task.lease_id)
+        renew = renew.values(progress=rows.sealed_progress(task, progress))
 
         if task.lease_ends_at is None:
-            current = self._beat_on_sqlite(renew.values(progress=progress), progress)
+            current = self._beat_on_sqlite(renew, progress)
         else:
             with rows.begin(state) as connection:
                 ends_at = now() + state.settings.task_lease_ms
-                connection.execute(renew.values(ends_at=ends_at, progress=progress))
+                connection.execute(renew.values(ends_at=ends_at))
                 current = rows.read(state, connection, task.id)
 
         self._check(current is not None and current.revision == task.revision)

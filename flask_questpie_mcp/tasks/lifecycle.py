@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..context import Context, identity_of
+from ..context import Context
 from ..data.db.transaction import unguarded
 from ..errors import ToolError, logger
 from ..protocol.messages import encode
@@ -19,7 +19,7 @@ from ..tables.definitions import digest, task_leases, tasks
 from . import elicitation, rows
 from .rows import Task
 from .run import cancel_topic, run_task
-from .saved_request import bearer_token, save_request
+from .task_client import renew_token, save_request
 from .task_state import TaskState
 
 #: A cancelled task frees its slot, but its job stays in the pool until its turn.
@@ -126,6 +126,10 @@ def answer(
                 state, connection, task, status, wait_ms, questions=asked
             )
 
+            if updated is not None and updated.status == rows.QUEUED:
+                request = renew_token(call, task, rows.read_request(connection, task))
+                updated = rows.update(connection, updated, {"request": request})
+
         if updated is None:
             task = refresh(task_state, call, task)
             continue
@@ -180,8 +184,7 @@ def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
     state = call.state
 
     if (runner := state.declared.task_runner) is None:
-        token = _token_to_verify(call) if task.owner_key else None
-        job = partial(_run_embedded, task_state, task.id, token)
+        job = partial(_run_embedded, task_state, task.id)
         # The other permits stay free for polls and ordinary calls.
         half = call.runtime.concurrency.process // 2
         workers = min(state.settings.max_task_workers, half) or 1
@@ -202,20 +205,9 @@ def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
         ) from error
 
 
-def _token_to_verify(call: Call) -> str | None:
-    """Return a token that only the app's loader can find revoked, by seeing it again.
-
-    It stays with the waiting job, in memory.
-    """
-    if call.state.declared.loaders.token and not identity_of(call.context).revocable:
-        return bearer_token(call)
-
-    return None
-
-
-def _run_embedded(task_state: TaskState, task_id: str, token: str | None) -> None:
+def _run_embedded(task_state: TaskState, task_id: str) -> None:
     with task_state.app_state.app.app_context():
-        run_task(task_state, task_id, token)
+        run_task(task_state, task_id)
 
 
 def _owner_key(ctx: Context) -> str | None:

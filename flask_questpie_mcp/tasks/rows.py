@@ -2,6 +2,10 @@
 
 Each change names the revision that it read, so of two that race only one is made.
 A run therefore owns its task for as long as the row keeps the revision of its claim.
+
+A copy of the database reveals nothing that was sent or returned. The saved request is
+encrypted under ``SECRET_KEY``. The questions, answers, progress and result need only
+the task's id, which is not stored, so a caller can fetch them after a change of key.
 """
 
 from __future__ import annotations
@@ -19,6 +23,7 @@ import sqlalchemy as sa
 from ..data.db.drivers import without_lock_wait
 from ..data.db.transaction import unguarded
 from ..errors import ToolError, failure
+from ..server.saved_requests import SavedRequest, seal, unseal
 from ..server.state import State
 from ..tables.definitions import VERSION, digest, now, task_leases, tasks
 from ..tables.storage import as_tool_errors
@@ -26,7 +31,6 @@ from ..tables.storage import as_tool_errors
 QUEUED, RUNNING, INPUT_REQUIRED = "queued", "running", "input_required"
 COMPLETED, FAILED, CANCELLED = FINAL = "completed", "failed", "cancelled"
 
-_DOCUMENTS = ("request", "questions", "outcome")
 _INSERT_ATTEMPTS = 8
 _MAX_KEYS = 500
 
@@ -37,6 +41,7 @@ class Task:
 
     #: The id that the client has. The row has only its digest.
     id: str
+    version: int
     created_at: int
     expires_at: int
     updated_at: int
@@ -96,7 +101,11 @@ def read(state: State, connection: sa.Connection, task_id: str) -> Task | None:
     if row is None or row["expires_at"] < now():
         return None
 
-    documents = {name: _load(row[name]) for name in _DOCUMENTS if name in row}
+    documents = {name: _load(row[name], task_id) for name in ("questions", "outcome")}
+
+    if row["version"] > 1 and row["progress"]:
+        documents["progress"] = unseal(row["progress"], task_id)
+
     return Task(task_id, **{**row, **documents})
 
 
@@ -105,16 +114,17 @@ def reread(state: State, task_id: str) -> Task | None:
         return read(state, connection, task_id)
 
 
-def read_request(connection: sa.Connection, task: Task) -> Any:
+def read_request(connection: sa.Connection, task: Task) -> str:
     statement = sa.select(tasks.c.request).where(tasks.c.id == digest(task.id))
-    return _load(connection.scalar(statement))
+    return connection.scalar(statement) or ""
 
 
-def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
+def create(state: State, bucket: str, request: SavedRequest, **columns: Any) -> Task:
     """Store a queued task in one of the caller's slots, or raise ``busy``."""
     started = now()
     task = Task(
         id=secrets.token_hex(16),
+        version=VERSION,
         created_at=started,
         status=QUEUED,
         revision=0,
@@ -127,7 +137,7 @@ def create(state: State, bucket: str, request: Any, **columns: Any) -> Task:
     )
     row = {name: getattr(task, name) for name in _COLUMNS}
     row |= {"id": digest(task.id), "limit_key": state.tables.key(bucket)}
-    row["request"] = _dump(request)
+    row["request"] = request.seal(state.app, task.id)
 
     for _ in range(_INSERT_ATTEMPTS):
         try:
@@ -205,7 +215,9 @@ def _free_slot(state: State, limit_key: str) -> int:
             found = sa.select(tasks).select_from(_JOINED).where(unfinished, overdue)
 
             for row in connection.execute(found).all():
-                values = _final_columns(state, FAILED, {"overdue": row.status})
+                values = _final_columns(
+                    state, FAILED, json.dumps({"overdue": row.status})
+                )
 
                 if _update_row(connection, row.id, row.revision, values):
                     used.discard(row.slot)
@@ -254,7 +266,15 @@ def update(
     connection: sa.Connection, task: Task, values: dict[str, Any]
 ) -> Task | None:
     """Return the updated task, or ``None`` if it has changed since it was read."""
-    if not _update_row(connection, digest(task.id), task.revision, values):
+    stored = values.copy()
+
+    for name in ("questions", "outcome"):
+        if (document := values.get(name)) is not None:
+            # Why a task failed is for an operator to see, and format 1 has no key.
+            is_plain = task.version == 1 or values.get("status") == FAILED
+            stored[name] = json.dumps(document) if is_plain else seal(document, task.id)
+
+    if not _update_row(connection, digest(task.id), task.revision, stored):
         return None
 
     columns = {name: value for name, value in values.items() if name in _COLUMNS}
@@ -299,9 +319,8 @@ def _time_columns(state: State, time: int, due_in_ms: int) -> dict[str, Any]:
 def _update_row(
     connection: sa.Connection, key: str, revision: int, values: dict[str, Any]
 ) -> bool:
-    documents = {name: _dump(values[name]) for name in _DOCUMENTS if name in values}
     statement = tasks.update().where(_at_revision(key, revision))
-    values = values | documents | {"revision": revision + 1}
+    values = values | {"revision": revision + 1}
     return connection.execute(statement.values(values)).rowcount == 1
 
 
@@ -309,9 +328,13 @@ def _at_revision(key: str, revision: int) -> sa.ColumnElement[bool]:
     return (tasks.c.id == key) & (tasks.c.revision == revision)
 
 
-def _dump(document: Any) -> str | None:
-    return None if document is None else json.dumps(document, separators=(",", ":"))
+def sealed_progress(task: Task, progress: str | None) -> str | None:
+    """Return the progress as a task's lease stores it."""
+    return seal(progress, task.id) if progress and task.version > 1 else progress
 
 
-def _load(text: str | None) -> Any:
-    return None if text is None else json.loads(text)
+def _load(text: str | None, task_id: str) -> Any:
+    if text is None:
+        return None
+
+    return json.loads(text) if text.startswith("{") else unseal(text, task_id)

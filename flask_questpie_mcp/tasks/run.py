@@ -10,7 +10,7 @@ from typing import TypeVar
 import sqlalchemy as sa
 
 from ..concurrency import Event, Release
-from ..errors import ToolError, logger
+from ..errors import ToolError, failure, logger
 from ..server import audit
 from ..server.supervisor import drain, supervise
 from ..tables.definitions import digest, now, tasks
@@ -18,32 +18,32 @@ from ..workers import spawn
 from . import lease, rows
 from .outcome import store_outcome
 from .rows import Task
-from .saved_request import SavedRequest
 from .task_call import TaskCall
-from .task_client import TaskClient
+from .task_client import open_client
 from .task_state import TaskState
+from .task_status import error_of
 
 T = TypeVar("T")
 
 _RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.1, 5.0
 _REFUSED = (
     "A task of %r was refused when it started (correlation id %s). Its caller has lost"
-    " access, this worker lacks the tool, or a hook or rule needs a cookie or another"
-    " credential, which tasks don't store."
+    " access, their token has expired, or this worker lacks the tool."
+)
+_UNREADABLE = (
+    "A task of %r can't be decrypted (correlation id %s). This worker needs the"
+    " SECRET_KEY that it was started under, as its own or in SECRET_KEY_FALLBACKS."
 )
 
 
-def run_task(task_state: TaskState, task_id: str, token: str | None = None) -> None:
-    """Run a task if it is still queued. Needs an app context.
-
-    :param token: The caller's bearer token, to verify again.
-    """
+def run_task(task_state: TaskState, task_id: str) -> None:
+    """Run a task if it is still queued. Needs an app context."""
     until = now() + task_state.app_state.settings.task_wait_ms
     caller = _retry(partial(_caller_of, task_state, task_id), until)
     release = _wait_for_permit(task_state, caller)
 
     try:
-        if call := _retry(partial(_claim, task_state, task_id, token), until):
+        if call := _retry(partial(_claim, task_state, task_id), until):
             _supervise(call, release)
     finally:
         release()
@@ -109,7 +109,7 @@ def _retry(function: Callable[[], T], until: int) -> T:
         Event().wait(pause)
 
 
-def _claim(task_state: TaskState, task_id: str, token: str | None) -> TaskCall | None:
+def _claim(task_state: TaskState, task_id: str) -> TaskCall | None:
     state = task_state.app_state
 
     if (task := rows.reread(state, task_id)) is None:
@@ -134,8 +134,16 @@ def _claim(task_state: TaskState, task_id: str, token: str | None) -> TaskCall |
         if running is None:
             return None
 
-        saved = SavedRequest(**rows.read_request(connection, running))
-        call = TaskCall(TaskClient(task_state, saved, token), running, timeout_ms)
+        client = open_client(state, task, rows.read_request(connection, running))
+
+        if client is None:
+            logger.error(_UNREADABLE, task.tool, task.correlation_id)
+            outcome = {"error": error_of(failure("internal"), task, state.settings)}
+            unchanged = {"may_have_committed": task.may_have_committed}
+            rows.finish(state, connection, running, rows.FAILED, outcome, **unchanged)
+            return None
+
+        call = TaskCall(task_state, client, running, timeout_ms)
         call.signal.may_have_committed = task.may_have_committed
 
         # A run may commit in stages and then be killed.
@@ -147,7 +155,7 @@ def _claim(task_state: TaskState, task_id: str, token: str | None) -> TaskCall |
 
 
 def _supervise(call: TaskCall, release: Release) -> None:
-    task_state, task = call.client.task_state, call.task
+    task_state, task = call.task_state, call.task
     task_state.heartbeats.get()[task.id] = call.heartbeat
 
     try:

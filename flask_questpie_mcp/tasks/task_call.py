@@ -6,7 +6,6 @@ from math import isfinite
 from typing import Any
 
 import msgspec
-from flask import request
 
 from ..concurrency import Deadline
 from ..errors import failure
@@ -15,19 +14,19 @@ from ..protocol.replies import InputRequired, Reply
 from ..protocol.revisions import MODERN_VERSIONS, SERVER_INFO_KEY
 from ..server.call import Call
 from ..server.failures import Denied
-from ..server.flask_request import set_caller
 from ..server.pipeline import run_operation
+from ..server.saved_requests import SavedClient
 from ..tables.definitions import tasks
 from . import elicitation, rows
 from .lease import Heartbeat
 from .rows import Task
-from .task_client import TaskClient
+from .task_state import TaskState
 
 _MAX_PROGRESS_LENGTH = 500
 
 
 class TaskCall(Call):
-    client: TaskClient
+    client: SavedClient
     #: The tool's result, from when it is about to be committed.
     result: dict[str, Any] | None = None
     #: The completed task, if the call's own transaction has written it.
@@ -37,14 +36,16 @@ class TaskCall(Call):
     admitted = False
     revoked = False
 
-    def __init__(self, client: TaskClient, task: Task, timeout_ms: int) -> None:
-        saved = client.saved
-        params = {"name": task.tool, "arguments": saved.arguments}
+    def __init__(
+        self, task_state: TaskState, client: SavedClient, task: Task, timeout_ms: int
+    ) -> None:
+        saved = client.saved.data
+        params = {"name": task.tool, "arguments": saved["arguments"]}
         sent = modern_request(
-            saved.request_id, "tools/call", params, saved.capabilities
+            saved["request_id"], "tools/call", params, saved["capabilities"]
         )
         message = Message(
-            saved.request_id,
+            saved["request_id"],
             "tools/call",
             sent["params"],
             sent["params"]["_meta"],
@@ -53,11 +54,12 @@ class TaskCall(Call):
             modern=True,
         )
         super().__init__(client, message, _call_tool, task.correlation_id)
+        self.task_state = task_state
         self.task = task
-        self.principal = client.principal
+        self.principal = client.saved.principal
         self.operation = task.tool
         self.signal = Deadline(timeout_ms / 1000, "this tool's timeout_ms")
-        self.answers = saved.answers | elicitation.answers_of(task)
+        self.answers = saved["answers"] | elicitation.answers_of(task)
         self.heartbeat = Heartbeat(self.state, task, self._check)
         # Its slot replaces the caller's permit, which they need in order to poll.
         self.has_permit = self.counted = True
@@ -73,7 +75,7 @@ class TaskCall(Call):
 
     def _check(self, owns_task: bool) -> None:
         if self.result is None and owns_task:
-            self.revoked = self.runtime.callers.is_revoked(self.client.principal)
+            self.revoked = self.runtime.callers.is_revoked(self.client.saved.principal)
 
         if self.result is None and (self.revoked or not owns_task):
             self.signal.cancel()
@@ -82,19 +84,17 @@ class TaskCall(Call):
 def _call_tool(call: Call) -> Reply:
     assert isinstance(call, TaskCall)
     client, name = call.client, call.task.tool
-    tool = client.task_state.tools.get(name)
-
-    if client.saved.by_login:
-        set_caller(call, client.identify(), request)
+    tool, arguments = call.task_state.tools.get(name), client.saved.data["arguments"]
 
     if tool is None or not call.state.flags.read().offers(name):
         raise Denied
 
+    client.admit(call, tool.operation.access)
     call.admitted = True
     call.before_commit.append(_store_result)
 
     try:
-        return call.reply(run_operation(call, tool.operation, client.saved.arguments))
+        return call.reply(run_operation(call, tool.operation, arguments))
     except Denied:
         call.admitted = False
         raise

@@ -2,95 +2,88 @@
 
 from __future__ import annotations
 
-import sys
+import json
+from dataclasses import replace
 from functools import partial
-from io import BytesIO
 from typing import Any
 
-from flask import session
+from flask.json.tag import TaggedJSONSerializer
 from werkzeug.local import LocalProxy
 
 from ..auth import login
-from ..auth.callers import Unauthenticated
 from ..compat import set_login_user
-from ..context import Identity
-from ..server.call import Call, Client, Outcome
-from ..server.flask_request import run_flask_request
-from .saved_request import SavedRequest
-from .task_state import TaskState
+from ..context import Identity, Principal, identity_of
+from ..server.call import Call
+from ..server.flask_request import entry_environ
+from ..server.saved_requests import SavedClient, SavedRequest
+from ..server.state import State
+from .rows import Task
 
 
-class TaskClient(Client):
-    """Stands in for the client that started a task."""
+def save_request(call: Call) -> SavedRequest:
+    data = {
+        # As they were sent, because coerced ones may not be JSON.
+        "arguments": call.message.params.get("arguments"),
+        "answers": dict(call.answers),
+        "request_id": call.request_id or 0,
+        "capabilities": dict(call.client_capabilities),
+    }
+    return SavedRequest.of(call, data)
 
-    can_wait = False
 
-    def __init__(
-        self, task_state: TaskState, saved: SavedRequest, token: str | None
-    ) -> None:
-        self.task_state = task_state
-        self.state = task_state.app_state
-        self.signer = self.state.runtime.local_signer
-        self.transport = saved.transport
-        self.saved = saved
-        self.principal = saved.load_principal()
-        self._token = token
+def renew_token(call: Call, task: Task, stored: str) -> str:
+    """Return a task's request with this call's token, if it needs one to run again.
 
-    def run(self, call: Call) -> Outcome:
-        environ = {
-            **self.saved.environ,
-            "REQUEST_METHOD": "POST",
-            "CONTENT_TYPE": "application/json",
-            "wsgi.version": (1, 0),
-            "wsgi.input": BytesIO(),
-            "wsgi.errors": sys.stderr,
-            "wsgi.multithread": True,
-            "wsgi.multiprocess": True,
-            "wsgi.run_once": False,
-        }
-        return run_flask_request(call, environ)
+    The first may have expired while the user was answering.
+    """
+    app = call.state.app
+    saved = SavedRequest.open(app, task.id, stored) if task.version > 1 else None
+
+    if not (
+        saved and saved.found_by == "token" and identity_of(call.context).verify_again
+    ):
+        return stored
+
+    token = {"HTTP_AUTHORIZATION": entry_environ()["HTTP_AUTHORIZATION"]}
+    return replace(saved, environ=dict(saved.environ.items()) | token).seal(
+        app, task.id
+    )
+
+
+def open_client(state: State, task: Task, stored: str) -> SavedClient | None:
+    """Return a task's client, or ``None`` if its request can't be decrypted."""
+    if task.version == 1:
+        return _Format1Client(state, json.loads(stored))
+
+    saved = SavedRequest.open(state.app, task.id, stored)
+    return None if saved is None else SavedClient(state, saved)
+
+
+class _Format1Client(SavedClient):
+    """Format 1 kept no credential, so the app's login can't find its caller again."""
+
+    def __init__(self, state: State, stored: dict[str, Any]) -> None:
+        post = {"REQUEST_METHOD": "POST", "CONTENT_TYPE": "application/json"}
+        saved = SavedRequest(
+            principal=stored["principal"] and Principal(**stored["principal"]),
+            session=TaggedJSONSerializer().loads(stored["session"]),
+            environ=stored["environ"] | post,
+            transport=stored["transport"],
+            found_by="login" if stored["by_login"] else None,
+            system=stored["system"],
+            has_user=stored["has_user"],
+            data=stored,
+        )
+        super().__init__(state, saved)
 
     def authenticate(self, call: Call) -> Identity:
-        if values := self.saved.load_session():
-            session.update(values)
-            session.modified = False  # A server-side session would be stored anew.
+        if self.saved.found_by and login.manager_of(self.state.app) is not None:
+            set_login_user(LocalProxy(partial(_login_user, call)))
 
-        if self.saved.by_login:
-            # As in the first request, the user loader may need what the hooks set up.
-            if login.manager_of(self.state.app) is not None:
-                set_login_user(LocalProxy(partial(_login_user, call)))
+        return super().authenticate(call)
 
-            return Identity(self.principal, self._load_user, pinned=False)
-
-        return self.identify()
-
-    def identify(self) -> Identity:
-        """Return the caller, or raise if their user or token is no longer valid."""
-        callers = self.state.runtime.callers
-
-        if self.principal is None:
-            return callers.anonymous(system=self.saved.system)
-
-        if callers.is_revoked(self.principal):
-            raise Unauthenticated
-
-        if self._token is not None:
-            identity = callers.from_token(self._token)
-
-            # The result goes to the task's owner, so it must not run as anyone else.
-            if identity.principal is None or identity.principal.id != self.principal.id:
-                raise Unauthenticated
-
-            return identity
-
-        if not self.saved.has_user:
-            return Identity(self.principal, None)
-
-        return callers.from_principal(self.principal)
-
-    def _load_user(self) -> Any:
-        identity = self.identify()
-        return identity.user if identity.principal and identity.load_user else None
+    def _find_caller(self) -> Identity:
+        return self._resume()
 
 
 def _login_user(call: Call) -> Any:

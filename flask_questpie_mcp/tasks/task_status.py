@@ -85,7 +85,12 @@ def _rpc_error(task: Task, settings: Settings) -> dict[str, Any]:
         message = result["content"][0]["text"]
         return {"code": INTERNAL_ERROR, "message": message, "data": result["_meta"]}
 
-    error = ToolError(_OVERDUE[task.outcome["overdue"]], "timeout")
+    overdue = ToolError(_OVERDUE[task.outcome["overdue"]], "timeout")
+    return error_of(overdue, task, settings)
+
+
+def error_of(error: ToolError, task: Task, settings: Settings) -> dict[str, Any]:
+    """Return the JSON-RPC error of a task that no run has answered for."""
     reply = error_reply(
         error, Message(), settings, task.correlation_id, task.may_have_committed
     )

@@ -6,7 +6,6 @@ from urllib.parse import urlsplit
 
 import pytest
 import sqlalchemy as sa
-from flask import abort, request
 
 from tests.support.relay import relay
 
@@ -143,10 +142,10 @@ def test_audit_of_a_task_that_commits_and_asks_twice(new_site):
     assert outcomes(site) == ["input_required", "input_required", "ok"]
 
 
-def test_hook_that_needs_a_credential_is_logged(new_site, caplog):
+def test_refused_run_is_logged(new_site, caplog):
     site = new_site(queue=True)
-    site.app.before_request(lambda: None if request.authorization else abort(403))
     site.client().start()
+    site.revoked.add("secret-ann")
     site.run()
     assert "A task of 'add_note' was refused" in caplog.text
 

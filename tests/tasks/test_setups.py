@@ -74,7 +74,7 @@ def test_other_bind_fails_to_commit(new_site, tmp_path):
 
 
 def test_claims_reach_the_user_loader(tmp_path):
-    """This is how a queue's worker learns that one of the app's tokens is revoked."""
+    """The loader may refuse a run by them."""
     app = Flask("app", instance_path=str(tmp_path))
     LoginManager(app)
     mcp, queued, live = QuestpieMCP(app), [], {7}

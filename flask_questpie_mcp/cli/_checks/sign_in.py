@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
+import sqlalchemy as sa
+from sqlalchemy.orm import Mapper, ORMExecuteState, Session
+
+from ...context import Principal
 from ...errors import suggest
 from ...server.state import State
+from ...signin.connections import list_connections
 from ...signin.people import NO_LOGIN, NO_LOGIN_FIX, has_login, has_login_page
 from ...signin.urls import metadata_paths, public_url, rule_path
+from ...signin.users import PASSWORD_NAMES, password_columns, passwords_of
+from ...subrequest import call_in_context
+from ...transports.inprocess import base_url
 from .._findings import Finding
 from .._requests import SKIP_HOOK_FIX, http_request
 
@@ -17,6 +28,7 @@ def check_sign_in(state: State) -> Iterator[Finding]:
         yield from _login(state)
         yield from _endpoints(state)
 
+    yield from _credential(state)
     known = state.runtime.catalog.scopes()
 
     for scope in state.settings.scope_descriptions:
@@ -50,6 +62,50 @@ def _login(state: State) -> Iterator[Finding]:
             "A visitor who is not logged in can't be sent to a login page.",
             "Set MCP_LOGIN_VIEW, or Flask-Login's 'login_view', to its endpoint.",
         )
+
+
+def _credential(state: State) -> Iterator[Finding]:
+    if state.declared.loaders.credential is not None or not has_login(state):
+        return
+
+    with state.app.app_context():
+        context = state.app.test_request_context(base_url=base_url(state))
+        has_password = call_in_context(context, partial(_users_have_password, state))
+
+    if has_password is False:
+        yield Finding(
+            "warning",
+            "sign-in",
+            f"Users have none of the columns {', '.join(PASSWORD_NAMES)}, so their"
+            " connections outlast a change of password.",
+            "Register an '@mcp.credential_loader' that returns the password's hash, or"
+            " another value that should end a user's connections when it changes.",
+        )
+
+
+def _users_have_password(state: State) -> bool | None:
+    """Try the user loader, and look at the user or else the models that it reads."""
+    ids = ["1", "00000000-0000-0000-0000-000000000001"]
+    mappers: list[Mapper[Any]] = []
+
+    def record(execution: ORMExecuteState) -> None:
+        mappers.extend(execution.all_mappers)
+
+    with suppress(Exception):  # A missing table is another finding.
+        ids[:0] = [each.principal_id for each in list_connections(state, None)[:1]]
+
+    sa.event.listen(Session, "do_orm_execute", record)
+
+    try:
+        for id in ids:
+            with suppress(Exception):
+                identity = state.runtime.callers.from_principal(Principal(id))
+                return bool(identity.load_user and passwords_of(identity.user))
+    finally:
+        sa.event.remove(Session, "do_orm_execute", record)
+        state.database.return_connection()
+
+    return any(map(password_columns, mappers)) if mappers else None
 
 
 def _endpoints(state: State) -> Iterator[Finding]:

@@ -63,11 +63,12 @@ class RouteRequest:
 
 def inner_environ(app: Flask, sent: RouteRequest) -> dict[str, Any]:
     domain, path, query, content = sent.domain, sent.path, sent.query, sent.content
-    environ = {
-        key: value
-        for key, value in request.environ.items()
-        if not key.startswith(_NOT_FORWARDED)
-    }
+    environ = request.environ.copy()  # Of the same class: a saved one checks reads.
+
+    for key in request.environ:
+        if key.startswith(_NOT_FORWARDED):
+            del environ[key]
+
     body = b"" if content is None else content[1]
     uri = quote(request.root_path + path) + (f"?{query}" if query else "")
     environ.update(

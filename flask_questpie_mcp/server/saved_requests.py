@@ -1,0 +1,368 @@
+"""Saved requests, for work that acts after the request that asked for it has ended.
+
+Later work sees what the first request saw, or doesn't run. An app's hook that finds no
+tenant or no restriction may show everything, so nothing may be silently absent:
+
+- A value keeps its exact type. One that can't be stored leaves a marker under its key,
+  and reading that fails the run with an exception that ``except Exception`` lets pass.
+- The environ is saved as it reached the app, and sent through the same middleware,
+  hooks and loaders again. So whatever they derive or put in ``g`` is there too.
+- A restored session is never saved, and so can't overwrite the user's own.
+
+That includes credentials, so all of it is encrypted. The key comes from ``SECRET_KEY``
+and the id of what the request was saved for, so it opens for no other row.
+"""
+
+from __future__ import annotations
+
+import json
+import sys
+from base64 import urlsafe_b64encode
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from functools import partial
+from io import BytesIO
+from types import MappingProxyType
+from typing import Any, Literal, NoReturn
+from uuid import UUID
+
+import msgspec
+from cryptography.fernet import Fernet, InvalidToken
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from flask import Flask, request, session
+from flask.sessions import SessionMixin
+from markupsafe import Markup
+
+from ..auth.callers import Unauthenticated
+from ..auth.rules import Access
+from ..compat import unproxied
+from ..context import Context, Identity, Principal, Transport, identity_of
+from ..subrequest import UnsavedSession
+from .call import Call, Client, Outcome
+from .failures import Denied
+from .flask_request import entry_environ, run_flask_request, set_caller
+from .state import State
+
+#: The objects that servers put under these keys are about the connection, which ends.
+_SERVER_KEYS = (
+    *("wsgi.", "werkzeug.", "questpie_mcp."),
+    *("gunicorn.", "waitress.", "eventlet.", "uwsgi.", "mod_wsgi."),
+)
+
+_AS_JSON = (type(None), bool, int, float, str)
+_AS_TEXT = (bytes, date, datetime, time, timedelta, Decimal, UUID)
+_AS_LIST = (list, tuple, set, frozenset)
+_READERS: dict[str, Callable[[Any], Any]] = {
+    **{kind.__name__: partial(msgspec.convert, type=kind) for kind in _AS_TEXT},
+    **{
+        kind.__name__: partial(lambda k, v: k(map(_unpack, v)), kind)
+        for kind in _AS_LIST
+    },
+    "dict": lambda pairs: {_unpack(key): _unpack(value) for key, value in pairs},
+    "Markup": Markup,
+    "lost": lambda description: _Lost(description),
+}
+
+
+def seal(value: Any, bound_to: str, secret: str | bytes = b"") -> str:
+    """Encrypt JSON. Without a secret, ``bound_to`` must be random and not be stored."""
+    text = json.dumps(value, separators=(",", ":"))
+    return _cipher(bound_to, secret).encrypt(text.encode()).decode()
+
+
+def unseal(sealed: str, bound_to: str, secret: str | bytes = b"") -> Any:
+    return json.loads(_cipher(bound_to, secret).decrypt(sealed))
+
+
+def _cipher(bound_to: str, secret: str | bytes) -> Fernet:
+    secret = secret.encode() if isinstance(secret, str) else secret
+    derivation = HKDF(SHA256(), 32, salt=secret, info=b"flask-questpie-mcp saved 1")
+    return Fernet(urlsafe_b64encode(derivation.derive(bound_to.encode())))
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedRequest:
+    principal: Principal | None
+    session: Mapping[str, Any] = field(default_factory=dict)
+    environ: Mapping[str, Any] = field(default_factory=dict)
+    transport: Transport = "http"
+    #: What must find the caller again: the app's login, its token loader, or neither.
+    found_by: Literal["login", "token", None] = None
+    system: bool = False
+    #: Whether the principal's user could be loaded. A JWT's may not be.
+    has_user: bool = True
+    #: The JSON that the later work itself needs, such as a task's arguments.
+    data: Any = None
+    #: Whether it was opened with one of ``SECRET_KEY_FALLBACKS``.
+    has_old_key: bool = False
+
+    @classmethod
+    def of(cls, call: Call, data: Any) -> SavedRequest:
+        """Return all of the current request."""
+        identity = identity_of(call.context)
+        by_token: Literal["token", None] = "token" if identity.verify_again else None
+        return cls(
+            principal=identity.principal,
+            session=dict(session),
+            environ={
+                key: value
+                for key, value in entry_environ().items()
+                if not key.startswith(_SERVER_KEYS) or _try_pack(value) is not _Lost
+            },
+            transport=call.transport,
+            found_by=by_token if call.client.has_credentials else "login",
+            system=identity.system,
+            has_user=identity.load_user is not None,
+            data=data,
+        )
+
+    def seal(self, app: Flask, bound_to: str) -> str:
+        """Encrypt it for the row with this id."""
+        fields = vars(self) | {
+            "principal": _pack_principal(self.principal),
+            "session": _pack_values(self.session, "session"),
+            "environ": _pack_values(self.environ, "environ"),
+        }
+        del fields["has_old_key"]
+        return seal(fields, bound_to, app.secret_key or b"")
+
+    @classmethod
+    def open(cls, app: Flask, bound_to: str, sealed: str) -> SavedRequest | None:
+        """Decrypt it. Return ``None`` if none of the app's keys fits."""
+        fallbacks = app.config.get("SECRET_KEY_FALLBACKS") or ()
+
+        for age, secret in enumerate([app.secret_key or b"", *fallbacks]):
+            try:
+                fields = unseal(sealed, bound_to, secret)
+            except InvalidToken:
+                continue
+
+            if (principal := fields["principal"]) is not None:
+                claims = _unpack(principal.pop("claims"))
+                fields["principal"] = with_claims(Principal(**principal), claims)
+
+            values = {name: _unpack(fields[name]) for name in ("session", "environ")}
+            return cls(**fields | values, has_old_key=age > 0)
+
+        return None
+
+    def restore_session(self) -> SessionMixin:
+        """Make its session the current request's."""
+        restored: SessionMixin = _RestoredSession.install()
+
+        for key in list(restored):
+            del restored[key]
+
+        for key, value in self.session.items():
+            restored[key] = value
+
+        return restored
+
+
+def with_claims(principal: Principal, claims: Mapping[str, Any]) -> Principal:
+    """Copy a principal with claims that were saved, any of which may have been lost."""
+    copy = Principal(
+        principal.id, scopes=principal.scopes, client_id=principal.client_id
+    )
+    vars(copy)["claims"] = MappingProxyType(_RestoredDict(claims))
+    return copy
+
+
+class SavedClient(Client):
+    """Stands in for the client whose request was saved.
+
+    A call's handler must begin with :meth:`admit`.
+    """
+
+    can_wait = False
+    _session: SessionMixin
+    #: The caller as they are now, if their scopes or claims have changed.
+    _changed: Identity | None = None
+
+    def __init__(self, state: State, saved: SavedRequest) -> None:
+        self.state = state
+        self.signer = state.runtime.local_signer
+        self.transport = saved.transport
+        self.saved = saved
+
+    def run(self, call: Call) -> Outcome:
+        environ = _RestoredDict(self.saved.environ) | {
+            "wsgi.version": (1, 0),
+            "wsgi.input": BytesIO(),
+            "wsgi.errors": sys.stderr,
+        }
+        return run_flask_request(call, environ)
+
+    def authenticate(self, call: Call) -> Identity:
+        self._session = self.saved.restore_session()
+
+        # As in the first request, the app's login may need what the hooks set up.
+        if self.saved.found_by == "login":
+            return Identity(self.saved.principal, self._load_user, pinned=False)
+
+        return self._as_saved(self._find_caller())
+
+    def admit(self, call: Call, access: Access) -> None:
+        """Raise unless the caller, as they are found now, still has this access."""
+        if self.saved.found_by == "login":
+            set_caller(call, self._as_saved(self._find_caller()), request)
+
+        if self._changed and not access.allows(
+            Context(self._changed, call, self.state)
+        ):
+            raise Denied
+
+    def _find_caller(self) -> Identity:
+        callers, saved = self.state.runtime.callers, self.saved
+
+        if saved.found_by == "login":
+            return callers.from_request()
+
+        if saved.found_by == "token":
+            _, token = saved.environ["HTTP_AUTHORIZATION"].split(None, 1)
+            return callers.from_token(token.strip())
+
+        return self._resume()
+
+    def _resume(self) -> Identity:
+        callers, saved = self.state.runtime.callers, self.saved
+
+        if saved.principal is None:
+            return callers.anonymous(system=saved.system)
+
+        return callers.resume(saved.principal, has_user=saved.has_user)
+
+    def _as_saved(self, found: Identity) -> Identity:
+        """Return the caller with the scopes and claims that they had at first."""
+        first, now = self.saved.principal, found.principal
+
+        # The result goes to the first caller, so the work must not run as anyone else.
+        if (first and first.id) != (now and now.id):
+            raise Unauthenticated
+
+        session = self._session if found.session is None else found.session
+        is_same = _pack_principal(first) == _pack_principal(now)
+        self._changed = None if is_same else found
+        return replace(found, principal=now if is_same else first, session=session)
+
+    def _load_user(self) -> Any:
+        identity = self._resume()
+        return identity.user if identity.principal and identity.load_user else None
+
+
+class LostValue(BaseException):
+    """The app's code read a value that couldn't be saved. It must not go on without."""
+
+
+class _Lost:
+    """Takes the place of a value that couldn't be saved, and fails on any use."""
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+
+    def fail(self, *args: object) -> NoReturn:
+        raise LostValue(
+            f"{self._description}, which can't be saved with a request, so later work"
+            " can't read it. Put a plain value there, such as an id. Middleware that is"
+            " applied before 'QuestpieMCP(app)' runs again, and may set any object."
+        )
+
+    __getattr__ = __getitem__ = __iter__ = __call__ = fail
+    __bool__ = __eq__ = __hash__ = __str__ = fail
+
+
+def _checked(value: Any) -> Any:
+    """Fail at the lookup, since a marker can't tell when it is compared with 'is'."""
+    return value.fail() if type(value) is _Lost else value
+
+
+class _RestoredDict(dict[str, Any]):
+    def __getitem__(self, key: str) -> Any:
+        return _checked(super().__getitem__(key))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return _checked(super().get(key, default))
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return _checked(super().pop(key, *default))
+
+    def copy(self) -> _RestoredDict:
+        return _RestoredDict(self)
+
+    def __or__(self, other: Any) -> _RestoredDict:  # type: ignore[override]
+        return _RestoredDict(super().__or__(other))
+
+
+class _RestoredSession(UnsavedSession):
+    def __getitem__(self, key: str) -> Any:
+        return _checked(unproxied(self)[key])
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return _checked(unproxied(self).get(key, default))
+
+    def pop(self, key: str, *default: Any) -> Any:
+        return _checked(unproxied(self).pop(key, *default))
+
+
+def _pack_principal(principal: Principal | None) -> dict[str, Any] | None:
+    if principal is None:
+        return None
+
+    return {
+        "id": principal.id,
+        "scopes": False if principal.scopes is False else sorted(principal.scopes),
+        "client_id": principal.client_id,
+        "claims": _pack_values(principal.claims, "claims"),
+    }
+
+
+def _pack_values(values: Mapping[str, Any], name: str) -> Any:
+    """Pack a mapping, with a marker for each value that holds anything unknown."""
+    pairs = []
+
+    for key, value in values.items():
+        if (packed := _try_pack(value)) is _Lost:
+            packed = ["lost", f"{name}[{key!r}] was a {type(value).__name__}"]
+
+        pairs.append([_pack(key), packed])
+
+    return ["dict", pairs]
+
+
+def _try_pack(value: Any) -> Any:
+    try:
+        return _pack(value)
+    except (TypeError, RecursionError):
+        return _Lost
+
+
+def _pack(value: Any) -> Any:
+    """Return JSON: a scalar as it is, and anything else after the name of its type."""
+    kind = type(value)
+
+    if kind in _AS_JSON:
+        return value
+
+    if kind is _Lost:
+        return ["lost", value._description]
+
+    if kind is Markup:
+        return ["Markup", value]
+
+    if kind in _AS_TEXT:
+        return [kind.__name__, msgspec.to_builtins(value)]
+
+    if kind in _AS_LIST:
+        return [kind.__name__, [_pack(item) for item in value]]
+
+    if isinstance(value, dict):
+        return ["dict", [[_pack(k), _pack(v)] for k, v in value.items()]]
+
+    raise TypeError(kind)
+
+
+def _unpack(packed: Any) -> Any:
+    return _READERS[packed[0]](packed[1]) if isinstance(packed, list) else packed

@@ -1,0 +1,237 @@
+"""Ties a connection to one user, and not just to an id that another may get.
+
+Two things end a connection, and each covers what the other can't see:
+
+- It holds a digest of the user's credential, which every request compares. That sees a
+  change by any means, and a new user under the same id, but needs a password.
+- It names the user's row. When the ORM deletes that row, inserts another with its key,
+  or changes its password, the connection is deleted after the commit. That needs no
+  password, and also stops open streams and running tasks.
+
+The second follows the app's own writes, so it must never fail them or lock anything
+inside their transaction, and must cost nothing for a model that isn't a user.
+"""
+
+from __future__ import annotations
+
+import hmac
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from time import monotonic
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import sqlalchemy as sa
+from flask import current_app, has_app_context
+from sqlalchemy.orm import InstanceState, Mapper, object_session
+
+from ..context import Identity
+from ..data.db.commit_callbacks import after_commit
+from ..data.db.transaction import unguarded
+from ..errors import ConfigurationError
+from ..server.state import State
+from ..settings import EXTENSION_KEY
+from ..subrequest import call_in_context
+from ..tables.definitions import connections, digest
+from .connections import delete_connections, ids_of, is_for_this_app
+
+PASSWORD_NAMES = ("password_hash", "hashed_password", "password", "_password")
+
+_BATCH_KEY = "questpie_mcp.ended_users"
+_MAX_KEYS = 400
+_MISSING: Any = object()
+
+
+@dataclass
+class _UserTables:
+    """The tables that an app's user loader has returned rows of, in any process."""
+
+    names: set[str] = field(default_factory=set)
+    #: When to look for more in the stored connections.
+    stale_at: float = 0
+
+
+@dataclass(frozen=True)
+class _Row:
+    table: str
+    key: str
+    #: What may be its principal's id. A connection of format 1 names nothing else.
+    ids: list[str]
+    is_login_user: bool
+
+
+_apps: WeakKeyDictionary[State, _UserTables] = WeakKeyDictionary()
+
+
+def credential_digest(state: State, identity: Identity, key: str) -> str | None:
+    """Return a keyed digest of the user's credential, or ``None`` if none is known."""
+    user = identity.user if identity.load_user else identity.principal
+
+    if (load := state.declared.loaders.credential) is not None:
+        if not isinstance(credential := load(user), str | bytes | None):
+            raise ConfigurationError(
+                "The 'credential_loader' must return a string, not"
+                f" {type(credential).__name__}."
+            )
+
+        values = [credential]
+    elif not (values := passwords_of(user)):
+        return None
+
+    texts = [
+        each.encode(errors="surrogatepass") if isinstance(each, str) else each
+        for each in values
+    ]
+    message = b"\0".join(each for each in texts if isinstance(each, bytes))
+    return hmac.digest(key.encode(), message, "sha256").hex()
+
+
+def passwords_of(user: Any) -> list[Any]:
+    if isinstance(instance := sa.inspect(user, raiseerr=False), InstanceState):
+        values = [getattr(user, key) for key in password_columns(instance.mapper)]
+    elif hasattr(user, "keys"):  # A dict, or a row of a database driver.
+        values = [user[name] for name in PASSWORD_NAMES if name in user.keys()]  # noqa: SIM118
+    else:
+        values = [getattr(user, name, _MISSING) for name in PASSWORD_NAMES]
+
+    # SQLAlchemy-Utils wraps the hash in an object.
+    return [getattr(each, "hash", each) for each in values if each is not _MISSING]
+
+
+def password_columns(mapper: Mapper[Any]) -> list[str]:
+    """Return the attributes that map a model's password, by their name or its."""
+    return sorted(
+        key
+        for key, column in mapper.columns.items()
+        if key in PASSWORD_NAMES or getattr(column, "name", None) in PASSWORD_NAMES
+    )
+
+
+def user_columns(state: State, identity: Identity) -> dict[str, str]:
+    """Return the columns that name a connection's user, if the ORM maps them."""
+    instance = sa.inspect(identity.user, raiseerr=False)
+
+    if not isinstance(instance, InstanceState) or instance.identity is None:
+        return {}
+
+    _apps[state].names.add(table := _table_of(instance.mapper))
+    return {"user_table": table, "user_key": _key_of(table, instance.identity)}
+
+
+def watch_users(state: State) -> None:
+    """End this app's connections when the ORM ends their users."""
+    _apps[state] = _UserTables()
+
+    if not sa.event.contains(Mapper, "before_delete", _on_delete):
+        sa.event.listen(Mapper, "before_delete", _on_delete)
+        sa.event.listen(Mapper, "after_insert", _on_insert)
+        sa.event.listen(Mapper, "before_update", _on_update)
+
+
+def _on_delete(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
+    for state in _states(connection):
+        if _may_be_user(state, mapper) or _is_stale(state):
+            _end_after_commit(state, mapper, target)
+
+
+def _on_insert(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
+    """The key's last user may have gone unseen, in a cascade or a bulk delete."""
+    for state in _states(connection):
+        if _may_be_user(state, mapper):
+            _end_after_commit(state, mapper, target)
+
+
+def _on_update(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
+    attributes = sa.inspect(target).attrs
+
+    if any(attributes[key].history.has_changes() for key in password_columns(mapper)):
+        for state in _states(connection):
+            if state.declared.loaders.credential is None:
+                _end_after_commit(state, mapper, target)
+
+
+def _states(connection: sa.Connection) -> list[State]:
+    """Return the current app, or outside any, those that use this database."""
+    if has_app_context():
+        state: Any = current_app.extensions.get(EXTENSION_KEY)
+        return [state] if state in _apps else []
+
+    return [
+        state
+        for state in list(_apps)
+        for engine in call_in_context(state.app.app_context(), state.database.engines)
+        if engine.pool is connection.engine.pool
+    ]
+
+
+def _may_be_user(state: State, mapper: Mapper[Any]) -> bool:
+    return (
+        _is_login_user(mapper)
+        or _table_of(mapper) in _apps[state].names
+        or bool(password_columns(mapper))
+    )
+
+
+def _is_login_user(mapper: Mapper[Any]) -> bool:
+    return hasattr(mapper.class_, "is_authenticated")
+
+
+def _is_stale(state: State) -> bool:
+    """An app's own loader may return any model, and only another process may know."""
+    return bool(state.declared.loaders.user) and monotonic() >= _apps[state].stale_at
+
+
+def _end_after_commit(state: State, mapper: Mapper[Any], target: Any) -> None:
+    session, table, ids = object_session(target), _table_of(mapper), []
+    assert session is not None
+    key = sa.inspect(target).identity or mapper.primary_key_from_instance(target)
+
+    with suppress(Exception):  # 'get_id' may fail for a user that isn't complete yet.
+        ids = ids_of(target)
+
+    # One batch for each transaction or savepoint, which is dropped if that is undone.
+    owner = state, session.get_nested_transaction() or session.get_transaction()
+
+    if session.info.get(_BATCH_KEY, [None])[0] != owner:
+        session.info[_BATCH_KEY] = owner, (batch := list[_Row]())
+        end = partial(_end_connections, state, batch)
+        after_commit(session, partial(call_in_context, state.app.app_context(), end))
+
+    row = _Row(table, _key_of(table, key), ids, _is_login_user(mapper))
+    session.info[_BATCH_KEY][1].append(row)
+
+
+def _end_connections(state: State, rows: list[_Row]) -> None:
+    # Until the tables are created or upgraded, the app's own writes go on.
+    with suppress(ConfigurationError), unguarded():
+        known = _stored_tables(state) if _is_stale(state) else _apps[state].names
+
+        while batch := rows[-_MAX_KEYS:]:
+            del rows[-_MAX_KEYS:]
+            users = [row for row in batch if row.is_login_user or row.table in known]
+            ids = [digest(id) for row in users for id in row.ids]
+            by_row = connections.c.user_key.in_([row.key for row in batch])
+            by_id = connections.c.principal_key.in_(ids) & connections.c.login.is_(None)
+            delete_connections(state, (by_row | by_id) & is_for_this_app(state))
+
+
+def _stored_tables(state: State) -> set[str]:
+    tables, column = _apps[state], connections.c.user_table
+    find = sa.select(column).where(is_for_this_app(state), column.is_not(None))
+
+    with state.tables.begin(connections) as connection:
+        tables.names.update(connection.scalars(find.distinct()))
+
+    tables.stale_at = monotonic() + (60 if tables.names else 0)
+    return tables.names
+
+
+def _table_of(mapper: Mapper[Any]) -> str:
+    base = mapper.base_mapper
+    return str(getattr(base.local_table, "fullname", base.class_.__name__))
+
+
+def _key_of(table: str, primary_key: Any) -> str:
+    return digest(json.dumps([table, *map(str, primary_key)]))
