@@ -99,7 +99,10 @@ class Catalog:
             registry=registry,
             releases=releases,
             declared=MappingProxyType(names),
-            warnings=tuple(_unknown_names(settings, names)),
+            warnings=(
+                *_unknown_names(settings, names),
+                *registry.check_clocks(settings.timezone, database.engines()),
+            ),
         )
 
         for name, access in catalog._accesses():

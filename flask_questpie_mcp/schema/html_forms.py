@@ -26,7 +26,15 @@ from .coercion import Coercer, Path, Problem, Problems
 from .html_pages import Input, PageForm
 from .input_problems import MISSING_FIELD
 from .marshmallow import MarshmallowAdapter
-from .parsers import in_zone, parse_date, parse_datetime, parse_number, parse_time
+from .parsers import (
+    in_zone,
+    naive_datetime,
+    parse_date,
+    parse_datetime,
+    parse_number,
+    parse_time,
+    without_offset,
+)
 from .schema_nodes import Direction, Node, note, types_of
 
 LOCKED = "This field can't be set here."
@@ -131,18 +139,7 @@ def wall_clock(moment: dt.datetime) -> dt.datetime:
     if moment.utcoffset() and zone is dt.timezone.utc:
         raise ValueError("The form has no time zone. Give the time without an offset.")
 
-    return in_zone(moment, zone).replace(tzinfo=None)
-
-
-def parse_clock(value: Any) -> dt.time:
-    """Return a time for a field that has no zone, or raise ``ValueError``."""
-    time = parse_time(value)
-
-    # Without a day, it can't be converted.
-    if time.tzinfo and (time.utcoffset() or app_zone() is not dt.timezone.utc):
-        raise ValueError("The form has no time zone. Give the time without an offset.")
-
-    return time.replace(tzinfo=None)
+    return naive_datetime(in_zone(moment, zone))
 
 
 class HTMLFormAdapter(Adapter):
@@ -321,7 +318,11 @@ def _for_input(found: Input, value: Any) -> str:
 
     if found.type in ("time", "datetime-local"):
         is_time = found.type == "time"
-        moment = parse_clock(value) if is_time else wall_clock(parse_datetime(value))
+        moment = (
+            without_offset(parse_time(value))
+            if is_time
+            else wall_clock(parse_datetime(value))
+        )
         is_round = not (moment.second or moment.microsecond)
         return moment.isoformat(timespec="minutes" if is_round else "auto")
 

@@ -144,7 +144,9 @@ def parse_integer(value: Any) -> int:
     if _THOUSANDS.fullmatch(_tidy(value)):
         raise ValueError("Not a valid integer. Write it without separators.")
 
-    if type(value) is float and abs(value) >= MAX_SAFE_INTEGER:
+    if (type(value) is float or "E" in _tidy(value)) and abs(
+        number
+    ) >= MAX_SAFE_INTEGER:
         raise ValueError("Too large to be exact. Send its digits as a string.")
 
     return int(number)

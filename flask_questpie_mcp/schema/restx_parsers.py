@@ -12,7 +12,7 @@ from werkzeug.exceptions import HTTPException
 
 from ..errors import ConfigurationError
 from .adapter import Adapter
-from .coercion import COERCER, Coercer, Path, Problems, decoded, parsing, spell_decimal
+from .coercion import COERCER, Coercer, Path, Problems, decoded, parsing
 from .generated_schemas import generated_coercer, inline
 from .input_problems import input_error, without_value
 from .json_values import to_json
@@ -156,12 +156,18 @@ def _with_coercer(argument: Argument, node: Node) -> Node:
         return node | {"items": _with_coercer(argument, node["items"])}
 
     if argument.type is Decimal and argument.action != "split":
-        return node | {COERCER: parsing(parse_number, spell_decimal, lambda _: True)}
+        return node | {COERCER: _decimal_as_text}
 
     if node.get("type") == "string" and "format" not in node:
         return node | {COERCER: _number_as_text}
 
     return node | {COERCER: _false_as_empty} if argument.type is bool else node
+
+
+#: A float would reach the view as its binary expansion.
+_decimal_as_text = parsing(
+    parse_number, lambda number, _: f"{number:f}", lambda _: True
+)
 
 
 def _number_as_text(value: Any, path: Path, problems: Problems) -> Any:

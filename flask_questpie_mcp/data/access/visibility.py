@@ -41,6 +41,8 @@ class Exposure:
     max_values: int
     #: The maximum bytes that one operation may read. The app's own code has no limit.
     max_read_bytes: int = 1 << 62
+    #: Whether its values come from a caller, and not from the app's own code.
+    is_tool: bool = False
     #: Whether its ``list`` is switched on. Paths and aggregates depend on that.
     list_enabled: Callable[[Context], bool] = lambda ctx: True
     #: Copies of the app's schema, by the fields that each requires.

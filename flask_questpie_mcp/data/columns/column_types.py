@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime as dt
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from decimal import Decimal
@@ -12,6 +13,7 @@ from typing import Any
 import sqlalchemy as sa
 from marshmallow import ValidationError, fields, validate
 from sqlalchemy.engine.default import DefaultDialect
+from sqlalchemy.ext.compiler import compiles
 
 from ...compat import type_variant
 from ...schema.json_values import MAX_SAFE_INTEGER, decode_text
@@ -21,22 +23,28 @@ from . import value_checks
 from .custom_types import decorator_kind, described_kind, kind_for_class, stated_class
 from .sqlalchemy_utils_types import library_kind, library_name
 from .value_kinds import (
+    AWARE_UTC_DATETIME,
     BY_CLASS,
     EQUALITY,
     INTEGER,
     JSON,
+    LOCAL_DATETIME,
     NULL_TESTS,
     PASSWORD,
     TEXT,
+    UTC_DATETIME,
     UUID_TEXT,
     Kind,
     NotJSON,
+    base_type,
     list_of,
     python_enum,
     text_enum,
 )
 
 _NO_DIALECT = DefaultDialect()
+#: The functions whose result has no more decimal places than their arguments.
+_KEEP_PLACES = ("abs", "coalesce", "greatest", "least", "max", "min", "nullif", "sum")
 
 
 def kind_of(sql_type: Any, hint: Any, dialect: sa.Dialect | None = None) -> Kind | None:
@@ -68,6 +76,76 @@ def kind_of(sql_type: Any, hint: Any, dialect: sa.Dialect | None = None) -> Kind
     return replace(kind, sql_type=kind.sql_type or variant, converted=True)
 
 
+def on_clock(kind: Kind, in_utc: bool | None) -> Kind:
+    """Apply an attribute's ``mcp_utc``, which says what its naive datetimes are in."""
+    if in_utc is None or kind not in (LOCAL_DATETIME, AWARE_UTC_DATETIME):
+        return kind
+
+    return UTC_DATETIME if in_utc else LOCAL_DATETIME
+
+
+def with_own_places(sql: Any) -> Any:
+    """Give a computed decimal the places that its arithmetic gives it.
+
+    SQLAlchemy types ``rate * hours`` as ``rate``, so results would be rounded to that
+    scale. SQLite computes in floats, whose error must go before they are compared.
+    """
+    if isinstance(sql.expression, sa.Column) or not isinstance(sql.type, sa.Numeric):
+        return sql
+
+    if isinstance(sql.type, sa.Float):
+        return sql
+
+    places = _places(sql.expression)
+    rounded = _Rounded(sql, sa.literal_column(str(places)))
+    return sa.type_coerce(rounded, sa.Numeric(scale=places))
+
+
+def declared_places(sql_type: Any) -> int:
+    """SQLAlchemy reads ten places of a decimal whose type has no scale."""
+    own = base_type(sql_type)
+    scale = 0 if isinstance(own, sa.Integer) else getattr(own, "scale", None)
+    return 10 if scale is None else max(scale, 0)
+
+
+def _places(sql: Any) -> int:
+    match sql:
+        case sa.Null():
+            return 0
+        case sa.BindParameter(value=Decimal() | float() | int() as value):
+            return len(f"{Decimal(str(value + 0)):f}".partition(".")[2])
+        case sa.ScalarSelect():
+            return _places(sql.element.selected_columns[0])
+        case sa.Grouping() | sa.Label() | sa.UnaryExpression():
+            return _places(sql.element)
+        case sa.TypeCoerce():
+            return _places(sql.clause)
+        case sa.BinaryExpression(operator=operator.mul):
+            return _places(sql.left) + _places(sql.right)
+        case sa.BinaryExpression(operator=operator.add | operator.sub):
+            return max(_places(sql.left), _places(sql.right))
+        case sa.BinaryExpression():
+            return declared_places(None)
+        case sa.Case():
+            results = [*(result for _, result in sql.whens), sql.else_]
+            return max(_places(each) for each in results if each is not None)
+        case sa.Function() if sql.name.lower() in _KEEP_PLACES:
+            return max(map(_places, sql.clauses))
+
+    return declared_places(sql.type)
+
+
+class _Rounded(sa.FunctionElement[Any]):
+    inherit_cache = True
+
+
+@compiles(_Rounded)
+def _compile_rounded(element: _Rounded, compiler: Any, **options: Any) -> str:
+    value, places = (compiler.process(each, **options) for each in element.clauses)
+    is_sqlite = compiler.dialect.name == "sqlite"
+    return f"round({value}, {places})" if is_sqlite else f"({value})"
+
+
 def _kind(sql_type: Any, hint: Any, dialect: sa.Dialect) -> Kind | None:
     is_decorator = isinstance(sql_type, sa.TypeDecorator) and not isinstance(
         sql_type, sa.Interval | sa.PickleType
@@ -97,6 +175,9 @@ def _builtin_kind(sql_type: Any, hint: Any, dialect: sa.Dialect) -> Kind | None:
     name = getattr(sql_type, "__visit_name__", "")
 
     if isinstance(sql_type, sa.types.NullType):
+        if hint is dt.datetime and dialect.name in ("sqlite", *MYSQL):
+            return LOCAL_DATETIME
+
         return kind_for_class(hint) or JSON
 
     if isinstance(sql_type, sa.JSON):
@@ -123,8 +204,7 @@ def _builtin_kind(sql_type: Any, hint: Any, dialect: sa.Dialect) -> Kind | None:
         return kind and replace(kind, sql_type=sql_type.data_type)
 
     if name == "TIMESTAMP" and dialect.name in MYSQL:
-        kind = BY_CLASS[dt.datetime]
-        return replace(kind, fit=value_checks.naive_utc, sql_type=UTCTimestamp())
+        return replace(UTC_DATETIME, sql_type=UTCTimestamp())
 
     if name in _DIALECT_KINDS:
         return _DIALECT_KINDS[name](sql_type)
@@ -150,14 +230,13 @@ def _scalar_kind(sql_type: Any, dialect: sa.Dialect) -> Kind | None:
         low, high = value_checks.integer_range(sql_type)
         return _integer(low, high if dialect.name in MYSQL else min(high, 2**63 - 1))
 
-    if held in (Decimal, float) and not isinstance(sql_type, sa.Float):
-        size = getattr(sql_type, "precision", None), getattr(sql_type, "scale", None)
-        return replace(kind, check=partial(value_checks.digits, *size))
+    if held in (Decimal, float):
+        return replace(kind, check=_digits_check(sql_type, dialect))
 
     zoned = getattr(sql_type, "timezone", False)
 
-    if held is dt.datetime and not zoned:
-        return replace(kind, fit=value_checks.naive_utc)
+    if held is dt.datetime and not (zoned and dialect.name == "postgresql"):
+        return AWARE_UTC_DATETIME if zoned else LOCAL_DATETIME
 
     # SQLite and MySQL would drop the offset of a time without applying it.
     if held is dt.time and (not zoned or dialect.name in ("sqlite", *MYSQL)):
@@ -165,6 +244,27 @@ def _scalar_kind(sql_type: Any, dialect: sa.Dialect) -> Kind | None:
 
     # marshmallow's own field for a time may drop its offset.
     return replace(kind, converted=True) if held is dt.time and zoned else kind
+
+
+def _digits_check(sql_type: Any, dialect: sa.Dialect) -> Callable[[Any], None] | None:
+    precision, scale = (getattr(sql_type, n, None) for n in ("precision", "scale"))
+
+    # Only MySQL's floats have a scale, which they round to.
+    if isinstance(sql_type, sa.Float):
+        rounds = scale is not None and dialect.name in MYSQL
+        return partial(value_checks.digits, precision, scale) if rounds else None
+
+    # There, a NUMERIC without a size is NUMERIC(10, 0).
+    if precision is None and dialect.name in MYSQL:
+        precision, scale = 10, 0
+
+    def check(value: Any) -> None:
+        value_checks.digits(precision, scale, value)
+
+        if dialect.name == "sqlite":
+            value_checks.sqlite_digits(scale, value)
+
+    return check
 
 
 def _integer(low: int, high: int) -> Kind:

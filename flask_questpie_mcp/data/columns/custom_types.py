@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import datetime as dt
 import enum
 import ipaddress
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
@@ -29,13 +28,16 @@ from .decorator_trials import (
     overrides,
     processors,
     stores_shown_text,
+    stores_utc,
     unusable_operators,
 )
 from .value_kinds import (
     ARRAY_TESTS,
+    AWARE_UTC_DATETIME,
     BY_CLASS,
     EQUALITY,
     JSON,
+    LOCAL_DATETIME,
     NULL_TESTS,
     PASSWORD,
     PATTERNS,
@@ -111,7 +113,10 @@ def decorator_kind(
         kind = replace(kind, converted=True)
     elif binds and kind.name == "datetime":
         # Such a type is nearly always there to insist on a time zone.
-        kind = BY_CLASS[dt.datetime]
+        if stored.in_utc or stores_utc(decorator, dialect):
+            kind = AWARE_UTC_DATETIME
+        else:
+            kind = replace(LOCAL_DATETIME, fit=value_checks.in_app_zone)
     elif kind.sql_type is not None and (binds or loads):
         kind = replace(kind, sql_type=None)
 

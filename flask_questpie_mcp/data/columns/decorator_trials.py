@@ -124,6 +124,17 @@ def stores_shown_text(decorator: Any, kind: Kind, dialect: sa.Dialect) -> bool:
         return False
 
 
+def stores_utc(decorator: Any, dialect: sa.Dialect) -> bool:
+    """Whether the decorator converts datetimes to UTC, or takes no others."""
+    bind, _ = processors(decorator, dialect)
+
+    try:
+        stored = bind(_START.astimezone(dt.timezone(dt.timedelta(hours=5))))
+        return bool(stored.replace(tzinfo=dt.timezone.utc) == _START)
+    except Exception:
+        return True
+
+
 def processors(
     decorator: Any, dialect: sa.Dialect
 ) -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:

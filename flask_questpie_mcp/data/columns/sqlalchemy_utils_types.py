@@ -15,10 +15,12 @@ from .custom_types import decorator_kind, kind_for_class
 from .value_kinds import (
     EQUALITY,
     JSON,
+    LOCAL_DATETIME,
     NULL_TESTS,
     PATTERNS,
     RANGES,
     TEXT,
+    UTC_DATETIME,
     Kind,
     NotJSON,
     enum_kind,
@@ -98,6 +100,10 @@ def library_kind(
             "With this version of python-dateutil, TimezoneType stores a file's path"
             " in place of a zone's name. Use TimezoneType(backend='zoneinfo')."
         )
+
+    # The library stores these in UTC.
+    if stored is LOCAL_DATETIME:
+        stored = UTC_DATETIME
 
     if example := _SHOWN_AS_STORED[str(name)]:
         schema = {**stored.json_schema, "description": example}

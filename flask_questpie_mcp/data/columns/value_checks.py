@@ -10,17 +10,25 @@ import base64
 import datetime as dt
 import ipaddress
 import re
-from contextlib import suppress
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from decimal import Decimal
 from typing import Any
 
 import sqlalchemy as sa
 from marshmallow import ValidationError
 
+from ...schema import parsers
 from ...schema.json_values import to_json
+from ...settings import app_zone
+from ..db.drivers import MYSQL
 
 _INTEGER_BITS = {"TINYINT": 8, "MEDIUMINT": 24}
 _MAX_DIGITS = 300
+_CLOCKS = (sa.DateTime, sa.Time, sa.Interval)
+_MAX_SINGLE = 3.4e38
+_FLOAT = re.compile(r"FLOAT(?:\((\d+)\))?")
 # Without an interval type, one is stored as a date that is this far from 1970.
 _MAX_INTERVAL = dt.timedelta(days=350_000)
 
@@ -96,11 +104,11 @@ def digits(precision: int | None, scale: int | None, value: Decimal | float) -> 
     if precision is None:
         return
 
-    scale = scale or 0
-    whole, _, fraction = format(Decimal(str(value)), "f").lstrip("-").partition(".")
+    scale, number = scale or 0, Decimal(str(value))
+    whole = f"{number:f}".lstrip("-").partition(".")[0]
 
-    if len(fraction.rstrip("0")) > scale:
-        raise ValidationError(f"Must have at most {scale} decimal places.")
+    with _as_invalid():
+        parsers.check_places(number, scale)
 
     if len(whole.lstrip("0")) > precision - scale:
         raise ValidationError(
@@ -108,15 +116,104 @@ def digits(precision: int | None, scale: int | None, value: Decimal | float) -> 
         )
 
 
+def sqlite_digits(scale: int | None, value: Decimal | float) -> None:
+    """SQLite stores a float, which SQLAlchemy reads to ten places by default."""
+    number = Decimal(str(value))
+
+    if scale is None and isinstance(value, Decimal):
+        with _as_invalid():
+            parsers.check_places(number, 10)
+
+    if Decimal(repr(float(number))) != number:
+        raise ValidationError("Must have at most 15 significant digits.")
+
+
+def is_single(sql_type: Any, dialect: sa.Dialect) -> bool:
+    """Whether a column stores floats in single precision."""
+    if not isinstance(sql_type, sa.Float):
+        return False
+
+    name = sql_type.compile(dialect)
+    sized = _FLOAT.match(name)
+
+    if dialect.name == "postgresql":
+        return name == "REAL" or bool(sized and int(sized[1] or 53) <= 24)
+
+    return dialect.name in MYSQL and bool(sized and int(sized[1] or 24) <= 24)
+
+
+def to_single(value: float) -> float:
+    """Round to single precision, unless the number is too large for that."""
+    if abs(value) > _MAX_SINGLE:
+        return value
+
+    single: float = struct.unpack("f", struct.pack("f", value))[0]
+    return single
+
+
+def from_single(value: float) -> float:
+    """Return the shortest number that is stored as this one in single precision."""
+    candidates = (float(f"{value:.{n}g}") for n in range(1, 10))
+    return next((each for each in candidates if to_single(each) == value), value)
+
+
+def lost_precision(sql_type: Any, value: Any, dialect: sa.Dialect) -> str | None:
+    """Return the problem with a float or a fraction of a second that would be cut."""
+    is_mysql = dialect.name in MYSQL
+
+    if isinstance(value, dt.datetime | dt.time | dt.timedelta):
+        is_interval = isinstance(value, dt.timedelta)
+        micros = getattr(value, "microseconds" if is_interval else "microsecond")
+        places = getattr(sql_type, "fsp" if is_mysql else "precision", None)
+        places = (0 if is_mysql else 6) if places is None else places
+
+        if micros % 10 ** (6 - places) and isinstance(sql_type, _CLOCKS):
+            return f"Its seconds must have at most {places} decimal places."
+    elif isinstance(value, float | Decimal) and is_single(sql_type, dialect):
+        if abs(number := float(value)) > _MAX_SINGLE:
+            return "Number too large."
+
+        stored = to_single(number)
+
+        # MySQL gives back only six digits of it.
+        if number != (float(f"{stored:.6g}") if is_mysql else from_single(stored)):
+            return "Must have at most 6 significant digits."
+
+    return None
+
+
+def in_app_zone(value: dt.datetime) -> dt.datetime:
+    # A naive time is as the clocks show it, whichever of two occurrences it is.
+    value = value if value.tzinfo else value.replace(fold=0)
+
+    with _as_invalid():
+        return parsers.in_zone(value, app_zone())
+
+
+def naive_local(value: dt.datetime) -> dt.datetime:
+    """Its ``fold`` is kept, for :func:`storable_local`."""
+    return in_app_zone(value).replace(tzinfo=None)
+
+
+def storable_local(value: dt.datetime) -> None:
+    """Reject a time of the app's zone that would be read back as another moment."""
+    moment = value.replace(tzinfo=app_zone())
+
+    if parsers.is_skipped(moment):
+        raise ValidationError(f"The clocks of {moment.tzinfo} skip this time.")
+
+    with _as_invalid():
+        parsers.naive_datetime(moment)
+
+
 def utc(value: dt.datetime) -> dt.datetime:
     """Convert to UTC, since SQLite and MariaDB drop an offset without applying it."""
-    if value.tzinfo is None:
-        return value.replace(tzinfo=dt.timezone.utc)
+    with _as_invalid():
+        return parsers.in_zone(value, dt.timezone.utc)
 
-    try:
-        return value.astimezone(dt.timezone.utc)
-    except OverflowError:
-        raise ValidationError("Not a valid datetime.") from None
+
+def instant(value: dt.datetime) -> dt.datetime:
+    return utc(value if value.tzinfo else value.replace(tzinfo=app_zone()))
 
 
 def naive_utc(value: dt.datetime) -> dt.datetime:
@@ -124,22 +221,21 @@ def naive_utc(value: dt.datetime) -> dt.datetime:
 
 
 def time_of_day(value: dt.time | str) -> dt.time:
-    if isinstance(value, dt.time):
-        return value
-
-    try:
-        return dt.time.fromisoformat(value.strip().upper().replace("Z", "+00:00"))
-    except ValueError:
-        raise ValidationError("Not a valid time. Use HH:MM:SS.") from None
+    with _as_invalid():
+        return value if isinstance(value, dt.time) else parsers.parse_time(value)
 
 
 def naive_time(value: dt.time | str) -> dt.time:
-    moment = time_of_day(value)
+    with _as_invalid():
+        return parsers.without_offset(time_of_day(value))
 
-    if moment.utcoffset():
-        raise ValidationError("Must be a time of day without an offset.")
 
-    return moment.replace(tzinfo=None)
+@contextmanager
+def _as_invalid() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as e:
+        raise ValidationError(str(e)) from None
 
 
 def interval(value: dt.timedelta | float) -> dt.timedelta:

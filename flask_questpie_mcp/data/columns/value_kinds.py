@@ -76,6 +76,8 @@ class Kind:
     opaque: type | None = None
     #: Whether the type gave no evidence of what it holds, so this kind is assumed.
     assumed: bool = False
+    #: Whether a datetime is stored in UTC, or else as the app's clocks show it.
+    in_utc: bool = False
 
     def read(self, value: Any, path: str, *, to_store: bool = False) -> Any:
         """Return the Python value, or raise ``invalid_input`` for ``path``."""
@@ -108,6 +110,11 @@ def show_integer(value: Any) -> Any:
         return value
 
     return to_json(value)
+
+
+def _show_utc(value: Any) -> Any:
+    is_naive = isinstance(value, dt.datetime) and value.tzinfo is None
+    return to_json(value.replace(tzinfo=dt.timezone.utc) if is_naive else value)
 
 
 def _text_of(format: str) -> dict[str, str]:
@@ -178,7 +185,8 @@ BY_CLASS: dict[type, Kind] = {
         _text_of("date-time"),
         fields.DateTime(),
         (dt.datetime,),
-        value_checks.utc,
+        value_checks.instant,
+        in_utc=True,
     ),
     dt.date: Kind("date", _text_of("date"), fields.Date(), (dt.date,)),
     dt.time: Kind(
@@ -213,6 +221,19 @@ BY_CLASS: dict[type, Kind] = {
     ),
 }
 UUID_TEXT = replace(BY_CLASS[UUID], fit=str)
+#: A naive datetime, as the clocks of ``MCP_TIMEZONE`` show it.
+LOCAL_DATETIME = replace(
+    BY_CLASS[dt.datetime],
+    fit=value_checks.naive_local,
+    check=value_checks.storable_local,
+    in_utc=False,
+)
+#: A naive datetime in UTC, whatever the app's zone.
+UTC_DATETIME = replace(
+    BY_CLASS[dt.datetime], fit=value_checks.naive_utc, show=_show_utc
+)
+#: An aware datetime for a column that stores no offset, and may give it back naive.
+AWARE_UTC_DATETIME = replace(UTC_DATETIME, fit=value_checks.utc)
 
 
 def base_type(sql_type: Any, dialect: sa.Dialect | None = None) -> Any:

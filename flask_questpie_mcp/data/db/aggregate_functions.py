@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +14,13 @@ import sqlalchemy as sa
 
 from ...errors import ToolError
 from ...schema.json_values import to_json
+from ...settings import app_zone
+from ..columns.column_types import declared_places
+from ..columns.value_checks import from_single, is_single
 from ..columns.value_kinds import BY_CLASS, Kind, base_type, show_integer
 from ..mapping.fields import Field
 from .drivers import MYSQL
-from .timestamps import UTCTimestamp
+from .timestamps import UTCTimestamp, utc_to_zone
 
 #: Each period's format, for PostgreSQL's ``to_char`` and MySQL's ``date_format``.
 PERIODS = {
@@ -34,8 +38,6 @@ _OPERATORS: dict[str | None, Callable[[Any, Any], Any]] = {
     "+": operator.add,
     "-": operator.sub,
 }
-#: The decimal places that SQLAlchemy uses when a type doesn't specify a scale.
-_DEFAULT_SCALE = 10
 #: An average has this many more places than its values.
 _AVERAGE_PLACES = 4
 
@@ -77,28 +79,39 @@ def _converts(decorator: Any) -> bool:
     )
 
 
-def period(field: Field, name: str, dialect: sa.Dialect) -> Any:
-    """Return SQL for the name of the period that contains a timestamp, in UTC."""
+def period(
+    field: Field, name: str, dialect: sa.Dialect, connect: Callable[[], sa.Connection]
+) -> Any:
+    """Return SQL for the name of the period that a value is in, in the app's zone."""
     moment, (to_char, format) = field.expression, PERIODS[name]
-    func, own = sa.func, moment.type
+    func, own, in_utc = sa.func, moment.type, field.kind.in_utc
+
+    if isinstance(field.kind.sql_type, UTCTimestamp):
+        moment = field.kind.sql_type.column_expression(moment)
+    elif dialect.name == "postgresql" and getattr(
+        base_type(own, dialect), "timezone", False
+    ):
+        moment, in_utc = func.timezone("UTC", moment), True
+    elif dialect.name == "postgresql":
+        # Without a type, there is no telling whether it has a zone.
+        moment = sa.cast(moment, sa.DateTime)
+        in_utc = in_utc and not isinstance(own, sa.types.NullType)
+
+    if in_utc and (zone := app_zone()) is not dt.timezone.utc:
+        moment = utc_to_zone(moment, zone, connect())
 
     if dialect.name == "postgresql":
-        if getattr(base_type(own, dialect), "timezone", False):
-            moment = func.timezone("UTC", moment)
-
-        return func.to_char(sa.cast(moment, sa.DateTime), to_char, type_=sa.String)
+        return func.to_char(moment, to_char, type_=sa.String)
 
     if dialect.name in MYSQL:
-        if isinstance(field.kind.sql_type, UTCTimestamp):
-            moment = field.kind.sql_type.column_expression(moment)
-
         text = func.date_format(moment, format, type_=sa.String)
         return text.concat(func.quarter(moment)) if name == "quarter" else text
 
     def number(format: str, day: Any) -> Any:
         return sa.cast(func.strftime(format, day), sa.Integer)
 
-    day = func.date(moment)
+    # Without its fraction, which SQLite would round up to the next day.
+    day = func.date(func.substr(moment, 1, 19))
 
     if name == "week":
         # An ISO week belongs to the year of its Thursday.
@@ -109,6 +122,38 @@ def period(field: Field, name: str, dialect: sa.Dialect) -> Any:
     text = func.strftime(format, day, type_=sa.String)
     quarter = func.printf("%d", (number("%m", day) + 2) // 3)
     return text.concat(quarter) if name == "quarter" else text
+
+
+def period_name(name: str, day: dt.date) -> str:
+    """Return what :func:`period` gives for a day."""
+    year, week, _ = day.isocalendar()
+    return {
+        "year": f"{day.year:04}",
+        "quarter": f"{day.year:04}-Q{(day.month + 2) // 3}",
+        "month": day.isoformat()[:7],
+        "week": f"{year:04}-W{week:02}",
+        "day": day.isoformat(),
+    }[name]
+
+
+def exact_key(field: Field, dialect: sa.Dialect) -> Field:
+    """Return a group's field, shown with all the digits that tell its groups apart."""
+    own, value = field.sql_type, field.expression
+
+    if dialect.name in MYSQL and is_single(own, dialect):
+        return field.with_sql(
+            _as_double(value, dialect), show=lambda n: from_single(float(n))
+        )
+
+    if (
+        dialect.name == "sqlite"
+        and isinstance(own, sa.Numeric)
+        and field.kind.name == "decimal"
+    ):
+        show = partial(_show_stored, declared_places(own))
+        return field.with_sql(sa.type_coerce(value, sa.Float()), show=show)
+
+    return field
 
 
 @dataclass(frozen=True)
@@ -192,11 +237,7 @@ def too_large_for_sqlite() -> ToolError:
 
 
 def _scale(field: Field) -> int:
-    if field.kind.name == "integer":
-        return 0
-
-    scale = getattr(base_type(field.sql_type), "scale", None)
-    return _DEFAULT_SCALE if scale is None else max(scale, 0)
+    return 0 if field.kind.name == "integer" else declared_places(field.expression.type)
 
 
 def _as_double(value: Any, dialect: sa.Dialect) -> Any:
@@ -212,6 +253,11 @@ def _show_whole(value: Any) -> Any:
         raise too_large_for_sqlite()
 
     return show_integer(int(value)) if value == int(value) else float(value)
+
+
+def _show_stored(scale: int, value: float) -> str:
+    shown = _show_places(scale, value)
+    return shown if float(shown) == value else f"{Decimal(repr(value)):f}"
 
 
 def _show_places(scale: int, value: float) -> str:

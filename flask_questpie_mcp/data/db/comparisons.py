@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import re
-import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, time
@@ -12,6 +11,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from ..columns.value_checks import is_single, to_single
 from ..columns.value_kinds import base_type
 from ..mapping.fields import Field
 from .drivers import MYSQL
@@ -30,7 +30,6 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "lte": operator.le,
 }
 _SQLITE_CLOCK = re.compile(r"(\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d\.\d{6}")
-_FLOAT = re.compile(r"FLOAT(?:\((\d+)\))?")
 
 
 @dataclass(frozen=True)
@@ -159,20 +158,8 @@ def _operand_type(field: Field) -> Any:
 
 def _as_stored(field: Field, value: Any, dialect: sa.Dialect) -> Any:
     """Round to a column's single precision, or a stored 0.1 would not equal 0.1."""
-    own = field.sql_type
-
-    if not isinstance(own, sa.Float) or field.column is None or abs(value) > 3.4e38:
-        return value
-
-    name = own.compile(dialect)
-    sized = _FLOAT.fullmatch(name)
-
-    if dialect.name == "postgresql":
-        single = name == "REAL" or (sized and int(sized[1] or 53) <= 24)
-    else:
-        single = dialect.name in MYSQL and sized and int(sized[1] or 24) <= 24
-
-    return struct.unpack("f", struct.pack("f", value))[0] if single else value
+    single = field.column is not None and is_single(field.sql_type, dialect)
+    return to_single(float(value)) if single else value
 
 
 def _sqlite_clock(field: Field, value: Any, dialect: sa.Dialect) -> str | None:

@@ -6,6 +6,7 @@ its negation holds. That is why ``ne``, ``notIn`` and ``NOT`` keep nulls.
 
 from __future__ import annotations
 
+import datetime as dt
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,8 +17,11 @@ from marshmallow import fields
 from sqlalchemy.exc import OperationalError
 
 from ...errors import ToolError
+from ...schema.coercion import is_numeric
 from ...schema.json_values import decode_text
 from ...schema.marshmallow.single_field import load_field
+from ...schema.parsers import parse_period
+from ...schema.schema_nodes import types_of
 from ..access.visibility import CallerView
 from ..columns.value_kinds import TEXT
 from ..db.comparisons import Condition
@@ -109,6 +113,23 @@ class WhereParser(FilterParser):
 
     def value(self, field: Field, given: Any, path: str) -> Any:
         return field.operand(given, path)
+
+    def period(
+        self, field: Field, given: Any, path: str
+    ) -> tuple[dt.date, dt.date] | None:
+        if field.kind.name not in ("date", "datetime") or "gte" not in field.operators:
+            return None
+
+        # Where a schema takes timestamps, 2025 is one of those.
+        if "number" in types_of(field.json_schema) and is_numeric(given):
+            return None
+
+        days = parse_period(given)
+        # A list of dates stays one IN.
+        is_value = (
+            days and days[0] == days[1] and field.json_schema.get("format") == "date"
+        )
+        return None if is_value else days
 
     def values(self, given: Any, path: str) -> list[Any]:
         values = decode_text(given)

@@ -6,12 +6,14 @@ A subclass supplies each of those.
 
 from __future__ import annotations
 
+import datetime as dt
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...errors import ToolError
+from ...settings import app_zone
 from ..columns.value_kinds import ARRAY_TESTS, NULL_TESTS, OPERATORS
 from ..db.comparisons import ANY_CHARACTER, ANY_TEXT, Condition, Pattern
 from ..input_errors import invalid, unknown
@@ -24,6 +26,14 @@ QUANTIFIERS = ("some", "none", "every")
 SUBSTRING_TESTS = ("contains", "startsWith", "endsWith")
 
 _NEGATIONS = {"ne": "eq", "notIn": "in", "notLike": "like", "notIlike": "ilike"}
+#: For each operator on a period: the test of its start, and that of the next one's.
+_PERIOD_TESTS = {
+    "eq": ("gte", "lt"),
+    "gt": (None, "gte"),
+    "gte": ("gte", None),
+    "lt": ("lt", None),
+    "lte": (None, "lt"),
+}
 _EMPTY = "Must not be empty. Give a condition, or leave it out."
 
 
@@ -94,6 +104,17 @@ class FilterParser(ABC):
     def spellings(self, text: str) -> Iterable[str]:
         """Return the texts of which a pattern must match one."""
         return [text]
+
+    def period(
+        self, field: Field, given: Any, path: str
+    ) -> tuple[dt.date, dt.date] | None:
+        """Return the first and last day, if an operand stands for all of a period."""
+        return None
+
+    def day_start(self, field: Field, day: dt.date, path: str) -> Any:
+        """Return the field's first value on a day."""
+        midnight = dt.datetime.combine(day, dt.time(), app_zone())
+        return field.kind.read(day if field.kind.name == "date" else midnight, path)
 
     def check_size(self, clauses: int, level: int, path: str) -> None:  # noqa: B027
         """Raise if a group is too large or too deep."""
@@ -278,6 +299,9 @@ class FilterParser(ABC):
             tests = tuple(_pattern_test(field, name, text) for text in texts)
             return _through(steps, tests[0] if len(tests) == 1 else Or(tests))
 
+        if name in _PERIOD_TESTS and (days := self.period(field, operand, path)):
+            return _through(steps, self._period_test(field, name, *days, path))
+
         if name in ARRAY_TESTS:
             operand = self.values(operand, path)
 
@@ -288,16 +312,47 @@ class FilterParser(ABC):
     def _one_of(
         self, steps: Sequence[Step], field: Field, given: list[Any], path: str
     ) -> Node:
-        values = [self.value(field, each, path) for each in given if each is not None]
-        listed: Node = Constant(False)
+        values, tests = [], []
+
+        for each in given:
+            if each is not None and (days := self.period(field, each, path)):
+                tests.append(self._period_test(field, "eq", *days, path))
+            elif each is not None:
+                values.append(self.value(field, each, path))
 
         if values:
-            listed = _through(steps, Comparison(field, "in", values))
+            tests.append(Comparison(field, "in", values))
 
-        if len(values) == len(given):
+        listed: Node = Constant(False)
+
+        if tests:
+            listed = _through(steps, Or(tuple(tests)) if tests[1:] else tests[0])
+
+        if all(each is not None for each in given):
             return listed
 
         return Or((listed, self._test(steps, field, "eq", None, path)))
+
+    def _period_test(
+        self, field: Field, name: str, first: dt.date, last: dt.date, path: str
+    ) -> Node:
+        """Compare with the period's edges, so that an index on the field serves."""
+        at_start, at_end = _PERIOD_TESTS[name]
+        tests: list[Node] = []
+
+        if at_start:
+            start = self.day_start(field, first, path)
+            tests.append(Comparison(field, at_start, start))
+
+        if at_end and last < dt.date.max:
+            end = self.day_start(field, last + dt.timedelta(1), path)
+            tests.append(Comparison(field, at_end, end))
+        elif at_end == "lt":  # No value comes after it.
+            tests.append(Comparison(field, "isNotNull"))
+        elif at_end:
+            tests.append(Constant(False))
+
+        return all_of(tests)
 
 
 def _through(steps: Sequence[Step], node: Node) -> Node:

@@ -25,7 +25,7 @@ from ...errors import ConfigurationError, ToolError, suggest
 from ...policy import Rule
 from ...schema.marshmallow.single_field import load_field
 from ..collection_options import Declaration
-from ..columns.column_types import kind_of
+from ..columns.column_types import kind_of, on_clock, with_own_places
 from ..columns.value_kinds import Kind
 
 DESCRIBE_THE_TYPE = (
@@ -151,6 +151,7 @@ def model_field(
             f" {DESCRIBE_THE_TYPE}"
         )
 
+    kind = on_clock(kind, getattr(descriptor, "info", {}).get("mcp_utc"))
     return Field(
         name=name,
         attribute=name,
@@ -246,6 +247,9 @@ def _needs_request(error: Exception) -> bool:
 
 
 def _as_kind(sql: Any, kind: Kind) -> Any:
+    if kind.name == "decimal" and not kind.converted:
+        return with_own_places(sql)
+
     return sql if kind.sql_type is None else sa.type_coerce(sql, kind.sql_type)
 
 

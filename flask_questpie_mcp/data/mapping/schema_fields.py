@@ -96,6 +96,11 @@ def schema_fields(
 
         parser = copy.copy(given)
         parser.validators = []
+
+        # An operand need not fit the field.
+        if isinstance(parser, fields.Decimal):
+            parser.places = None
+
         # A field with a custom dump may be masking the stored value, which filters,
         # sorting and cursors would reveal.
         stock = replaced or _has_stock_dump(given)

@@ -6,21 +6,26 @@ groups by its columns, so no expression with parameters has to be repeated there
 
 from __future__ import annotations
 
+import datetime as dt
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import OperationalError
 
 from ...errors import ToolError
+from ...schema.parsers import parse_period
 from ..access.visibility import CallerView
 from ..columns.value_kinds import INTEGER, TEXT_OR_DIGITS, Kind
 from ..db.aggregate_functions import (
     PERIODS,
+    exact_key,
     measure,
     number_of,
     period,
+    period_name,
     too_large_for_sqlite,
 )
 from ..db.comparisons import is_null
@@ -65,7 +70,10 @@ def aggregate_records(
     query = _Query(view)
     groups = _read_terms(group_by, "group_by", MAX_GROUPS)
     measures = _read_terms(measures, "measures", MAX_MEASURES) or ("count()",)
-    shown = [replace(query.group(text), name=text) for text in groups]
+    shown = [
+        replace(exact_key(query.group(text), view.dialect), name=text)
+        for text in groups
+    ]
     shown += [replace(query.measure(text), name=text) for text in measures]
     kept = _HavingParser(query).conditions(having, "having")
     order = _order(query, read_names(sort, "sort"))
@@ -115,6 +123,8 @@ class _Query:
     def __init__(self, view: CallerView) -> None:
         self.view = view
         self.groups: list[Field] = []
+        #: The unit of each group that is a period.
+        self.periods: dict[Field, str] = {}
         self._paths = Paths(view, in_terms=True)
         self._values: list[Any] = []
         self._fields: dict[AggregateTerm, Field] = {}
@@ -180,9 +190,13 @@ class _Query:
         field = term.fields[0]
 
         if function in PERIODS:
-            return _computed(
-                self._carry(period(field, function, dialect)), TEXT_OR_DIGITS
+            bind = {"mapper": self.view.entity.mapper}
+            name = period(
+                field, function, dialect, partial(self.view.session.connection, bind)
             )
+            group = _computed(self._carry(name), TEXT_OR_DIGITS)
+            self.periods[group] = function
+            return group
 
         if term.operator or function in ("sum", "avg"):
             number = number_of(term.fields, term.operator, dialect)
@@ -229,6 +243,38 @@ class _HavingParser(WhereParser):
 
     def follow(self, name: str, path: str, depth: int) -> Step | None:
         return None
+
+    def period(
+        self, field: Field, given: Any, path: str
+    ) -> tuple[dt.date, dt.date] | None:
+        if field not in self._query.periods:
+            return super().period(field, given, path)
+
+        if (days := parse_period(given)) is None:
+            raise self._not_whole(field, path)
+
+        return days
+
+    def day_start(self, field: Field, day: dt.date, path: str) -> Any:
+        if field not in self._query.periods:
+            return super().day_start(field, day, path)
+
+        name = period_name(self._query.periods[field], day)
+
+        # A group can't be kept in part.
+        if (days := parse_period(name)) is None or days[0] != day:
+            raise self._not_whole(field, path)
+
+        return name
+
+    def _not_whole(self, field: Field, path: str) -> ToolError:
+        unit = self._query.periods[field]
+        example = period_name(unit, dt.date(2025, 3, 1))
+        return invalid(
+            path,
+            f"Compare with whole {unit}s, such as {example!r}. To count part of one,"
+            " use 'where'.",
+        )
 
 
 def _read_terms(given: Any, path: str, maximum: int) -> tuple[str, ...]:

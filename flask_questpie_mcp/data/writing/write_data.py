@@ -6,9 +6,12 @@ from collections.abc import Collection, Mapping
 from functools import partial
 from typing import Any
 
+from ...compat import type_variant
 from ...errors import ConfigurationError, ToolError, logger, suggest
 from ...schema.input_problems import MAX_PROBLEMS
 from ..access.visibility import CallerView
+from ..columns.value_checks import lost_precision
+from ..columns.value_kinds import base_type
 from ..db.timestamps import UTCTimestamp, to_session_zone
 from ..input_errors import invalid, unknown
 from ..mapping.fields import Field
@@ -100,7 +103,9 @@ def read_data(
 
         if (value := values.get(field.attribute)) is not None:
             try:
-                values[field.attribute] = _column_value(view, field, value)
+                values[field.attribute] = _column_value(
+                    view, field, value, name in data
+                )
             except ToolError as e:
                 problems.append(e)
 
@@ -112,11 +117,18 @@ def read_data(
     return values
 
 
-def _column_value(view: CallerView, field: Field, value: Any) -> Any:
+def _column_value(view: CallerView, field: Field, value: Any, sent: bool) -> Any:
     path = f"data.{field.name}"
 
     if not field.parsed_by_kind:
         value = field.kind.read(value, path, to_store=True)
+
+    # The app's own code may pass 'datetime.now()', as it would to the model.
+    if sent and view.exposure.is_tool and field.column is not None:
+        stored = base_type(type_variant(field.column.type, view.dialect), view.dialect)
+
+        if problem := lost_precision(stored, value, view.dialect):
+            raise invalid(path, problem)
 
     if isinstance(field.kind.sql_type, UTCTimestamp):
         value = to_session_zone(view.session, view.entity.mapper, value)

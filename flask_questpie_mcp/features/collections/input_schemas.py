@@ -15,6 +15,7 @@ from ...data.writing.write_data import clearable
 from ...release_operations import COLLECTION_OPERATIONS, tool_name
 from ...schema.json_values import encode_text
 from ...schema.portable_profile import portable_enums
+from ...settings import app_zone
 from .tool_view import ToolView
 
 # Some hosts strip larger schemas.
@@ -22,11 +23,6 @@ _MAX_SCHEMA_BYTES = 4_900
 
 _NAMES = {"type": "array", "items": {"type": "string"}}
 _AGGREGATE = {
-    "group_by": _NAMES
-    | {
-        "description": "Fields, or year(f) quarter(f) month(f) week(f) day(f) in UTC."
-        " Leave out for one total."
-    },
     "measures": _NAMES
     | {
         "description": "count() count(f) count_distinct(f) sum(f) avg(f) min(f) max(f)."
@@ -63,6 +59,10 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         properties |= _search(shown)
 
     if "measures" in takes:
+        properties["group_by"] = _NAMES | {
+            "description": "Fields, or year(f) quarter(f) month(f) week(f) day(f) in"
+            f" {app_zone()}. Leave out for one total."
+        }
         properties |= _AGGREGATE | _paging(shown, shown.released.exposure.page_size)
     elif "sort" in takes:
         properties["sort"] = _NAMES | {"description": 'Fields; "-field" descends.'}

@@ -146,7 +146,8 @@ def release(
         settings.max_page_size,
         settings.max_value_nodes,
         max_read_bytes(settings.max_output_bytes),
-        lambda ctx: flags.read_once(ctx).offers(listing),
+        is_tool=True,
+        list_enabled=lambda ctx: flags.read_once(ctx).offers(listing),
     )
     access = {verb: _access(entity, entry, verb) for verb in entry.operations}
 

@@ -17,6 +17,7 @@ from ..coercion import (
     Problems,
     array_coercer,
     decoder,
+    is_numeric,
     json_schema_coercer,
     lazy,
     object_coercer,
@@ -98,7 +99,7 @@ def field_coercer(field: Field, partial: Partial = None) -> Coercer:
         case fields.String():
             return unchanged
         case fields.Integer():
-            return parsing(parse_integer, spell_integer, _loads(fields.Integer()))
+            return parsing(parse_integer, spell_integer, is_numeric)
         case fields.Decimal():
             return parsing(
                 parse_number, bind(_decimal, field), _loads(fields.Decimal())
@@ -240,7 +241,7 @@ def _datetime(field: Any, loads: Misreads) -> Callable[[dt.datetime, Any], str]:
                     " with an offset."
                 )
 
-        return (naive_datetime(moment) if naive else moment).isoformat()
+        return naive_datetime(moment).isoformat() if naive else str(to_json(moment))
 
     return spell
 

@@ -26,7 +26,6 @@ from ..html_forms import (
     bad_choice,
     find_choice,
     no_value,
-    parse_clock,
     wall_clock,
 )
 from ..html_pages import Input, PageForm
@@ -39,6 +38,7 @@ from ..parsers import (
     parse_number,
     parse_period,
     parse_time,
+    without_offset,
 )
 from ..uploads import read_upload
 from .form_fields import (
@@ -356,7 +356,7 @@ def _parse_moment(control: Control, value: Any) -> dt.datetime:
     has_offset = any("%z" in each for each in control.field.format)
 
     if control.kind == "time":
-        time = parse_time(value) if has_offset else parse_clock(value)
+        time = parse_time(value) if has_offset else without_offset(parse_time(value))
         moment = dt.datetime.combine(dt.date(1900, 1, 1), time)
     elif control.kind == "datetime":
         moment = parse_datetime(value)
