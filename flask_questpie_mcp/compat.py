@@ -493,10 +493,6 @@ def mappers_in(select: Select[Any]) -> list[Any]:
     return list(found)
 
 
-def has_loader_criteria(select: Any) -> bool:
-    return bool(loader_criteria(select))
-
-
 def loader_criteria(select: Any) -> list[LoaderCriteriaOption]:
     return [
         each for each in select._with_options if isinstance(each, LoaderCriteriaOption)

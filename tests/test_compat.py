@@ -257,9 +257,44 @@ def test_parts_of_a_select():
     assert set(compat.mappers_in_where(select)) == {sa.inspect(Node)}
     assert not compat.has_joins(select)
     assert compat.has_joins(select.join(Node))
-    assert not compat.has_loader_criteria(select)
+    assert not compat.loader_criteria(select)
     criteria = with_loader_criteria(Node, condition)
-    assert compat.has_loader_criteria(select.options(criteria))
+    assert compat.loader_criteria(select.options(criteria)) == [criteria]
+
+
+def test_mappers_in():
+    inner = sa.select(sa.func.count()).select_from(Node).where(Node.__table__.c[0] > 0)
+    assert compat.mappers_in(sa.select(inner.subquery())) == [sa.inspect(Node)]
+    assert compat.mappers_in(sa.select(Node.__table__)) == []
+
+
+def test_as_listeners_leave():
+    """The session has no database, so nothing can have run."""
+    session = Session()
+
+    @sa.event.listens_for(session, "do_orm_execute")
+    def change(state):
+        return state.invoke_statement(state.statement.where(Node.id == 1))
+
+    assert compat.as_listeners_leave(session, sa.select(Node)).whereclause is not None
+
+
+def test_compiled_cache(dispose_engines):
+    engine = sa.create_engine("sqlite://")
+    assert compat.compiled_cache(engine) is not None
+    assert compat.compiled_cache(engine.execution_options(compiled_cache=None)) is None
+
+
+def test_observe_none_comparisons(monkeypatch):
+    for name in ("__eq__", "__ne__"):
+        monkeypatch.setattr(sa.ColumnOperators, name, getattr(sa.ColumnOperators, name))
+
+    state, missing = ContextVar("state", default=None), None
+    compat.observe_none_comparisons(state.get, lambda column, how, frame: how.__name__)
+    assert str(Node.id == missing) == "node.node_id IS NULL"
+    state.set(True)
+    assert (Node.id == missing, Node.id != missing) == ("eq", "ne")
+    assert (Node.id == 1).right.value == 1
 
 
 def test_sources_without_entity():
