@@ -18,6 +18,7 @@ from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
 from ..store.base import Store
 from .call import Call
 from .legacy_sessions import Session
+from .limits import most_of
 from .pending_changes import RESOURCES, PendingChanges
 from .pipeline import claim_thread
 
@@ -42,6 +43,7 @@ def hold_open(call: Call, kind: str) -> Iterator[None]:
         raise _no_stream("this server handles one request at a time")
 
     claim_thread(call)
+    call.release_permits()
 
     with become_stream(call, kind):
         yield
@@ -51,20 +53,21 @@ def become_stream(call: Call, kind: str) -> ExitStack:
     """Exchange a call's permits for a stream's, and return those. Or raise ``busy``.
 
     A principal has a share for each ``kind``, so that a user whose clients have all
-    subscribed can still be asked a question.
+    subscribed can still be asked a question. Together they leave some for others.
     """
     permits, limits = call.runtime.permits, call.client.stream_limits()
+    total = max(most_of(limits.process), limits.per_principal + (kind == "questions"))
 
     with ExitStack() as stack:
-        if not (own := permits.acquire(f"{kind}:{call.bucket}", limits.per_principal)):
-            raise ToolError(
-                f"You have {limits.per_principal} streams open for {kind}, which is"
-                " the limit (MCP_MAX_STREAMS_PER_PRINCIPAL). Try again when one has"
-                " ended.",
-                "busy",
-            )
+        for counted, limit in ((kind, limits.per_principal), ("all purposes", total)):
+            if not (own := permits.acquire(f"{counted}:{call.bucket}", limit)):
+                raise ToolError(
+                    f"You have {limit} streams open for {counted}, which is the limit"
+                    " (MCP_MAX_STREAMS_PER_PRINCIPAL). Try again when one has ended.",
+                    "busy",
+                )
 
-        stack.callback(own)
+            stack.callback(own)
 
         if not (shared := permits.acquire("streams", limits.process)):
             raise ToolError(

@@ -78,6 +78,17 @@ def test_questions_have_a_share_of_their_own(stack):
     assert "MCP_MAX_STREAMS_PER_PRINCIPAL" in open_stream(stack, client, *ask)
 
 
+def test_streams_of_all_kinds_together_leave_one_for_others(stack):
+    app, ask = create_app(MCP_MAX_STREAMS=4), ("tools/call", {"name": "confirm"})
+
+    for _ in range(2):
+        assert open_stream(stack, in_session(app, "ann")) is None
+
+    assert open_stream(stack, in_session(app, "ann"), *ask) is None
+    assert "3 streams" in open_stream(stack, in_session(app, "ann"), *ask)
+    assert open_stream(stack, in_session(app, "bob")) is None
+
+
 @pytest.mark.integration
 def test_a_subscriber_that_hangs_up_frees_its_stream_before_the_next_keep_alive(stack):
     site = serve_site("gevent", MCP_MAX_STREAMS_PER_PRINCIPAL=1)

@@ -54,7 +54,10 @@ def check_process() -> None:
 
 
 def _note(connection: Any, entry: ConnectionPoolEntry) -> None:
-    if pool_dialect(entry).name != "sqlite" or _has_file(connection):
+    # A pool that is used without an engine has a dialect with no name.
+    kind = getattr(pool_dialect(entry), "name", type(connection).__module__)
+
+    if kind not in ("sqlite", "sqlite3") or _has_file(connection):
         _owners[entry] = os.getpid()
 
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -130,6 +131,10 @@ def in_memory():
         with sa.create_engine("sqlite://", poolclass=pool).connect() as connection:
             connection.execute(MARK)
             assert in_child(lambda: is_marked(connection))
+
+    bare = sa.QueuePool(lambda: sqlite3.connect(":memory:")).connect()
+    bare.execute(MARK.text)
+    assert in_child(lambda: bare.execute("SELECT * FROM mark").fetchall()) == []
 
 
 def test_in_memory_database_is_kept(tmp_path):
