@@ -53,7 +53,7 @@ def token() -> None:
     help="When it expires.",
 )
 def create(user: str, scopes: Sequence[str], name: str, days: int) -> None:
-    """Print a new personal token."""
+    """Print a new personal token. It has no login's session or claims."""
     with result_writer() as write:
         state = _load_state()
         client = CallerOptions(user, (), False, False).connect(state)

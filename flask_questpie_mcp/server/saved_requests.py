@@ -18,12 +18,13 @@ from __future__ import annotations
 import json
 import sys
 from base64 import urlsafe_b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
-from functools import partial
+from enum import Enum
 from io import BytesIO
+from pkgutil import resolve_name
 from types import MappingProxyType
 from typing import Any, Literal, NoReturn
 from uuid import UUID
@@ -55,16 +56,7 @@ _SERVER_KEYS = (
 _AS_JSON = (type(None), bool, int, float, str)
 _AS_TEXT = (bytes, date, datetime, time, timedelta, Decimal, UUID)
 _AS_LIST = (list, tuple, set, frozenset)
-_READERS: dict[str, Callable[[Any], Any]] = {
-    **{kind.__name__: partial(msgspec.convert, type=kind) for kind in _AS_TEXT},
-    **{
-        kind.__name__: partial(lambda k, v: k(map(_unpack, v)), kind)
-        for kind in _AS_LIST
-    },
-    "dict": lambda pairs: {_unpack(key): _unpack(value) for key, value in pairs},
-    "Markup": Markup,
-    "lost": lambda description: _Lost(description),
-}
+_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*_AS_TEXT, *_AS_LIST)}
 
 
 def seal(value: Any, bound_to: str, secret: str | bytes = b"") -> str:
@@ -352,6 +344,12 @@ def _pack(value: Any) -> Any:
     if kind is Markup:
         return ["Markup", value]
 
+    if isinstance(value, Enum):
+        path = f"{kind.__module__}:{kind.__qualname__}"
+
+        if _member(path, value.name) is value:
+            return ["Enum", path, value.name]
+
     if kind in _AS_TEXT:
         return [kind.__name__, msgspec.to_builtins(value)]
 
@@ -365,4 +363,26 @@ def _pack(value: Any) -> Any:
 
 
 def _unpack(packed: Any) -> Any:
-    return _READERS[packed[0]](packed[1]) if isinstance(packed, list) else packed
+    match packed:
+        case ["lost", description]:
+            return _Lost(description)
+        case ["Markup", text]:
+            return Markup(text)
+        case ["Enum", path, name]:
+            return _member(path, name)
+        case ["dict", pairs]:
+            return {_unpack(key): _unpack(value) for key, value in pairs}
+        case [kind, list(items)]:
+            return _TYPES[kind](map(_unpack, items))
+        case [kind, text]:
+            return msgspec.convert(text, _TYPES[kind])
+
+    return packed
+
+
+def _member(path: str, name: str) -> Any:
+    """Find a member of an enum, which a deploy may have renamed since it was saved."""
+    try:
+        return resolve_name(path)[name]
+    except (ImportError, AttributeError, KeyError, TypeError, ValueError):
+        return _Lost(f"A saved value was {name} of the enum {path}")

@@ -215,10 +215,12 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
         principal = principal_of(token.token)
 
         try:
-            identify(self.state, principal, token.token.login)
+            identity = identify(self.state, principal, token.token.login)
         except Unauthenticated:
             raise rfc6749.InvalidGrantError("The user is no longer active.") from None
 
+        # Or the app's hooks could send the client a cookie that logs the user in.
+        identity.session.clear()
         return principal
 
     def _generate_tokens(self, scope: str, **others: Any) -> _IssuedTokens:

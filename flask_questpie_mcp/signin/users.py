@@ -18,14 +18,14 @@ import hmac
 import json
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
 from flask import current_app, has_app_context
-from sqlalchemy.orm import InstanceState, Mapper, object_session
+from sqlalchemy.orm import InstanceState, Mapper, object_mapper, object_session
 
 from ..context import Identity
 from ..data.db.commit_callbacks import after_commit
@@ -100,6 +100,7 @@ def passwords_of(user: Any) -> list[Any]:
     return [getattr(each, "hash", each) for each in values if each is not _MISSING]
 
 
+@lru_cache(maxsize=256)
 def password_columns(mapper: Mapper[Any]) -> list[str]:
     """Return the attributes that map a model's password, by their name or its."""
     return sorted(
@@ -131,39 +132,33 @@ def watch_users(state: State) -> None:
 
 
 def _on_delete(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
-    for state in _states(connection):
+    for state in _current_apps():
         if _may_be_user(state, mapper) or _is_stale(state):
-            _end_after_commit(state, mapper, target)
+            _end_after_commit(state, connection, target)
 
 
 def _on_insert(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
     """The key's last user may have gone unseen, in a cascade or a bulk delete."""
-    for state in _states(connection):
+    for state in _current_apps():
         if _may_be_user(state, mapper):
-            _end_after_commit(state, mapper, target)
+            _end_after_commit(state, connection, target)
 
 
 def _on_update(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
-    attributes = sa.inspect(target).attrs
+    keys = password_columns(mapper)
 
-    if any(attributes[key].history.has_changes() for key in password_columns(mapper)):
-        for state in _states(connection):
+    if keys and any(sa.inspect(target).attrs[k].history.has_changes() for k in keys):
+        for state in _current_apps():
             if state.declared.loaders.credential is None:
-                _end_after_commit(state, mapper, target)
+                _end_after_commit(state, connection, target)
 
 
-def _states(connection: sa.Connection) -> list[State]:
-    """Return the current app, or outside any, those that use this database."""
-    if has_app_context():
-        state: Any = current_app.extensions.get(EXTENSION_KEY)
-        return [state] if state in _apps else []
+def _current_apps() -> list[State]:
+    if not has_app_context():
+        return list(_apps)
 
-    return [
-        state
-        for state in list(_apps)
-        for engine in call_in_context(state.app.app_context(), state.database.engines)
-        if engine.pool is connection.engine.pool
-    ]
+    state: Any = current_app.extensions.get(EXTENSION_KEY)
+    return [state] if state in _apps else []
 
 
 def _may_be_user(state: State, mapper: Mapper[Any]) -> bool:
@@ -183,7 +178,14 @@ def _is_stale(state: State) -> bool:
     return bool(state.declared.loaders.user) and monotonic() >= _apps[state].stale_at
 
 
-def _end_after_commit(state: State, mapper: Mapper[Any], target: Any) -> None:
+def _end_after_commit(state: State, connection: sa.Connection, target: Any) -> None:
+    if not has_app_context():  # Then only its database says whose user it is.
+        engines = call_in_context(state.app.app_context(), state.database.engines)
+
+        if not any(engine.pool is connection.engine.pool for engine in engines):
+            return
+
+    mapper = object_mapper(target)
     session, table, ids = object_session(target), _table_of(mapper), []
     assert session is not None
     key = sa.inspect(target).identity or mapper.primary_key_from_instance(target)

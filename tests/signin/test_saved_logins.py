@@ -162,6 +162,14 @@ def test_session_lacks_only_freshness_csrf_tokens_and_flashes():
     assert result(*connect(app), "keys") == {"keys": keys, "fresh": False}
 
 
+def test_client_is_never_sent_a_cookie_that_logs_the_user_in():
+    app = make_app(flask_login=True, REMEMBER_COOKIE_REFRESH_EACH_REQUEST=True)
+    client, tokens = connect(app)
+
+    for response in (client.refresh(tokens), client.call(tokens)):
+        assert response.status_code == 200 and "Set-Cookie" not in response.headers
+
+
 def test_route_has_the_session_and_its_writes_are_dropped():
     app = make_app(MCP_ROUTES=["switch"])
     client, tokens = connect(app)

@@ -165,8 +165,9 @@ def logged_in_client(site, **values):
     return client
 
 
+READ_ONLY = object()
 PLAIN = [
-    ("acme", 1, 1.5, None, True, b"\xff", Markup("<b>")),
+    ("acme", 1, 1.5, None, True, b"\xff", Markup("<b>"), HTTPStatus.OK),
     {1: {"a"}, (2,): frozenset("b")},
     [Decimal("1.10"), UUID(int=1), date(2031, 3, 1), timedelta(hours=1)],
     [datetime(2031, 3, 1, 0, 0, 0, 1), datetime(2031, 3, 1, tzinfo=timezone.utc)],
@@ -225,8 +226,8 @@ def test_middleware_runs_again_on_what_it_first_got(new_site):
     ("read", "status"),
     [
         (lambda environ: None, "completed"),
-        (lambda environ: environ.get("site.mode") is HTTPStatus.OK, "failed"),
-        (lambda environ: dict(environ)["site.mode"] == 200, "failed"),
+        (lambda environ: environ.get("site.mode") is READ_ONLY, "failed"),
+        (lambda environ: dict(environ)["site.mode"] == READ_ONLY, "failed"),
     ],
 )
 def test_reading_what_could_not_be_saved_fails_the_run(new_site, caplog, read, status):
@@ -238,7 +239,7 @@ def test_reading_what_could_not_be_saved_fails_the_run(new_site, caplog, read, s
             read(request.environ)
 
     client = site.client()
-    client.http.environ_base["site.mode"] = HTTPStatus.OK
+    client.http.environ_base["site.mode"] = READ_ONLY
     task_id = client.start()
     site.run()
     assert client.get(task_id)["status"] == status
