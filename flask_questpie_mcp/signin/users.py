@@ -28,7 +28,7 @@ from flask import current_app, has_app_context
 from sqlalchemy.orm import InstanceState, Mapper, object_mapper, object_session
 
 from ..context import Identity
-from ..data.db.commit_callbacks import after_commit
+from ..data.db.app_session import after_commit
 from ..data.db.transaction import unguarded
 from ..errors import ConfigurationError
 from ..server.state import State
