@@ -8,7 +8,6 @@ each use, as the app's own queries do.
 from __future__ import annotations
 
 import sys
-import traceback
 import typing
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -241,9 +240,13 @@ def _hybrid_type(mapper: Mapper[Any], name: str, where: str) -> Any:
 
 def _needs_request(error: Exception) -> bool:
     """Whether it is how ``request``, ``g`` or ``current_user`` fail with no caller."""
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    is_sql = frame.f_globals.get("__name__", "").startswith("sqlalchemy.")
-    return not is_sql and isinstance(error, RuntimeError | AttributeError | LookupError)
+    if isinstance(error, AttributeError):
+        library = type(error.obj).__module__
+        return error.obj is None or library.startswith(
+            ("flask.", "flask_login.", "werkzeug.")
+        )
+
+    return type(error) in (RuntimeError, LookupError)
 
 
 def _as_kind(sql: Any, kind: Kind) -> Any:

@@ -3,7 +3,10 @@
 import datetime as dt
 import uuid
 
+import pytest
 import sqlalchemy as sa
+from flask import g, request
+from flask_login import current_user
 from sqlalchemy.dialects import postgresql
 from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import (
@@ -14,6 +17,7 @@ from sqlalchemy.orm import (
     relationship,
 )
 
+from flask_questpie_mcp import ConfigurationError
 from tests.data.site import walk
 
 
@@ -160,3 +164,38 @@ def test_derived_fields(site):
         assert wire.value("pens_count", {"where": {name: pen[name]}}) == {"count": 1}
 
     assert pen in walk(wire, "pens_list", where={"built": pen["built"]})
+
+
+@pytest.mark.parametrize(
+    ("sql", "needs_request"),
+    [
+        (lambda cls: cls.id == g.me, True),
+        (lambda cls: cls.id == g.get("user").id, True),
+        (lambda cls: cls.id == current_user.id, True),
+        (lambda cls: cls.id == request.args["id"], True),
+        (lambda cls: cls.id.bit_length(), False),
+        (lambda cls: cls.missing, False),
+        (lambda cls: len(cls.id), False),
+    ],
+)
+def test_hybrid_that_fails_without_a_request(lite, sql, needs_request):
+    """It is refused when the catalog is built only if no request would help."""
+
+    class Own(DeclarativeBase):
+        pass
+
+    class Row(Own):
+        __tablename__ = "row"
+        id = sa.Column(sa.Integer, primary_key=True)
+
+        @hybrid_property
+        def value(self) -> bool:
+            return sql(self)
+
+    lite.serve(["rows"]).collection("rows", Row, fields=["value"], access=True)
+
+    if needs_request:
+        assert "value (boolean)" in lite.wire().tools()["rows_list"]["description"]
+    else:
+        with pytest.raises(ConfigurationError, match="does not work as SQL"):
+            lite.wire().tools()
