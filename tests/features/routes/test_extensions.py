@@ -8,8 +8,10 @@ from functools import cache
 
 import flask_restful
 import flask_restx
+import flask_session
 import flask_smorest
 import pytest
+from cachelib import FileSystemCache
 from marshmallow import Schema, fields
 
 from flask_questpie_mcp import ConfigurationError
@@ -153,6 +155,23 @@ def test_strong_session_protection(config):
     wire.http.environ_base["HTTP_X_KEY"] = "bob"
     assert wire.value("rename", {"name": "Rob"}) == {"bob": "Rob"}
     assert wire.value("comment", {"text": "hello"})["at"].startswith("/comments/")
+
+
+def test_no_server_side_session_is_left(tmp_path):
+    """Passing the CSRF check stores nothing with Flask-Session."""
+    store = FileSystemCache(tmp_path, threshold=0)
+    app = apps.login_app(SESSION_TYPE="cachelib", SESSION_CACHELIB=store)
+    flask_session.Session(app)
+    wire = Wire(app, "ann")
+    assert wire.value("rename", {"name": "Anna"}) == {"ann": "Anna"}
+    assert wire.value("comment", {"text": "hello"})["at"].startswith("/comments/")
+    assert list(tmp_path.iterdir()) == []
+
+    browser = Wire(app)
+    browser.http.get("/enter?as=bob")
+    (stored,) = tmp_path.iterdir()
+    assert browser.value("rename", {"name": "Rob"}) == {"bob": "Rob"}
+    assert list(tmp_path.iterdir()) == [stored]
 
 
 def test_a_token_outranks_a_cookie():
