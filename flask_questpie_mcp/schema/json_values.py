@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import datetime as dt
 import ipaddress
-import re
 import sys
-from base64 import b64decode, b64encode
+from base64 import b64encode
 from collections.abc import Callable, Mapping, Sequence, Set, ValuesView
 from decimal import Decimal
 from enum import Enum
@@ -20,6 +19,7 @@ from markupsafe import Markup
 
 from ..errors import ToolError
 from ..settings import app_zone
+from .binary import dump_model
 
 #: JavaScript rounds integers beyond this.
 MAX_SAFE_INTEGER = 2**53
@@ -79,16 +79,6 @@ def decode_text(value: Any) -> Any:
         return msgspec.json.decode(value)
     except (ValueError, msgspec.DecodeError, RecursionError):
         return value
-
-
-def decode_base64(encoded: str) -> bytes:
-    """Accept line breaks, no padding, the URL-safe alphabet and a ``data:`` URL."""
-    digits = re.sub(r"\Adata:[^,]*;base64,|\s", "", encoded).rstrip("=")
-
-    try:
-        return b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
-    except ValueError:
-        raise ValueError("This is not valid base64.") from None
 
 
 class _Copier:
@@ -166,8 +156,6 @@ class _Copier:
 
         # A content block among other values is a mistake, and is not data.
         if is_pydantic_model(type(value)) and "mcp_types" not in value.__module__:
-            from .pydantic.binary import dump_model
-
             return self.convert(dump_model(value), depth)
 
         # A row, of SQLAlchemy or of sqlite3, would mean little without its names.

@@ -10,7 +10,7 @@ from typing import Any
 from werkzeug.datastructures import FileStorage
 
 from ..errors import suggest
-from .json_values import decode_base64
+from .binary import decode_base64
 from .schema_nodes import Node
 
 _KEYS = ("filename", "mime_type", "text", "base64")

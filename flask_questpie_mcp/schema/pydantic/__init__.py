@@ -10,6 +10,7 @@ import msgspec
 import pydantic
 
 from ..adapter import Adapter
+from ..binary import use_base64
 from ..coercion import Coercer, Path, Problem, Problems, json_schema_coercer
 from ..generated_schemas import generated_coercer, inline
 from ..input_problems import MISSING_FIELD, UNKNOWN_FIELD, input_error, without_value
@@ -17,7 +18,6 @@ from ..json_values import to_json
 from ..schema_nodes import Direction, Node
 from ..validation import ResultError
 from .annotation_models import cannot_describe, with_usable_typed_dicts
-from .binary import with_base64
 from .schema_generator import SchemaGenerator
 
 _MESSAGES = {
@@ -42,7 +42,7 @@ class PydanticAdapter(Adapter):
             raise cannot_describe(where, e) from e
 
         if not for_view:
-            with_base64(self._type)
+            use_base64(self._type)
 
     def describe(self, direction: Direction) -> Node:
         node = inline(self._schema(direction), direction)

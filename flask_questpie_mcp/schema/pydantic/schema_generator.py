@@ -9,13 +9,13 @@ from typing import Any
 from marshmallow import fields
 from pydantic.json_schema import GenerateJsonSchema
 
+from ..binary import BASE64
 from ..coercion import COERCER, Path, Problems, is_numeric
 from ..json_values import to_json
 from ..marshmallow.field_coercers import field_coercer, temporal_coercer
 from ..marshmallow.scalar_fields import describe_scalar
 from ..parsers import parse_datetime
 from ..schema_nodes import Direction, Node, note
-from .binary import BASE64
 
 _BOUNDS = {"ge": "At least", "gt": "More than", "le": "At most", "lt": "Less than"}
 

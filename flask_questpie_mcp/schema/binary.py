@@ -1,4 +1,4 @@
-"""Carry ``bytes`` inside pydantic's types as base64, as everywhere else.
+"""Carry ``bytes`` as base64, inside pydantic's types too.
 
 pydantic takes and gives them as UTF-8 text, unless the class that holds them says
 otherwise. A class that does, and a field with a serializer of its own such as
@@ -7,16 +7,13 @@ otherwise. A class that does, and a field with a serializer of its own such as
 
 from __future__ import annotations
 
-from base64 import b64encode
+import re
+from base64 import b64decode, b64encode
 from functools import lru_cache
 from typing import Any
 
-import pydantic
-from pydantic_core import core_schema
-
-from ...compat import replace_core_schema
-from ...errors import ConfigurationError
-from ..json_values import decode_base64
+from ..compat import replace_core_schema
+from ..errors import ConfigurationError
 
 #: Marks, in its metadata, the schema of bytes that are carried as base64.
 BASE64 = "questpie_mcp_base64"
@@ -24,8 +21,18 @@ BASE64 = "questpie_mcp_base64"
 _VALUES = ("default", "metadata", "expected", "members", "custom_error_context")
 
 
-def with_base64(adapter: pydantic.TypeAdapter[Any]) -> pydantic.TypeAdapter[Any]:
-    """Change an adapter if its type has such bytes, and return it."""
+def decode_base64(encoded: str) -> bytes:
+    """Accept line breaks, no padding, the URL-safe alphabet and a ``data:`` URL."""
+    digits = re.sub(r"\Adata:[^,]*;base64,|\s", "", encoded).rstrip("=")
+
+    try:
+        return b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
+    except ValueError:
+        raise ValueError("This is not valid base64.") from None
+
+
+def use_base64(adapter: Any) -> bool:
+    """Change a ``TypeAdapter`` if its type has plain bytes. Return whether it has."""
     found: list[Any] = []
 
     def rewrite(node: Any, own_encoding: bool) -> Any:
@@ -66,10 +73,12 @@ def with_base64(adapter: pydantic.TypeAdapter[Any]) -> pydantic.TypeAdapter[Any]
                 " Upgrade it, or use 'pydantic.Base64Bytes'."
             ) from error
 
-    return adapter
+    return bool(found)
 
 
 def _base64_schema(node: Any) -> Any:
+    from pydantic_core import core_schema
+
     marked = node | {"metadata": {BASE64: True}}
     ref = marked.pop("ref", None)
     return core_schema.json_or_python_schema(
@@ -97,9 +106,11 @@ def dump_model(model: Any) -> Any:
 
 
 @lru_cache(maxsize=256)
-def _changed_adapter(kind: Any) -> pydantic.TypeAdapter[Any] | None:
+def _changed_adapter(kind: Any) -> Any:
+    import pydantic
+
     if kind.model_dump is not pydantic.BaseModel.model_dump:
         return None  # It may leave fields out.
 
-    adapter = with_base64(pydantic.TypeAdapter(kind))
-    return None if adapter.core_schema is kind.__pydantic_core_schema__ else adapter
+    adapter = pydantic.TypeAdapter(kind)
+    return adapter if use_base64(adapter) else None
