@@ -149,7 +149,7 @@ class Peer(Protocol):
         self, done: float, total: float | None, message: str | None
     ) -> None: ...
     def log(self, level: str, data: Any) -> None: ...
-    def ask(self, key: str, message: str, schema: Any) -> Answer: ...
+    def ask(self, key: str, message: str, schema: Any, about: Any) -> Answer: ...
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]: ...
 
 
@@ -247,13 +247,17 @@ class Context:
         """Send a log message, if the client asked for that level."""
         self._peer.log(level, data)
 
-    def ask(self, key: str, message: str, schema: Any) -> Answer:
+    def ask(self, key: str, message: str, schema: Any, *, about: Any = None) -> Answer:
         """Ask the user to fill in a form.
 
         If there is no answer yet, the call is rolled back. The handler runs again from
-        the beginning once the user has answered.
+        the beginning once the user has answered. If the question has changed by then,
+        the user is asked again.
+
+        :param about: A JSON value that is part of the question without being shown,
+            such as the ids of the rows that it counts. The client gets only a digest.
         """
-        return self._peer.ask(key, message, schema)
+        return self._peer.ask(key, message, schema, about)
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
         """Like :meth:`ask`, for several ``mcp_types`` requests at once."""

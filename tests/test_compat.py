@@ -36,6 +36,31 @@ def test_max_overflow(limit):
     assert compat.max_overflow(sa.QueuePool(object, max_overflow=limit)) == limit
 
 
+def test_wrap_session_event():
+    """The wrapper runs in place of all listeners, early or late, of one session."""
+    maker, seen = sa.orm.sessionmaker(), []
+    sa.event.listen(maker, "before_commit", lambda session: seen.append("early"))
+    wrapped, other = maker(), maker()
+    compat.wrap_session_event(
+        wrapped, "before_commit", lambda s, fire: (fire(), fire())
+    )
+    sa.event.listen(wrapped, "before_commit", lambda session: seen.append("late"))
+    wrapped.commit()
+    other.commit()
+    assert seen == ["early", "late", "early", "late", "early"]
+
+
+def test_flushing_flag():
+    with Session() as session:
+        with compat.as_if_flushing(session):
+            assert compat.is_flushing(session)
+
+            with pytest.raises(sa.exc.InvalidRequestError, match="already flushing"):
+                session.flush()
+
+        assert not compat.is_flushing(session)
+
+
 def test_open_lite_session(dispose_engines):
     """The session is found once it is open, and looking doesn't open it."""
     app = Flask(__name__)
@@ -51,6 +76,8 @@ def test_open_lite_session(dispose_engines):
 def test_conditional_engine_events(other, monkeypatch, dispose_engines):
     """Our listener runs when enabled, and any other listener runs always."""
     monkeypatch.setattr(sa.Engine, "_has_events", False)
+    # So that the real guard's flag is back afterwards.
+    monkeypatch.setattr(sa.Dialect, "_has_events", False)
     engine, enabled = sa.create_engine("sqlite://"), ContextVar("on", default=False)
     ours, theirs, added = [], [], []
 

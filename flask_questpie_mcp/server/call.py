@@ -129,7 +129,7 @@ class Call:
     bucket: str
     principal: Principal | None = None
     #: Follows the SQL of its Flask request, and holds its transaction.
-    statements: Guard
+    guard: Guard
     #: The lowest level that the client wants logged, or ``None`` for no logs.
     log_level: str | None = None
     outbox: Outbox | None = None
@@ -299,7 +299,7 @@ class Call:
             params = {"level": level, "data": to_json(data)}
             self._notify(notification("notifications/message", params))
 
-    def ask(self, key: str, message: str, schema: Any, about: Any = None) -> Answer:
+    def ask(self, key: str, message: str, schema: Any, about: Any) -> Answer:
         return self._get_questions().ask(key, message, schema, about)
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ..auth.callers import Callers, Unauthenticated
 from ..auth.oauth_discovery import sign_in_scopes
 from ..compat import current_request
 from ..context import Context, Identity
-from ..data.db.statement_guard import StatementGuard
+from ..data.db.transaction import Guard
 from ..errors import ToolError, failure, logger
 from ..features.operation import MemberDenied
 from ..protocol.replies import Reply, error_reply
@@ -50,7 +50,7 @@ def run_flask_request(call: Call, environ: Environ) -> Outcome:
     request = Subrequest(_authenticate)
 
     try:
-        with StatementGuard(call.signal) as call.statements:
+        with Guard(call.signal) as call.guard:
             request.send(state.app, state.wsgi_app, environ)
     finally:
         if not state.settings.inline:
@@ -75,7 +75,7 @@ def _authenticate(request: Request) -> None:
     UnsavedSession.install()
 
     try:
-        identity = call.statements.run_strict(call.client.authenticate, call)
+        identity = call.guard.run_strict(call.client.authenticate, call)
     except Exception as error:
         # The hooks still run, anonymously, because the app's 'after_request' functions
         # may rely on its 'before_request' ones.
@@ -88,9 +88,7 @@ def _authenticate(request: Request) -> None:
 def _authenticate_by_login(call: Call, request: Request) -> None:
     """Identify a caller who has no credentials. Runs after the app's hooks."""
     try:
-        identity = call.statements.run_strict(
-            Callers.from_request, call.runtime.callers
-        )
+        identity = call.guard.run_strict(Callers.from_request, call.runtime.callers)
     except Exception as error:
         call.auth_error = _cause(call, error)
         return
@@ -125,7 +123,7 @@ def endpoint_view() -> Response:
 
     try:
         call.signal.check()
-        return _make_response(call, call.statements.run_strict(call.handler, call))
+        return _make_response(call, call.guard.run_strict(call.handler, call))
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Even 'sys.exit()' fails only its own call.

@@ -43,7 +43,7 @@ def _execute(call: Call, operation: Operation, given: Any) -> bytes:
     settings, database = call.state.settings, call.state.database
     arguments = _read_arguments(call, operation, given)
 
-    with call.statements.transaction(database, operation.read_only):
+    with call.guard.transaction(database, operation.read_only):
         loaded = operation.load(arguments, call.context)
         call.signal.check()
         value = call.client.invoke(call, operation.handler, loaded)
@@ -53,7 +53,7 @@ def _execute(call: Call, operation: Operation, given: Any) -> bytes:
         for function in call.before_commit:
             function(call, encoded)
 
-        call.statements.commit()
+        call.guard.commit()
 
     call.succeeded = True
     return encoded

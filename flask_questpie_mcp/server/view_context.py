@@ -55,7 +55,7 @@ class _ViewPeer:
     def log(self, level: str, data: Any) -> None:
         pass
 
-    def ask(self, key: str, message: str, schema: Any) -> NoReturn:
+    def ask(self, key: str, message: str, schema: Any, about: Any) -> NoReturn:
         self.request_input({})
 
     def request_input(self, requests: Mapping[str, Any]) -> NoReturn:

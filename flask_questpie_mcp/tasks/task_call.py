@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from ..concurrency import Deadline
+from ..data.db.app_session import recording_flushes
 from ..errors import failure
 from ..protocol.messages import Message, encode, modern_request
 from ..protocol.replies import InputRequired, Reply
@@ -111,7 +112,8 @@ def _store_result(call: Call, encoded: bytes) -> None:
     call.signal.check()
 
     if (db_session := state.database.existing_session()) is not None:
-        db_session.flush()
+        with recording_flushes(db_session):
+            db_session.flush()
 
     call.result = plain_result(msgspec.json.decode(encoded))
 

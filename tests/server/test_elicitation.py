@@ -148,6 +148,16 @@ def test_answer_counts_only_for_the_question_shown(kind):
     assert result["content"][0]["text"] == "Did five."
 
 
+def test_what_a_question_is_about():
+    """The same words about other rows are another question."""
+    ids = [1, 2]
+    wire = worker(handler=lambda args, ctx: ctx.ask("q", "Two?", {}, about=ids).action)
+    state = call(wire)["result"]["requestState"]
+    assert call(wire, {"q": accept()}, state)["result"]["resultType"] == "complete"
+    ids[1] = 3
+    assert [*call(wire, {"q": accept()}, state)["result"]["inputRequests"]] == ["q"]
+
+
 def test_earlier_answer_lapses_with_its_question():
     """That also holds for an answer that the state has kept from an earlier round."""
     subject = ["two"]

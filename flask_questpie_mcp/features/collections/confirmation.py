@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
 
-from ...context import Context, peer_of
+from ...context import Context
 from ...data.mapping.entities import Entity
 from ...errors import ToolError
 from ...schema.json_schema import JSONSchema
@@ -40,10 +39,7 @@ def confirm(changes: Iterable[Change], ctx: Context, rows: object = None) -> Non
 
     # None of the caller's text goes into this, since the user must be able to trust it.
     text = ", and ".join(_describe(*key, count) for key, count in counts.items())
-    call: Any = peer_of(ctx)
-    answer = call.ask(
-        "confirm", f"{text[0].upper()}{text[1:]}?", _NO_FIELDS, about=rows
-    )
+    answer = ctx.ask("confirm", f"{text[0].upper()}{text[1:]}?", _NO_FIELDS, about=rows)
 
     if answer.action != "accept":
         raise ToolError(

@@ -22,6 +22,7 @@ from tests.data.blog import Base, Post
 from tests.data.site import Site
 from tests.support.apps import make_app
 from tests.support.wire import Wire
+from tests.tasks.app import make_site
 
 from .site import Note
 
@@ -114,6 +115,14 @@ def test_listener_that_flushes(site):
 
     site.wire().value("posts_create", {"data": {"title": "a"}})
     assert flushed == ["a", "a2"]
+
+
+def test_listeners_see_a_tasks_rows(sqlite_url):
+    site = make_site(sqlite_url, queue=True).create_tables()
+    told = follow_commits(site.db.session, site.Note, "text")
+    site.client().start()
+    site.run()
+    assert told == [[["note"], [], []]]
 
 
 def test_flask_sqlalchemys_signal(sqlite_url):

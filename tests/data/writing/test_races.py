@@ -252,6 +252,9 @@ def test_hidden_rows_are_not_locked(site, write):
     serve_links(site)
 
     with site.context() as ctx, site.engine.connect() as other:
+        # Once the transaction has begun, InnoDB keeps even the locks of a failed write.
+        ctx.collections.tasks.update(22, {"a": 0})
+
         with suppress(ToolError):
             write(ctx.collections.tasks)
 
