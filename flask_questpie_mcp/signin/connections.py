@@ -82,6 +82,14 @@ def below_connection_limit(state: State, principal_id: str) -> bool:
         return connection.execute(statement).scalar_one() < MAX_CONNECTIONS
 
 
+def is_used_elsewhere(state: State, principal_id: str) -> bool:
+    """Whether another app in this database has a connection for the same id."""
+    others = sa.select(connections.c.id).where(~is_for_this_app(state)).limit(1)
+
+    with begin(state, connections) as connection:
+        return connection.scalar(others.where(_belongs_to(principal_id))) is not None
+
+
 def revoke_connection(state: State, id: str, principal_id: str | None) -> bool:
     """Revoke a connection, if it is this user's. ``None`` stands for any user."""
     if not _ID.fullmatch(id):

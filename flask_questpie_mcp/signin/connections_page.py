@@ -19,6 +19,7 @@ from .connections import (
     PERSONAL,
     Connection,
     below_connection_limit,
+    is_used_elsewhere,
     list_connections,
     revoke_connection,
 )
@@ -32,7 +33,7 @@ from .permissions import (
     usable_tools,
 )
 from .tokens import MAX_PERSONAL_DAYS, create_personal_token
-from .urls import public_path, resource_of
+from .urls import public_path
 
 _FORM = "connections"
 _MAX_ACTIVITY = 20
@@ -115,7 +116,7 @@ def _render(
 
     if settings.audit:
         # A record that names no app may be of another app's user with the same id.
-        shared = has_other_apps(state.tables, resource_of(settings))
+        shared = has_other_apps(state.tables) or is_used_elsewhere(state, principal.id)
         activity = read_audit(
             state.tables, principal.id, _MAX_ACTIVITY, only_known=shared
         )

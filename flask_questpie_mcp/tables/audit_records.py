@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from .definitions import as_datetime, audit, connections, digest, now
+from .definitions import as_datetime, audit, digest, now
 from .storage import Tables
 
 
@@ -35,8 +35,10 @@ def read_audit(
 
     :param only_known: Leave out the records of format 1, which name no app.
     """
-    own = audit.c.app_key == tables.app_key if only_known else tables.may_own(audit)
-    statement = audit.select().where(own, audit.c.expires_at > now())
+    statement = audit.select().where(tables.may_own(audit), audit.c.expires_at > now())
+
+    if only_known:
+        statement = statement.where(audit.c.app_key.is_not(None))
 
     if principal_id is not None:
         statement = statement.where(audit.c.principal_key == digest(principal_id))
@@ -58,13 +60,10 @@ def read_audit(
         ]
 
 
-def has_other_apps(tables: Tables, resource: str | None = None) -> bool:
-    """Whether another app has left records or, given this one's URL, connections."""
-    ends = sa.select(sa.func.min(audit.c.app_key), sa.func.max(audit.c.app_key))
-    foreign = sa.exists().where(connections.c.resource_key != digest(resource or ""))
+def has_other_apps(tables: Tables) -> bool:
+    """Whether another app has left records."""
+    # One at a time, so that each is read from an end of the index.
+    ends = [sa.select(end(audit.c.app_key)) for end in (sa.func.min, sa.func.max)]
 
-    with tables.begin(audit, connections) as connection:
-        if set(connection.execute(ends).one()) - {None, tables.app_key}:
-            return True
-
-        return resource is not None and bool(connection.scalar(sa.select(foreign)))
+    with tables.begin(audit) as connection:
+        return any(connection.scalar(end) not in (None, tables.app_key) for end in ends)

@@ -179,3 +179,25 @@ def test_the_embedded_file_upgrades_itself(tmp_path):
 
     assert findings(apps[0]) == []
     assert len(invoke(apps[0], "audit", "--json").json) == len(OLD["audit"]) + 4
+
+
+@pytest.mark.sign_in
+@pytest.mark.parametrize("by", ["orm", "sql"])
+def test_a_new_password_ends_an_old_connection(app, by):
+    """Format 1 kept no credential. The ORM's change is seen, and SQL's after a use."""
+    invoke(app, "init-db")
+    client = old_client(app)
+
+    if by == "sql":
+        assert client.whoami(TOKENS) == {"user": "ann"}
+
+    with app.app_context():
+        if by == "sql":
+            app.db.session.execute(sa.update(app.User).values(password_hash="second"))
+        else:
+            app.db.session.get(app.User, "ann").password_hash = "second"
+
+        app.db.session.commit()
+
+    assert client.whoami(TOKENS) is None
+    assert client.refresh(TOKENS).status_code == 400
