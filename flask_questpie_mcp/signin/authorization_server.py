@@ -245,6 +245,7 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
         if (
             not tokens.is_past_grace(self.state, spent)
             and self.state.store.throttle(bucket, _EXCHANGE_RATES) is not None
+            and spent.kind == tokens.REFRESH
         ):
             # Not 'invalid_grant', which would make the client discard its tokens.
             raise OAuth2Error(

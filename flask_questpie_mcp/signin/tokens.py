@@ -164,7 +164,8 @@ def exchange(
 ) -> bool:
     """Spend a code or a refresh token, and store its successors, in one transaction.
 
-    Return ``False`` if it can't be spent. ``scopes`` are the access token's.
+    Return ``False`` if it was spent or revoked. One of two who have it may be a thief,
+    so the connection then ends. ``scopes`` are the access token's.
     """
     own = connections.c.id == spent.connection_id
     expires_at = now() + REFRESH_LIFETIME
@@ -176,10 +177,9 @@ def exchange(
     )
 
     with begin(state, connections, tokens) as connection:
-        if not connection.execute(renew).rowcount:
-            return False
-
-        if spent.kind == REFRESH and not _rotate(state, connection, spent):
+        if not connection.execute(renew).rowcount or (
+            spent.kind == REFRESH and not _rotate(state, connection, spent)
+        ):
             connection.execute(connections.delete().where(own))
             return False
 

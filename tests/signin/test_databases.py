@@ -37,8 +37,10 @@ def test_races(app, client, ann):
     code = client.code(ann)
     responses = race(client, *[lambda own: own.exchange(code)] * 6)
     assert sorted(each.status_code for each in responses) == [200, *[400] * 5]
-    (tokens,) = [each.json for each in responses if each.status_code == 200]
+    (replayed,) = [each.json for each in responses if each.status_code == 200]
+    assert client.whoami(replayed) is None
 
+    tokens = client.connect(ann)
     refreshes = [lambda own: own.refresh(tokens)] * 5
     assert all(client.whoami(each.json) for each in race(client, *refreshes))
 

@@ -47,13 +47,18 @@ def test_bad_exchange_changes_nothing(client, ann, rows, changes, error):
     assert client.exchange(code).status_code == 200
 
 
-def test_replayed_code_changes_nothing(client, ann, rows):
-    code = client.code(ann)
+def test_replayed_code_revokes_its_connection(client, ann, rows):
+    """Only with its verifier, or whoever saw the code could sign the user out."""
+    code, other = client.code(ann), client.connect(ann)
     tokens = client.exchange(code).json
     before = rows()
-    assert error_of(client.exchange(code)) == (400, "invalid_grant")
-    assert rows() == before
+    guess = client.exchange(code, code_verifier="w" * 43)
+    assert (error_of(guess), rows()) == ((400, "invalid_grant"), before)
     assert client.whoami(tokens)
+    assert error_of(client.exchange(code)) == (400, "invalid_grant")
+    assert client.whoami(tokens) is None
+    assert error_of(client.refresh(tokens)) == (400, "invalid_grant")
+    assert client.whoami(other)
 
 
 def test_grants_belong_to_their_client(app, client, ann, rows):
