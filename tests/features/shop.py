@@ -1,4 +1,4 @@
-"""An app with ``MCP_VIEWS``, whose orders hold the values that are awkward to show."""
+"""Apps with ``MCP_VIEWS``. The orders hold the values that are awkward to show."""
 
 from datetime import datetime, timedelta
 from decimal import Decimal
@@ -57,3 +57,56 @@ def make_shop(**config):
         db.session.commit()
 
     return app, mcp
+
+
+def make_sales(sales, **config):
+    """An app with these rows, and the buyers 1 (Ann) and 2 (whose name is markup)."""
+    app, mcp = make_app(
+        SQLALCHEMY_DATABASE_URI="sqlite://",
+        MCP_VIEWS=True,
+        MCP_COLLECTIONS=dict.fromkeys(
+            ["sales", "buyers"], ("list", "get", "aggregate")
+        ),
+        **config,
+    )
+    db = SQLAlchemy(app)
+
+    class Buyer(db.Model):
+        id = db.Column(db.Integer, primary_key=True)
+        name = db.Column(db.Text)
+        secret = db.Column(db.Text)
+        sales = db.relationship("Sale", back_populates="buyer")
+
+    class Sale(db.Model):
+        id = db.Column(db.Integer, primary_key=True)
+        shop = db.Column(db.Text)
+        item = db.Column(db.Text)
+        day = db.Column(db.Date)
+        amount = db.Column(db.Numeric(14, 2))
+        year = db.Column(db.Integer)
+        size = db.Column(db.Enum("small", "medium", "large"))
+        buyer_id = db.Column(db.ForeignKey(Buyer.id))
+        buyer = db.relationship(Buyer, back_populates="sales")
+
+    mcp.collection(
+        "buyers",
+        Buyer,
+        fields=["id", "name"],
+        relations={"sales": "sales"},
+        access=True,
+    )
+    mcp.collection(
+        "sales",
+        Sale,
+        fields=Sale.__table__.columns.keys(),
+        relations={"buyer": "buyers"},
+        access=True,
+    )
+
+    with app.app_context():
+        db.create_all()
+        db.session.add_all([Buyer(id=1, name="Ann"), Buyer(id=2, name=MARKUP)])
+        db.session.add_all(Sale(**values) for values in sales)
+        db.session.commit()
+
+    return app

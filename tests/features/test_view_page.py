@@ -1,6 +1,6 @@
 """The built-in view in Chromium, through the official AppBridge and its default CSP."""
 
-import json
+from datetime import date
 from itertools import combinations
 
 import pytest
@@ -9,19 +9,25 @@ from playwright.sync_api import expect
 from tests.support.app_host import Host, bundle_host
 from tests.support.wire import Wire
 
-from .shop import HUGE, LONG, MARKUP, make_shop
+from .shop import HUGE, LONG, MARKUP, make_sales, make_shop
 
 pytestmark = pytest.mark.interop
 
 BY_COUNTRY = {"group_by": ["country"], "measures": ["sum(total)", "count()"]}
 BY_MONTH = {"group_by": ["month(placed_at)"], "measures": ["sum(total)"]}
+BY_SHOP_AND_YEAR = {"group_by": ["shop", "year(day)"], "measures": ["sum(amount)"]}
+SHOPS_BY_YEAR = [
+    {"shop": f"Shop {n:02}", "day": date(year, 6, 1), "amount": n}
+    for n in range(1, 21)
+    for year in (2024, 2025)
+]
 
 
 @pytest.fixture(scope="module")
 def shared_host(chromium):
     """One page for all the tests, each of which gets a new frame."""
     expect.set_options(timeout=30_000)
-    page = chromium.new_page(locale="en-US")
+    page = chromium.new_page(locale="en-US", has_touch=True)
     return Host(page, bundle_host())
 
 
@@ -39,6 +45,33 @@ def host(shared_host, shop):
     shared_host.reset(Wire(shop, "ann"))
     yield shared_host
     assert shared_host.problems == []
+
+
+@pytest.fixture
+def sell(host, dispose_engines):
+    """Connects the host to an app that has just the given sales."""
+
+    def sell(sales, **config):
+        host.wire = Wire(make_sales(sales, **config), "ann")
+
+    return sell
+
+
+def labels(view):
+    return view.locator("svg .label").all_text_contents()
+
+
+def readouts(view):
+    """Step along a line chart, and return what it says of each line in each period."""
+    found = {}
+    view.locator("#plot").press("Home")
+
+    while (period := view.locator("#tip b").text_content()) not in found:
+        script = "all => all.map(p => [...p.childNodes].map(n => n.textContent))"
+        found[period] = dict(view.locator("#tip p").evaluate_all(script))
+        view.page.keyboard.press("ArrowRight")
+
+    return found
 
 
 def column(view, number):
@@ -151,9 +184,9 @@ def test_failed_call_keeps_the_page_and_can_be_tried_again(host, shop):
 def test_categories_get_bars_in_proportion(host):
     view = host.show("orders_aggregate", BY_COUNTRY)
     groups = host.wire.value("orders_aggregate", BY_COUNTRY)["groups"]
+    groups.sort(key=lambda each: -float(each["sum(total)"]))
     totals = [float(each["sum(total)"]) for each in groups]
-    labels = view.locator("svg .label").all_text_contents()
-    assert labels == [each["country"] or "(none)" for each in groups]
+    assert labels(view) == [each["country"] or "(none)" for each in groups]
 
     bars = boxes(view, "svg rect")
     zero, scale = bars[0]["left"], bars[0]["width"] / totals[0]
@@ -164,8 +197,8 @@ def test_categories_get_bars_in_proportion(host):
     button(view.locator("#chart"), "Count").press("Enter")
     expect(view.get_by_role("img", name="Bar chart of count")).to_be_visible()
     button(view.locator("thead"), "Sum of total").click()
-    expect(view.locator("svg .label").last).to_have_text("India")
-    assert host.calls == [("orders_aggregate", BY_COUNTRY | {"sort": ["-sum(total)"]})]
+    assert column(view, 1)[-1] == "India"
+    assert host.calls == []
 
 
 @pytest.mark.parametrize(
@@ -202,24 +235,265 @@ def test_readout_stays_inside_a_narrow_view(host):
         assert 0 <= tip["left"] < tip["right"] <= 320
 
 
-def test_chart_says_what_it_leaves_out(host):
-    view = host.show("orders_aggregate", {"group_by": ["id"], "limit": 20})
-    expect(view.locator("figcaption")).to_contain_text("first 15 groups")
-    expect(view.locator("#status")).to_contain_text("There are more.")
+def test_chart_is_drawn_from_every_page_of_groups(host, sell):
+    """The largest shops come last by name."""
+    sell(SHOPS_BY_YEAR, MCP_MAX_PAGE_SIZE=15)
+    view = host.show("sales_aggregate", BY_SHOP_AND_YEAR)
+    assert host.calls == [
+        ("sales_aggregate", BY_SHOP_AND_YEAR | {"offset": n}) for n in (15, 30)
+    ]
+    assert readouts(view)["2025"] == {f"Shop {n}": f"{n}.00" for n in range(15, 21)}
+    expect(view.locator("figcaption")).to_have_text("The largest 6 of 20 lines.")
+    expect(view.locator("#status")).to_have_text("40 groups")
+    assert view.locator("#partial").count() == 0
 
-    asked = {"group_by": ["month(placed_at)", "country"], "limit": 100}
-    view = host.show("orders_aggregate", asked)
-    expect(view.locator("figcaption")).to_contain_text("largest 6 of 7 lines")
 
-    groups = [{"year(at)": year, "count()": 1} for year in ("2020", "2023", None)]
-    text = json.dumps({"groups": groups, "more": False})
-    result = {"content": [{"type": "text", "text": text}]}
-    expect(
-        host.show("orders_aggregate", result=result).locator("figcaption")
-    ).to_have_text(
-        "A dotted line crosses periods that have no value in the table."
-        " Not drawn: 1 group with no date or value."
+@pytest.mark.parametrize(
+    ("more", "options", "note"),
+    [
+        ({}, {"can_call": False}, "only the first 15 groups."),
+        ({"limit": 3}, {}, "only the first 3 groups."),
+        ({"offset": 31}, {}, "only 9 groups, after the first 31."),
+    ],
+)
+def test_chart_of_some_groups_says_so(host, sell, more, options, note):
+    """Nor does it draw a zero for a group that is on another page."""
+    sell(SHOPS_BY_YEAR, MCP_MAX_PAGE_SIZE=15)
+    view = host.show("sales_aggregate", BY_SHOP_AND_YEAR | more, **options)
+    expect(view.locator("#chart #partial")).to_have_text(f"Partial: {note}")
+    values = [value for each in readouts(view).values() for value in each.values()]
+    assert values.count("—") == 1 and "0" not in values
+    assert host.calls == []
+
+
+def test_fetching_is_bounded_and_the_user_can_go_on(host, sell):
+    sell(SHOPS_BY_YEAR[:23], MCP_MAX_PAGE_SIZE=1)
+    view = host.show("sales_aggregate", BY_SHOP_AND_YEAR)
+    expect(view.locator("#partial")).to_contain_text("the first 21 groups")
+    button(view, "Load more").click()
+    expect(view.locator("#status")).to_have_text("23 groups")
+    assert view.locator("#partial").count() == 0
+
+
+def test_pages_that_have_shifted_are_not_joined(host, sell):
+    sell(SHOPS_BY_YEAR, MCP_MAX_PAGE_SIZE=15)
+    first = host.wire.call("sales_aggregate", BY_SHOP_AND_YEAR)
+    sell([{"shop": "A new one"}, *SHOPS_BY_YEAR], MCP_MAX_PAGE_SIZE=15)
+    view = host.show("sales_aggregate", BY_SHOP_AND_YEAR, result=first)
+    expect(view.get_by_role("alert")).to_contain_text("The data has changed")
+    expect(view.locator("#partial")).to_contain_text("the first 15 groups")
+
+
+@pytest.mark.parametrize(
+    ("more", "march"),
+    [
+        ({"measures": ["sum(amount)"]}, "0"),
+        ({"measures": ["count()"]}, "0"),
+        ({"measures": ["count()"], "limit": 3}, "0"),
+        ({"measures": ["avg(amount)"]}, "—"),
+        ({"measures": ["max(amount)"]}, "—"),
+        ({"measures": ["count()"], "having": {"count()": {"gt": 0}}}, "—"),
+        ({"measures": ["count()"], "limit": 3, "sort": ["-count()"]}, "—"),
+    ],
+)
+def test_empty_period_is_zero_only_where_that_is_known(host, sell, more, march):
+    sell([{"day": date(2025, month, 1), "amount": 9} for month in (1, 2, 4, 5)])
+    view = host.show("sales_aggregate", {"group_by": ["month(day)"]} | more)
+    assert [*readouts(view)["2025-03"].values()] == [march]
+    path = view.locator(".series").get_attribute("d")
+    zero = view.locator("line.zero").first.get_attribute("y1")
+    assert (path.count("M"), f",{zero}L" in path) == (
+        (1, True) if march == "0" else (2, False)
     )
+
+
+@pytest.mark.parametrize(
+    ("group", "last", "names"),
+    [
+        ("day", date(2021, 1, 1), ["2020-12-30", "2020-12-31", "2021-01-01"]),
+        ("week(day)", date(2021, 1, 11), ["2020-W53", "2021-W01", "2021-W02"]),
+        ("month(day)", date(2021, 2, 1), ["2020-12", "2021-01", "2021-02"]),
+        ("quarter(day)", date(2021, 4, 1), ["2020-Q4", "2021-Q1", "2021-Q2"]),
+        ("year(day)", date(2022, 1, 1), ["2020", "2021", "2022"]),
+    ],
+)
+def test_every_period_has_its_place(host, sell, group, last, names):
+    sell([{"day": date(2020, 12, 30)}, {"day": last}, {"day": None}])
+    view = host.show("sales_aggregate", {"group_by": [group]})
+    assert readouts(view) == {
+        name: {"Count": count} for name, count in zip(names, "101", strict=True)
+    }
+    expect(view.locator("figcaption")).to_have_text("Not drawn: 1 group with no date.")
+
+
+@pytest.mark.parametrize("periods", [("year", "month"), ("month", "year")])
+def test_month_and_year_of_one_date_make_one_line(host, sell, periods):
+    sell([{"day": date(2024, 12, 1)}, *[{"day": date(2025, 1, 1)}] * 2])
+    view = host.show("sales_aggregate", {"group_by": [f"{p}(day)" for p in periods]})
+    assert readouts(view) == {"2024-12": {"Count": "1"}, "2025-01": {"Count": "2"}}
+
+
+def test_groups_that_would_be_stray_dots_get_bars(host, sell):
+    sell(SHOPS_BY_YEAR[:4:3])
+    view = host.show("sales_aggregate", BY_SHOP_AND_YEAR | {"measures": "avg(amount)"})
+    assert labels(view) == ["Shop 02 · 2025", "Shop 01 · 2024"]
+
+
+def test_bars_are_for_the_largest_groups(host, sell):
+    """Unless the agent asked for the smallest. A large loss is large too."""
+    sell([*SHOPS_BY_YEAR, {"shop": "Lossy", "amount": -99}])
+    asked = {"group_by": ["shop"], "measures": ["sum(amount)"]}
+    view = host.show("sales_aggregate", asked)
+    assert labels(view) == [*(f"Shop {n:02}" for n in range(20, 6, -1)), "Lossy"]
+    expect(view.locator("figcaption")).to_contain_text("The largest 15 of 21 groups.")
+
+    view = host.show("sales_aggregate", asked | {"sort": ["sum(amount)"], "limit": 2})
+    assert labels(view) == ["Lossy", "Shop 01"]
+    expect(view.locator("figcaption")).to_contain_text("The smallest 2. There are more")
+
+
+def test_long_labels_can_be_told_apart_or_get_no_chart(host, sell):
+    host.page.set_viewport_size({"width": 340, "height": 900})
+    name = "The Royal Philharmonic Orchestra and Chorus"
+    sell([{"shop": name, "item": f"{name}, part {n}"} for n in (1, 2)])
+    view = host.show("sales_aggregate", {"group_by": ["shop", "item"]})
+    assert [label[-6:] for label in labels(view)[1::2]] == ["part 1", "part 2"]
+
+    sell([{"shop": f"{name} {n} {name}"} for n in (1, 2)])
+    view = host.show("sales_aggregate", {"group_by": ["shop"]})
+    assert view.locator("svg").count() == 0
+    assert len(column(view, 1)) == 2
+
+
+@pytest.mark.parametrize(
+    ("tool", "asked"),
+    [
+        ("sales_list", {"columns": ["shop", "amount"], "sort": ["-amount"]}),
+        (
+            "sales_aggregate",
+            {"group_by": ["shop"], "measures": ["sum(amount)"], "sort": "-sum(amount)"},
+        ),
+    ],
+)
+def test_header_reorders_a_ranking_and_keeps_its_rows(host, sell, tool, asked):
+    amounts = {"a": 1, "b": 10, "c": 100, "d": 9, "e": 2}
+    sell([{"shop": shop, "amount": amount} for shop, amount in amounts.items()])
+    view = host.show(tool, asked | {"limit": 3})
+    button(view, "Shop").click()
+    assert column(view, 1) == ["b", "c", "d"]
+    # A measure starts with its largest value.
+    view.locator("#sort-1").click(click_count=1 if tool == "sales_list" else 2)
+    assert column(view, 2) == ["9.00", "10.00", "100.00"]
+    expect(view.locator("#filters")).to_contain_text("amount, descending")
+    assert host.calls == []
+
+
+def test_choices_sort_in_their_own_order_with_empty_ones_last(host, sell):
+    sell([{"size": size} for size in (None, "large", "small", "medium")])
+    view = host.show("sales_aggregate", {"group_by": ["size"]})
+    button(view, "Size").dblclick()
+    assert column(view, 1) == ["large", "medium", "small", "—"]
+
+
+def test_values_are_shown_as_the_tool_gave_them(host, sell):
+    """Text is never taken for a number or a date, and a number never wraps."""
+    host.page.set_viewport_size({"width": 340, "height": 900})
+    moment = "2025-01-01T00:00:00Z"
+    sale = {"shop": "00192", "item": moment, "year": 1897, "amount": 117386255350}
+    sell([sale, {"shop": "1.5", "item": "2024-01-01T00:00:00Z"}])
+    measures = ["min(shop)", "max(item)", "max(year)", "avg(year)", "sum(amount)"]
+    view = host.show("sales_aggregate", {"measures": measures})
+    expect(view.locator("dd")).to_have_text(
+        ["00192", moment, "1897", "1897.00", "117,386,255,350.00"]
+    )
+    assert view.locator("dd").last.evaluate(
+        "dd => dd.scrollWidth <= dd.clientWidth && dd.clientHeight < 40"
+    )
+
+    view = host.show("sales_aggregate", {"group_by": "item", "measures": "min(shop)"})
+    assert view.locator("svg").count() == 0
+    view = host.show("sales_aggregate", {"group_by": "item"})
+    expect(view.get_by_role("img", name="Bar chart")).to_be_visible()
+
+
+@pytest.mark.parametrize(
+    ("tool", "asked"),
+    [
+        ("orders_list", {"limit": 5}),
+        ("orders_aggregate", BY_COUNTRY | {"group_by": ["note", "placed_at"]}),
+    ],
+)
+def test_narrow_view_has_every_value_in_sight(host, tool, asked):
+    host.page.set_viewport_size({"width": 340, "height": 900})
+    view = host.show(tool, asked)
+    assert all(0 < each["left"] < each["right"] < 340 for each in boxes(view, "td"))
+
+
+def test_every_tap_on_a_line_has_a_readout(host):
+    view = host.show("orders_aggregate", BY_MONTH)
+
+    for x, month in [(40, "2025-01"), (680, "2025-12"), (680, "2025-12")]:
+        view.locator("#plot").tap(position={"x": x, "y": 100})
+        expect(view.locator("#tip b")).to_have_text(month)
+
+
+def test_relations_open_as_tables(host, sell):
+    sell([{"buyer_id": 2, "shop": shop} for shop in "abc"], MCP_MAX_PAGE_SIZE=2)
+    view = host.show("buyers_list", {"columns": ["id"], "with": ["sales"]})
+    assert view.locator("th").all_text_contents() == ["ID", "Sales"]
+    assert column(view, 2) == ["None", "The first 2 rows"]
+    button(view, "The first 2 rows").click()
+    assert column(view.locator(".related table"), 2) == ["a", "b"]
+    button(view, "The first 2 rows").click()
+    assert view.locator(".related").count() == 0
+
+    view = host.show("sales_list", {"columns": ["id"], "with": ["buyer"]})
+    view.locator("tbody button").first.click()
+    expect(view.locator(".related table td")).to_have_text(["2", MARKUP])
+    assert view.locator("main img, main b").count() == 0
+
+
+def test_charts_show_markup_as_text(host, sell):
+    sell([{"shop": MARKUP, "day": date(2025, 1, day)} for day in (1, 2)])
+    view = host.show("sales_aggregate", {"group_by": ["shop"]})
+    assert labels(view) == [MARKUP]
+    view = host.show("sales_aggregate", {"group_by": ["shop", "day"]})
+    assert readouts(view)["2025-01-02"] == {MARKUP: "1"}
+    assert view.locator("main img").count() == 0
+
+
+def test_unanswered_call_frees_the_page_and_may_still_be_answered(host):
+    view = host.show("orders_list")
+    view.evaluate(
+        """() => {
+          const wait = setTimeout;
+          setTimeout = (run, delay, ...rest) => wait(run, 0, ...rest);
+        }"""
+    )
+    host.page.evaluate(
+        """() => {
+          const call = callTool, held = new Promise((go) => window.answer = go);
+          callTool = (params) => held.then(() => (callTool = call)(params));
+        }"""
+    )
+    button(view, "Next").click()
+    expect(view.get_by_role("alert")).to_contain_text("no answer yet")
+    expect(view.locator("tbody")).to_have_css("opacity", "1")
+    host.page.evaluate("answer()")
+    expect(view.locator("#status")).to_have_text("Rows 21–40")
+    expect(view.locator("#error")).to_be_hidden()
+
+
+def test_result_without_its_description_is_fetched_again_or_only_listed(host):
+    result = host.wire.call("orders_aggregate", BY_COUNTRY)
+    del result["_meta"]
+    view = host.show("orders_aggregate", BY_COUNTRY, result=result, can_call=False)
+    assert len(column(view, 1)) == 7
+    assert view.locator("svg").count() == 0
+
+    view = host.show("orders_aggregate", BY_COUNTRY, result=result)
+    assert len(labels(view)) == 7
+    assert host.calls == [("orders_aggregate", BY_COUNTRY)]
 
 
 def test_totals_need_no_chart(host):

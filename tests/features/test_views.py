@@ -10,7 +10,7 @@ from flask_questpie_mcp import ConfigurationError, authenticated
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 
-from .shop import make_shop
+from .shop import make_sales, make_shop
 
 pytestmark = pytest.mark.usefixtures("dispose_engines")
 
@@ -150,12 +150,54 @@ def test_host_without_apps_loses_nothing():
     tools = on.tools()
 
     for name in view_uris(on):
-        assert on.call(name) == off.call(name)
+        result = on.call(name)
+        del result["_meta"]["questpie/view"]
+        assert result == off.call(name)
         del tools[name]["_meta"]
 
     assert tools == off.tools()
     assert on.result("resources/list")["resources"] == []
     assert on.result("resources/templates/list")["resourceTemplates"] == []
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_result_is_described_for_the_view(shared):
+    """However the arguments are spelt, and with only the fields that can be read."""
+    wire = Wire(make_sales([], MCP_SHARED_TOOLS=shared), "ann")
+
+    def describe(verb, **arguments):
+        name = f"collections_{verb}" if shared else f"sales_{verb}"
+        arguments |= {"collection": "sales"} if shared else {}
+        return wire.call(name, arguments)["_meta"]["questpie/view"]
+
+    buyer = [{"name": "id", "type": "integer"}, {"name": "name", "type": "text"}]
+    loose = {"columns": "size", "with": '["buyer"]', "sort": "day desc", "offset": "3"}
+    assert describe("list", **loose) == {
+        "collection": "sales",
+        "columns": [
+            {"name": "size", "type": "enum", "choices": ["small", "medium", "large"]},
+            {"name": "buyer", "type": "relation", "columns": buyer},
+        ],
+        "sort": [{"name": "day", "type": "date", "descending": True}],
+        "offset": 3,
+    }
+    described = describe(
+        "aggregate",
+        group_by=["Month( DAY )"],
+        measures=["min(buyer.name)", "SUM(amount*year)"],
+        sort=["-sum(amount * year)"],
+        limit="10",
+    )
+    assert [
+        (each["type"], each["measure"], each["function"], *each["fields"])
+        for each in described["columns"]
+    ] == [
+        ("period", False, "month", "day"),
+        ("text", True, "min", "buyer.name"),
+        ("number", True, "sum", "amount", "year"),
+    ]
+    assert described["sort"] == [described["columns"][2] | {"descending": True}]
+    assert described["limited"] and not describe("aggregate", limit=1000)["limited"]
 
 
 def test_built_in_view_is_the_same_for_any_hash_caller_or_name():

@@ -58,18 +58,23 @@ def read_directions(
 
     directions: dict[Field, bool] = {}
 
-    for name in names:
-        if named := _NAMED_DIRECTION.fullmatch(name):
-            name = ("-" if named[2].lower() == "desc" else "") + named[1]
-
-        field = find(name[1:] if name[:1] in ("-", "+") else name, "sort")
+    for name, descending in map(split_direction, names):
+        field = find(name, "sort")
 
         if not field.sortable:
             raise invalid("sort", f"The field {field.name!r} has no order.")
 
-        directions.setdefault(field, name[:1] == "-")
+        directions.setdefault(field, descending)
 
     return directions
+
+
+def split_direction(name: str) -> tuple[str, bool]:
+    """Return an entry of ``sort`` without its direction, and whether it descends."""
+    if named := _NAMED_DIRECTION.fullmatch(name):
+        name = ("-" if named[2].lower() == "desc" else "") + named[1]
+
+    return name[1:] if name[:1] in ("-", "+") else name, name[:1] == "-"
 
 
 def relation_order(relation: Relation, target: CallerView) -> Sort:

@@ -15,6 +15,7 @@ from ..tools import Tool
 from . import calls
 from .calls import check_names, normalize
 from .released import Released, Releases
+from .result_descriptions import DESCRIBERS, DESCRIPTION_KEY, Description
 from .tool_definitions import define, describes_fields
 from .tool_view import ToolView
 
@@ -55,6 +56,7 @@ def _tool(
         known = [name for name in known if name != "search"]
 
     known, call = list(dict.fromkeys(known)), getattr(calls, f"run_{verb}")
+    describe = DESCRIBERS.get(verb) if settings.views else None
 
     def load(arguments: Arguments, ctx: Context) -> Arguments:
         # The operation decides whether this caller may search.
@@ -65,7 +67,8 @@ def _tool(
     def handler(arguments: Arguments, ctx: Context) -> Any:
         view = releases.admitted_view(released, verb, ctx)
         record = call(view, arguments, settings)
-        return NotedResult(record, " ".join(view.notes))
+        description = describe(view, arguments) if describe else None
+        return NotedResult(record, " ".join(view.notes), description)
 
     return Tool(
         operation=Operation(
@@ -91,16 +94,27 @@ def _tool(
 class NotedResult(dict[str, Any]):
     """A result that is JSON already. It is a dict, as a workload's handoff sees it."""
 
-    def __init__(self, record: Mapping[str, Any], note: str) -> None:
+    def __init__(
+        self,
+        record: Mapping[str, Any],
+        note: str,
+        description: Description | None = None,
+    ) -> None:
         super().__init__(record)
         self.note = note
+        self.description = description
 
 
 def render_record(value: Any, settings: Settings) -> Result:
-    if isinstance(value, NotedResult):
-        return structured(value, settings, value.note)
+    if not isinstance(value, NotedResult):
+        return render(value, settings)
 
-    return render(value, settings)
+    result = structured(value, settings, value.note)
+
+    if value.description is not None:
+        result["_meta"] = {DESCRIPTION_KEY: value.description}
+
+    return result
 
 
 def _varies(shown: ToolView, verb: str) -> bool:
