@@ -85,12 +85,11 @@ def period(
     """Return SQL for the name of the period that a value is in, in the app's zone."""
     moment, (to_char, format) = field.expression, PERIODS[name]
     func, own, in_utc = sa.func, moment.type, field.kind.in_utc
+    is_zoned = getattr(base_type(own, dialect), "timezone", False)
 
     if isinstance(field.kind.sql_type, UTCTimestamp):
         moment = field.kind.sql_type.column_expression(moment)
-    elif dialect.name == "postgresql" and getattr(
-        base_type(own, dialect), "timezone", False
-    ):
+    elif dialect.name == "postgresql" and is_zoned:
         moment, in_utc = func.timezone("UTC", moment), True
     elif dialect.name == "postgresql":
         # Without a type, there is no telling whether it has a zone.

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import datetime as dt
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import marshmallow
@@ -14,9 +16,10 @@ from sqlalchemy.orm import Mapper
 from ...compat import hook_names, overrides_serialize
 from ...errors import ConfigurationError, ToolError
 from ...schema.json_values import to_json
+from ...schema.marshmallow.introspection import serialize
 from ...schema.marshmallow.schema_export import as_schema, export_field
 from ..collection_options import Declaration
-from ..columns.value_kinds import NULL_TESTS, Kind
+from ..columns.value_kinds import BY_CLASS, NULL_TESTS, Kind
 from .fields import Field, model_field
 
 #: The classes that an auto schema picks from a column's storage type, each with the
@@ -85,8 +88,10 @@ def schema_fields(
             given = _ColumnField(given, field)
 
         # Older auto schemas also limit the length of an enum's member, which has none.
-        if replaced or isinstance(given, fields.Enum):
-            given = schema.fields[name] = copy.copy(given)
+        if replaced or isinstance(given, fields.Enum | fields.NaiveDateTime):
+            given = schema.fields[name] = _on_columns_clock(
+                copy.copy(given), field.kind
+            )
             given.validators = [
                 each for each in given.validators if not _limits_storage(each, field)
             ]
@@ -121,6 +126,15 @@ def schema_fields(
             parsed_by_kind=replaced,
             read_rule=field.read_rule and not given.load_only,
         )
+
+
+def _on_columns_clock(given: Any, kind: Kind) -> Any:
+    """A naive value is stored as it is loaded, so load it in its column's zone."""
+    if isinstance(given, fields.NaiveDateTime) and given.timezone is None:
+        if kind.in_utc and kind is not BY_CLASS[dt.datetime]:
+            given.timezone = dt.timezone.utc
+
+    return given
 
 
 def _is_computed(given: Any) -> bool:
@@ -203,7 +217,8 @@ def _show(given: Any, field: Field) -> Callable[[Any], Any] | None:
         and not isinstance(given, fields.Date | fields.Time)
         and given.format in (None, "iso", "iso8601")
     ):
-        return field.show
+        states_zone = getattr(given, "timezone", None)
+        return partial(serialize, given) if states_zone else field.show
 
     # 'str(value)' would be a choice's label or a country's name, not its code.
     if kind.converted and kind.name in ("text", "enum") and not kind.opaque:

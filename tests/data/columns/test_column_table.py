@@ -162,7 +162,10 @@ def check_paging(wire, name, column):
 
 
 def check_aggregates(wire, name, column, values):
-    """A term is refused, or it runs. Groups and extremes are values of the column."""
+    """A term is refused, or it runs. Groups and extremes are values of the column.
+
+    A group's key finds its rows.
+    """
 
     def groups(**arguments):
         result = wire.call(f"{name}_aggregate", arguments)
@@ -171,14 +174,23 @@ def check_aggregates(wire, name, column, values):
         ), (column, arguments)
         return result.get("structuredContent", {}).get("groups", [])
 
-    for group in groups(group_by=[column], measures=[f"count_distinct({column})"]):
+    def check_key(group, term):
+        where = {column: {"eq": group[term]}}
+        assert groups(where=where) == [{"count()": group["count()"]}], (term, where)
+
+    for group in groups(
+        group_by=[column], measures=["count()", f"count_distinct({column})"]
+    ):
         assert group[column] in values, column
+        check_key(group, column)
 
     for group in groups(measures=[f"max({column})"]):
         assert group[f"max({column})"] in values, column
 
     groups(measures=[f"avg({column} - id)", f"sum({column})"])
-    groups(group_by=[f"week({column})"])
+
+    for group in groups(group_by=[f"week({column})"]):
+        check_key(group, f"week({column})")
 
 
 def test_refused(site):

@@ -132,6 +132,25 @@ def test_a_rule_compares_in_the_zone(lite, edge):
     assert ids(wire.value("events_list")) == [3]
 
 
+@pytest.mark.parametrize(
+    ("zone", "info", "own_zone", "held"),
+    [
+        ("Europe/Rome", {}, None, "2025-07-01 09:00"),
+        ("Europe/Rome", {"mcp_utc": True}, None, "2025-07-01 07:00"),
+        (None, {}, ROME, "2025-07-01 09:00"),
+    ],
+)
+def test_a_schemas_naive_field_reads_back_as_the_same_moment(
+    lite, zone, info, own_zone, held
+):
+    at = fields.NaiveDateTime(timezone=own_zone)
+    schema = {"id": fields.Integer(dump_only=True), "at": at}
+    wire = serve(lite, sa.Column(sa.DateTime, info=info), zone=zone, schema=schema)
+    shown = wire.value("events_create", {"data": {"at": "2025-07-01T07:00Z"}})["at"]
+    assert dt.datetime.fromisoformat(shown) == dt.datetime(2025, 7, 1, 7, tzinfo=UTC)
+    assert stored(lite) == [held]
+
+
 def test_a_zone_that_does_not_exist(lite):
     with pytest.raises(ConfigurationError, match="MCP_TIMEZONE must name a time zone"):
         lite.serve(MCP_TIMEZONE="Europe/Roma")

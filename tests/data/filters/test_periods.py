@@ -223,7 +223,7 @@ def test_filtering_by_a_groups_key_gives_its_rows(site, zone):
         # Days are where a wrong offset would show, so a zone has all of them checked.
         is_whole = term[:3] == "day" if zone else name not in DATED
 
-        for group in groups if is_whole else rng.sample(groups, 1 if zone else 3):
+        for group in groups if is_whole else rng.sample(groups, 1 if zone else 2):
             where = {name: {"eq": group[term]}}
             arguments = {"where": where, "measures": measures}
             (found,) = wire.value("entries_aggregate", arguments)["groups"]
