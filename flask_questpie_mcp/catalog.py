@@ -26,6 +26,7 @@ from .features.tools import Tool
 from .features.ui_resources import view_resources, with_built_in_view
 from .policy import add_unique
 from .settings import Settings
+from .store.base import Store
 from .tables.storage import Tables
 
 
@@ -56,6 +57,7 @@ class Catalog:
         declared: Declarations,
         settings: Settings,
         database: Database,
+        store: Store,
         flags: ToolFlags,
         tables: Tables,
     ) -> Catalog:
@@ -65,7 +67,7 @@ class Catalog:
         ]
         registry = Registry(entities, settings)
         routes, route_names = route_tools(
-            app, declared.routes, settings, database, flags.store, declared.before_route
+            app, declared.routes, settings, database, store, declared.before_route
         )
         releases = Releases(registry, settings, flags)
         toolset = build_toolset(releases, settings, flags, tables)

@@ -139,6 +139,9 @@ class Declarer:
         :param query: The schema of the query string.
         :param body: The schema of the JSON body.
         :param form: The schema of the form data, or a WTForms class.
+        :param prefill: Whether to read the form's current values from its page. By
+            default they are read if the URL answers GET.
+        :param form_page: The endpoint of the form's page, if that is at another URL.
         :param result: A function that converts the response, or ``"file"``.
         """
         _require("expose", access=access)

@@ -71,7 +71,7 @@ _NONE = Flags({})
 
 class ToolFlags:
     def __init__(self, store: Store, initial: Mapping[str, str]) -> None:
-        self.store = store
+        self._store = store
         self._initial = initial
         #: False for as long as no tool can have been changed.
         self.in_use = store.is_shared or bool(initial)
@@ -80,7 +80,7 @@ class ToolFlags:
         if not self.in_use:
             return _NONE
 
-        stored = self.store.read(TOOLS)
+        stored = self._store.read(TOOLS)
         return Flags({**self._initial, **stored}) if stored or self._initial else _NONE
 
     def read_once(self, ctx: Context) -> Flags:
@@ -93,8 +93,8 @@ class ToolFlags:
 
     def change(self, fields: Mapping[str, str]) -> None:
         self.in_use = True
-        self.store.write(TOOLS, fields)
-        self.store.publish(TOOLS, b"")
+        self._store.write(TOOLS, fields)
+        self._store.publish(TOOLS, b"")
 
 
 def flag_fields(name: str, **changes: str) -> dict[str, str]:

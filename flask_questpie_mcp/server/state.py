@@ -137,7 +137,7 @@ class State:
             tool_handlers.update(each.tool_handlers)
 
         catalog = Catalog.resolve(
-            app, declared, settings, self.database, self.flags, self.tables
+            app, declared, settings, self.database, self.store, self.flags, self.tables
         )
         pool = self.database.pool_capacity()
         concurrency = Concurrency.resolve(settings, pool, has_tasks=bool(extensions))

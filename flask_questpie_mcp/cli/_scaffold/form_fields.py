@@ -34,6 +34,8 @@ _BY_INPUT = {
 #: These stand for the view's URL in a template, and for any other expression.
 _TARGET = "/target"
 _UNKNOWN = "..."
+#: Jinja's statements and comments, and an attribute that one of them adds.
+_IGNORED = r"(?s)\{%.*?%\}(\s*(disabled|readonly)\b)?|\{#.*?#\}"
 
 
 class HandWrittenForms:
@@ -84,9 +86,7 @@ class HandWrittenForms:
             if is_own or (
                 rule.arguments <= view.rule.arguments and link.search(source)
             ):
-                html = re.sub(
-                    r"(?s)\{%.*?%\}|\{#.*?#\}", " ", link.sub(_TARGET, source)
-                )
+                html = re.sub(_IGNORED, " ", link.sub(_TARGET, source))
                 html = re.sub(r"(?s)\{\{.*?\}\}", _UNKNOWN, html)
                 found = read_forms(html, _TARGET if is_own else "/", _TARGET)
 

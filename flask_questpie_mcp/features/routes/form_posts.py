@@ -12,11 +12,15 @@ and differ only in their ``Filling``. What must stay true:
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import cache
 from hashlib import sha256
+from tempfile import gettempdir
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qs, parse_qsl, quote, unquote, unquote_plus, urljoin
@@ -77,11 +81,8 @@ class FormPoster:
         self._page = _page_builders(name, view, options, dispatcher.app)
         self._is_page_stated = bool(options.get("prefill") or options.get("form_page"))
         self._has_result_function = callable(options.get("result"))
-        spec, where, prefilled = (
-            options["form"],
-            f"The form of {name!r}",
-            bool(self._page),
-        )
+        spec, where = options["form"], f"The form of {name!r}"
+        prefilled = bool(self._page)
         self._class: WTFormsAdapter | None = None
         self.adapter: HTMLFormAdapter | WTFormsAdapter
 
@@ -128,13 +129,13 @@ class FormPoster:
             raise_for_status(page)
             sent = replace(sent, cookies=watch.cookies)
 
-            if filling := self._fill_page(page, watch, sent, arguments):
+            is_own_view = get.rule.endpoint == sent.rule.endpoint
+
+            if filling := self._fill_page(page, watch, sent, arguments, is_own_view):
                 return self._post(sent, arguments, filling, path, ctx)
 
             # A list or an API may share its URL with a view that adds to it.
-            is_unrelated = get.rule.endpoint != sent.rule.endpoint or (
-                page.is_json and self._class is None
-            )
+            is_unrelated = not is_own_view or (page.is_json and self._class is None)
             # A URL with variables may be a record's, whose other fields would be lost.
             needs_values = bool(sent.rule.arguments) and not (
                 page.is_json or self._arguments <= arguments.keys()
@@ -161,15 +162,17 @@ class FormPoster:
             " ".join(["The form is not available, so nothing was sent.", *texts])
         )
 
-    @contextmanager
-    def _turn(self, sent: RouteRequest, ctx: Context) -> Iterator[None]:
+    def _turn(self, sent: RouteRequest, ctx: Context) -> ExitStack:
         """Keep other calls from the URL, or each would undo the other's change."""
-        url = f"{request.host} {sent.domain} {sent.path}"
-        bucket = f"form:{sha256(url.encode()).hexdigest()}"
+        url = f"{current_app.root_path} {request.host} {sent.domain} {sent.path}"
+        key = sha256(url.encode()).hexdigest()
         until = monotonic() + _MAX_WAIT_SECONDS
 
-        while (release := self._store.acquire(bucket, 1)) is None:
-            ctx.signal.wait(_POLL_SECONDS)
+        while (held := self._try_lock(key)) is None:
+            # The call that is posting may need this one's connection.
+            with self._dispatcher.database.suspend_session():
+                ctx.signal.wait(_POLL_SECONDS)
+
             ctx.signal.check()
 
             if monotonic() > until:
@@ -178,10 +181,29 @@ class FormPoster:
                     "conflict",
                 )
 
-        try:
-            yield
-        finally:
-            release()
+        return held
+
+    def _try_lock(self, key: str) -> ExitStack | None:
+        """Lock a key in the store, and on the host, as the store may not be shared."""
+        if (release := self._store.acquire(f"form:{key}", 1)) is None:
+            return None
+
+        with ExitStack() as held:
+            held.callback(release)
+
+            if (file := _lock_file()) is not None:
+                from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
+
+                byte = int(key[:7], 16)
+
+                try:
+                    lockf(file, LOCK_EX | LOCK_NB, 1, byte)
+                except (BlockingIOError, PermissionError):
+                    return None
+
+                held.callback(lockf, file, LOCK_UN, 1, byte)
+
+            return held.pop_all()
 
     def _fill(
         self,
@@ -214,6 +236,7 @@ class FormPoster:
         watch: FormWatch,
         sent: RouteRequest,
         arguments: dict[str, Any],
+        is_own_view: bool,
     ) -> Filling | None:
         """Fill in the page's form for this request, if it has one."""
         if page.status_code != 200 or (self._class is not None and not watch.shown):
@@ -223,15 +246,19 @@ class FormPoster:
         html = "" if page.is_json else page.get_data().decode(charset, "replace")
         target = urljoin(watch.url, quote(request.root_path + sent.path))
         forms = read_forms(html, watch.url, target)
-        names = watch.shown[-1].inputs() if watch.shown else self._arguments
-        best = _best_forms(forms, names, is_built=bool(watch.shown))
 
         # Flask-WTF's check is passed by other means.
-        for each in best:
-            each.inputs.pop(current_app.config.get("WTF_CSRF_FIELD_NAME", ""), None)
+        for form in forms:
+            form.inputs.pop(current_app.config.get("WTF_CSRF_FIELD_NAME", ""), None)
+
+        names = watch.shown[-1].inputs() if watch.shown else self._arguments
+        best: Sequence[PageForm | None] = _best_forms(forms, {*names})
+
+        if watch.shown and not (names and best):
+            best = _forms_of_class(forms, {*names}, is_own_view)
 
         if not best:
-            return self._fill(arguments, None, watch.shown) if watch.shown else None
+            return None
 
         filled = [self._fill(arguments, each, watch.shown) for each in best]
         first, *others = [each for each in filled if not each.problems] or filled[:1]
@@ -277,6 +304,21 @@ class FormPoster:
         return response
 
 
+@cache
+def _lock_file() -> int | None:
+    """Return an empty file whose bytes this user's processes lock, if one can be had.
+
+    It stays open, since closing it would end every lock that the process holds.
+    """
+    if sys.platform != "win32":
+        with suppress(OSError):
+            path = os.path.join(gettempdir(), f"questpie-mcp-{os.geteuid()}.lock")
+            file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+            return file if os.fstat(file).st_uid == os.geteuid() else None
+
+    return None
+
+
 def _page_builders(
     name: str, view: View, options: RouteOptions, app: Flask
 ) -> list[PathBuilder]:
@@ -315,35 +357,39 @@ def _page_builders(
     return [] if rule is None else path_builders(rule)
 
 
-def _best_forms(
-    forms: list[PageForm], names: Collection[str], is_built: bool
-) -> list[PageForm]:
-    """Return the forms that submit to the route, and have the most of its fields.
-
-    :param is_built: Whether the page's view built the route's own WTForms class.
-    """
-    known = set(names)
-    counts = [(len(known & each.inputs.keys()), each) for each in forms]
+def _best_forms(forms: list[PageForm], names: set[str]) -> list[PageForm]:
+    """Return the forms that submit to the route, and have the most of its fields."""
     # One with no method is posted by a script, or else is a search box.
     ranks = [
-        ((count, each.method), each)
-        for count, each in counts
+        ((len(names & each.inputs.keys()), each.method), each)
+        for each in forms
         if each.is_target
-        and (count or not known)
-        and (each.method == "post" or (not each.method and 2 * count > len(known)))
+        and (each.method == "post" or (not each.method and _has_most(each, names)))
     ]
-
-    if is_built and not (known and ranks):
-        ranks = [((n, ""), each) for n, each in counts if 2 * n > len(known)]
-
-        # The page shows none of the fields, and another form's inputs are not ours.
-        if not ranks and any(
-            each.is_target and each.method == "post" for each in forms
-        ):
-            return [PageForm()]
-
     best = max((rank for rank, _ in ranks), default=None)
-    return [each for rank, each in ranks if rank == best]
+    return [each for rank, each in ranks if rank == best and (rank[0] or not names)]
+
+
+def _forms_of_class(
+    forms: list[PageForm], names: set[str], is_own_view: bool
+) -> Sequence[PageForm | None]:
+    """Return what shows a WTForms form, if nothing that submits to the route does.
+
+    ``None`` stands for a page that leaves the form to a script.
+    """
+    alike = [each for each in forms if each.method != "get" and _has_most(each, names)]
+
+    # Another view's form with another action may be another record's.
+    if alike:
+        return alike if is_own_view or alike[0] is forms[-1] else []
+
+    # If a form lacks every field, none can be set. Its other inputs may not be ours.
+    is_shown = any(each.is_target and each.method == "post" for each in forms)
+    return [PageForm() if is_shown else None]
+
+
+def _has_most(form: PageForm, names: set[str]) -> bool:
+    return 2 * len(names & form.inputs.keys()) > len(names)
 
 
 def _outcome(filling: Filling) -> tuple[str, dict[str, list[Any]]]:

@@ -42,7 +42,7 @@ class Misrouted(SkipHooks):
 class Dispatcher:
     def __init__(self, app: Flask, database: Database, hooks: Sequence[Hook]) -> None:
         self.app = app
-        self._database = database
+        self.database = database
         self._hooks = hooks
         on_unauthorized(app, _record_unauthorized)
         message_flashed.connect(_record_flash, app)
@@ -53,15 +53,13 @@ class Dispatcher:
         """Return the view's response, or raise its unhandled exception."""
         guard = active_guard()
         assert guard is not None
-        route = _RouteCall(
-            self.app, self._database, guard, sent, ctx, self._hooks, form
-        )
+        route = _RouteCall(self.app, self.database, guard, sent, ctx, self._hooks, form)
         environ = inner_environ(self.app, sent) | {_ROUTE_KEY: route, FORM_KEY: form}
         inner = route.subrequest
         # The class's method, because middleware has already seen this environ.
         wsgi_app = type(self.app).wsgi_app.__get__(self.app)
 
-        with self._database.suspend_session(), guard.around_view():
+        with self.database.suspend_session(), guard.around_view():
             inner.send(self.app, wsgi_app, environ)
 
         ctx.signal.check()

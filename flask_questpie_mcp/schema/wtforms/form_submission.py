@@ -152,7 +152,8 @@ class Submission(Filling):
                 )
 
                 if kept.kind not in _HOLDS_NO_VALUE:
-                    _keep(each, each.object_data if is_reloaded else kept.data)
+                    value = each.object_data if is_reloaded else kept.data
+                    _keep(each, value, is_reloaded)
 
     def _can_press(self, name: str) -> bool:
         """The template may write a plain button of its own, in place of the field."""
@@ -396,7 +397,7 @@ def _set_moment(field: Any, moment: dt.datetime) -> None:
         field.process_errors.append(str(e))
 
 
-def _keep(field: Any, value: Any) -> None:
+def _keep(field: Any, value: Any, is_reloaded: bool) -> None:
     """Give a field the exact value that its posted text stands for."""
     parsed = field.data
 
@@ -414,9 +415,11 @@ def _keep(field: Any, value: Any) -> None:
 
     kept, populate = field.data, field.populate_obj
     is_withheld = kind_of(field) == "password" and not kept
+    # Otherwise None means that only the posted text has the value.
+    is_known = is_reloaded or value is not None or not kept
 
     def populate_if_changed(obj: Any, name: str) -> None:
-        stays = is_withheld or getattr(obj, name, populate) == value
+        stays = is_withheld or (is_known and getattr(obj, name, populate) == value)
 
         if not (stays and field.data is kept and is_stored(obj)):
             populate(obj, name)

@@ -605,6 +605,15 @@ def test_list_page_with_an_instance_for_each_row(site):
     assert site.value(id=1) == {"a": "one", "b": ""}
 
 
+def test_new_record_takes_no_values_from_a_listed_one(site):
+    form = form_of(a=w.StringField(), b=w.StringField())
+    row = lambda each: f"<form method=post action=/1>{each.a}{each.b}</form>"  # noqa: E731
+    site.app.get("/", endpoint="index")(lambda: row(form(a="one", b="of one")))
+    accepted = serve(site, form, methods=["POST"])
+    site.value(a="new")
+    assert accepted == [{"a": "new", "b": None}]
+
+
 def test_get_form_is_the_query_string(site):
     form = form_of(w.Form, day=w.DateField(format="%d/%m/%Y"))
     site.route("/", form=form)(lambda: dict(request.args))

@@ -1,6 +1,8 @@
 """A WTForms view is used as a browser uses it: get the form, fill it in, post it."""
 
 import datetime as dt
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -266,6 +268,26 @@ def test_calls_at_once_keep_each_others_changes(blog):
 
     assert blog.methods == ["GET", "POST", "GET", "POST"]
     assert (blog.row()["title"], blog.row()["body"]) == ("One", "Two")
+
+
+def test_call_in_another_process_waits_and_gives_up(blog, tmp_path):
+    """It needs no shared store to do so."""
+    script = f"""if True:
+        from flask_questpie_mcp.features.routes import form_posts
+        from tests.features.routes.forms_app import Blog
+        form_posts._MAX_WAIT_SECONDS = 0
+        blog = Blog("sqlite:///{tmp_path}/other.sqlite")
+        blog.app.root_path = "{tmp_path}"
+        blog.expose()
+        print(blog.wire.error("edit", {{"id": 1}})[0], blog.methods)"""
+    # Tests that run beside this one must not wait for it.
+    blog.app.root_path, printed = str(tmp_path), []
+    blog.expose()
+    blog.on["POST"] = lambda post: printed.append(
+        subprocess.check_output([sys.executable, "-c", script], text=True)
+    )
+    edit(blog, title="One")
+    assert printed == ["conflict []\n"]
 
 
 def test_change_by_another_process_after_the_get_is_kept(blog):
