@@ -98,7 +98,7 @@ class SavedRequest:
         by_token: Literal["token", None] = "token" if identity.verify_again else None
         return cls(
             principal=identity.principal,
-            session=dict(session),
+            session=dict(session.items()),  # Which passes on a lost value unread.
             environ={
                 key: value
                 for key, value in entry_environ().items()

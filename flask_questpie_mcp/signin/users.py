@@ -19,6 +19,8 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import product
+from operator import getitem
 from time import monotonic
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -29,7 +31,6 @@ from sqlalchemy.orm import InstanceState, Mapper, object_mapper, object_session
 
 from ..context import Identity
 from ..data.db.app_session import after_commit
-from ..data.db.transaction import unguarded
 from ..errors import ConfigurationError
 from ..server.state import State
 from ..settings import EXTENSION_KEY
@@ -41,7 +42,6 @@ PASSWORD_NAMES = ("password_hash", "hashed_password", "password", "_password")
 
 _BATCH_KEY = "questpie_mcp.ended_users"
 _MAX_KEYS = 400
-_MISSING: Any = object()
 
 
 @dataclass
@@ -89,15 +89,20 @@ def credential_digest(state: State, identity: Identity, key: str) -> str | None:
 
 
 def passwords_of(user: Any) -> list[Any]:
+    """Return the value of each password that a user has a place for."""
     if isinstance(instance := sa.inspect(user, raiseerr=False), InstanceState):
         values = [getattr(user, key) for key in password_columns(instance.mapper)]
-    elif hasattr(user, "keys"):  # A dict, or a row of a database driver.
-        values = [user[name] for name in PASSWORD_NAMES if name in user.keys()]  # noqa: SIM118
     else:
-        values = [getattr(user, name, _MISSING) for name in PASSWORD_NAMES]
+        readers: list[Any] = [getattr, getitem]
+        values = []
+
+        # An object, a dict or a driver's row. A property may be write-only.
+        for name, read in product(PASSWORD_NAMES, readers):
+            with suppress(Exception):
+                values.append(read(user, name))
 
     # SQLAlchemy-Utils wraps the hash in an object.
-    return [getattr(each, "hash", each) for each in values if each is not _MISSING]
+    return [getattr(each, "hash", each) for each in values]
 
 
 @lru_cache(maxsize=256)
@@ -207,7 +212,7 @@ def _end_after_commit(state: State, connection: sa.Connection, target: Any) -> N
 
 def _end_connections(state: State, rows: list[_Row]) -> None:
     # Until the tables are created or upgraded, the app's own writes go on.
-    with suppress(ConfigurationError), unguarded():
+    with suppress(ConfigurationError):
         known = _stored_tables(state) if _is_stale(state) else _apps[state].names
 
         while batch := rows[-_MAX_KEYS:]:

@@ -210,6 +210,29 @@ def test_claim_that_cant_be_saved_fails_only_where_it_is_read(caplog):
     assert "claims['guest'] was" in caplog.text
 
 
+def test_session_value_that_cant_be_saved_fails_only_where_it_is_read(caplog):
+    """A server-side session may hold any object."""
+    app = make_app()
+
+    @app.before_request
+    def add_cart():
+        if request.blueprint == "mcp_pages":
+            session["cart"] = object()
+
+    @app.after_request
+    def hide_cart_from_the_cookie(response):
+        if request.blueprint == "mcp_pages":
+            del session["cart"]
+
+        return response
+
+    app.mcp.tool("cart", access=True, scopes=False)(lambda a, ctx: session.get("cart"))
+    client, tokens = connect(app)
+    assert result(client, tokens, "later")["status"] == "working"
+    assert '"code":"internal"' in client.call(tokens, "cart").text
+    assert "session['cart'] was" in caplog.text
+
+
 @pytest.mark.parametrize("changed", [False, True])
 def test_task_has_the_login_and_stops_with_its_password(changed):
     app = make_app()
@@ -286,7 +309,16 @@ def test_adding_a_credential_loader_ends_nothing(tmp_path):
     assert Client(app).whoami(tokens) is None
 
 
-@pytest.mark.parametrize("kind", [dict, SimpleNamespace])
+class WriteOnly:
+    def __init__(self, password):
+        self._password = password
+
+    @property
+    def password(self):
+        raise ValueError("The password can't be read.")
+
+
+@pytest.mark.parametrize("kind", [dict, SimpleNamespace, WriteOnly])
 def test_user_who_is_not_mapped(kind):
     app, stored = make_app(), {"password": b"first"}
     app.mcp.user_loader(lambda principal: kind(**stored))
@@ -320,6 +352,15 @@ def test_user_who_was_deleted_unseen(how):
         sql(app, "INSERT INTO USERS (id, is_active) VALUES (2, 1)")
 
     assert client.whoami(tokens) is None
+
+
+def test_tool_that_deletes_a_user_ends_their_connections(database_url):
+    app = make_app(database_url, "other")
+    app.mcp.tool("leave", access=authenticated, scopes=False)(
+        lambda args, ctx: ctx.db_session.delete(ctx.user) or {}
+    )
+    assert result(*connect(app), "leave") == {}
+    assert count(app) == 0
 
 
 def test_deletion_that_is_undone_ends_nothing(database_url):
