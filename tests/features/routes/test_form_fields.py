@@ -403,6 +403,7 @@ def test_what_the_page_does_not_offer_is_refused(site, html, title):
     assert (code, text[:5]) == ("invalid_input", "plan:")
 
 
+@pytest.mark.interop  # Python 3.10 gets an older WTForms.
 @BOTH
 @pytest.mark.parametrize("is_callable", [True, False])
 @pytest.mark.parametrize("given", ["2025-03-01T12:00:00Z", "2025-10-26T01:30:00Z"])
