@@ -142,15 +142,24 @@ class FairSemaphore:
         self._claimed: dict[str, set[Permit]] = {}
 
     def acquire(
-        self, limit: int, seconds: float = 0, stop: Signal | None = None
+        self,
+        limit: int,
+        seconds: float = 0,
+        stop: Signal | None = None,
+        *,
+        max_waiting: float = inf,
     ) -> Permit | None:
         """Take a permit, or return ``None`` if ``limit`` of them stay in use.
 
         :param seconds: How long to wait even if all of them are claimed.
         :param stop: Ends the wait, and raises its error.
+        :param max_waiting: Don't wait if this many already do.
         """
         if not self._waiting and (permit := self._take(limit)):
             return permit
+
+        if len(self._waiting) >= max_waiting:
+            return self._take(limit)
 
         wakeup, arrived, stop = Event(), monotonic(), stop or Signal()
         unwatch = watch(stop, wakeup.set)

@@ -81,6 +81,8 @@ class ThreadLimits:
 
     process: int
     share: int
+    #: How many more requests may wait for a moment. They get half of the other threads.
+    waiting: int
 
     @classmethod
     def resolve(cls, settings: Settings, threads: int | None) -> ThreadLimits | None:
@@ -96,7 +98,7 @@ class ThreadLimits:
         if settings.storage_uri is not None:
             share = max(share, streams.per_principal + 1)
 
-        return cls(process, share)
+        return cls(process, share, (threads - process) // 2)
 
 
 def most_of(total: int) -> int:

@@ -90,7 +90,9 @@ def _acquire_permit(call: Call) -> Release:
             return release
 
     if threads is not None and call.thread is None:
-        call.thread = runtime.threads.get().acquire(threads.process)
+        call.thread = runtime.threads.get().acquire(
+            threads.process, max_waiting=threads.waiting
+        )
 
         if call.thread is None:
             raise ToolError(
@@ -100,7 +102,9 @@ def _acquire_permit(call: Call) -> Release:
             )
 
     limit = runtime.concurrency.process
-    call.permit = runtime.calls.get().acquire(limit)
+    # A request that waits holds a thread, which only its thread's permit accounts for.
+    waiting = threads.process if threads else limit // 2
+    call.permit = runtime.calls.get().acquire(limit, max_waiting=waiting)
 
     if call.permit is None:
         raise ToolError(

@@ -99,6 +99,20 @@ def test_a_request_that_will_be_refused_makes_nobody_busy(monkeypatch, intruder)
     assert Wire(app, "ann").value("first") == {"refused": True, "other": None}
 
 
+def test_only_so_many_requests_wait(monkeypatch):
+    """Each holds a thread meanwhile, so a flood is refused without waiting."""
+    monkeypatch.setattr(FairSemaphore, "GRACE_SECONDS", PATIENCE)
+    permits = FairSemaphore()
+    unclaimed = permits.acquire(1)
+
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(permits.acquire, 1, max_waiting=1)
+        eventually(lambda: permits._waiting)
+        assert permits.acquire(1, max_waiting=1) is None
+        unclaimed()
+        assert first.result() is not None
+
+
 def slow_calls(stack, server, user, count):
     """Start calls that run until their deadline, and return how many were let in."""
     client = stack.enter_context(Remote([server], user, LEGACY))
