@@ -15,7 +15,7 @@ from .data.registry import Registry
 from .declared import Declarations
 from .errors import ConfigurationError, suggest
 from .features.collections.members import runs_members
-from .features.collections.released import Releases
+from .features.collections.released import ReleaseIndex
 from .features.collections.toolset import build_toolset
 from .features.prompts import Prompt, Provider
 from .features.resources import Resource
@@ -44,7 +44,7 @@ class Catalog:
     prompts: Mapping[str, Prompt]
     providers: Sequence[Provider]
     registry: Registry
-    releases: Releases
+    releases: ReleaseIndex
     #: The names of the collections, globals and routes, released or not.
     declared: Mapping[str, Collection[str]]
     #: Released names that match nothing.
@@ -69,7 +69,7 @@ class Catalog:
         routes, route_names = route_tools(
             app, declared.routes, settings, database, store, declared.before_route
         )
-        releases = Releases(registry, settings, flags)
+        releases = ReleaseIndex(registry, settings, flags)
         toolset = build_toolset(releases, settings, flags, tables)
         generated = [*toolset.listed, *routes]
 

@@ -22,7 +22,7 @@ from .errors import ToolError, failure
 T = TypeVar("T")
 
 #: Releases a permit. It never raises, and calling it again does nothing.
-Release = Callable[[], None]
+ReleasePermit = Callable[[], None]
 
 
 def unpatched(module: str, name: str) -> Any:
@@ -95,7 +95,7 @@ class Permits:
             lambda: ({}, native_lock())
         )
 
-    def acquire(self, key: str, limit: int) -> Release | None:
+    def acquire(self, key: str, limit: int) -> ReleasePermit | None:
         """Take a permit, or return ``None`` if ``limit`` of them are in use."""
         counts, lock = self._counts.get()
 
@@ -237,7 +237,7 @@ class FairSemaphore:
 
 
 class Permit:
-    """One of a :class:`FairSemaphore`'s permits. It is its own ``Release``."""
+    """One of a :class:`FairSemaphore`'s permits. It is its own ``ReleasePermit``."""
 
     __slots__ = ("_semaphore", "caller")
 

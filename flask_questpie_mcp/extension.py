@@ -16,7 +16,7 @@ from .errors import ConfigurationError, ToolError
 from .server.blueprint import create_blueprint
 from .server.changes import ToolHandle, notify_subscribers
 from .server.pending_changes import PROMPTS, RESOURCES
-from .server.state import State, state_of
+from .server.state import Endpoint, endpoint_of
 from .server.view_context import error_response, view_context
 from .settings import EXTENSION_KEY
 from .subrequest import init_subrequests
@@ -41,7 +41,7 @@ class QuestpieMCP(Declarer):
         super().__init__()
         watch_connections()
         self._db_session = db_session
-        self._states: WeakSet[State] = WeakSet()
+        self._endpoints: WeakSet[Endpoint] = WeakSet()
 
         if app is not None:
             self.init_app(app)
@@ -53,23 +53,23 @@ class QuestpieMCP(Declarer):
                 f"The app {app.name!r} already has a QuestpieMCP. Use that one."
             )
 
-        state = State(app, self._declared, self._db_session)
-        blueprint = create_blueprint(state)
+        endpoint = Endpoint(app, self._declared, self._db_session)
+        blueprint = create_blueprint(endpoint)
 
-        if state.settings.sign_in:
+        if endpoint.settings.sign_in:
             from .signin.routes import init_sign_in
 
-            init_sign_in(state, blueprint)
+            init_sign_in(endpoint, blueprint)
 
         app.register_blueprint(blueprint)
         init_subrequests(app)
-        app.extensions[EXTENSION_KEY] = state
-        app.wsgi_app = MCPMiddleware(state)  # type: ignore[method-assign]
+        app.extensions[EXTENSION_KEY] = endpoint
+        app.wsgi_app = MCPMiddleware(endpoint)  # type: ignore[method-assign]
         app.cli.add_command(commands)
-        self._states.add(state)
+        self._endpoints.add(endpoint)
 
-        if state.settings.tables or self._declared.needs_tables:
-            state.tables.enable()
+        if endpoint.settings.tables or self._declared.needs_tables:
+            endpoint.tables.enable()
 
         if ToolError not in app.error_handler_spec[None][None]:
             app.register_error_handler(ToolError, error_response)
@@ -81,37 +81,39 @@ class QuestpieMCP(Declarer):
 
     def context(self) -> Context:
         """Return a ``ctx`` for the current request, so a view can use the rules."""
-        return view_context(self._state_of(current_app))
+        return view_context(self._endpoint_of(current_app))
 
     def scopes(self, app: Flask | None = None) -> list[str]:
         """Return every OAuth scope that the app's catalog uses."""
-        states = self._current_states() if app is None else [self._state_of(app)]
+        endpoints = (
+            self._current_endpoints() if app is None else [self._endpoint_of(app)]
+        )
 
-        if len(states) != 1:
+        if len(endpoints) != 1:
             raise ConfigurationError("Pass the app: 'mcp.scopes(app)'.")
 
-        return list(states[0].runtime.catalog.scopes())
+        return list(endpoints[0].catalog.scopes())
 
     def get_tool(self, name: str) -> ToolHandle:
         """Return a handle to enable, disable, remove or update a tool."""
-        return ToolHandle(name, self._declared, self._current_states)
+        return ToolHandle(name, self._declared, self._current_endpoints)
 
     def resource_updated(self, uri: str) -> None:
         """Notify the subscribers who may read a resource that it has changed."""
-        for state in self._current_states():
-            notify_subscribers(state, RESOURCES, uri.encode())
+        for endpoint in self._current_endpoints():
+            notify_subscribers(endpoint, RESOURCES, uri.encode())
 
     def prompts_changed(self) -> None:
         """Notify subscribers that the list of prompts has changed."""
-        for state in self._current_states():
-            notify_subscribers(state, PROMPTS, b"")
+        for endpoint in self._current_endpoints():
+            notify_subscribers(endpoint, PROMPTS, b"")
 
     def run_task(self, task_id: str) -> None:
         """Run a queued task. Needs an app context. Running it twice does nothing."""
         from .tasks.run import run_task
         from .tasks.task_state import task_state_of
 
-        run_task(task_state_of(self._state_of(current_app)), task_id)
+        run_task(task_state_of(self._endpoint_of(current_app)), task_id)
 
     def revoke_connections(self, user: Any) -> int:
         """Revoke a user's connections and personal tokens, and return how many.
@@ -122,11 +124,11 @@ class QuestpieMCP(Declarer):
         """
         count = 0
 
-        for state in self._current_states():
-            if state.settings.sign_in:
+        for endpoint in self._current_endpoints():
+            if endpoint.settings.sign_in:
                 from .signin.connections import revoke_user
 
-                count += revoke_user(state, user)
+                count += revoke_user(endpoint, user)
 
         return count
 
@@ -140,37 +142,41 @@ class QuestpieMCP(Declarer):
 
         from .testing import TestClient
 
-        return TestClient(self._state_of(app), principal)
+        return TestClient(self._endpoint_of(app), principal)
 
     def workload_port(self, app: Flask, workload: Workload) -> WorkloadPort:
         """Return a port for calling the custom tools that opt in to workloads."""
         from .transports.workload.port import WorkloadPort
 
-        return WorkloadPort(self._state_of(app), workload)
+        return WorkloadPort(self._endpoint_of(app), workload)
 
     def workload_server(self, app: Flask, workload: Workload) -> WorkloadServer:
         """Return an MCP server with every tool that opts in to workloads."""
         from .transports.workload.port import WorkloadServer
 
-        return WorkloadServer(self._state_of(app), workload)
+        return WorkloadServer(self._endpoint_of(app), workload)
 
     def _enable_tables(self) -> None:
         super()._enable_tables()
 
-        for state in self._states:
-            state.tables.enable()
+        for endpoint in self._endpoints:
+            endpoint.tables.enable()
 
-    def _state_of(self, app: Flask) -> State:
-        state = state_of(app)
+    def _endpoint_of(self, app: Flask) -> Endpoint:
+        endpoint = endpoint_of(app)
 
-        if state not in self._states:
+        if endpoint not in self._endpoints:
             raise ConfigurationError(f"The app {app.name!r} has another QuestpieMCP.")
 
-        return state
+        return endpoint
 
-    def _current_states(self) -> list[State]:
-        """Return the current app's state, or every app's outside an app context."""
+    def _current_endpoints(self) -> list[Endpoint]:
+        """Return the current app's endpoint, or every app's outside an app context."""
         current = (
             current_app.extensions.get(EXTENSION_KEY) if has_app_context() else None
         )
-        return [current] if current and current in self._states else list(self._states)
+        return (
+            [current]
+            if current and current in self._endpoints
+            else list(self._endpoints)
+        )

@@ -32,7 +32,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Release:
+class ReleaseConfig:
     """Entries and schema resources, each by kind, and warnings about them."""
 
     entries: Mapping[str, Mapping[str, Entry]]
@@ -41,7 +41,7 @@ class Release:
     warnings: Mapping[str, str]
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Release:
+    def from_config(cls, config: Mapping[str, Any]) -> ReleaseConfig:
         warnings: dict[str, str] = {}
         entries = {kind: _read_kind(config, kind, warnings) for kind in OPERATIONS}
         listed = check_keys(

@@ -26,10 +26,10 @@ from .config_readers import (
     read_url_path,
 )
 from .errors import ConfigurationError, suggest
-from .release import Release
+from .release import ReleaseConfig
 from .release_operations import OPERATIONS
 
-#: The key of the state in ``app.extensions``.
+#: The key of the ``Endpoint`` in ``app.extensions``.
 EXTENSION_KEY = "questpie_mcp"
 
 #: The default and the ceiling of each budget, by its key without the prefix.
@@ -129,7 +129,7 @@ class Settings:
     #: ``None`` unless set, because the defaults depend on the server's threads.
     max_streams: int | None
     max_streams_per_principal: int | None
-    release: Release
+    release: ReleaseConfig
     warnings: tuple[str, ...]
 
     @classmethod
@@ -137,7 +137,7 @@ class Settings:
         public_url = read_url(config, "MCP_PUBLIC_URL")
         issuer = read_url(config, "MCP_OAUTH_ISSUER")
         name = read_text(config, "MCP_NAME") or app_name
-        release = Release.from_config(config)
+        release = ReleaseConfig.from_config(config)
 
         if issuer and not public_url:
             raise ConfigurationError(
@@ -228,8 +228,8 @@ class Settings:
 
 def app_zone() -> dt.tzinfo:
     """Return the zone of the current app's naive datetimes, and of its days."""
-    state = current_app.extensions.get(EXTENSION_KEY) if has_app_context() else None
-    return (state and state.settings.timezone) or dt.timezone.utc
+    endpoint = current_app.extensions.get(EXTENSION_KEY) if has_app_context() else None
+    return (endpoint and endpoint.settings.timezone) or dt.timezone.utc
 
 
 def check_budget(value: object, name: str, where: str) -> int:

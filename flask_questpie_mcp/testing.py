@@ -16,7 +16,7 @@ from .errors import ERROR_KEY
 from .features.wire_format import enc_hook
 from .protocol.messages import modern_request
 from .protocol.revisions import VERSION_KEY
-from .server.state import State
+from .server.state import Endpoint
 from .transports.http import TEST_CALLER_KEY, TestCaller
 from .transports.inprocess import base_url
 
@@ -36,9 +36,9 @@ class TestClient:
 
     __test__ = False
 
-    def __init__(self, state: State, principal: Principal | None) -> None:
-        self._state = state
-        self._http = state.app.test_client()
+    def __init__(self, endpoint: Endpoint, principal: Principal | None) -> None:
+        self._endpoint = endpoint
+        self._http = endpoint.app.test_client()
         self._caller = TestCaller(principal)
         self._ids = count(1)
         #: The ``requestState`` of each call that waits for answers.
@@ -62,18 +62,18 @@ class TestClient:
         """
         params: dict[str, Any] = {"name": name, "arguments": arguments or {}}
         call = msgspec.json.encode(params, enc_hook=enc_hook)
-        state = self._waiting.pop(call, None)
+        endpoint = self._waiting.pop(call, None)
 
         if input_responses is not None:
             params["inputResponses"] = input_responses
 
-            if state is not None:
-                params["requestState"] = state
+            if endpoint is not None:
+                params["requestState"] = endpoint
 
         result = self.request("tools/call", params)
 
-        if state := getattr(result, "request_state", None):
-            self._waiting[call] = state
+        if endpoint := getattr(result, "request_state", None):
+            self._waiting[call] = endpoint
 
         return result
 
@@ -92,8 +92,8 @@ class TestClient:
         )
         version = sent["params"]["_meta"][VERSION_KEY]
         response = self._http.post(
-            self._state.settings.url_path,
-            base_url=base_url(self._state),
+            self._endpoint.settings.url_path,
+            base_url=base_url(self._endpoint),
             data=msgspec.json.encode(sent, enc_hook=enc_hook),
             content_type="application/json",
             headers=self._headers(method, sent["params"], version),
@@ -120,7 +120,7 @@ class TestClient:
 
         if isinstance(name, str):
             headers["Mcp-Name"] = f"=?base64?{b64encode(name.encode()).decode()}?="
-            tool = self._state.runtime.catalog.tools.get(name)
+            tool = self._endpoint.catalog.tools.get(name)
 
             if method == "tools/call" and tool and tool.mirrored_headers:
                 from mcp.shared.inbound import mcp_param_headers, x_mcp_header_map

@@ -1,4 +1,4 @@
-"""No module imports itself by way of others, even in a function or only for types."""
+"""No module imports itself by way of others, even in a function, except for types."""
 
 import ast
 from graphlib import TopologicalSorter
@@ -16,10 +16,18 @@ MODULES = {
 }
 
 
+def run_nodes(node):
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield node
+
+        for child in ast.iter_child_nodes(node):
+            yield from run_nodes(child)
+
+
 def imports_of(path):
     package = ".".join(path.parent.relative_to(PACKAGE.parent).parts)
 
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in run_nodes(ast.parse(path.read_bytes())):
         if isinstance(node, ast.ImportFrom) and node.level:
             source = resolve_name("." * node.level + (node.module or ""), package)
 

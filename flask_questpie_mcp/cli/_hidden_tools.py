@@ -16,11 +16,11 @@ from ._requests import run_in_context
 
 def hidden_tools(client: LocalClient) -> dict[str, str]:
     """Map each declared tool that the caller can't see to the reason."""
-    state = client.state
-    catalog = state.runtime.catalog
+    endpoint = client.endpoint
+    catalog = endpoint.catalog
 
     def reasons(ctx: Context) -> dict[str, str]:
-        flags, tools = state.flags.read(), catalog.tools
+        flags, tools = endpoint.flags.read(), catalog.tools
         found = {name: _reason(tool, flags, ctx) for name, tool in tools.items()}
         found |= {
             name: _reason(tool, flags, ctx) or f"use {shared_tool_name(tool.verb)}"

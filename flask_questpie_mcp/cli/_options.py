@@ -15,7 +15,7 @@ from flask.cli import ScriptInfo
 from ..auth.callers import Unauthenticated
 from ..context import Principal
 from ..errors import ConfigurationError
-from ..server.state import State, state_of
+from ..server.state import Endpoint, endpoint_of
 from ..settings import Settings
 from ..transports.inprocess import Authority, LocalClient
 from ._output import describe_error
@@ -36,8 +36,8 @@ def load_app() -> Flask:
     return script_info().load_app()
 
 
-def load_state() -> State:
-    return state_of(load_app())
+def load_endpoint() -> Endpoint:
+    return endpoint_of(load_app())
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,9 @@ class CallerOptions:
             *["--trusted-maintenance"] * self.trusted_maintenance,
         ]
 
-    def connect(self, state: State, *, can_stream: bool = True) -> LocalClient:
-        authority = self.authority(state.settings)
-        client = LocalClient(state, authority, can_stream=can_stream)
+    def connect(self, endpoint: Endpoint, *, can_stream: bool = True) -> LocalClient:
+        authority = self.authority(endpoint.settings)
+        client = LocalClient(endpoint, authority, can_stream=can_stream)
 
         try:
             client.verify()

@@ -15,7 +15,7 @@ from ..protocol.messages import Message, modern_request, parse_message
 from ..server.call import Call, Client, Handler, Outcome
 from ..server.methods import dispatch
 from ..server.pipeline import run_function
-from ..server.state import State
+from ..server.state import Endpoint
 from ..server.supervisor import drain, supervise
 from ..settings import BUDGETS
 from ..transports.inprocess import base_url
@@ -106,12 +106,12 @@ def request(method: str, params: dict[str, Any] | None = None) -> Message:
     return message
 
 
-def http_request(state: State, method: str, path: str) -> tuple[int, Any]:
+def http_request(endpoint: Endpoint, method: str, path: str) -> tuple[int, Any]:
     """Make an ordinary request of the app. Return its status and its JSON, if any."""
-    client = state.app.test_client()
+    client = endpoint.app.test_client()
 
     try:
-        response = client.open(path, base_url(state), method=method, buffered=True)
+        response = client.open(path, base_url(endpoint), method=method, buffered=True)
     except Exception:  # An app in debug mode propagates exceptions.
         logger.exception("The request for %s failed.", path)
         return 500, None

@@ -6,7 +6,7 @@ import click
 import msgspec
 
 from ..tables.audit_records import AuditRecord, has_other_apps, read_audit
-from ._options import json_option, load_state
+from ._options import json_option, load_endpoint
 from ._output import echo_err, format_json, format_table, result_writer
 
 _HEADINGS = ("TIME", "USER", "CLIENT", "TOOL", "OUTCOME", "CORRELATION ID", "WROTE")
@@ -18,15 +18,16 @@ _HEADINGS = ("TIME", "USER", "CLIENT", "TOOL", "OUTCOME", "CORRELATION ID", "WRO
 def audit(user: str | None, as_json: bool) -> None:
     """List the recorded calls that may have changed data."""
     with result_writer() as write:
-        state = load_state()
+        endpoint = load_endpoint()
 
-        with state.app.app_context():
-            records = read_audit(state.tables, user)
+        with endpoint.app.app_context():
+            records = read_audit(endpoint.tables, user)
 
-            if has_other_apps(state.tables):
+            if has_other_apps(endpoint.tables):
                 echo_err(
-                    f"The records of apps other than {state.settings.app_id!r} are left"
-                    " out. If this one had another URL or name, set MCP_APP_ID to that."
+                    f"The records of apps other than {endpoint.settings.app_id!r} are"
+                    " left out. If this one had another URL or name, set MCP_APP_ID to"
+                    " that."
                 )
 
         if as_json:
@@ -34,7 +35,9 @@ def audit(user: str | None, as_json: bool) -> None:
         elif records:
             write(format_table([_HEADINGS, *map(_row, records)]))
         else:
-            hint = "" if state.settings.audit else " Set MCP_AUDIT = True to keep them."
+            hint = (
+                "" if endpoint.settings.audit else " Set MCP_AUDIT = True to keep them."
+            )
             echo_err(f"There are no records.{hint}")
 
 

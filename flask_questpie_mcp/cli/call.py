@@ -17,7 +17,7 @@ from ..settings import MAX_MESSAGE_BYTES
 from ..transports.inprocess import LocalClient
 from ._hidden_tools import hidden_tools
 from ._logs import redirect_log
-from ._options import CallerOptions, caller_options, load_state
+from ._options import CallerOptions, caller_options, load_endpoint
 from ._output import echo_err, format_json, result_writer
 from ._requests import RequestFailed, send
 
@@ -35,7 +35,7 @@ def call(caller: CallerOptions, tool: str, arguments: str) -> None:
     params = {"name": name, "arguments": _read_arguments(arguments)}
 
     with result_writer() as write:
-        client = caller.connect(load_state(), can_stream=False)
+        client = caller.connect(load_endpoint(), can_stream=False)
         # This process would exit before a task had run.
         client.features -= {"extensions"}
 
@@ -93,5 +93,5 @@ def _hint(error: RequestFailed, name: str, client: LocalClient) -> str:
     if name in hidden:
         return f"\n{name!r} is hidden: {hidden[name]}."
 
-    known = [*client.state.runtime.catalog.tools, *hidden]
+    known = [*client.endpoint.catalog.tools, *hidden]
     return "" if name in known else f"\nThere is no {name!r}.{suggest(name, known)}"

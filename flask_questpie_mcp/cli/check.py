@@ -13,7 +13,7 @@ from ..protocol.messages import encode
 from ..protocol.revisions import MODERN_VERSIONS, adapt_result
 from ..server.limits import StreamLimits
 from ..server.listings import tool_list
-from ..server.state import State
+from ..server.state import Endpoint
 from ..settings import BUDGETS
 from ._checks.requests import REQUEST_CHECKS
 from ._checks.rules import check_rules
@@ -23,7 +23,7 @@ from ._options import (
     CallerOptions,
     caller_options,
     json_option,
-    load_state,
+    load_endpoint,
     strict_option,
 )
 from ._output import format_json, format_table, pluralize, result_writer
@@ -45,20 +45,20 @@ def check(caller: CallerOptions, strict: bool, as_json: bool) -> None:
         limits = catalog = None
 
         try:
-            state = _load_quietly()
+            endpoint = _load_quietly()
         except ConfigurationError as error:
             findings = [Finding("error", "setup", str(error))]
         else:
-            limits, catalog = _limits(state), _catalog(state)
+            limits, catalog = _limits(endpoint), _catalog(endpoint)
             findings = [
                 each
                 for find in (*STATIC_CHECKS, *REQUEST_CHECKS)
-                for each in find(state)
+                for each in find(endpoint)
             ]
-            findings += _oversized(catalog, state.settings.max_catalog_bytes)
+            findings += _oversized(catalog, endpoint.settings.max_catalog_bytes)
 
             if caller.arguments():
-                findings += check_rules(caller.connect(state, can_stream=False))
+                findings += check_rules(caller.connect(endpoint, can_stream=False))
 
             findings.sort(key=lambda finding: finding.level != "error")
 
@@ -79,42 +79,44 @@ def check(caller: CallerOptions, strict: bool, as_json: bool) -> None:
     exit_on_findings(findings, strict)
 
 
-def _load_quietly() -> State:
+def _load_quietly() -> Endpoint:
     """Build the catalog, without logging the warnings that become findings."""
 
     def is_error(record: logging.LogRecord) -> bool:
         return record.levelno > logging.WARNING
 
-    state = load_state()
+    endpoint = load_endpoint()
     logger = logging.getLogger(LOGGER_NAME)
     logger.addFilter(is_error)
 
     try:
-        _ = state.runtime
+        endpoint.resolve()
     finally:
         logger.removeFilter(is_error)
 
-    return state
+    return endpoint
 
 
-def _limits(state: State) -> dict[str, Any]:
-    concurrency = state.runtime.concurrency
-    limits = {name: getattr(state.settings, name) for name in (*BUDGETS, "rate_limit")}
+def _limits(endpoint: Endpoint) -> dict[str, Any]:
+    concurrency = endpoint.concurrency
+    limits = {
+        name: getattr(endpoint.settings, name) for name in (*BUDGETS, "rate_limit")
+    }
     limits["max_concurrency"] = concurrency.process
     limits["max_concurrency_per_principal"] = concurrency.per_principal
-    streams = StreamLimits.resolve(state.settings)
+    streams = StreamLimits.resolve(endpoint.settings)
     limits["max_streams"] = streams.process
     limits["max_streams_per_principal"] = streams.per_principal
     named = {f"MCP_{name.upper()}": value for name, value in limits.items()}
     return named | {"database_pool": concurrency.pool}
 
 
-def _catalog(state: State) -> dict[str, Any]:
+def _catalog(endpoint: Endpoint) -> dict[str, Any]:
     """Measure the catalog for a caller who can see every tool."""
-    catalog = state.runtime.catalog
+    catalog = endpoint.catalog
     tools = [t for t in catalog.tools.values() if t.operation.access.rule is not False]
     result = tool_list(tool.encoded for tool in tools)
-    info = state.settings.server_info
+    info = endpoint.settings.server_info
     tools.sort(key=lambda tool: -len(tool.encoded))
     return {
         "tools": len(tools),

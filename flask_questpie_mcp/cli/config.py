@@ -16,12 +16,12 @@ from urllib.parse import urlsplit
 import click
 
 from ..config_readers import LOOPBACK_HOSTS
-from ..server.state import State
+from ..server.state import Endpoint
 from ._options import (
     CallerOptions,
     caller_options,
     endpoint_url,
-    load_state,
+    load_endpoint,
     script_info,
 )
 from ._output import echo_err, format_json, result_writer
@@ -90,13 +90,13 @@ def config(caller: CallerOptions, client: str, http: bool, url: str | None) -> N
     format = FORMATS[client]
 
     with result_writer() as write:
-        state = load_state()
+        endpoint = load_endpoint()
 
         if not (http or url):
-            caller.connect(state)
+            caller.connect(endpoint)
             transport, server = "stdio", _stdio_server(caller)
         else:
-            transport, server = "http", _http_server(state, url, caller, format)
+            transport, server = "http", _http_server(endpoint, url, caller, format)
 
             if format.token is None:
                 write(server["url"])
@@ -106,7 +106,9 @@ def config(caller: CallerOptions, client: str, http: bool, url: str | None) -> N
         if transport in format.typed:
             server = {"type": transport} | server
 
-        settings: dict[str, Any] = {format.key: {_server_name(state, format): server}}
+        settings: dict[str, Any] = {
+            format.key: {_server_name(endpoint, format): server}
+        }
 
         if "headers" in server and client == "vscode":
             settings["inputs"] = [_TOKEN_PROMPT]
@@ -117,10 +119,10 @@ def config(caller: CallerOptions, client: str, http: bool, url: str | None) -> N
         echo_err(f"Merge this into {format.place}.")
 
 
-def _server_name(state: State, format: Format) -> str:
-    name = state.settings.name
+def _server_name(endpoint: Endpoint, format: Format) -> str:
+    name = endpoint.settings.name
 
-    if not state.app.config.get("MCP_NAME"):
+    if not endpoint.app.config.get("MCP_NAME"):
         names = [name, *reversed(Path.cwd().parts[1:])]
         name = next((each for each in names if not _GENERIC.fullmatch(each)), name)
 
@@ -174,9 +176,9 @@ def _flask_command() -> list[str]:
 
 
 def _http_server(
-    state: State, url: str | None, caller: CallerOptions, format: Format
+    endpoint: Endpoint, url: str | None, caller: CallerOptions, format: Format
 ) -> dict[str, Any]:
-    settings, loaders = state.settings, state.declared.loaders
+    settings, loaders = endpoint.settings, endpoint.declared.loaders
 
     if set(caller.arguments()) - {"--anonymous"}:
         raise click.UsageError(

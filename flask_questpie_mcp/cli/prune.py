@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from ..tables.definitions import metadata
-from ._options import load_state
+from ._options import load_endpoint
 from ._output import format_table, result_writer
 
 
@@ -13,11 +13,11 @@ from ._output import format_table, result_writer
 def prune() -> None:
     """Delete expired rows from the extension's tables."""
     with result_writer() as write:
-        state = load_state()
+        endpoint = load_endpoint()
 
-        with state.app.app_context():
+        with endpoint.app.app_context():
             rows = [
-                (name, state.tables.prune(table))
+                (name, endpoint.tables.prune(table))
                 for name, table in metadata.tables.items()
             ]
 

@@ -17,7 +17,7 @@ from ..data.access.row_rules import Verdict, link_verdict, verdict
 from ..data.mapping.entities import Entity
 from ..errors import suggest
 from ._logs import capture_warnings, log_message
-from ._options import CallerOptions, caller_options, json_option, load_state
+from ._options import CallerOptions, caller_options, json_option, load_endpoint
 from ._output import describe_error, echo_err, format_json, pluralize, result_writer
 from ._requests import run_in_context
 
@@ -32,8 +32,8 @@ def rules(caller: CallerOptions, name: str | None, as_json: bool) -> None:
     NAME is a collection or a global. Without it, all of them are shown.
     """
     with result_writer() as write:
-        client = caller.connect(load_state(), can_stream=False)
-        entities = client.state.runtime.catalog.registry.all_entities()
+        client = caller.connect(load_endpoint(), can_stream=False)
+        entities = client.endpoint.catalog.registry.all_entities()
         names = [entity.name for entity in entities]
 
         if name is not None and name not in names:

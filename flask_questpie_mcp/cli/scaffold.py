@@ -61,9 +61,11 @@ def scaffold(names: Sequence[str]) -> None:
             write(_script(app, [], {}, skeleton=True))
             return
 
-        state = app.extensions.get(EXTENSION_KEY)
+        endpoint = app.extensions.get(EXTENSION_KEY)
         declared = (
-            {**state.declared.globals, **state.declared.collections} if state else {}
+            {**endpoint.declared.globals, **endpoint.declared.collections}
+            if endpoint
+            else {}
         )
         known = {each.model for each in declared.values()}
         models = [model for model in found if names or model not in known]
@@ -123,8 +125,8 @@ def _script(
         body.append(_SKELETON.format(mcp=mcp) + "\n")
 
     if views:
-        state = app.extensions.get(EXTENSION_KEY)
-        routes = state.declared.routes if state else []
+        endpoint = app.extensions.get(EXTENSION_KEY)
+        routes = endpoint.declared.routes if endpoint else []
         body.append(draft_views(app, mcp, routes, namespace))
 
     if not any(body):

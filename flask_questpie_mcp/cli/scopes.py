@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from ._options import json_option, load_state
+from ._options import json_option, load_endpoint
 from ._output import echo_err, format_json, format_table, result_writer
 
 
@@ -13,7 +13,7 @@ from ._output import echo_err, format_json, format_table, result_writer
 def scopes(as_json: bool) -> None:
     """List the OAuth scopes and what each one allows."""
     with result_writer() as write:
-        uses = load_state().runtime.catalog.scopes()
+        uses = load_endpoint().catalog.scopes()
 
         if as_json:
             write(

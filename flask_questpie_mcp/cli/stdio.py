@@ -10,7 +10,7 @@ from flask.cli import load_dotenv
 
 from ..transports.standard_streams import claim_stdin, claim_stdout
 from ..transports.stdio import StdioServer
-from ._options import CallerOptions, caller_options, load_state, script_info
+from ._options import CallerOptions, caller_options, load_endpoint, script_info
 from ._output import report_config_errors
 
 
@@ -33,4 +33,4 @@ def stdio(caller: CallerOptions, chdir: str | None) -> None:
             info = script_info()
             info.app_import_path = info.app_import_path or os.getenv("FLASK_APP")
 
-        StdioServer(caller.connect(load_state()), output).serve(source)
+        StdioServer(caller.connect(load_endpoint()), output).serve(source)

@@ -11,13 +11,13 @@ import msgspec
 
 from ..context import Principal
 from ..errors import suggest
-from ..server.state import State
+from ..server.state import Endpoint
 from ..signin.clients import clean_name
 from ..signin.connections import list_connections, revoke_connection, revoke_user
 from ..signin.permissions import grantable_scopes
 from ..signin.tokens import MAX_PERSONAL_DAYS, create_personal_token
 from ..subrequest import call_in_context
-from ._options import CallerOptions, caller_option, json_option, load_state
+from ._options import CallerOptions, caller_option, json_option, load_endpoint
 from ._output import echo_err, format_json, format_table, pluralize, result_writer
 
 _HEADINGS = ("ID", "USER", "KIND", "NAME", "LAST USED", "EXPIRES", "SCOPES")
@@ -55,9 +55,9 @@ def token() -> None:
 def create(user: str, scopes: Sequence[str], name: str, days: int) -> None:
     """Print a new personal token. It has no login's session or claims."""
     with result_writer() as write:
-        state = _load_state()
-        client = CallerOptions(user, (), False, False).connect(state)
-        known = grantable_scopes(state, Principal(user))
+        endpoint = _load_endpoint()
+        client = CallerOptions(user, (), False, False).connect(endpoint)
+        known = grantable_scopes(endpoint, Principal(user))
         chosen = " ".join(scopes).split() if scopes else known
 
         for scope in chosen:
@@ -70,10 +70,10 @@ def create(user: str, scopes: Sequence[str], name: str, days: int) -> None:
         if not (name := clean_name(name)):
             raise click.UsageError("--name can't be empty.")
 
-        create = partial(create_personal_token, state, user, name, chosen, days)
+        create = partial(create_personal_token, endpoint, user, name, chosen, days)
 
-        with state.app.app_context():
-            write(call_in_context(state.app.request_context(client.environ), create))
+        with endpoint.app.app_context():
+            write(call_in_context(endpoint.app.request_context(client.environ), create))
 
         echo_err(f"It expires in {pluralize(days, 'day')}, and won't be shown again.")
 
@@ -84,10 +84,10 @@ def create(user: str, scopes: Sequence[str], name: str, days: int) -> None:
 def list_(user: str | None, as_json: bool) -> None:
     """List personal tokens and OAuth connections. No secret is printed."""
     with result_writer() as write:
-        state = _load_state()
+        endpoint = _load_endpoint()
 
-        with state.app.app_context():
-            found = list_connections(state, user)
+        with endpoint.app.app_context():
+            found = list_connections(endpoint, user)
 
         if as_json:
             write(format_json(msgspec.to_builtins(found)))
@@ -114,12 +114,12 @@ def revoke(id: str | None, user: str | None) -> None:
         raise click.UsageError("Give either an ID or --user.")
 
     with result_writer() as write:
-        state = _load_state()
+        endpoint = _load_endpoint()
 
-        with state.app.app_context():
+        with endpoint.app.app_context():
             if id is None:
-                count = revoke_user(state, user)
-            elif not (count := revoke_connection(state, id, None)):
+                count = revoke_user(endpoint, user)
+            elif not (count := revoke_connection(endpoint, id, None)):
                 # Not echoed, in case it is the token itself.
                 raise click.ClickException(
                     "No connection has that ID. 'flask mcp token list' shows them."
@@ -128,13 +128,13 @@ def revoke(id: str | None, user: str | None) -> None:
         write(f"Revoked {pluralize(int(count), 'connection')}.")
 
 
-def _load_state() -> State:
-    state = load_state()
+def _load_endpoint() -> Endpoint:
+    endpoint = load_endpoint()
 
-    if not state.settings.sign_in:
+    if not endpoint.settings.sign_in:
         raise click.ClickException(_NEEDS_SIGN_IN)
 
-    return state
+    return endpoint
 
 
 def _format_time(time: datetime | None) -> str:

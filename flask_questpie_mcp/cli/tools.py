@@ -11,7 +11,7 @@ import msgspec
 
 from ..catalog import Catalog
 from ._hidden_tools import hidden_tools
-from ._options import CallerOptions, caller_options, json_option, load_state
+from ._options import CallerOptions, caller_options, json_option, load_endpoint
 from ._output import echo_err, format_json, format_table, pluralize, result_writer
 from ._requests import send
 
@@ -25,8 +25,8 @@ from ._requests import send
 def tools(caller: CallerOptions, show_all: bool, as_json: bool) -> None:
     """List the tools that a caller can see."""
     with result_writer() as write:
-        client = caller.connect(load_state(), can_stream=False)
-        catalog = client.state.runtime.catalog
+        client = caller.connect(load_endpoint(), can_stream=False)
+        catalog = client.endpoint.catalog
         seen = {tool["name"]: tool for tool in send(client, "tools/list")["tools"]}
         hidden = hidden_tools(client) if show_all else {}
         rows = [

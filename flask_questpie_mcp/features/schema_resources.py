@@ -15,7 +15,7 @@ from ..context import Context
 from ..policy import Scopes
 from ..release_operations import COLLECTION_OPERATIONS, shared_tool_name
 from ..settings import Settings
-from .collections.released import Releases
+from .collections.released import ReleaseIndex
 from .collections.resource_contents import describe_entity
 from .resources import Resource, resource
 from .tool_flags import ToolFlags
@@ -25,7 +25,7 @@ _READS = {"execute", *(n for n, o in COLLECTION_OPERATIONS.items() if o.read_onl
 
 
 def schema_resources(
-    tools: Sequence[Tool], releases: Releases, settings: Settings, flags: ToolFlags
+    tools: Sequence[Tool], releases: ReleaseIndex, settings: Settings, flags: ToolFlags
 ) -> Iterator[Resource]:
     for kind, names in settings.release.resources.items():
         entities = {
@@ -49,7 +49,7 @@ class _Schemas:
 
     kind: str
     tools: Mapping[str, Sequence[Tool]]
-    releases: Releases
+    releases: ReleaseIndex
     flags: ToolFlags
     is_shared: bool
 

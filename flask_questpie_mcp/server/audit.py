@@ -57,7 +57,7 @@ def discard_start(call: Call, connection: sa.Connection) -> None:
 
 
 def _record_success(record_id: str, call: Call, result: bytes) -> None:
-    tables = call.state.tables
+    tables = call.endpoint.tables
 
     if (connection := tables.join_session(audit)) is not None:
         _insert(record_id, call, connection, "ok")
@@ -68,7 +68,7 @@ def _record_success(record_id: str, call: Call, result: bytes) -> None:
 
 def _record_failure(record_id: str, call: Call, outcome: str) -> None:
     try:
-        with unguarded(), call.state.tables.begin(audit) as connection:
+        with unguarded(), call.endpoint.tables.begin(audit) as connection:
             _insert(record_id, call, connection, outcome)
     except Exception:
         logger.exception(
@@ -95,11 +95,11 @@ def _insert(
         if connection.scalar(sa.select(audit.c.id).where(is_own)):
             connection.execute(audit.delete().where(is_own))
 
-    call.state.tables.insert(
+    call.endpoint.tables.insert(
         connection,
         audit,
         id=record_id,
-        expires_at=now() + call.state.settings.audit_days * DAY,
+        expires_at=now() + call.endpoint.settings.audit_days * DAY,
         principal_key=principal and digest(principal.id),
         principal_id=principal and principal.id,
         client_id=principal and principal.client_id,

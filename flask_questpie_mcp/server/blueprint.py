@@ -10,13 +10,13 @@ from flask import Blueprint, Response, jsonify
 from ..auth.oauth_discovery import metadata, metadata_paths
 from ..errors import ConfigurationError, ToolError
 from .flask_request import endpoint_view, error_view
-from .state import State
+from .state import Endpoint
 
 
-def create_blueprint(state: State) -> Blueprint:
-    settings = state.settings
+def create_blueprint(endpoint: Endpoint) -> Blueprint:
+    settings = endpoint.settings
     blueprint = Blueprint("mcp", __name__, cli_group=None)
-    placement = rule_placement(state)
+    placement = rule_placement(endpoint)
     blueprint.add_url_rule(
         settings.url_path,
         "endpoint",
@@ -28,7 +28,7 @@ def create_blueprint(state: State) -> Blueprint:
     blueprint.register_error_handler(ToolError, error_view)
 
     def describe() -> Response:
-        response = jsonify(metadata(settings, state.runtime.catalog.scopes()))
+        response = jsonify(metadata(settings, endpoint.catalog.scopes()))
         # It is public, and a client in a browser reads it before it has any token.
         response.access_control_allow_origin = "*"
         response.headers["Access-Control-Allow-Headers"] = "*"
@@ -41,9 +41,9 @@ def create_blueprint(state: State) -> Blueprint:
     return blueprint
 
 
-def rule_placement(state: State) -> dict[str, Any]:
+def rule_placement(endpoint: Endpoint) -> dict[str, Any]:
     """The options that put a rule on the public host, if the app routes by host."""
-    app, host = state.app, urlsplit(state.settings.public_url or "").netloc
+    app, host = endpoint.app, urlsplit(endpoint.settings.public_url or "").netloc
 
     if app.url_map.host_matching:
         if not host:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from flask import Request
 
-from ..concurrency import Deadline, Event, Permit, Release, Signal
+from ..concurrency import Deadline, Event, Permit, ReleasePermit, Signal
 from ..context import Answer, Context, Identity, Principal, Transport
 from ..data.db.transaction import Guard
 from ..errors import ConfigurationError, logger, new_correlation_id
@@ -33,7 +33,7 @@ from .legacy_sessions import Session
 from .limits import StreamLimits, ThreadLimits
 from .outbox import Outbox
 from .signing import Signer
-from .state import FEATURES, State
+from .state import FEATURES, Endpoint
 
 if TYPE_CHECKING:
     from .elicitation import Questions
@@ -50,7 +50,7 @@ class Client:
     """
 
     transport: Transport
-    state: State
+    endpoint: Endpoint
     #: Signs the session ids and request state that travel through this client.
     signer: Signer
     versions: tuple[str, ...] = ALL_VERSIONS
@@ -112,7 +112,7 @@ class Client:
 
     def stream_limits(self) -> StreamLimits:
         """Return the stream limits. A process's only client needn't share them."""
-        process = StreamLimits.resolve(self.state.settings).process
+        process = StreamLimits.resolve(self.endpoint.settings).process
         return StreamLimits(process, process)
 
 
@@ -158,15 +158,15 @@ class Call:
         self.client = client
         self.message = message
         self.handler = handler
-        self.state = state = client.state
-        self.runtime = runtime = state.runtime
+        self.endpoint = client.endpoint
+        tools = self.endpoint.catalog.tools
         self.transport = client.transport
         self.request_id = message.request_id
         self._given_id = correlation_id
         #: The method, if it is safe to log. A caller can send any text as one.
         self.method = message.method if message.method in CLIENT_METHODS else "unknown"
         name = message.params.get("name") if self.method == "tools/call" else None
-        self.tool = runtime.catalog.tools.get(name) if isinstance(name, str) else None
+        self.tool = tools.get(name) if isinstance(name, str) else None
         #: Set when there is something for the supervisor to see.
         self.wakeup = Event()
         #: Cancel this to end a subscription or a question, but not running work.
@@ -174,7 +174,7 @@ class Call:
         #: Run in reverse when the work ends, however late. None of them may raise.
         self.cleanups: list[Callable[[], object]] = []
         #: Released once both the work and the response have ended.
-        self.permits: list[Release] = []
+        self.permits: list[ReleasePermit] = []
         self._start({})
 
     @cached_property
@@ -199,7 +199,7 @@ class Call:
         self.signal = (
             Deadline(timeout_ms / 1000, "this tool's timeout_ms")
             if timeout_ms
-            else Deadline(self.state.settings.timeout_ms / 1000)
+            else Deadline(self.endpoint.settings.timeout_ms / 1000)
         )
         self.answers = answers
         #: Called with the call and its encoded result, last in its transaction.
@@ -258,7 +258,7 @@ class Call:
 
     def encode(self, result: Result) -> bytes:
         """Encode a result as the client's revision needs it."""
-        info = self.state.settings.server_info
+        info = self.endpoint.settings.server_info
         return encode(adapt_result(result, self.method, self.message.version, info))
 
     def reply(self, result: bytes | Result) -> Reply:
@@ -267,7 +267,7 @@ class Call:
 
     def fail(self, error: BaseException) -> Reply:
         """Return the reply for an exception, and log it if it is unexpected."""
-        settings, id = self.state.settings, self.correlation_id
+        settings, id = self.endpoint.settings, self.correlation_id
         public = public_error(error, settings, self.operation, id)
         committed = self.signal.may_have_committed
         return error_reply(public, self.message, settings, id, committed)
@@ -329,7 +329,7 @@ class Call:
         if not self.client.can_stream or self.signal.cancelled:
             return
 
-        if len(encoded) > self.state.settings.max_output_bytes:
+        if len(encoded) > self.endpoint.settings.max_output_bytes:
             logger.warning(
                 "Dropped a notification over MCP_MAX_OUTPUT_BYTES (correlation id %s).",
                 self.correlation_id,

@@ -13,22 +13,25 @@ from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..features.tool_flags import flag_fields
 from ..release_operations import SHARED_TOOLS, possible_tools
 from .call import Call
-from .state import State
+from .state import Endpoint
 
 
 class ToolHandle:
     """Changes one tool for every worker. It can't release one, or change a rule."""
 
     def __init__(
-        self, name: str, declared: Declarations, states: Callable[[], Sequence[State]]
+        self,
+        name: str,
+        declared: Declarations,
+        endpoints: Callable[[], Sequence[Endpoint]],
     ) -> None:
         self.name = name
         self._declared = declared
-        self._states = states
-        known = _tool_names(declared, states())
+        self._endpoints = endpoints
+        known = _tool_names(declared, endpoints())
 
         # Route names are unknown until there is an app.
-        if name not in known and (states() or not declared.routes):
+        if name not in known and (endpoints() or not declared.routes):
             raise ConfigurationError(
                 f"There is no tool {name!r}.{suggest(name, known)}"
             )
@@ -59,54 +62,62 @@ class ToolHandle:
             self._change(flag_fields(self.name, **texts))
 
     def _change(self, fields: Mapping[str, str]) -> None:
-        states = self._states()
+        endpoints = self._endpoints()
 
-        for state in states:
-            if state.in_use and not (state.settings.storage_uri or state.serves_stdio):
+        for endpoint in endpoints:
+            if endpoint.is_resolved and not (
+                endpoint.settings.storage_uri or endpoint.serves_stdio
+            ):
                 raise ConfigurationError(
                     "Other workers would not see this change. Set MCP_STORAGE_URI to"
                     " Redis, or to 'memory://' if there is only one process."
                 )
 
-        for state in states:
-            state.flags.change(fields)
+        for endpoint in endpoints:
+            endpoint.flags.change(fields)
 
-        if not states:
+        if not endpoints:
             self._declared.initial_flags.update(fields)
 
 
-def _tool_names(declared: Declarations, states: Sequence[State]) -> Collection[str]:
-    if states and all(state.in_use for state in states):
-        catalogs = [state.runtime.catalog for state in states]
+def _tool_names(
+    declared: Declarations, endpoints: Sequence[Endpoint]
+) -> Collection[str]:
+    if endpoints and all(endpoint.is_resolved for endpoint in endpoints):
+        catalogs = [endpoint.catalog for endpoint in endpoints]
         return {name for each in catalogs for name in (*each.tools, *each.replaced)}
 
     # Resolving a catalog here would block later declarations.
-    routes = [n for state in states for n in state.settings.release.entries["routes"]]
+    routes = [
+        n for endpoint in endpoints for n in endpoint.settings.release.entries["routes"]
+    ]
     entities = {"collections": declared.collections, "globals": declared.globals}
     names = {*declared.tools, *possible_tools({**entities, "routes": routes})}
     return names | set(SHARED_TOOLS) if declared.collections else names
 
 
-def notify_subscribers(state: State, topic: str, message: bytes) -> None:
+def notify_subscribers(endpoint: Endpoint, topic: str, message: bytes) -> None:
     """Publish a change. Inside a call, wait until its work is committed."""
     ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
     call = ctx and peer_of(ctx)
 
     if isinstance(call, Call):
         call.cleanups.append(
-            partial(_publish_if_committed, call, state, topic, message)
+            partial(_publish_if_committed, call, endpoint, topic, message)
         )
     else:
-        _publish(state, topic, message)
+        _publish(endpoint, topic, message)
 
 
-def _publish_if_committed(call: Call, state: State, topic: str, message: bytes) -> None:
+def _publish_if_committed(
+    call: Call, endpoint: Endpoint, topic: str, message: bytes
+) -> None:
     if call.succeeded or call.signal.may_have_committed:
-        _publish(state, topic, message)
+        _publish(endpoint, topic, message)
 
 
-def _publish(state: State, topic: str, message: bytes) -> None:
+def _publish(endpoint: Endpoint, topic: str, message: bytes) -> None:
     try:
-        state.store.publish(topic, message)
+        endpoint.store.publish(topic, message)
     except ToolError:
         logger.warning("A change was not announced, since the store is down.")

@@ -48,7 +48,7 @@ def report(call: Call, reply: Reply, seconds: float) -> None:
         call.principal.client_id if call.principal else None,
     )
 
-    for sink in call.state.declared.sinks:
+    for sink in call.endpoint.declared.sinks:
         try:
             sink(diagnostic)
         except Exception:

@@ -33,7 +33,7 @@ _ENTRY_KEY = "questpie_mcp.entry"
 
 def run_flask_request(call: Call, environ: Environ) -> Outcome:
     """Make the request that runs :func:`endpoint_view`, and return its outcome."""
-    state, data = call.state, call.message.data
+    endpoint, data = call.endpoint, call.message.data
     call.outcome = call.auth_error = None
 
     # Beside a bearer token, no session cookie counts, or is set.
@@ -51,10 +51,10 @@ def run_flask_request(call: Call, environ: Environ) -> Outcome:
 
     try:
         with Guard(call.signal) as call.guard:
-            request.send(state.app, state.wsgi_app, environ)
+            request.send(endpoint.app, endpoint.wsgi_app, environ)
     finally:
-        if not state.settings.inline:
-            state.database.release()
+        if not endpoint.settings.inline:
+            endpoint.database.release()
 
     return _read_response(call, request)
 
@@ -80,7 +80,7 @@ def _authenticate(request: Request) -> None:
         # The hooks still run, anonymously, because the app's 'after_request' functions
         # may rely on its 'before_request' ones.
         call.auth_error = _cause(call, error)
-        identity = call.runtime.callers.anonymous()
+        identity = call.endpoint.callers.anonymous()
 
     set_caller(call, identity, request)
 
@@ -88,12 +88,12 @@ def _authenticate(request: Request) -> None:
 def _authenticate_by_login(call: Call, request: Request) -> None:
     """Identify a caller who has no credentials. Runs after the app's hooks."""
     try:
-        identity = call.guard.run_strict(Callers.from_request, call.runtime.callers)
+        identity = call.guard.run_strict(Callers.from_request, call.endpoint.callers)
     except Exception as error:
         call.auth_error = _cause(call, error)
         return
 
-    if identity.principal is None and not call.state.settings.allow_anonymous:
+    if identity.principal is None and not call.endpoint.settings.allow_anonymous:
         call.auth_error = _sign_in_error(call)
     else:
         set_caller(call, identity, request)
@@ -141,7 +141,7 @@ def error_view(error: ToolError) -> Response:
 
 
 def _sign_in_error(call: Call) -> Unauthenticated:
-    scopes = call.runtime.catalog.scopes() if call.state.settings.issuer else ()
+    scopes = call.endpoint.catalog.scopes() if call.endpoint.settings.issuer else ()
     return Unauthenticated(scopes=sign_in_scopes(scopes))
 
 
@@ -171,14 +171,16 @@ def _auth_error_reply(call: Call, error: Exception) -> Reply:
 
     # A 200 would tell the client that it is signed in, and a 401 to drop its token.
     public = RPCError(INTERNAL_ERROR, "", "internal", status=500)
-    return error_reply(public, call.message, call.state.settings, call.correlation_id)
+    return error_reply(
+        public, call.message, call.endpoint.settings, call.correlation_id
+    )
 
 
 def set_caller(call: Call, identity: Identity, request: Request) -> None:
-    call.context = Context(identity, call, call.state)
+    call.context = Context(identity, call, call.endpoint)
     call.principal = identity.principal
     call.bucket = call.client.bucket(identity.principal, request)
-    call.runtime.callers.enter(call.context, request.environ)
+    call.endpoint.callers.enter(call.context, request.environ)
 
 
 def _fail(call: Call, error: BaseException) -> Reply:
@@ -190,7 +192,7 @@ def _fail(call: Call, error: BaseException) -> Reply:
             error = stopped
 
     # A host offers to sign in only after a 401.
-    if isinstance(error, Unknown | MemberDenied) and call.state.settings.issuer:
+    if isinstance(error, Unknown | MemberDenied) and call.endpoint.settings.issuer:
         if call.transport == "http" and call.context.principal is None:
             error = _sign_in_error(call)
 
@@ -230,7 +232,7 @@ class _PlainResponse(Response):
 def _make_response(call: Call, outcome: Outcome) -> Response:
     call.outcome = outcome
     reply = outcome if isinstance(outcome, Reply) else Reply()
-    own = call.state.app.response_class
+    own = call.endpoint.app.response_class
     response = (_PlainResponse if own is Response else own)(
         reply.body, reply.status, reply.headers, content_type="application/json"
     )

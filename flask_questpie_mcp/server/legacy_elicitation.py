@@ -27,7 +27,7 @@ def cancellable_by_client(call: Call) -> Iterator[None]:
     """Cancel the call if its client does, or ends the session, between two runs too."""
     session, id = call.client.session, call.request_id
     assert session is not None and id is not None
-    stop_listening = call.runtime.sessions.on_cancel(session, id, call.cancel)
+    stop_listening = call.endpoint.sessions.on_cancel(session, id, call.cancel)
 
     try:
         yield
@@ -39,7 +39,7 @@ def ask_legacy_client(
     call: Call, requests: Mapping[str, Any]
 ) -> Generator[bytes | None, None, dict[str, Any]]:
     """Yield the requests, and return their answers under the same keys."""
-    session, sessions, stop = call.client.session, call.runtime.sessions, call.waiting
+    session, sessions, stop = call.client.session, call.endpoint.sessions, call.waiting
     assert session is not None
     ids = {key: secrets.token_urlsafe(12) for key in requests}
     received: dict[str, bytes] = {}
@@ -76,7 +76,7 @@ def ask_legacy_client(
                     "timeout",
                 )
 
-            if call.runtime.callers.is_revoked(call.principal):
+            if call.endpoint.callers.is_revoked(call.principal):
                 raise failure("access_denied")
 
             yield None

@@ -45,7 +45,7 @@ def dispatch(call: Call) -> Outcome:
         return method.handler(call)
     except InputRequired as needed:
         call.signal.check()
-        check_output_bytes(encode(needed.requests), call.state.settings)
+        check_output_bytes(encode(needed.requests), call.endpoint.settings)
         return input_required_reply(call, needed) if message.modern else needed
 
 
@@ -53,7 +53,7 @@ def _find_method(call: Call) -> _Method:
     client, modern = call.client, call.message.modern
     method = (_MODERN_METHODS if modern else _LEGACY_METHODS).get(call.method)
 
-    for extension in call.runtime.extensions.values():
+    for extension in call.endpoint.extensions.values():
         if modern and call.method in extension.methods:
             method = _Method(extension.methods[call.method], "extensions")
 
@@ -68,7 +68,7 @@ def _find_method(call: Call) -> _Method:
 
 def require_feature(call: Call, feature: str) -> None:
     """A method is not found unless both the server and the client have its feature."""
-    if feature not in call.runtime.features or feature not in call.client.features:
+    if feature not in call.endpoint.features or feature not in call.client.features:
         raise _not_found(call)
 
 
@@ -80,23 +80,22 @@ def _not_found(call: Call) -> RPCError:
 
 def _call_tool(call: Call) -> Reply:
     name, arguments = call.message.text("name"), call.message.params.get("arguments")
-    flags = call.state.flags
+    flags = call.endpoint.flags
 
     if (flags.in_use and not flags.read().offers(name)) or call.tool is None:
         raise unknown("tool")
 
     try:
-        if name in call.runtime.tool_handlers:
-            reply: Reply = call.runtime.tool_handlers[name](call)
-            return reply
+        if name in call.endpoint.tool_handlers:
+            return call.endpoint.tool_handlers[name](call)
 
         return call.reply(run_operation(call, call.tool.operation, arguments))
     except Denied as denied:
-        challenge = scope_challenge(denied, call.context, call.state.settings)
+        challenge = scope_challenge(denied, call.context, call.endpoint.settings)
         raise challenge or unknown("tool") from None
     except MemberDenied as denied:
         challenge = scope_challenge(
-            Denied(denied.scopes), call.context, call.state.settings
+            Denied(denied.scopes), call.context, call.endpoint.settings
         )
         raise challenge or denied from None
 
@@ -105,7 +104,7 @@ def _list(call: Call) -> Reply:
     if call.message.params.get("cursor") not in (None, ""):
         raise RPCError(INVALID_PARAMS, "Unknown cursor. This list has only one page.")
 
-    return call.reply(run_operation(call, call.runtime.listings[call.method]))
+    return call.reply(run_operation(call, call.endpoint.listings[call.method]))
 
 
 @dataclass(frozen=True)

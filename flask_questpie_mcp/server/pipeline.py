@@ -32,7 +32,11 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
     check_access(call, operation)
     acquire_caller_permit(call)
 
-    if not call.state.settings.audit or not call.tool or call.tool.operation.read_only:
+    if (
+        not call.endpoint.settings.audit
+        or not call.tool
+        or call.tool.operation.read_only
+    ):
         return _execute(call, operation, given)
 
     with audit.record(call, dry_run=operation.read_only):
@@ -40,7 +44,7 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
 
 
 def _execute(call: Call, operation: Operation, given: Any) -> bytes:
-    settings, database = call.state.settings, call.state.database
+    settings, database = call.endpoint.settings, call.endpoint.database
     arguments = _read_arguments(call, operation, given)
 
     with call.guard.transaction(database, operation.read_only):
@@ -83,15 +87,15 @@ def check_access(call: Call, operation: Operation) -> None:
 
 def check_rate_limit(call: Call) -> None:
     """Count the call, once. This precedes the name lookup, so unknown names count."""
-    if call.counted or not call.state.rates:
+    if call.counted or not call.endpoint.rates:
         return
 
     call.counted = True
-    wait = call.state.store.throttle(call.bucket, call.state.rates)
+    wait = call.endpoint.store.throttle(call.bucket, call.endpoint.rates)
 
     if wait is not None:
         raise ToolError(
-            f"Too many calls: the limit is {call.state.settings.rate_limit}"
+            f"Too many calls: the limit is {call.endpoint.settings.rate_limit}"
             f" (MCP_RATE_LIMIT). Retry in {max(1, ceil(wait))} seconds.",
             "busy",
         )
@@ -102,7 +106,10 @@ def claim_share(call: Call) -> None:
 
     This precedes the name lookup too, and the rules, which may be slow.
     """
-    caller, share = call.state.tables.key(call.bucket), call.runtime.concurrency.share
+    caller, share = (
+        call.endpoint.tables.key(call.bucket),
+        call.endpoint.concurrency.share,
+    )
     claim_thread(call)
 
     if call.permit is not None and not call.permit.claim(caller, share):
@@ -122,8 +129,8 @@ def acquire_caller_permit(call: Call) -> None:
     if call.has_permit:
         return
 
-    limit = call.runtime.concurrency.per_principal
-    release = call.state.store.acquire(call.bucket, limit)
+    limit = call.endpoint.concurrency.per_principal
+    release = call.endpoint.store.acquire(call.bucket, limit)
 
     if release is None:
         raise _over_limit(f"{limit} calls running or unread")
@@ -142,7 +149,7 @@ def _over_limit(held: str) -> ToolError:
 
 def _read_arguments(call: Call, operation: Operation, given: Any) -> Arguments:
     """Measure and coerce the arguments, then check what else the request carries."""
-    settings, message = call.state.settings, call.message
+    settings, message = call.endpoint.settings, call.message
     # Some languages write an empty object as an empty list.
     decoded = {} if given in (None, "", []) else given
 

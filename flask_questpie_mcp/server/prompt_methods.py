@@ -20,16 +20,18 @@ if TYPE_CHECKING:
 
 def get_prompt(call: Call) -> Reply:
     name, arguments = call.message.text("name"), call.message.params.get("arguments")
-    declared = call.runtime.catalog.prompts.get(name)
+    declared = call.endpoint.catalog.prompts.get(name)
     challenge = None
 
-    for operation in _candidates(call.runtime.catalog, name):
+    for operation in _candidates(call.endpoint.catalog, name):
         try:
             return call.reply(run_operation(call, operation, arguments))
         except Denied as denied:
             # A provider that wasn't called may not have the name at all.
             if declared and operation is declared.operation:
-                challenge = scope_challenge(denied, call.context, call.state.settings)
+                challenge = scope_challenge(
+                    denied, call.context, call.endpoint.settings
+                )
         except Exception as error:
             if error_code(error) != "not_found":
                 raise
@@ -60,7 +62,7 @@ def complete(call: Call) -> Reply:
                 " a 'name' and a 'value'.",
             )
 
-    catalog, is_prompt = call.runtime.catalog, kind == "ref/prompt"
+    catalog, is_prompt = call.endpoint.catalog, kind == "ref/prompt"
     owners = catalog.prompts if is_prompt else {r.uri: r for r in catalog.resources}
 
     try:

@@ -52,7 +52,7 @@ def read_answers(call: Call) -> Mapping[str, Any]:
         )
 
     answers = (new or {}) | earlier
-    check_input(answers, call.state.settings)
+    check_input(answers, call.endpoint.settings)
     return answers
 
 

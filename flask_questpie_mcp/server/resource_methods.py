@@ -12,7 +12,7 @@ from .pipeline import run_operation
 
 
 def read_resource(call: Call) -> Reply:
-    uri, settings = call.message.text("uri"), call.state.settings
+    uri, settings = call.message.text("uri"), call.endpoint.settings
     challenge = None
 
     # A hidden resource is skipped, as if it were not there.
@@ -31,5 +31,5 @@ def read_resource(call: Call) -> Reply:
 
 
 def matching_resources(call: Call, uri: str) -> Iterator[Resource]:
-    resources = call.runtime.catalog.resources
+    resources = call.endpoint.catalog.resources
     return (each for each in resources if each.match(uri) is not None)

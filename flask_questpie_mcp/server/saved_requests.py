@@ -45,7 +45,7 @@ from ..subrequest import UnsavedSession
 from .call import Call, Client, Outcome
 from .failures import Denied
 from .flask_request import entry_environ, run_flask_request, set_caller
-from .state import State
+from .state import Endpoint
 
 #: The objects that servers put under these keys are about the connection, which ends.
 _SERVER_KEYS = (
@@ -174,9 +174,9 @@ class SavedClient(Client):
     #: The caller as they are now, if their scopes or claims have changed.
     _changed: Identity | None = None
 
-    def __init__(self, state: State, saved: SavedRequest) -> None:
-        self.state = state
-        self.signer = state.runtime.local_signer
+    def __init__(self, endpoint: Endpoint, saved: SavedRequest) -> None:
+        self.endpoint = endpoint
+        self.signer = endpoint.local_signer
         self.transport = saved.transport
         self.saved = saved
 
@@ -203,12 +203,12 @@ class SavedClient(Client):
             set_caller(call, self._as_saved(self._find_caller()), request)
 
         if self._changed and not access.allows(
-            Context(self._changed, call, self.state)
+            Context(self._changed, call, self.endpoint)
         ):
             raise Denied
 
     def _find_caller(self) -> Identity:
-        callers, saved = self.state.runtime.callers, self.saved
+        callers, saved = self.endpoint.callers, self.saved
 
         if saved.found_by == "login":
             return callers.from_request()
@@ -220,7 +220,7 @@ class SavedClient(Client):
         return self._resume()
 
     def _resume(self) -> Identity:
-        callers, saved = self.state.runtime.callers, self.saved
+        callers, saved = self.endpoint.callers, self.saved
 
         if saved.principal is None:
             return callers.anonymous(system=saved.system)

@@ -32,7 +32,7 @@ def discover(call: Call) -> Reply:
 
 
 def initialize(call: Call) -> Reply:
-    client, params, settings = call.client, call.message.params, call.state.settings
+    client, params, settings = call.client, call.message.params, call.endpoint.settings
     version = negotiate(params.get("protocolVersion"), client.versions)
     check_input(params.get("capabilities"), settings)
     session = Session.start(version, params.get("capabilities"))
@@ -42,7 +42,7 @@ def initialize(call: Call) -> Reply:
         client.session = session
     elif client.shares_store and client.signer.ready:
         client.session = session
-        token = call.runtime.sessions.token(session, client.owner(call.context))
+        token = call.endpoint.sessions.token(session, client.owner(call.context))
         headers = [(SESSION_HEADER, token)]
 
     reply = call.reply(
@@ -54,7 +54,7 @@ def initialize(call: Call) -> Reply:
 
 
 def _describe_server(call: Call, *, can_notify: bool) -> Result:
-    features = call.runtime.features & call.client.features
+    features = call.endpoint.features & call.client.features
     notifies = can_notify and "subscriptions" in features
     capabilities: dict[str, Result] = {
         name: {flag: True} if flag and notifies else {}
@@ -68,10 +68,10 @@ def _describe_server(call: Call, *, can_notify: bool) -> Result:
     extensions: list[str] = []
 
     if call.message.modern and "extensions" in features:
-        extensions += call.runtime.extensions
+        extensions += call.endpoint.extensions
 
     # Unlike the others, this one is for every revision.
-    if call.runtime.catalog.has_views and "resources" in features:
+    if call.endpoint.catalog.has_views and "resources" in features:
         extensions.append(APPS_EXTENSION_ID)
 
     if extensions:
@@ -79,7 +79,7 @@ def _describe_server(call: Call, *, can_notify: bool) -> Result:
 
     result: Result = {"capabilities": capabilities}
 
-    if instructions := call.state.settings.instructions:
+    if instructions := call.endpoint.settings.instructions:
         result["instructions"] = instructions
 
     return result
@@ -93,14 +93,14 @@ def set_log_level(call: Call) -> Reply:
     level = check_log_level(call.message.params.get("level"))
 
     if call.client.session is not None:
-        call.runtime.sessions.set_log_level(call.client.session, level, call.bucket)
+        call.endpoint.sessions.set_log_level(call.client.session, level, call.bucket)
 
     return call.reply({})
 
 
 def resume_session(call: Call) -> None:
     """Apply the client's session, if it has one, to a legacy message."""
-    client, message, sessions = call.client, call.message, call.runtime.sessions
+    client, message, sessions = call.client, call.message, call.endpoint.sessions
 
     if token := client.header and client.shares_store and client.header(SESSION_HEADER):
         client.session = sessions.from_token(token, client.owner(call.context))
@@ -114,7 +114,9 @@ def resume_session(call: Call) -> None:
 
     if message.id is not None and message.method in HANDLER_METHODS:
         topic = client.session.topic("cancel", message.id)
-        call.cleanups.append(call.state.store.subscribe(topic, partial(_cancel, call)))
+        call.cleanups.append(
+            call.endpoint.store.subscribe(topic, partial(_cancel, call))
+        )
 
     call.log_level = sessions.log_level(client.session) or "info"
 
@@ -136,10 +138,10 @@ def forward(call: Call) -> Reply:
         pass
     elif message.method is None and message.id is not None:
         answer = message.params.get("result")
-        check_input(answer, call.state.settings)
-        call.runtime.sessions.answer(session, message.id, encode(answer))
+        check_input(answer, call.endpoint.settings)
+        call.endpoint.sessions.answer(session, message.id, encode(answer))
     elif message.method == "notifications/cancelled" and is_id(cancelled):
-        call.state.store.publish(session.topic("cancel", cancelled), b"")
+        call.endpoint.store.publish(session.topic("cancel", cancelled), b"")
 
     return Reply(status=202)
 
@@ -160,7 +162,7 @@ def end_session(call: Call) -> Reply:
     check_rate_limit(call)
 
     # 405 is how the specification lets a server decline to end a session.
-    if not call.runtime.sessions.end(session, call.bucket):
+    if not call.endpoint.sessions.end(session, call.bucket):
         raise RPCError(
             INVALID_REQUEST,
             "You have ended too many sessions this week. This one's data is deleted,"

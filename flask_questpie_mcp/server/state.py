@@ -1,4 +1,4 @@
-"""The extension's state for one app."""
+"""The ``Endpoint``: all that the extension keeps for one app."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import contextvars
 import secrets
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from flask import Flask
@@ -38,6 +37,8 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
     from ..catalog import Catalog
+    from ..protocol.replies import Reply
+    from .call import Call
 
 #: What a server can offer, and a kind of client can use.
 FEATURES = frozenset(
@@ -45,36 +46,44 @@ FEATURES = frozenset(
 )
 
 
-@dataclass(frozen=True, kw_only=True)
-class Runtime:
-    """Everything that is resolved on the app's first use."""
+class _OnFirstUse:
+    """An attribute that :meth:`Endpoint.resolve` sets, which then hides this."""
 
-    catalog: Catalog
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, endpoint: Endpoint, owner: type) -> Any:
+        endpoint.resolve()
+        return vars(endpoint)[self._name]
+
+
+_on_first_use: Callable[[], Any] = _OnFirstUse
+
+
+class Endpoint:
+    """One app's MCP server, kept in ``app.extensions``.
+
+    ``init_app`` reads the config. What depends on the app's models, views and
+    declarations is resolved on first use, when the app is complete.
+    """
+
+    catalog: Catalog = _on_first_use()
     #: The members of ``FEATURES`` that the catalog has something for.
-    features: frozenset[str]
+    features: frozenset[str] = _on_first_use()
     #: The operation behind each list method.
-    listings: Mapping[str, Operation]
+    listings: Mapping[str, Operation] = _on_first_use()
     #: By their ids in the protocol.
-    extensions: Mapping[str, ProtocolExtension]
+    extensions: Mapping[str, ProtocolExtension] = _on_first_use()
     #: Those of all the extensions.
-    tool_handlers: Mapping[str, Callable[[Any], Any]]
-    concurrency: Concurrency
-    callers: Callers
-    sessions: Sessions
+    tool_handlers: Mapping[str, Callable[[Call], Reply]] = _on_first_use()
+    concurrency: Concurrency = _on_first_use()
+    callers: Callers = _on_first_use()
+    sessions: Sessions = _on_first_use()
     #: Signs for HTTP, where the state may come back to another process.
-    signer: Signer
+    signer: Signer = _on_first_use()
     #: Signs for a client that only ever talks to this process.
-    local_signer: Signer
-    #: This process's permits, and its server's threads. See ``limits``.
-    calls: PerProcess[FairSemaphore]
-    threads: PerProcess[FairSemaphore]
-    #: Counts its open streams, and whatever else is never waited for.
-    permits: Permits
-    #: Limits how many streams use the database at once.
-    rechecks: PerProcess[FairSemaphore]
-
-
-class State:
+    local_signer: Signer = _on_first_use()
+    is_resolved = False
     #: Set once this process serves stdio, where no other worker needs to see a change.
     serves_stdio = False
 
@@ -91,40 +100,40 @@ class State:
         self.verifiers: list[TokenVerifier] = []
         #: ``app.wsgi_app`` as it was before the extension wrapped it.
         self.wsgi_app = app.wsgi_app
-        self._runtime: Runtime | None = None
+        #: This process's permits, and its server's threads. See ``limits``.
+        self.calls = PerProcess(FairSemaphore)
+        self.threads = PerProcess(FairSemaphore)
+        #: Counts its open streams, and whatever else is never waited for.
+        self.permits = Permits()
+        #: Limits how many streams use the database at once.
+        self.rechecks = PerProcess(FairSemaphore)
         # Looked up late, because gevent may patch 'threading' after this.
         self._resolving = PerProcess(lambda: threading.RLock())
 
-    @property
-    def in_use(self) -> bool:
-        return self._runtime is not None
-
-    @cached_property
-    def runtime(self) -> Runtime:
+    def resolve(self) -> None:
+        """Build the catalog and all that depends on it, unless that is done."""
         with self._resolving.get():
-            if self._runtime is None:
+            if not self.is_resolved:
                 # Apart from the request that needs it first, which would otherwise
                 # leave its user and its language in what the app's code computes.
-                self._runtime = contextvars.Context().run(
+                contextvars.Context().run(
                     call_in_context, self.app.app_context(), self._resolve
                 )
-                self.declared.in_use = True
-
-        return self._runtime
+                self.is_resolved = self.declared.in_use = True
 
     def session(self) -> Session:
         return self.database.session()
 
     def collections(self, ctx: Context) -> Any:
-        return self.runtime.catalog.registry.collections(ctx)
+        return self.catalog.registry.collections(ctx)
 
     def globals(self, ctx: Context) -> Any:
-        return self.runtime.catalog.registry.globals(ctx)
+        return self.catalog.registry.globals(ctx)
 
     def after_commit(self, function: Callable[[], object]) -> None:
         after_call(self.database, function)
 
-    def _resolve(self) -> Runtime:
+    def _resolve(self) -> None:
         # This is half of the package, which a process that serves no MCP never needs.
         from ..catalog import Catalog
 
@@ -159,22 +168,13 @@ class State:
         for change in settings.late_changes(app.config, app.name):
             logger.warning("%s %s", change, LATE_CONFIG_FIX)
 
-        return Runtime(
-            catalog=catalog,
-            features=_features(catalog, bool(extensions)),
-            listings=build_listings(catalog, self.flags),
-            extensions=extensions,
-            tool_handlers=tool_handlers,
-            concurrency=concurrency,
-            callers=Callers(app, settings, self.declared.loaders, self.verifiers),
-            sessions=Sessions(self.store, signer),
-            signer=signer,
-            local_signer=local_signer,
-            calls=PerProcess(FairSemaphore),
-            threads=PerProcess(FairSemaphore),
-            permits=Permits(),
-            rechecks=PerProcess(FairSemaphore),
-        )
+        self.features = _features(catalog, bool(extensions))
+        self.listings = build_listings(catalog, self.flags)
+        self.callers = Callers(app, settings, self.declared.loaders, self.verifiers)
+        self.sessions = Sessions(self.store, signer)
+        self.extensions, self.tool_handlers = extensions, tool_handlers
+        self.signer, self.local_signer = signer, local_signer
+        self.concurrency, self.catalog = concurrency, catalog
 
 
 def _features(catalog: Catalog, has_extensions: bool) -> frozenset[str]:
@@ -190,16 +190,16 @@ def _features(catalog: Catalog, has_extensions: bool) -> frozenset[str]:
     return frozenset(name for name in FEATURES if offered[name])
 
 
-def state_of(app: Flask) -> State:
-    state = app.extensions.get(EXTENSION_KEY)
+def endpoint_of(app: Flask) -> Endpoint:
+    endpoint = app.extensions.get(EXTENSION_KEY)
 
-    if not isinstance(state, State):
+    if not isinstance(endpoint, Endpoint):
         raise ConfigurationError(
             f"The app {app.name!r} is not an MCP server. Call 'QuestpieMCP(app)' or"
             " 'mcp.init_app(app)' first."
         )
 
-    return state
+    return endpoint
 
 
 def _secret_keys(app: Flask) -> list[str | bytes]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic, time
 
-from ..concurrency import Release, Signal, watch
+from ..concurrency import ReleasePermit, Signal, watch
 from ..errors import ToolError, failure
 from ..protocol.notifications import Subscription
 from ..protocol.replies import Reply
@@ -55,7 +55,7 @@ def become_stream(call: Call, kind: str) -> ExitStack:
     A principal has a share for each ``kind``, so that a user whose clients have all
     subscribed can still be asked a question. Together they leave some for others.
     """
-    permits, limits = call.runtime.permits, call.client.stream_limits()
+    permits, limits = call.endpoint.permits, call.client.stream_limits()
     total = max(most_of(limits.process), limits.per_principal + (kind == "questions"))
 
     with ExitStack() as stack:
@@ -81,11 +81,11 @@ def become_stream(call: Call, kind: str) -> ExitStack:
         return stack.pop_all()
 
 
-def wait_for_turn(call: Call, stop: Signal) -> Release:
+def wait_for_turn(call: Call, stop: Signal) -> ReleasePermit:
     """Return the permit that a stream needs whenever it uses the database."""
-    seconds = call.state.settings.timeout_ms / 1000
+    seconds = call.endpoint.settings.timeout_ms / 1000
 
-    if release := call.runtime.rechecks.get().acquire(_MAX_RECHECKS, seconds, stop):
+    if release := call.endpoint.rechecks.get().acquire(_MAX_RECHECKS, seconds, stop):
         return release
 
     raise failure("busy")
@@ -99,7 +99,7 @@ def stream_changes(
     call: Call, subscription: Subscription, recheck: Recheck
 ) -> Generator[bytes | None, None, Reply]:
     """Yield notifications until the subscriber leaves, expires or loses access."""
-    store, stop = call.state.store, call.waiting
+    store, stop = call.endpoint.store, call.waiting
     session = call.client.session if subscription.id is None else None
     changes = PendingChanges(subscription)
 
@@ -113,7 +113,7 @@ def stream_changes(
 
         if session is not None:
             stack.callback(store.subscribe(session.key, changes.on_session))
-            changes.reload(partial(call.runtime.sessions.subscriptions, session))
+            changes.reload(partial(call.endpoint.sessions.subscriptions, session))
             stack.callback(_replace_older_stream(session, store, stop))
 
         yield None if subscription.id is None else subscription.acknowledgment()
@@ -121,7 +121,7 @@ def stream_changes(
 
         while not stop.cancelled and (left := subscription.expires - time()) > 0:
             if monotonic() >= keep_alive_at:
-                if call.runtime.callers.is_revoked(call.principal):
+                if call.endpoint.callers.is_revoked(call.principal):
                     break
 
                 yield None
@@ -130,7 +130,7 @@ def stream_changes(
             try:
                 if changes.stale and session is not None:
                     changes.reload(
-                        partial(call.runtime.sessions.subscriptions, session)
+                        partial(call.endpoint.sessions.subscriptions, session)
                     )
 
                 messages = _notifications(call, subscription, changes, recheck)

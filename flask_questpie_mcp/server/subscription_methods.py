@@ -47,8 +47,8 @@ def subscribe(call: Call) -> Reply:
     if not _check_uris(call, [uri]):
         raise unknown_resource(uri, call.message)
 
-    _check_count(call, len(call.runtime.sessions.subscriptions(session) | {uri}))
-    call.runtime.sessions.set_subscribed(session, uri, True, call.bucket)
+    _check_count(call, len(call.endpoint.sessions.subscriptions(session) | {uri}))
+    call.endpoint.sessions.set_subscribed(session, uri, True, call.bucket)
     return call.reply({})
 
 
@@ -56,8 +56,8 @@ def unsubscribe(call: Call) -> Reply:
     uri, session = call.message.text("uri"), call.client.session
     assert session is not None
 
-    if uri in call.runtime.sessions.subscriptions(session):
-        call.runtime.sessions.set_subscribed(session, uri, False, call.bucket)
+    if uri in call.endpoint.sessions.subscriptions(session):
+        call.endpoint.sessions.set_subscribed(session, uri, False, call.bucket)
 
     return call.reply({})
 
@@ -85,11 +85,11 @@ def _readable(call: Call, uris: Iterable[str]) -> list[str]:
 
 
 def _lists(call: Call) -> list[str]:
-    return [name for name in LIST_FILTERS if name in call.runtime.features]
+    return [name for name in LIST_FILTERS if name in call.endpoint.features]
 
 
 def _check_count(call: Call, count: int) -> None:
-    if count > (limit := call.state.settings.max_resources):
+    if count > (limit := call.endpoint.settings.max_resources):
         raise RPCError(
             INVALID_PARAMS,
             f"Subscribe to at most {limit} URIs (MCP_MAX_RESOURCES).",

@@ -13,7 +13,7 @@ from functools import partial
 from time import monotonic
 from typing import TypeVar
 
-from ..concurrency import Event, Release, Signal, watch
+from ..concurrency import Event, ReleasePermit, Signal, watch
 from ..data.db.transaction import detach
 from ..errors import ToolError, failure, logger
 from ..protocol.notifications import Subscription
@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.25
 _RESERVED_PERMITS = 4
 
 
-def supervise(call: Call, permit: Release | None = None) -> Events[Reply]:
+def supervise(call: Call, permit: ReleasePermit | None = None) -> Events[Reply]:
     """Serve a call: yield what the client gets ahead of the reply, and return that.
 
     A transport must read this to its end, even if the client has gone.
@@ -63,7 +63,7 @@ def supervise(call: Call, permit: Release | None = None) -> Events[Reply]:
         call.crash = None if isinstance(error, ToolError) else error
         outcome = call.fail(error)
 
-    if call.message.is_request and call.state.declared.sinks:
+    if call.message.is_request and call.endpoint.declared.sinks:
         report(call, outcome, monotonic() - started)
 
     if call.span is not None:
@@ -82,15 +82,15 @@ def drain(events: Events[T]) -> T:
             return value
 
 
-def _acquire_permit(call: Call) -> Release:
-    runtime, threads = call.runtime, call.client.thread_limits
+def _acquire_permit(call: Call) -> ReleasePermit:
+    endpoint, threads = call.endpoint, call.client.thread_limits
 
     if call.message.method in (None, "notifications/cancelled"):
-        if release := runtime.permits.acquire("reserved", _RESERVED_PERMITS):
+        if release := endpoint.permits.acquire("reserved", _RESERVED_PERMITS):
             return release
 
     if threads is not None and call.thread is None:
-        call.thread = runtime.threads.get().acquire(
+        call.thread = endpoint.threads.get().acquire(
             threads.process, max_waiting=threads.waiting
         )
 
@@ -101,10 +101,10 @@ def _acquire_permit(call: Call) -> Release:
                 "busy",
             )
 
-    limit = runtime.concurrency.process
+    limit = endpoint.concurrency.process
     # A request that waits holds a thread, which only its thread's permit accounts for.
     waiting = threads.process if threads else limit // 2
-    call.permit = runtime.calls.get().acquire(limit, max_waiting=waiting)
+    call.permit = endpoint.calls.get().acquire(limit, max_waiting=waiting)
 
     if call.permit is None:
         raise ToolError(
@@ -116,13 +116,13 @@ def _acquire_permit(call: Call) -> Release:
     return call.permit
 
 
-def _run_in_worker(call: Call, release: Release) -> Events[Outcome]:
+def _run_in_worker(call: Call, release: ReleasePermit) -> Events[Outcome]:
     """Return or raise what the worker does, unless the call's signal fires first."""
     call.permits.append(release)
     job: Job = partial(copy_context().run, _work, call)
 
     try:
-        if call.state.settings.inline:
+        if call.endpoint.settings.inline:
             job()
         elif not switch_to(job):
             call.finish()

@@ -10,7 +10,7 @@ from flask import Response, jsonify, request
 from ..concurrency import Signal
 from ..context import CONTEXT_KEY, Context, Transport
 from ..errors import DEFAULT_TEXTS, ConfigurationError, ToolError, new_correlation_id
-from .state import State
+from .state import Endpoint
 
 _STATUSES = {
     "access_denied": 403,
@@ -25,10 +25,10 @@ _STATUSES = {
 }
 
 
-def view_context(state: State) -> Context:
+def view_context(endpoint: Endpoint) -> Context:
     """Return the running call's context, or else one for the logged-in user."""
     ctx: Context | None = request.environ.get(CONTEXT_KEY)
-    return ctx or Context(state.runtime.callers.from_request(), _ViewPeer(), state)
+    return ctx or Context(endpoint.callers.from_request(), _ViewPeer(), endpoint)
 
 
 def error_response(error: ToolError) -> tuple[Response, int]:

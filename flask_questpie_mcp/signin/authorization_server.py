@@ -23,12 +23,12 @@ from werkzeug.datastructures import MultiDict
 
 from ..auth.callers import Unauthenticated
 from ..context import Principal
-from ..server.state import State
+from ..server.state import Endpoint
 from ..store.rates import Rate
 from ..tables import definitions
 from . import redirect_uris, tokens
 from .client_documents import known_client
-from .clients import AUTH_METHODS, Client
+from .clients import AUTH_METHODS, OAuthClient
 from .connections import revoke_connection
 from .transactions import begin
 from .urls import canonical_resource, resource_of
@@ -54,8 +54,10 @@ class AuthorizationRefused(Exception):
 class Authorization:
     """The current request's query, as a valid authorization request of a user."""
 
-    def __init__(self, state: State, client: Client, principal: Principal) -> None:
-        self._server = server = _Server(state, request.args, client)
+    def __init__(
+        self, endpoint: Endpoint, client: OAuthClient, principal: Principal
+    ) -> None:
+        self._server = server = _Server(endpoint, request.args, client)
         self._principal = principal
 
         try:
@@ -86,17 +88,17 @@ class Authorization:
         return str(server.create_authorization_response(None, user, grant).location)
 
 
-def token_response(state: State) -> Response:
-    return _Server(state, request.form).create_token_response()
+def token_response(endpoint: Endpoint) -> Response:
+    return _Server(endpoint, request.form).create_token_response()
 
 
-def revocation_response(state: State) -> Response:
-    return _Server(state, request.form).create_endpoint_response("revocation")
+def revocation_response(endpoint: Endpoint) -> Response:
+    return _Server(endpoint, request.form).create_endpoint_response("revocation")
 
 
 @dataclass(frozen=True)
-class _Client(rfc6749.ClientMixin):
-    client: Client
+class _AuthlibClient(rfc6749.ClientMixin):
+    client: OAuthClient
 
     def get_client_id(self) -> str:
         return self.client.id
@@ -131,7 +133,7 @@ class _Client(rfc6749.ClientMixin):
 class _Token(rfc6749.AuthorizationCodeMixin, rfc6749.TokenMixin):
     token: tokens.Token
 
-    def check_client(self, client: _Client) -> bool:
+    def check_client(self, client: _AuthlibClient) -> bool:
         return self.token.client_id == client.get_client_id()
 
     def get_redirect_uri(self) -> str | None:
@@ -148,7 +150,7 @@ class _IssuedTokens(dict[str, Any]):
         return "<tokens>"
 
 
-class _Request(rfc6749.OAuth2Request[_Client, Principal]):
+class _Request(rfc6749.OAuth2Request[_AuthlibClient, Principal]):
     def __init__(self, url: str, parameters: MultiDict[str, str]) -> None:
         super().__init__(request.method, url, headers=request.headers)
         # Authlib refuses scopes that should be dropped, so it never sees them.
@@ -160,7 +162,7 @@ class _Request(rfc6749.OAuth2Request[_Client, Principal]):
         return self._parameters
 
 
-class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
+class _Server(rfc6749.AuthorizationServer[_AuthlibClient, Principal, Response]):
     """Serves one request.
 
     :param client: The client of an authorization request, which is already looked up.
@@ -170,18 +172,18 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
 
     def __init__(
         self,
-        state: State,
+        endpoint: Endpoint,
         parameters: MultiDict[str, str],
-        client: Client | None = None,
+        client: OAuthClient | None = None,
     ) -> None:
         super().__init__()
-        self.state = state
+        self.endpoint = endpoint
         self.parameters = parameters
         self._client = client
         self.register_grant(_CodeGrant, [_RequiredS256()])
         self.register_grant(_RefreshGrant)
         self.register_endpoint(_Revocation(self))
-        self.register_extension(_Issuer(state.settings.issuer))
+        self.register_extension(_Issuer(endpoint.settings.issuer))
         self.register_token_generator("default", self._generate_tokens)
 
     def create_oauth2_request(self, request: Any) -> _Request:
@@ -189,16 +191,18 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
             if len(values) > 1 and name not in ("resource", "scope"):
                 raise rfc6749.InvalidRequestError("A parameter is repeated.")
 
-        return _Request(str(self.state.settings.public_url), self.parameters)
+        return _Request(str(self.endpoint.settings.public_url), self.parameters)
 
-    def query_client(self, client_id: str) -> _Client | None:
-        client = self._client or known_client(self.state, client_id)
-        return _Client(client) if client and client.id == client_id else None
+    def query_client(self, client_id: str) -> _AuthlibClient | None:
+        client = self._client or known_client(self.endpoint, client_id)
+        return _AuthlibClient(client) if client and client.id == client_id else None
 
     def find_token(self, token: str, kind: str) -> _Token | None:
-        resource = resource_of(self.state.settings)
+        resource = resource_of(self.endpoint.settings)
 
-        with begin(self.state, definitions.tokens, definitions.connections) as database:
+        with begin(
+            self.endpoint, definitions.tokens, definitions.connections
+        ) as database:
             found = tokens.find_token(database, resource, token)
 
         return _Token(found) if found and found.kind == kind else None
@@ -206,7 +210,7 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
     def check_resource(self) -> None:
         """Apply RFC 8707. A missing ``resource`` means this one."""
         for url in filter(None, self.parameters.getlist("resource")):
-            if canonical_resource(url) != resource_of(self.state.settings):
+            if canonical_resource(url) != resource_of(self.endpoint.settings):
                 raise OAuth2Error(
                     "The 'resource' is not this server.", error="invalid_target"
                 )
@@ -215,7 +219,7 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
         principal = principal_of(token.token)
 
         try:
-            identity = identify(self.state, principal, token.token.login)
+            identity = identify(self.endpoint, principal, token.token.login)
         except Unauthenticated:
             raise rfc6749.InvalidGrantError("The user is no longer active.") from None
 
@@ -235,7 +239,9 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
         )
 
     def save_token(
-        self, token: dict[str, Any], request: rfc6749.OAuth2Request[_Client, Principal]
+        self,
+        token: dict[str, Any],
+        request: rfc6749.OAuth2Request[_AuthlibClient, Principal],
     ) -> None:
         self.check_resource()
         spent = (request.authorization_code or request.refresh_token).token
@@ -243,8 +249,8 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
 
         # A thief must not escape revocation by using up the rate.
         if (
-            not tokens.is_past_grace(self.state, spent)
-            and self.state.store.throttle(bucket, _EXCHANGE_RATES) is not None
+            not tokens.is_past_grace(self.endpoint, spent)
+            and self.endpoint.store.throttle(bucket, _EXCHANGE_RATES) is not None
             and spent.kind == tokens.REFRESH
         ):
             # Not 'invalid_grant', which would make the client discard its tokens.
@@ -255,7 +261,7 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
         access, refresh = token["access_token"], token["refresh_token"]
         scopes = token["scope"].split()
 
-        if not tokens.exchange(self.state, spent, access, refresh, scopes):
+        if not tokens.exchange(self.endpoint, spent, access, refresh, scopes):
             raise rfc6749.InvalidGrantError("The grant was already used, or revoked.")
 
     def handle_error_response(self, request: Any, error: OAuth2Error) -> Response:
@@ -273,7 +279,7 @@ class _Server(rfc6749.AuthorizationServer[_Client, Principal, Response]):
         pass
 
 
-class _CodeGrant(rfc6749.AuthorizationCodeGrant[_Client, Principal, _Token]):
+class _CodeGrant(rfc6749.AuthorizationCodeGrant[_AuthlibClient, Principal, _Token]):
     TOKEN_ENDPOINT_AUTH_METHODS = list(AUTH_METHODS)
     server: _Server
 
@@ -284,10 +290,10 @@ class _CodeGrant(rfc6749.AuthorizationCodeGrant[_Client, Principal, _Token]):
         return tokens.new_token(tokens.CODE)
 
     def save_authorization_code(
-        self, code: str, request: rfc6749.OAuth2Request[_Client, Principal]
+        self, code: str, request: rfc6749.OAuth2Request[_AuthlibClient, Principal]
     ) -> None:
         tokens.save_code(
-            self.server.state,
+            self.server.endpoint,
             code,
             principal=request.user,
             client=request.client.client,
@@ -296,7 +302,9 @@ class _CodeGrant(rfc6749.AuthorizationCodeGrant[_Client, Principal, _Token]):
             redirect_uri=request.payload.redirect_uri,
         )
 
-    def query_authorization_code(self, code: str, client: _Client) -> _Token | None:
+    def query_authorization_code(
+        self, code: str, client: _AuthlibClient
+    ) -> _Token | None:
         found = self.server.find_token(code, tokens.CODE)
         return found if found and found.check_client(client) else None
 
@@ -307,7 +315,7 @@ class _CodeGrant(rfc6749.AuthorizationCodeGrant[_Client, Principal, _Token]):
         """Do nothing: ``save_token`` has spent it, in the same transaction."""
 
 
-class _RefreshGrant(rfc6749.RefreshTokenGrant[_Client, Principal, _Token]):
+class _RefreshGrant(rfc6749.RefreshTokenGrant[_AuthlibClient, Principal, _Token]):
     TOKEN_ENDPOINT_AUTH_METHODS = list(AUTH_METHODS)
     INCLUDE_NEW_REFRESH_TOKEN = True
     server: _Server
@@ -322,7 +330,7 @@ class _RefreshGrant(rfc6749.RefreshTokenGrant[_Client, Principal, _Token]):
         """Do nothing: ``save_token`` has spent it, in the same transaction."""
 
 
-class _Revocation(RevocationEndpoint[_Client, Principal, _Token]):
+class _Revocation(RevocationEndpoint[_AuthlibClient, Principal, _Token]):
     """Revoking either token ends the whole connection."""
 
     def __init__(self, server: _Server) -> None:
@@ -334,7 +342,7 @@ class _Revocation(RevocationEndpoint[_Client, Principal, _Token]):
         return self._server.find_token(token_string, kind)
 
     def revoke_token(self, token: _Token, request: Any) -> None:
-        revoke_connection(self._server.state, token.token.connection_id, None)
+        revoke_connection(self._server.endpoint, token.token.connection_id, None)
 
 
 class _RequiredS256(CodeChallenge):

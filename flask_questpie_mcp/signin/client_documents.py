@@ -11,14 +11,14 @@ import msgspec
 import sqlalchemy as sa
 
 from ..errors import ConfigurationError, logger
-from ..server.state import State
+from ..server.state import Endpoint
 from ..settings import Settings
 from ..store.rates import Rate
 from ..tables.definitions import clients, digest, now
 from .clients import (
     UNUSED_LIFETIME,
-    Client,
     InvalidMetadata,
+    OAuthClient,
     add_client,
     clean_name,
     is_document_url,
@@ -44,27 +44,29 @@ class DocumentUnavailable(Exception):
     """A document can't be fetched right now. The client may still be valid."""
 
 
-def known_client(state: State, client_id: str) -> Client | None:
+def known_client(endpoint: Endpoint, client_id: str) -> OAuthClient | None:
     """Return a registered, pinned or already fetched client. Never fetches."""
     if is_document_url(client_id):
-        if (pinned := state.settings.client_documents) is None:
+        if (pinned := endpoint.settings.client_documents) is None:
             return None
 
         if client_id in pinned:
             return _parse(client_id, msgspec.json.encode(pinned[client_id]))
 
-    return stored_client(state, client_id)
+    return stored_client(endpoint, client_id)
 
 
-def current_client(state: State, client_id: str, user_id: str) -> Client | None:
+def current_client(
+    endpoint: Endpoint, client_id: str, user_id: str
+) -> OAuthClient | None:
     """Return a client for a logged-in user, fetching its document if need be.
 
     :raise InvalidMetadata: If the document is invalid or has been withdrawn.
     :raise DocumentUnavailable: If it can't be fetched, and there is no copy.
     """
-    known = known_client(state, client_id)
+    known = known_client(endpoint, client_id)
 
-    if not is_document_url(client_id) or state.settings.client_documents is None:
+    if not is_document_url(client_id) or endpoint.settings.client_documents is None:
         return known
 
     if known is not None and (known.stale_at is None or known.stale_at > now()):
@@ -73,7 +75,7 @@ def current_client(state: State, client_id: str, user_id: str) -> Client | None:
     _check_url(client_id)
 
     try:
-        client = _fetch(state, client_id, user_id)
+        client = _fetch(endpoint, client_id, user_id)
     except DocumentUnavailable as error:
         logger.warning("The client document %s can't be fetched: %s", client_id, error)
 
@@ -82,7 +84,7 @@ def current_client(state: State, client_id: str, user_id: str) -> Client | None:
 
         return known
 
-    _store(state, client)
+    _store(endpoint, client)
     return client
 
 
@@ -107,7 +109,7 @@ def _check_url(url: str) -> None:
         )
 
 
-def _parse(url: str, body: bytes) -> Client:
+def _parse(url: str, body: bytes) -> OAuthClient:
     metadata = parse_metadata(body)
 
     if metadata.client_id != url:
@@ -121,20 +123,20 @@ def _parse(url: str, body: bytes) -> Client:
             "The document must allow 'none' as its 'token_endpoint_auth_method'."
         )
 
-    return Client(url, name, tuple(metadata.redirect_uris))
+    return OAuthClient(url, name, tuple(metadata.redirect_uris))
 
 
-def _fetch(state: State, url: str, user_id: str) -> Client:
+def _fetch(endpoint: Endpoint, url: str, user_id: str) -> OAuthClient:
     from .document_fetcher import FetchError, fetch_document
 
     for bucket, rates in (
         (f"sign-in:documents:user:{user_id}", _USER_RATES),
         (f"sign-in:documents:host:{publisher_of(url)}", _HOST_RATES),
     ):
-        if state.store.throttle(bucket, rates) is not None:
+        if endpoint.store.throttle(bucket, rates) is not None:
             raise DocumentUnavailable("Too many documents were fetched just now.")
 
-    if not (release := state.runtime.permits.acquire("documents", _MAX_FETCHES)):
+    if not (release := endpoint.permits.acquire("documents", _MAX_FETCHES)):
         raise DocumentUnavailable("Too many documents are being fetched.")
 
     try:
@@ -155,7 +157,7 @@ def _fetch(state: State, url: str, user_id: str) -> Client:
     return replace(_parse(url, response.body), stale_at=now() + seconds * 1000)
 
 
-def _store(state: State, client: Client) -> None:
+def _store(endpoint: Endpoint, client: OAuthClient) -> None:
     unused = clients.c.expires_at.is_not(None)
     statement = (
         clients.update()
@@ -168,9 +170,9 @@ def _store(state: State, client: Client) -> None:
         )
     )
 
-    with begin(state, clients) as connection:
+    with begin(endpoint, clients) as connection:
         if connection.execute(statement).rowcount:
             return
 
     with suppress(sa.exc.IntegrityError):  # Another worker has just stored it.
-        add_client(state, client)
+        add_client(endpoint, client)

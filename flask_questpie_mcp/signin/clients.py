@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 import sqlalchemy as sa
 
-from ..server.state import State
+from ..server.state import Endpoint
 from ..tables.definitions import DAY, VERSION, clients, digest, now
 from . import redirect_uris
 from .transactions import begin
@@ -52,7 +52,7 @@ class Metadata(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Client:
+class OAuthClient:
     id: str
     #: What the client calls itself. Nothing verifies it.
     name: str
@@ -106,7 +106,7 @@ def parse_metadata(body: bytes) -> Metadata:
     return metadata
 
 
-def register_client(state: State, metadata: Metadata) -> dict[str, Any]:
+def register_client(endpoint: Endpoint, metadata: Metadata) -> dict[str, Any]:
     """Store a new client, and return the registration response."""
     method = metadata.auth_method(default="client_secret_basic")
 
@@ -116,13 +116,13 @@ def register_client(state: State, metadata: Metadata) -> dict[str, Any]:
         )
 
     secret = None if method == "none" else secrets.token_urlsafe(32)
-    client = Client(
+    client = OAuthClient(
         id=secrets.token_hex(16),
         name=clean_name(metadata.client_name or "") or "Unnamed client",
         redirect_uris=tuple(metadata.redirect_uris),
         secret_hash=secret and digest(secret),
     )
-    add_client(state, client)
+    add_client(endpoint, client)
     response = {
         "client_id": client.id,
         "client_id_issued_at": now() // 1000,
@@ -139,9 +139,9 @@ def register_client(state: State, metadata: Metadata) -> dict[str, Any]:
     return response
 
 
-def add_client(state: State, client: Client) -> None:
-    with begin(state, clients) as connection:
-        state.tables.insert(
+def add_client(endpoint: Endpoint, client: OAuthClient) -> None:
+    with begin(endpoint, clients) as connection:
+        endpoint.tables.insert(
             connection,
             clients,
             id=digest(client.id),
@@ -156,24 +156,24 @@ def add_client(state: State, client: Client) -> None:
 
     # The oldest are deleted, because refusing new ones would let a flood stop sign-in.
     unused = clients.c.expires_at.is_not(None)
-    own = sa.select(clients.c.id).where(unused, state.tables.may_own(clients))
+    own = sa.select(clients.c.id).where(unused, endpoint.tables.may_own(clients))
     newest = own.order_by(clients.c.expires_at.desc())
 
-    with begin(state, clients) as connection:
+    with begin(endpoint, clients) as connection:
         if ids := connection.scalars(newest.offset(MAX_UNUSED).limit(100)).all():
             connection.execute(clients.delete().where(clients.c.id.in_(ids), unused))
 
 
-def stored_client(state: State, client_id: str) -> Client | None:
+def stored_client(endpoint: Endpoint, client_id: str) -> OAuthClient | None:
     statement = clients.select().where(
         clients.c.id == digest(client_id), clients.c.version <= VERSION
     )
 
-    with begin(state, clients) as connection:
+    with begin(endpoint, clients) as connection:
         row = connection.execute(statement).first()
 
     if row is None or (row.expires_at is not None and row.expires_at <= now()):
         return None
 
     uris = tuple(row.redirect_uris)
-    return Client(row.client_id, row.name, uris, row.secret_hash, row.stale_at)
+    return OAuthClient(row.client_id, row.name, uris, row.secret_hash, row.stale_at)

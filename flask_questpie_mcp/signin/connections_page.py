@@ -10,7 +10,7 @@ from typing import Any
 from flask import redirect, request
 from flask.typing import ResponseReturnValue
 
-from ..server.state import State
+from ..server.state import Endpoint
 from ..tables.audit_records import AuditRecord, has_other_apps, read_audit
 from .client_documents import known_client
 from .clients import MAX_NAME_LENGTH, clean_name, publisher_of
@@ -41,28 +41,31 @@ _UNITS = (("day", 86_400), ("hour", 3600), ("minute", 60))
 
 
 @page
-def connections(state: State) -> ResponseReturnValue:
-    person, own_url = current_person(state), public_path(state.settings, "connections")
+def connections(endpoint: Endpoint) -> ResponseReturnValue:
+    person, own_url = (
+        current_person(endpoint),
+        public_path(endpoint.settings, "connections"),
+    )
 
     if request.method != "POST":
         # "?confirm" is where the token form sends a user whose login is not fresh.
         if person is None or ("confirm" in request.args and not person.fresh):
-            return send_to_login(state, person)
+            return send_to_login(endpoint, person)
 
-        return _render(state, person, revoked="revoked" in request.args)
+        return _render(endpoint, person, revoked="revoked" in request.args)
 
     if person is None:
         raise logged_out(own_url)
 
-    check_form_token(state, person.principal, _FORM, own_url)
+    check_form_token(endpoint, person.principal, _FORM, own_url)
 
     if "revoke" not in request.form:
         if not person.fresh:
             raise logged_out(f"{own_url}?confirm")
 
-        return _create_token(state, person)
+        return _create_token(endpoint, person)
 
-    if not revoke_connection(state, request.form["revoke"], person.principal.id):
+    if not revoke_connection(endpoint, request.form["revoke"], person.principal.id):
         raise PageError(
             404,
             "You have no such connection",
@@ -73,10 +76,10 @@ def connections(state: State) -> ResponseReturnValue:
     return redirect(f"{own_url}?revoked", 303)
 
 
-def _create_token(state: State, person: Person) -> ResponseReturnValue:
+def _create_token(endpoint: Endpoint, person: Person) -> ResponseReturnValue:
     principal, name = person.principal, clean_name(request.form.get("name", ""))
     scopes, days = request.form.getlist("scope"), request.form.get("days", 0, int)
-    existing = list_connections(state, principal.id)
+    existing = list_connections(endpoint, principal.id)
     errors = {}
 
     if not name:
@@ -84,48 +87,50 @@ def _create_token(state: State, person: Person) -> ResponseReturnValue:
     elif any(each.kind == PERSONAL and each.name == name for each in existing):
         # This is also what keeps a reload of the page from making a second token.
         errors["name"] = "You already have a token with this name."
-    elif not below_connection_limit(state, principal.id):
+    elif not below_connection_limit(endpoint, principal.id):
         errors["name"] = f"You have {MAX_CONNECTIONS} connections. Revoke one first."
 
     if not 1 <= days <= MAX_PERSONAL_DAYS:
         errors["days"] = f"Choose from 1 to {MAX_PERSONAL_DAYS} days."
 
-    if not set(scopes) <= set(grantable_scopes(state, principal)):
+    if not set(scopes) <= set(grantable_scopes(endpoint, principal)):
         errors["scope"] = "Choose only from these permissions."
 
     if errors:
         draft = {"name": name, "days": days, "scopes": scopes}
-        return _render(state, person, 400, errors=errors, draft=draft)
+        return _render(endpoint, person, 400, errors=errors, draft=draft)
 
     token = create_personal_token(
-        state, principal.id, name, scopes, days, login=principal
+        endpoint, principal.id, name, scopes, days, login=principal
     )
-    return _render(state, person, new_token={"name": name, "value": token})
+    return _render(endpoint, person, new_token={"name": name, "value": token})
 
 
 def _render(
-    state: State, person: Person, status: int = 200, **extra: Any
+    endpoint: Endpoint, person: Person, status: int = 200, **extra: Any
 ) -> ResponseReturnValue:
-    principal, settings = person.principal, state.settings
-    tools = usable_tools(state, principal)
-    listed = list_connections(state, principal.id)
-    offered = grantable_scopes(state, principal)
+    principal, settings = person.principal, endpoint.settings
+    tools = usable_tools(endpoint, principal)
+    listed = list_connections(endpoint, principal.id)
+    offered = grantable_scopes(endpoint, principal)
     scopes = {*offered, *(scope for each in listed for scope in each.scopes)}
-    described = describe_scopes(state, sorted(scopes), tools)
+    described = describe_scopes(endpoint, sorted(scopes), tools)
     activity = None
 
     if settings.audit:
         # A record that names no app may be of another app's user with the same id.
-        shared = has_other_apps(state.tables) or is_used_elsewhere(state, principal.id)
+        shared = has_other_apps(endpoint.tables) or is_used_elsewhere(
+            endpoint, principal.id
+        )
         activity = read_audit(
-            state.tables, principal.id, _MAX_ACTIVITY, only_known=shared
+            endpoint.tables, principal.id, _MAX_ACTIVITY, only_known=shared
         )
 
     def granted(scopes: Sequence[str]) -> list[Any]:
         return [each for each in described if each.scope in scopes]
 
     return render(
-        state,
+        endpoint,
         "connections",
         status,
         user_name=person.name,
@@ -134,13 +139,13 @@ def _render(
         or "app",
         clients=[each for each in listed if each.kind != PERSONAL],
         tokens=[each for each in listed if each.kind == PERSONAL],
-        client_names=_client_names(state, listed, activity or ()),
+        client_names=_client_names(endpoint, listed, activity or ()),
         activity=activity,
         permissions=granted(offered),
         unscoped=describe_unscoped(tools),
         can_create=person.fresh,
         max_name_length=MAX_NAME_LENGTH,
-        form_token=new_form_token(state, principal, _FORM),
+        form_token=new_form_token(endpoint, principal, _FORM),
         describe=granted,
         publisher_of=publisher_of,
         ago=_ago,
@@ -149,7 +154,7 @@ def _render(
 
 
 def _client_names(
-    state: State, listed: Sequence[Connection], activity: Sequence[AuditRecord]
+    endpoint: Endpoint, listed: Sequence[Connection], activity: Sequence[AuditRecord]
 ) -> dict[str, str]:
     """Name each client in the activity. Users need to see what a revoked one did."""
     names = {each.client_id: each.name for each in listed}
@@ -160,7 +165,7 @@ def _client_names(
 
         if id.startswith(f"{PERSONAL}:"):
             names[id] = "A personal token (no longer valid)"
-        elif client := known_client(state, id):
+        elif client := known_client(endpoint, id):
             names[id] = f"{client.name} (no longer connected)"
         else:  # It came from the app's own 'token_loader', and may still be valid.
             names[id] = id

@@ -9,10 +9,10 @@ from flask import Response, redirect, request
 from flask.typing import ResponseReturnValue
 
 from ..context import Principal
-from ..server.state import State
+from ..server.state import Endpoint
 from . import redirect_uris
 from .client_documents import DocumentUnavailable, current_client
-from .clients import Client, InvalidMetadata, publisher_of
+from .clients import InvalidMetadata, OAuthClient, publisher_of
 from .connections import MAX_CONNECTIONS, below_connection_limit
 from .csrf import check_form_token, new_form_token
 from .pages import PageError, page, render
@@ -35,64 +35,66 @@ _NOTHING_SHARED = "Nothing was shared. Go back to your client and connect again.
 
 
 @page
-def authorize(state: State) -> ResponseReturnValue:
+def authorize(endpoint: Endpoint) -> ResponseReturnValue:
     query = urlencode(list(request.args.items(multi=True)))
-    own_url = f"{public_path(state.settings, 'authorize')}?{query}"
-    person = current_person(state)
+    own_url = f"{public_path(endpoint.settings, 'authorize')}?{query}"
+    person = current_person(endpoint)
 
     if person is None or not person.fresh:
         if request.method == "POST":
             raise logged_out(own_url)
 
-        return _save_for_after_login(state, query)
+        return _save_for_after_login(endpoint, query)
 
     from .authorization_server import Authorization, AuthorizationRefused
 
     principal = person.principal
 
     if request.method == "POST":
-        check_form_token(state, principal, query, own_url)
+        check_form_token(endpoint, principal, query, own_url)
 
-    client = _find_client(state, principal)
+    client = _find_client(endpoint, principal)
 
     try:
-        authorization = Authorization(state, client, principal)
+        authorization = Authorization(endpoint, client, principal)
     except AuthorizationRefused as error:
         return _refuse(str(error), error.location)
 
     uri = authorization.redirect_uri
     offered = grantable_scopes(
-        state, principal, " ".join(request.args.getlist("scope"))
+        endpoint, principal, " ".join(request.args.getlist("scope"))
     )
 
     if request.method != "POST":
         caller = Principal(
             principal.id, scopes=offered, client_id=client.id, claims=principal.claims
         )
-        tools = usable_tools(state, caller)
+        tools = usable_tools(endpoint, caller)
         return render(
-            state,
+            endpoint,
             "consent",
             user_name=person.name,
             client_name=client.name,
             publisher=publisher_of(client.id),
             destination=redirect_uris.destination(uri),
             is_local=redirect_uris.is_local(uri),
-            permissions=describe_scopes(state, offered, tools),
+            permissions=describe_scopes(endpoint, offered, tools),
             unscoped=describe_unscoped(tools),
             form_action=own_url,
-            form_token=new_form_token(state, principal, query),
+            form_token=new_form_token(endpoint, principal, query),
         )
 
     match request.form.getlist("decision"):
         case ["allow"]:
-            _check_connection_limit(state, principal)
+            _check_connection_limit(endpoint, principal)
             scopes = consented_scopes(offered, request.form.getlist("scope"))
             return _return_to_client(
-                state, client, authorization.allow(scopes), allowed=True
+                endpoint, client, authorization.allow(scopes), allowed=True
             )
         case ["deny"]:
-            return _return_to_client(state, client, authorization.deny(), allowed=False)
+            return _return_to_client(
+                endpoint, client, authorization.deny(), allowed=False
+            )
 
     raise PageError(
         400, "Choose Allow or Deny", "Nothing changed.", link=("Start again", own_url)
@@ -100,10 +102,10 @@ def authorize(state: State) -> ResponseReturnValue:
 
 
 @page
-def resume(state: State, key: str) -> ResponseReturnValue:
+def resume(endpoint: Endpoint, key: str) -> ResponseReturnValue:
     """Take a visitor to the login and, when they return, back to their request."""
     signed = "".join(request.cookies.get(name, "") for name in _RESUME_COOKIES)
-    query = state.runtime.signer.read(signed, "resume", key, _RESUME_SECONDS)
+    query = endpoint.signer.read(signed, "resume", key, _RESUME_SECONDS)
 
     if query is None:
         raise PageError(
@@ -112,22 +114,22 @@ def resume(state: State, key: str) -> ResponseReturnValue:
             f"It may also have begun in another browser. {_NOTHING_SHARED}",
         )
 
-    person = current_person(state)
+    person = current_person(endpoint)
 
     if person is None or not person.fresh:
-        return send_to_login(state, person)
+        return send_to_login(endpoint, person)
 
-    return redirect(f"{public_path(state.settings, 'authorize')}?{query}", 303)
+    return redirect(f"{public_path(endpoint.settings, 'authorize')}?{query}", 303)
 
 
-def _save_for_after_login(state: State, query: str) -> ResponseReturnValue:
+def _save_for_after_login(endpoint: Endpoint, query: str) -> ResponseReturnValue:
     """Move the request into cookies, so that the login's ``next`` is a short path.
 
     They are not the session's, which a login may clear, and are sent to one URL only.
     """
     key = secrets.token_hex(8)
-    path = f"{public_path(state.settings, 'resume')}/{key}"
-    signed = state.runtime.signer.sign(query, "resume", key)
+    path = f"{public_path(endpoint.settings, 'resume')}/{key}"
+    signed = endpoint.signer.sign(query, "resume", key)
     parts = [
         signed[n : n + _COOKIE_LENGTH] for n in range(0, len(signed), _COOKIE_LENGTH)
     ]
@@ -144,7 +146,7 @@ def _save_for_after_login(state: State, query: str) -> ResponseReturnValue:
             part,
             _RESUME_SECONDS,
             path=path,
-            secure=str(state.settings.issuer).startswith("https:"),
+            secure=str(endpoint.settings.issuer).startswith("https:"),
             httponly=True,
             samesite="Lax",
         )
@@ -152,9 +154,11 @@ def _save_for_after_login(state: State, query: str) -> ResponseReturnValue:
     return response
 
 
-def _find_client(state: State, principal: Principal) -> Client:
+def _find_client(endpoint: Endpoint, principal: Principal) -> OAuthClient:
     try:
-        client = current_client(state, request.args.get("client_id", ""), principal.id)
+        client = current_client(
+            endpoint, request.args.get("client_id", ""), principal.id
+        )
     except InvalidMetadata as error:
         raise PageError(
             400, "This client can't be used", _NOTHING_SHARED, detail=str(error)
@@ -180,13 +184,16 @@ def _find_client(state: State, principal: Principal) -> Client:
     return client
 
 
-def _check_connection_limit(state: State, principal: Principal) -> None:
-    if not below_connection_limit(state, principal.id):
+def _check_connection_limit(endpoint: Endpoint, principal: Principal) -> None:
+    if not below_connection_limit(endpoint, principal.id):
         raise PageError(
             409,
             "You have too many connections",
             f"The limit is {MAX_CONNECTIONS}. Revoke one, then connect again.",
-            link=("See your connections", public_path(state.settings, "connections")),
+            link=(
+                "See your connections",
+                public_path(endpoint.settings, "connections"),
+            ),
         )
 
 
@@ -207,7 +214,7 @@ def _refuse(detail: str, location: str | None) -> ResponseReturnValue:
 
 
 def _return_to_client(
-    state: State, client: Client, location: str, *, allowed: bool
+    endpoint: Endpoint, client: OAuthClient, location: str, *, allowed: bool
 ) -> ResponseReturnValue:
     """Deliver the decision to the client, by a GET.
 
@@ -218,7 +225,11 @@ def _return_to_client(
         return redirect(location, 303)
 
     response: Response = render(
-        state, "redirect", client_name=client.name, location=location, allowed=allowed
+        endpoint,
+        "redirect",
+        client_name=client.name,
+        location=location,
+        allowed=allowed,
     )
     response.headers["Refresh"] = f"0; url={location}"
     return response

@@ -12,7 +12,7 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from ..auth.oauth_discovery import advertised_scopes
 from ..errors import ToolError, logger, new_correlation_id
-from ..server.state import State, state_of
+from ..server.state import Endpoint, endpoint_of
 from ..store.rates import Rate
 from .clients import (
     AUTH_METHODS,
@@ -27,14 +27,14 @@ from .urls import OPENID_METADATA, public_url
 REGISTRATION_RATES = [Rate(60, 60), Rate(600, 3600)]
 
 
-def _endpoint(view: Callable[[State], Response]) -> Callable[[], Response]:
+def _endpoint(view: Callable[[Endpoint], Response]) -> Callable[[], Response]:
     @wraps(view)
     def wrapper() -> Response:
         try:
             if request.method == "OPTIONS":
                 response = Response(status=204)
             else:
-                response = view(state_of(current_app))
+                response = view(endpoint_of(current_app))
         except RequestEntityTooLarge:
             response = _error(413, "invalid_request", "The request is too large.")
         except HTTPException:
@@ -55,8 +55,8 @@ def _endpoint(view: Callable[[State], Response]) -> Callable[[], Response]:
 
 
 @_endpoint
-def server_metadata(state: State) -> Response:
-    settings = state.settings
+def server_metadata(endpoint: Endpoint) -> Response:
+    settings = endpoint.settings
     document: dict[str, Any] = {
         "issuer": settings.issuer,
         "authorization_endpoint": public_url(settings, "authorize"),
@@ -73,7 +73,7 @@ def server_metadata(state: State) -> Response:
         "client_id_metadata_document_supported": settings.client_documents is not None,
     }
 
-    if scopes := advertised_scopes(state.runtime.catalog.scopes()):
+    if scopes := advertised_scopes(endpoint.catalog.scopes()):
         document["scopes_supported"] = scopes
 
     if request.path == OPENID_METADATA:  # Clients require these members there.
@@ -85,22 +85,24 @@ def server_metadata(state: State) -> Response:
 
 
 @_endpoint
-def keys(state: State) -> Response:
+def keys(endpoint: Endpoint) -> Response:
     """Return an empty key set. Tokens are opaque, so nothing is signed."""
     return jsonify(keys=[])
 
 
 @_endpoint
-def register(state: State) -> Response:
+def register(endpoint: Endpoint) -> Response:
     bucket = f"sign-in:registrations:{request.remote_addr}"
 
-    if (seconds := state.store.throttle(bucket, REGISTRATION_RATES)) is not None:
+    if (seconds := endpoint.store.throttle(bucket, REGISTRATION_RATES)) is not None:
         response = _error(429, "temporarily_unavailable", "Too many registrations.")
         response.headers["Retry-After"] = str(ceil(seconds))
         return response
 
     try:
-        response = jsonify(register_client(state, parse_metadata(request.get_data())))
+        response = jsonify(
+            register_client(endpoint, parse_metadata(request.get_data()))
+        )
     except InvalidMetadata as error:
         return _error(400, error.error, str(error))
 
@@ -109,17 +111,17 @@ def register(state: State) -> Response:
 
 
 @_endpoint
-def token(state: State) -> Response:
+def token(endpoint: Endpoint) -> Response:
     from .authorization_server import token_response
 
-    return token_response(state)
+    return token_response(endpoint)
 
 
 @_endpoint
-def revoke(state: State) -> Response:
+def revoke(endpoint: Endpoint) -> Response:
     from .authorization_server import revocation_response
 
-    return revocation_response(state)
+    return revocation_response(endpoint)
 
 
 def _unexpected_error(error: Exception) -> Response:

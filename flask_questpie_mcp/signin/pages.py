@@ -21,7 +21,7 @@ from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from ..errors import ToolError
-from ..server.state import State, state_of
+from ..server.state import Endpoint, endpoint_of
 from .urls import public_path
 
 BLUEPRINT = "mcp_pages"
@@ -59,10 +59,10 @@ def page(
 
     @wraps(view)
     def wrapper(**values: Any) -> ResponseReturnValue:
-        state = state_of(current_app)
+        endpoint = endpoint_of(current_app)
 
         try:
-            return view(state, **values)
+            return view(endpoint, **values)
         except PageError as error:
             failure = error
         except RequestEntityTooLarge:
@@ -73,13 +73,15 @@ def page(
 
             failure = PageError(503, "The server is busy", "Try again in a moment.")
 
-        return render(state, "error", failure.status, **failure.shown)
+        return render(endpoint, "error", failure.status, **failure.shown)
 
     return wrapper
 
 
-def render(state: State, template: str, status: int = 200, **context: Any) -> Response:
-    settings = state.settings
+def render(
+    endpoint: Endpoint, template: str, status: int = 200, **context: Any
+) -> Response:
+    settings = endpoint.settings
     html = render_template(
         f"mcp/{template}.html",
         app_name=settings.name,

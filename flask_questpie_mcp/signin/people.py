@@ -13,7 +13,7 @@ from ..auth.callers import Unauthenticated
 from ..compat import session_login_id
 from ..context import Principal
 from ..errors import ConfigurationError
-from ..server.state import State
+from ..server.state import Endpoint
 from .pages import PageError
 
 NO_LOGIN = "MCP_SIGN_IN can't tell who is logged in."
@@ -29,24 +29,24 @@ class Person:
     fresh: bool
 
 
-def has_login(state: State) -> bool:
-    return bool(state.declared.loaders.principal or login.manager_of(state.app))
+def has_login(endpoint: Endpoint) -> bool:
+    return bool(endpoint.declared.loaders.principal or login.manager_of(endpoint.app))
 
 
-def has_login_page(state: State) -> bool:
-    manager = login.manager_of(state.app)
+def has_login_page(endpoint: Endpoint) -> bool:
+    manager = login.manager_of(endpoint.app)
     return bool(
-        state.settings.login_view
+        endpoint.settings.login_view
         or (manager and (manager.login_view or manager.unauthorized_callback))
     )
 
 
-def current_person(state: State) -> Person | None:
+def current_person(endpoint: Endpoint) -> Person | None:
     """Return who is logged in. A token or an API key must not be able to grant more."""
-    if not has_login(state):
+    if not has_login(endpoint):
         raise ConfigurationError(f"{NO_LOGIN} {NO_LOGIN_FIX}")
 
-    manager = login.manager_of(state.app)
+    manager = login.manager_of(endpoint.app)
     user = login.logged_in_user() if manager else None
 
     # Then it was Flask-Login's 'request_loader' that found the user.
@@ -56,11 +56,11 @@ def current_person(state: State) -> Person | None:
     # A 'principal_loader' may read the header, and doesn't say whether it did.
     scheme = request.headers.get("Authorization", "").lstrip()[:6].lower()
 
-    if state.declared.loaders.principal is not None and scheme == "bearer":
+    if endpoint.declared.loaders.principal is not None and scheme == "bearer":
         return None
 
     try:
-        identity = state.runtime.callers.from_request()
+        identity = endpoint.callers.from_request()
     except Unauthenticated:
         raise PageError(
             403, "Your account is not active", "It can't be used to connect a client."
@@ -73,23 +73,24 @@ def current_person(state: State) -> Person | None:
     return Person(identity.principal, _name_of(identity.user), fresh)
 
 
-def send_to_login(state: State, person: Person | None) -> ResponseReturnValue:
+def send_to_login(endpoint: Endpoint, person: Person | None) -> ResponseReturnValue:
     """Redirect to the app's login, which comes back to the current request's path."""
-    manager = login.manager_of(state.app)
+    manager = login.manager_of(endpoint.app)
     response: ResponseReturnValue
 
     if person is not None:
         response = manager.needs_refresh()
-    elif view := state.settings.login_view:
-        next_path = state.settings.path_prefix + request.path
+    elif view := endpoint.settings.login_view:
+        next_path = endpoint.settings.path_prefix + request.path
         response = redirect(url_for(view, next=next_path), 303)
-    elif has_login_page(state):
+    elif has_login_page(endpoint):
         response = manager.unauthorized()
     else:
         raise PageError(
             403,
             "Log in first",
-            f"Log in to {state.settings.name} in another tab, then reload this page.",
+            f"Log in to {endpoint.settings.name} in another tab, then reload this"
+            " page.",
         )
 
     return response

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..auth.rules import umbrella
 from ..context import Context, Principal, peer_of
 from ..features.tools import Tool
-from ..server.state import State
+from ..server.state import Endpoint
 from ..server.view_context import view_context
 
 _VERBS = {"read": "Read", "write": "Create and change", "delete": "Delete"}
@@ -39,9 +39,11 @@ class Permission:
     broad: bool
 
 
-def grantable_scopes(state: State, principal: Principal, asked: str = "") -> list[str]:
+def grantable_scopes(
+    endpoint: Endpoint, principal: Principal, asked: str = ""
+) -> list[str]:
     """Return the scopes that were asked for, or else all, that the person holds."""
-    known = state.runtime.catalog.scopes()
+    known = endpoint.catalog.scopes()
     wanted = set(asked.split()).intersection(known) or known
     held = principal.scopes
     return [
@@ -57,11 +59,11 @@ def consented_scopes(offered: Sequence[str], ticked: Collection[str]) -> list[st
     return [scope for scope in offered if scope in ticked and scope not in withheld]
 
 
-def usable_tools(state: State, principal: Principal) -> list[Tool]:
+def usable_tools(endpoint: Endpoint, principal: Principal) -> list[Tool]:
     """Return the tools that the rules allow. A page must not reveal the others."""
-    identity = state.runtime.callers.from_principal(principal)
-    ctx = Context(identity, peer_of(view_context(state)), state)
-    tools = state.flags.read().select(state.runtime.catalog.single_tools())
+    identity = endpoint.callers.from_principal(principal)
+    ctx = Context(identity, peer_of(view_context(endpoint)), endpoint)
+    tools = endpoint.flags.read().select(endpoint.catalog.single_tools())
     return [tool for tool in tools if tool.operation.access.rules_allow(ctx)]
 
 
@@ -82,10 +84,10 @@ def describe_unscoped(usable: Iterable[Tool]) -> Permission | None:
 
 
 def describe_scopes(
-    state: State, scopes: Iterable[str], usable: Iterable[Tool]
+    endpoint: Endpoint, scopes: Iterable[str], usable: Iterable[Tool]
 ) -> list[Permission]:
     """Describe scopes, from the mildest to the most far-reaching."""
-    catalog, visible = state.runtime.catalog, {tool.name for tool in usable}
+    catalog, visible = endpoint.catalog, {tool.name for tool in usable}
     by_name = {tool.name: tool for tool in catalog.single_tools()}
     uses, permissions = catalog.scopes(), []
 
@@ -96,7 +98,7 @@ def describe_scopes(
         permissions.append(
             Permission(
                 scope,
-                state.settings.scope_descriptions.get(scope)
+                endpoint.settings.scope_descriptions.get(scope)
                 or _generate_description(scope, tools, shown),
                 tools=[] if broad else [tool.name for tool in shown],
                 writes=any(not tool.operation.read_only for tool in tools),

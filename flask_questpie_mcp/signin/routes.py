@@ -9,7 +9,7 @@ from flask import Blueprint, abort, request, request_finished
 
 from ..errors import ConfigurationError
 from ..server.blueprint import rule_placement
-from ..server.state import State
+from ..server.state import Endpoint
 from . import connections_page, consent, endpoints, pages
 from .client_documents import check_pinned_documents
 from .urls import check_public_host, metadata_paths, rule_path
@@ -21,21 +21,21 @@ _MAX_BODY_BYTES = 65_536
 _MIN_AUTHLIB = (1, 10)
 
 
-def init_sign_in(state: State, mcp_blueprint: Blueprint) -> None:
+def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
     """Set up sign-in. Call this before ``mcp_blueprint`` is registered.
 
     What clients call joins that blueprint, which apps exempt from their login hooks.
     The pages have their own, so that those hooks still guard them.
     """
-    _check_requirements(state)
-    state.verifiers.append(token_verifier(state))
-    watch_users(state)
+    _check_requirements(endpoint)
+    endpoint.verifiers.append(token_verifier(endpoint))
+    watch_users(endpoint)
 
-    if not state.settings.http:
+    if not endpoint.settings.http:
         return
 
-    app, settings = state.app, state.settings
-    placement = rule_placement(state)
+    app, settings = endpoint.app, endpoint.settings
+    placement = rule_placement(endpoint)
     pages_blueprint = Blueprint(
         pages.BLUEPRINT, __name__, template_folder="templates", cli_group=None
     )
@@ -95,7 +95,7 @@ def init_sign_in(state: State, mcp_blueprint: Blueprint) -> None:
     request_finished.connect(pages.protect_response, app)
 
 
-def _check_requirements(state: State) -> None:
+def _check_requirements(endpoint: Endpoint) -> None:
     try:
         installed = tuple(map(int, version("authlib").split(".")[:2]))
     except PackageNotFoundError:
@@ -107,10 +107,10 @@ def _check_requirements(state: State) -> None:
             " pip install 'flask-questpie-mcp[oauth]'"
         )
 
-    if not state.app.secret_key:
+    if not endpoint.app.secret_key:
         raise ConfigurationError(
             "MCP_SIGN_IN needs SECRET_KEY, to protect its forms. Set it before"
             " 'QuestpieMCP(app)' or 'mcp.init_app(app)'."
         )
 
-    check_pinned_documents(state.settings)
+    check_pinned_documents(endpoint.settings)

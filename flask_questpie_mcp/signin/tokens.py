@@ -17,7 +17,7 @@ from flask import session
 
 from ..context import Identity, Principal
 from ..server.saved_requests import SavedRequest
-from ..server.state import State
+from ..server.state import Endpoint
 from ..tables.definitions import (
     DAY,
     VERSION,
@@ -27,7 +27,7 @@ from ..tables.definitions import (
     now,
     tokens,
 )
-from .clients import Client
+from .clients import OAuthClient
 from .connections import OAUTH, PENDING, PERSONAL
 from .csrf import SESSION_KEY
 from .redirect_uris import destination
@@ -112,18 +112,18 @@ def find_token(connection: sa.Connection, resource: str, token: str) -> Token | 
     return None if row is None else Token(**row._mapping)
 
 
-def is_past_grace(state: State, token: Token) -> bool:
+def is_past_grace(endpoint: Endpoint, token: Token) -> bool:
     """Whether a refresh token was rotated too long ago to be used again."""
-    grace = state.settings.refresh_grace_seconds * 1000
+    grace = endpoint.settings.refresh_grace_seconds * 1000
     return token.used_at is not None and token.used_at <= now() - grace
 
 
 def save_code(
-    state: State,
+    endpoint: Endpoint,
     code: str,
     *,
     principal: Principal,
-    client: Client,
+    client: OAuthClient,
     scopes: Iterable[str],
     code_challenge: str,
     redirect_uri: str | None,
@@ -132,12 +132,12 @@ def save_code(
     keep_client = clients.update().where(
         clients.c.id == digest(client.id), clients.c.expires_at.is_not(None)
     )
-    granted = _new_connection(state, _current_login(state, principal))
+    granted = _new_connection(endpoint, _current_login(endpoint, principal))
 
-    with begin(state, clients, connections, tokens) as connection:
+    with begin(endpoint, clients, connections, tokens) as connection:
         connection.execute(keep_client.values(expires_at=None))
         shared = {"expires_at": now() + CODE_LIFETIME, "scopes": _join(scopes)}
-        state.tables.insert(
+        endpoint.tables.insert(
             connection,
             connections,
             **granted,
@@ -148,7 +148,7 @@ def save_code(
             **shared,
         )
         _add_token(
-            state,
+            endpoint,
             connection,
             code,
             kind=CODE,
@@ -160,7 +160,7 @@ def save_code(
 
 
 def exchange(
-    state: State, spent: Token, access: str, refresh: str, scopes: Iterable[str]
+    endpoint: Endpoint, spent: Token, access: str, refresh: str, scopes: Iterable[str]
 ) -> bool:
     """Spend a code or a refresh token, and store its successors, in one transaction.
 
@@ -176,9 +176,9 @@ def exchange(
         .values(kind=OAUTH, expires_at=expires_at)
     )
 
-    with begin(state, connections, tokens) as connection:
+    with begin(endpoint, connections, tokens) as connection:
         if not connection.execute(renew).rowcount or (
-            spent.kind == REFRESH and not _rotate(state, connection, spent)
+            spent.kind == REFRESH and not _rotate(endpoint, connection, spent)
         ):
             connection.execute(connections.delete().where(own))
             return False
@@ -188,7 +188,7 @@ def exchange(
             (refresh, REFRESH, expires_at, spent.scopes),
         ):
             _add_token(
-                state,
+                endpoint,
                 connection,
                 token,
                 # Format 1 ignores a saved login, so may read only tokens without one.
@@ -203,7 +203,7 @@ def exchange(
 
 
 def create_personal_token(
-    state: State,
+    endpoint: Endpoint,
     principal_id: str,
     name: str,
     scopes: Iterable[str],
@@ -217,11 +217,13 @@ def create_personal_token(
         no session.
     """
     token, saved = new_token(ACCESS), SavedRequest(principal=Principal(principal_id))
-    granted = _new_connection(state, _current_login(state, login) if login else saved)
+    granted = _new_connection(
+        endpoint, _current_login(endpoint, login) if login else saved
+    )
     shared = {"expires_at": now() + days * DAY, "scopes": _join(scopes)}
 
-    with begin(state, connections, tokens) as connection:
-        state.tables.insert(
+    with begin(endpoint, connections, tokens) as connection:
+        endpoint.tables.insert(
             connection,
             connections,
             **granted,
@@ -232,18 +234,23 @@ def create_personal_token(
             **shared,
         )
         _add_token(
-            state, connection, token, kind=ACCESS, connection_id=granted["id"], **shared
+            endpoint,
+            connection,
+            token,
+            kind=ACCESS,
+            connection_id=granted["id"],
+            **shared,
         )
 
     return token
 
 
-def _rotate(state: State, connection: sa.Connection, token: Token) -> bool:
+def _rotate(endpoint: Endpoint, connection: sa.Connection, token: Token) -> bool:
     """Mark a refresh token as used. Return ``False`` if its grace period is over."""
     used_at = tokens.c.used_at
     usable: sa.ColumnElement[bool] = used_at.is_(None)
 
-    if grace := state.settings.refresh_grace_seconds:
+    if grace := endpoint.settings.refresh_grace_seconds:
         usable |= used_at > now() - grace * 1000
 
     statement = tokens.update().where(tokens.c.id == token.id, usable)
@@ -251,40 +258,42 @@ def _rotate(state: State, connection: sa.Connection, token: Token) -> bool:
     return bool(connection.execute(statement.values(used_at=first_use)).rowcount)
 
 
-def _current_login(state: State, principal: Principal) -> SavedRequest:
-    csrf = {state.app.config.get(key, default) for key, default in _CSRF_KEYS.items()}
+def _current_login(endpoint: Endpoint, principal: Principal) -> SavedRequest:
+    csrf = {
+        endpoint.app.config.get(key, default) for key, default in _CSRF_KEYS.items()
+    }
     kept = {k: v for k, v in session.items() if k not in _NOT_KEPT and k not in csrf}
     return SavedRequest(principal=principal, session=kept)
 
 
-def _new_connection(state: State, login: SavedRequest) -> dict[str, Any]:
+def _new_connection(endpoint: Endpoint, login: SavedRequest) -> dict[str, Any]:
     """Return the columns that say whose a connection is."""
     assert login.principal is not None
     id, identity = (
         secrets.token_hex(16),
-        state.runtime.callers.from_principal(login.principal),
+        endpoint.callers.from_principal(login.principal),
     )
     return {
         "id": id,
         "principal_key": digest(login.principal.id),
         "principal_id": login.principal.id,
-        "resource_key": digest(resource_of(state.settings)),
-        **login_columns(state, id, login, identity),
+        "resource_key": digest(resource_of(endpoint.settings)),
+        **login_columns(endpoint, id, login, identity),
     }
 
 
 def login_columns(
-    state: State, id: str, login: SavedRequest, identity: Identity
+    endpoint: Endpoint, id: str, login: SavedRequest, identity: Identity
 ) -> dict[str, Any]:
     """Return the columns that hold a connection's login, and tie it to its user."""
-    login = replace(login, data=credential_digest(state, identity, id))
-    return {"login": login.seal(state.app, id), **user_columns(state, identity)}
+    login = replace(login, data=credential_digest(endpoint, identity, id))
+    return {"login": login.seal(endpoint.app, id), **user_columns(endpoint, identity)}
 
 
 def _add_token(
-    state: State, connection: sa.Connection, token: str, **values: Any
+    endpoint: Endpoint, connection: sa.Connection, token: str, **values: Any
 ) -> None:
-    state.tables.insert(connection, tokens, id=digest(token), **values)
+    endpoint.tables.insert(connection, tokens, id=digest(token), **values)
 
 
 def _join(scopes: Iterable[str]) -> str:

@@ -7,18 +7,18 @@ from contextlib import contextmanager
 
 import sqlalchemy as sa
 
-from ..server.state import State
+from ..server.state import Endpoint
 from ..tables.storage import as_tool_errors
 
 
 @contextmanager
-def begin(state: State, *tables: sa.Table) -> Iterator[sa.Connection]:
+def begin(endpoint: Endpoint, *tables: sa.Table) -> Iterator[sa.Connection]:
     """Begin a transaction, after the app's session has given back its connection.
 
     The user loader took that one. Requests that each held it while waiting for a second
     could drain the pool.
     """
-    state.database.return_connection()
+    endpoint.database.return_connection()
 
-    with as_tool_errors("busy"), state.tables.begin(*tables) as connection:
+    with as_tool_errors("busy"), endpoint.tables.begin(*tables) as connection:
         yield connection

@@ -32,7 +32,7 @@ from sqlalchemy.orm import InstanceState, Mapper, object_mapper, object_session
 from ..context import Identity
 from ..data.db.app_session import after_commit
 from ..errors import ConfigurationError
-from ..server.state import State
+from ..server.state import Endpoint
 from ..settings import EXTENSION_KEY
 from ..subrequest import call_in_context
 from ..tables.definitions import connections, digest
@@ -62,14 +62,14 @@ class _Row:
     is_login_user: bool
 
 
-_apps: WeakKeyDictionary[State, _UserTables] = WeakKeyDictionary()
+_apps: WeakKeyDictionary[Endpoint, _UserTables] = WeakKeyDictionary()
 
 
-def credential_digest(state: State, identity: Identity, key: str) -> str | None:
+def credential_digest(endpoint: Endpoint, identity: Identity, key: str) -> str | None:
     """Return a keyed digest of the user's credential, or ``None`` if none is known."""
     user = identity.user if identity.load_user else identity.principal
 
-    if (load := state.declared.loaders.credential) is not None:
+    if (load := endpoint.declared.loaders.credential) is not None:
         if not isinstance(credential := load(user), str | bytes | None):
             raise ConfigurationError(
                 "The 'credential_loader' must return a string, not"
@@ -115,20 +115,20 @@ def password_columns(mapper: Mapper[Any]) -> list[str]:
     )
 
 
-def user_columns(state: State, identity: Identity) -> dict[str, str]:
+def user_columns(endpoint: Endpoint, identity: Identity) -> dict[str, str]:
     """Return the columns that name a connection's user, if the ORM maps them."""
     instance = sa.inspect(identity.user, raiseerr=False)
 
     if not isinstance(instance, InstanceState) or instance.identity is None:
         return {}
 
-    _apps[state].names.add(table := _table_of(instance.mapper))
+    _apps[endpoint].names.add(table := _table_of(instance.mapper))
     return {"user_table": table, "user_key": _key_of(table, instance.identity)}
 
 
-def watch_users(state: State) -> None:
+def watch_users(endpoint: Endpoint) -> None:
     """End this app's connections when the ORM ends their users."""
-    _apps[state] = _UserTables()
+    _apps[endpoint] = _UserTables()
 
     if not sa.event.contains(Mapper, "before_delete", _on_delete):
         sa.event.listen(Mapper, "before_delete", _on_delete)
@@ -137,39 +137,39 @@ def watch_users(state: State) -> None:
 
 
 def _on_delete(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
-    for state in _current_apps():
-        if _may_be_user(state, mapper) or _is_stale(state):
-            _end_after_commit(state, connection, target)
+    for endpoint in _current_apps():
+        if _may_be_user(endpoint, mapper) or _is_stale(endpoint):
+            _end_after_commit(endpoint, connection, target)
 
 
 def _on_insert(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
     """The key's last user may have gone unseen, in a cascade or a bulk delete."""
-    for state in _current_apps():
-        if _may_be_user(state, mapper):
-            _end_after_commit(state, connection, target)
+    for endpoint in _current_apps():
+        if _may_be_user(endpoint, mapper):
+            _end_after_commit(endpoint, connection, target)
 
 
 def _on_update(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
     keys = password_columns(mapper)
 
     if keys and any(sa.inspect(target).attrs[k].history.has_changes() for k in keys):
-        for state in _current_apps():
-            if state.declared.loaders.credential is None:
-                _end_after_commit(state, connection, target)
+        for endpoint in _current_apps():
+            if endpoint.declared.loaders.credential is None:
+                _end_after_commit(endpoint, connection, target)
 
 
-def _current_apps() -> list[State]:
+def _current_apps() -> list[Endpoint]:
     if not has_app_context():
         return list(_apps)
 
-    state: Any = current_app.extensions.get(EXTENSION_KEY)
-    return [state] if state in _apps else []
+    endpoint: Any = current_app.extensions.get(EXTENSION_KEY)
+    return [endpoint] if endpoint in _apps else []
 
 
-def _may_be_user(state: State, mapper: Mapper[Any]) -> bool:
+def _may_be_user(endpoint: Endpoint, mapper: Mapper[Any]) -> bool:
     return (
         _is_login_user(mapper)
-        or _table_of(mapper) in _apps[state].names
+        or _table_of(mapper) in _apps[endpoint].names
         or bool(password_columns(mapper))
     )
 
@@ -178,14 +178,18 @@ def _is_login_user(mapper: Mapper[Any]) -> bool:
     return hasattr(mapper.class_, "is_authenticated")
 
 
-def _is_stale(state: State) -> bool:
+def _is_stale(endpoint: Endpoint) -> bool:
     """An app's own loader may return any model, and only another process may know."""
-    return bool(state.declared.loaders.user) and monotonic() >= _apps[state].stale_at
+    return (
+        bool(endpoint.declared.loaders.user) and monotonic() >= _apps[endpoint].stale_at
+    )
 
 
-def _end_after_commit(state: State, connection: sa.Connection, target: Any) -> None:
+def _end_after_commit(
+    endpoint: Endpoint, connection: sa.Connection, target: Any
+) -> None:
     if not has_app_context():  # Then only its database says whose user it is.
-        engines = call_in_context(state.app.app_context(), state.database.engines)
+        engines = call_in_context(endpoint.app.app_context(), endpoint.database.engines)
 
         if not any(engine.pool is connection.engine.pool for engine in engines):
             return
@@ -199,21 +203,23 @@ def _end_after_commit(state: State, connection: sa.Connection, target: Any) -> N
         ids = ids_of(target)
 
     # One batch for each transaction or savepoint, which is dropped if that is undone.
-    owner = state, session.get_nested_transaction() or session.get_transaction()
+    owner = endpoint, session.get_nested_transaction() or session.get_transaction()
 
     if session.info.get(_BATCH_KEY, [None])[0] != owner:
         session.info[_BATCH_KEY] = owner, (batch := list[_Row]())
-        end = partial(_end_connections, state, batch)
-        after_commit(session, partial(call_in_context, state.app.app_context(), end))
+        end = partial(_end_connections, endpoint, batch)
+        after_commit(session, partial(call_in_context, endpoint.app.app_context(), end))
 
     row = _Row(table, _key_of(table, key), ids, _is_login_user(mapper))
     session.info[_BATCH_KEY][1].append(row)
 
 
-def _end_connections(state: State, rows: list[_Row]) -> None:
+def _end_connections(endpoint: Endpoint, rows: list[_Row]) -> None:
     # Until the tables are created or upgraded, the app's own writes go on.
     with suppress(ConfigurationError):
-        known = _stored_tables(state) if _is_stale(state) else _apps[state].names
+        known = (
+            _stored_tables(endpoint) if _is_stale(endpoint) else _apps[endpoint].names
+        )
 
         while batch := rows[-_MAX_KEYS:]:
             del rows[-_MAX_KEYS:]
@@ -221,14 +227,14 @@ def _end_connections(state: State, rows: list[_Row]) -> None:
             ids = [digest(id) for row in users for id in row.ids]
             by_row = connections.c.user_key.in_([row.key for row in batch])
             by_id = connections.c.principal_key.in_(ids) & connections.c.login.is_(None)
-            delete_connections(state, (by_row | by_id) & is_for_this_app(state))
+            delete_connections(endpoint, (by_row | by_id) & is_for_this_app(endpoint))
 
 
-def _stored_tables(state: State) -> set[str]:
-    tables, column = _apps[state], connections.c.user_table
-    find = sa.select(column).where(is_for_this_app(state), column.is_not(None))
+def _stored_tables(endpoint: Endpoint) -> set[str]:
+    tables, column = _apps[endpoint], connections.c.user_table
+    find = sa.select(column).where(is_for_this_app(endpoint), column.is_not(None))
 
-    with state.tables.begin(connections) as connection:
+    with endpoint.tables.begin(connections) as connection:
         tables.names.update(connection.scalars(find.distinct()))
 
     tables.stale_at = monotonic() + (60 if tables.names else 0)

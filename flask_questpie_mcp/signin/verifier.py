@@ -21,7 +21,7 @@ from ..context import Identity, Principal
 from ..data.db.drivers import without_lock_wait
 from ..errors import ToolError, logger
 from ..server.saved_requests import SavedRequest, with_claims
-from ..server.state import State
+from ..server.state import Endpoint
 from ..subrequest import call_in_context
 from ..tables.definitions import connections, now, tokens
 from ..tables.storage import as_tool_errors
@@ -36,31 +36,34 @@ CONNECTION_CLAIM = "mcp_connection"
 _LAST_USED_PRECISION = 60_000
 
 
-def token_verifier(state: State) -> TokenVerifier:
+def token_verifier(endpoint: Endpoint) -> TokenVerifier:
     return TokenVerifier(
-        partial(_verify, state, resource_of(state.settings)),
-        is_revoked=partial(_is_revoked, state),
-        resume=partial(_resume, state),
+        partial(_verify, endpoint, resource_of(endpoint.settings)),
+        is_revoked=partial(_is_revoked, endpoint),
+        resume=partial(_resume, endpoint),
     )
 
 
-def _verify(state: State, resource: str, bearer: str) -> Identity | None:
+def _verify(endpoint: Endpoint, resource: str, bearer: str) -> Identity | None:
     if not is_own(bearer):
         return None
 
-    if not check_public_host(state.settings):
+    if not check_public_host(endpoint.settings):
         raise Unauthenticated(bad_token=True)
 
-    with as_tool_errors("busy"), state.tables.begin(tokens, connections) as connection:
+    with (
+        as_tool_errors("busy"),
+        endpoint.tables.begin(tokens, connections) as connection,
+    ):
         token = find_token(connection, resource, bearer)
 
     if token is None or token.kind != ACCESS:
         raise Unauthenticated(bad_token=True)
 
     if (token.last_used_at or 0) < now() - _LAST_USED_PRECISION:
-        _try_update(state, token.connection_id, last_used_at=now())
+        _try_update(endpoint, token.connection_id, last_used_at=now())
 
-    return identify(state, principal_of(token), token.login)
+    return identify(endpoint, principal_of(token), token.login)
 
 
 def principal_of(token: Token) -> Principal:
@@ -73,7 +76,7 @@ def principal_of(token: Token) -> Principal:
     )
 
 
-def identify(state: State, principal: Principal, sealed: str | None) -> Identity:
+def identify(endpoint: Endpoint, principal: Principal, sealed: str | None) -> Identity:
     """Return a token's caller as their login was, or raise ``Unauthenticated``.
 
     :param sealed: The connection's login. One of format 1 has none. It has no claims
@@ -82,7 +85,7 @@ def identify(state: State, principal: Principal, sealed: str | None) -> Identity
     id, login = principal.claims[CONNECTION_CLAIM], SavedRequest(principal=None)
 
     if sealed is not None:
-        if (opened := SavedRequest.open(state.app, id, sealed)) is None:
+        if (opened := SavedRequest.open(endpoint.app, id, sealed)) is None:
             logger.warning(
                 "Refused the connection %s: it was made under another SECRET_KEY, which"
                 " is not in SECRET_KEY_FALLBACKS.",
@@ -99,7 +102,7 @@ def identify(state: State, principal: Principal, sealed: str | None) -> Identity
     session = login.restore_session()
 
     try:
-        identity = _check_user(state, id, principal, login)
+        identity = _check_user(endpoint, id, principal, login)
     except BaseException:
         session.clear()  # The app's hooks run even so, and must see nobody.
         raise
@@ -108,45 +111,45 @@ def identify(state: State, principal: Principal, sealed: str | None) -> Identity
 
 
 def _check_user(
-    state: State, id: str, principal: Principal, login: SavedRequest
+    endpoint: Endpoint, id: str, principal: Principal, login: SavedRequest
 ) -> Identity:
     try:
-        identity = state.runtime.callers.from_principal(principal)
+        identity = endpoint.callers.from_principal(principal)
     except UserMissing:
-        _end(state, id, "its user is missing")
+        _end(endpoint, id, "its user is missing")
     except Unauthenticated:
         raise Unauthenticated(bad_token=True) from None
 
-    credential = credential_digest(state, identity, id)
+    credential = credential_digest(endpoint, identity, id)
 
     if login.data not in (None, credential):
-        _end(state, id, "its user's credential has changed")
+        _end(endpoint, id, "its user's credential has changed")
 
     if login.has_old_key or login.principal is None or login.data != credential:
         kept = replace(login, principal=login.principal or Principal(principal.id))
-        columns = login_columns(state, id, kept, identity)
-        state.database.return_connection()
-        _try_update(state, id, **columns)
+        columns = login_columns(endpoint, id, kept, identity)
+        endpoint.database.return_connection()
+        _try_update(endpoint, id, **columns)
 
     return identity
 
 
-def _end(state: State, id: str, reason: str) -> NoReturn:
+def _end(endpoint: Endpoint, id: str, reason: str) -> NoReturn:
     logger.warning("Ended the connection %s: %s.", id, reason)
 
     with suppress(ToolError):  # If the database is busy, the next request ends it.
-        revoke_connection(state, id, None)
+        revoke_connection(endpoint, id, None)
 
     raise Unauthenticated(bad_token=True)
 
 
-def _try_update(state: State, id: str, **values: Any) -> None:
+def _try_update(endpoint: Endpoint, id: str, **values: Any) -> None:
     """Leave it to a later request if a long write elsewhere would delay this one."""
     statement = connections.update().where(connections.c.id == id)
 
     try:
         with (
-            state.tables.begin(connections) as connection,
+            endpoint.tables.begin(connections) as connection,
             without_lock_wait(connection),
         ):
             connection.execute(statement.values(values))
@@ -155,28 +158,28 @@ def _try_update(state: State, id: str, **values: Any) -> None:
         logger.info("A connection's last use was not stored: %r", cause)
 
 
-def _resume(state: State, principal: Principal) -> Identity | None:
+def _resume(endpoint: Endpoint, principal: Principal) -> Identity | None:
     if not isinstance(id := principal.claims.get(CONNECTION_CLAIM), str):
         return None
 
-    if (row := _find_connection(state, id)) is None:
+    if (row := _find_connection(endpoint, id)) is None:
         raise Unauthenticated
 
-    return identify(state, principal, row.login)
+    return identify(endpoint, principal, row.login)
 
 
-def _is_revoked(state: State, principal: Principal) -> bool:
+def _is_revoked(endpoint: Endpoint, principal: Principal) -> bool:
     if not isinstance(id := principal.claims.get(CONNECTION_CLAIM), str):
         return False
 
-    find = partial(_find_connection, state, id)
-    return call_in_context(state.app.app_context(), find) is None
+    find = partial(_find_connection, endpoint, id)
+    return call_in_context(endpoint.app.app_context(), find) is None
 
 
-def _find_connection(state: State, id: str) -> sa.Row[Any] | None:
+def _find_connection(endpoint: Endpoint, id: str) -> sa.Row[Any] | None:
     statement = sa.select(connections.c.login).where(
         connections.c.id == id, connections.c.expires_at > now()
     )
 
-    with as_tool_errors("busy"), state.tables.begin(connections) as connection:
+    with as_tool_errors("busy"), endpoint.tables.begin(connections) as connection:
         return connection.execute(statement).first()

@@ -31,7 +31,7 @@ def open_requests(task: Task) -> dict[str, Any]:
 def check(call: Call, task: Task, needed: InputRequired) -> None:
     """Raise if a run's questions can't be asked."""
     call.signal.check()
-    check_output_bytes(encode(needed.requests), call.state.settings)
+    check_output_bytes(encode(needed.requests), call.endpoint.settings)
 
     if task.questions and len(task.questions["keys"]) >= _MAX_QUESTIONS:
         raise ToolError(

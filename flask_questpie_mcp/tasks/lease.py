@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from ..concurrency import Signal
 from ..data.db.drivers import without_lock_wait
 from ..errors import logger
-from ..server.state import State
+from ..server.state import Endpoint
 from ..tables.definitions import now, task_leases
 from . import rows
 from .rows import Task
@@ -21,17 +21,17 @@ _MAX_BEAT_SECONDS = 1.0
 
 
 def claim(
-    state: State,
+    endpoint: Endpoint,
     connection: sa.Connection,
     task: Task,
     timeout_ms: int,
     may_write: bool,
 ) -> Task | None:
     """Mark a task as running. Return ``None`` if another run claimed it first."""
-    lease_id, lease_ms = secrets.token_hex(16), state.settings.task_lease_ms
+    lease_id, lease_ms = secrets.token_hex(16), endpoint.settings.task_lease_ms
 
     claimed = rows.set_status(
-        state,
+        endpoint,
         connection,
         task,
         rows.RUNNING,
@@ -44,8 +44,8 @@ def claim(
     if claimed is None:
         return None
 
-    ends_at = now() + lease_ms if _can_renew(state) else None
-    state.tables.insert(
+    ends_at = now() + lease_ms if _can_renew(endpoint) else None
+    endpoint.tables.insert(
         connection,
         task_leases,
         id=lease_id,
@@ -59,9 +59,9 @@ def release(connection: sa.Connection, task: Task) -> None:
     connection.execute(task_leases.delete().where(task_leases.c.id == task.lease_id))
 
 
-def _can_renew(state: State) -> bool:
+def _can_renew(endpoint: Endpoint) -> bool:
     """On SQLite, a task's write would block its own heartbeat."""
-    engine = state.database.default_engine()
+    engine = endpoint.database.default_engine()
     return engine is None or engine.dialect.name != "sqlite"
 
 
@@ -74,18 +74,20 @@ class Heartbeat:
     progress: str | None = None
     _stored_progress: str | None = None
 
-    def __init__(self, state: State, task: Task, check: Callable[[bool], None]) -> None:
-        self._state = state
+    def __init__(
+        self, endpoint: Endpoint, task: Task, check: Callable[[bool], None]
+    ) -> None:
+        self._endpoint = endpoint
         self._task = task
         self._check = check
         self.stopped = Signal()
 
     def run(self) -> None:
-        seconds = min(_MAX_BEAT_SECONDS, self._state.settings.task_lease_ms / 4000)
+        seconds = min(_MAX_BEAT_SECONDS, self._endpoint.settings.task_lease_ms / 4000)
 
         while not self.stopped.wait(seconds):
             try:
-                with self._state.app.app_context():
+                with self._endpoint.app.app_context():
                     self._beat()
             except Exception:
                 logger.warning(
@@ -95,17 +97,17 @@ class Heartbeat:
                 )
 
     def _beat(self) -> None:
-        state, task, progress = self._state, self._task, self.progress
+        endpoint, task, progress = self._endpoint, self._task, self.progress
         renew = task_leases.update().where(task_leases.c.id == task.lease_id)
         renew = renew.values(progress=rows.sealed_progress(task, progress))
 
         if task.lease_ends_at is None:
             current = self._beat_on_sqlite(renew, progress)
         else:
-            with rows.begin(state) as connection:
-                ends_at = now() + state.settings.task_lease_ms
+            with rows.begin(endpoint) as connection:
+                ends_at = now() + endpoint.settings.task_lease_ms
                 connection.execute(renew.values(ends_at=ends_at))
-                current = rows.read(state, connection, task.id)
+                current = rows.read(endpoint, connection, task.id)
 
         self._check(current is not None and current.revision == task.revision)
 
@@ -114,13 +116,13 @@ class Heartbeat:
         current: Task | None = self._task
 
         with (
-            self._state.tables.engine.connect() as connection,
+            self._endpoint.tables.engine.connect() as connection,
             without_lock_wait(connection),
         ):
             driver: Any = connection.connection.driver_connection
 
             try:
-                current = rows.read(self._state, connection, self._task.id)
+                current = rows.read(self._endpoint, connection, self._task.id)
 
                 if progress != self._stored_progress:
                     connection.execute(store)

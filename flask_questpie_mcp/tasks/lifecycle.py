@@ -28,12 +28,12 @@ _MAX_STALE_JOBS = 100
 
 def start(task_state: TaskState, call: Call, name: str) -> Task:
     """Store a task for a valid call, and queue it. If that fails, none is left."""
-    state, request = call.state, save_request(call)
-    state.database.return_connection()
+    endpoint, request = call.endpoint, save_request(call)
+    endpoint.database.return_connection()
     call.signal.check()
-    rows.mark_fetched(state, task_state.fetched.get(), wait=True)
+    rows.mark_fetched(endpoint, task_state.fetched.get(), wait=True)
     task = rows.create(
-        state,
+        endpoint,
         call.bucket,
         request,
         owner_key=_owner_key(call.context),
@@ -49,7 +49,7 @@ def start(task_state: TaskState, call: Call, name: str) -> Task:
         _enqueue(task_state, call, task)
         call.signal.check()  # Or else the client would never learn the id.
     except Exception:
-        with rows.begin(state) as connection:
+        with rows.begin(endpoint) as connection:
             deleted = rows.delete_if_unclaimed(connection, task)
 
         if deleted:
@@ -66,13 +66,13 @@ def start(task_state: TaskState, call: Call, name: str) -> Task:
 
 def find(task_state: TaskState, call: Call, task_id: str) -> Task:
     """Return a task that the caller may see. Afterwards no connection is held."""
-    state = call.state
+    endpoint = call.endpoint
 
     # The rule shares the session's transaction, with whatever the hooks set in it.
-    if (connection := state.tables.join_session(tasks, task_leases)) is not None:
-        task = rows.read(state, connection, task_id)
+    if (connection := endpoint.tables.join_session(tasks, task_leases)) is not None:
+        task = rows.read(endpoint, connection, task_id)
     else:
-        task = rows.reread(state, task_id)
+        task = rows.reread(endpoint, task_id)
 
     tool = task and task_state.tools.get(task.tool)
 
@@ -84,11 +84,11 @@ def find(task_state: TaskState, call: Call, task_id: str) -> Task:
     except Denied:
         raise _unknown() from None
 
-    state.database.return_connection()
+    endpoint.database.return_connection()
     task = _current(task_state, call, task)
 
     # The process that queued it may have exited. If not, only one of the two runs it.
-    if task.status == rows.QUEUED and state.declared.task_runner is None:
+    if task.status == rows.QUEUED and endpoint.declared.task_runner is None:
         with suppress(ToolError):
             _enqueue(task_state, call, task)
 
@@ -96,7 +96,7 @@ def find(task_state: TaskState, call: Call, task_id: str) -> Task:
 
 
 def refresh(task_state: TaskState, call: Call, task: Task) -> Task:
-    return _current(task_state, call, rows.reread(call.state, task.id))
+    return _current(task_state, call, rows.reread(call.endpoint, task.id))
 
 
 def note_fetched(task_state: TaskState, task: Task) -> None:
@@ -106,24 +106,24 @@ def note_fetched(task_state: TaskState, task: Task) -> None:
 
         # A running task may hold SQLite's lock. The next fetch or start tries again.
         with suppress(ToolError):
-            rows.mark_fetched(task_state.app_state, fetched, wait=False)
+            rows.mark_fetched(task_state.endpoint, fetched, wait=False)
 
 
 def answer(
     task_state: TaskState, call: Call, task: Task, responses: Mapping[str, Any]
 ) -> Task:
     """Store answers, and queue the task again once it has them all."""
-    state, wait_ms = call.state, call.state.settings.task_wait_ms
+    endpoint, wait_ms = call.endpoint, call.endpoint.settings.task_wait_ms
 
     while task.status == rows.INPUT_REQUIRED:
-        if (asked := elicitation.answer(task, responses, state.settings)) is None:
+        if (asked := elicitation.answer(task, responses, endpoint.settings)) is None:
             break
 
         status = rows.INPUT_REQUIRED if asked["open"] else rows.QUEUED
 
-        with rows.begin(state) as connection:
+        with rows.begin(endpoint) as connection:
             updated = rows.set_status(
-                state, connection, task, status, wait_ms, questions=asked
+                endpoint, connection, task, status, wait_ms, questions=asked
             )
 
             if updated is not None and updated.status == rows.QUEUED:
@@ -139,7 +139,7 @@ def answer(
                 _enqueue(task_state, call, updated)
         except Exception:
             # Reopen the questions, so that the client can send its answers again.
-            with rows.begin(state) as connection:
+            with rows.begin(endpoint) as connection:
                 before = {"status": task.status, "questions": task.questions}
                 rows.update(connection, updated, before)
 
@@ -152,18 +152,18 @@ def answer(
 
 def cancel(call: Call, task: Task) -> Task:
     """End a task, unless it has ended. Its run can then no longer store a result."""
-    state = call.state
+    endpoint = call.endpoint
 
     while not task.is_final:
         if task.status == rows.RUNNING:
             # First, because on SQLite the run may hold the lock that is needed next.
             with suppress(ToolError):
-                state.store.publish(cancel_topic(task), b"")
+                endpoint.store.publish(cancel_topic(task), b"")
 
-        with rows.begin(state) as connection:
-            cancelled = rows.finish(state, connection, task, rows.CANCELLED)
+        with rows.begin(endpoint) as connection:
+            cancelled = rows.finish(endpoint, connection, task, rows.CANCELLED)
 
-        if (current := cancelled or rows.reread(state, task.id)) is None:
+        if (current := cancelled or rows.reread(endpoint, task.id)) is None:
             raise _unknown()
 
         task = current
@@ -172,7 +172,7 @@ def cancel(call: Call, task: Task) -> Task:
 
 
 def _current(task_state: TaskState, call: Call, task: Task | None) -> Task:
-    if (task := task and rows.fail_if_overdue(call.state, task)) is None:
+    if (task := task and rows.fail_if_overdue(call.endpoint, task)) is None:
         raise _unknown()
 
     # On SQLite, a task that has written can't store its progress.
@@ -181,14 +181,14 @@ def _current(task_state: TaskState, call: Call, task: Task | None) -> Task:
 
 
 def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
-    state = call.state
+    endpoint = call.endpoint
 
-    if (runner := state.declared.task_runner) is None:
+    if (runner := endpoint.declared.task_runner) is None:
         job = partial(_run_embedded, task_state, task.id)
         # The other permits stay free for polls and ordinary calls.
-        half = call.runtime.concurrency.process // 2
-        workers = min(state.settings.max_task_workers, half) or 1
-        jobs = state.settings.max_tasks_per_principal + _MAX_STALE_JOBS
+        half = call.endpoint.concurrency.process // 2
+        workers = min(endpoint.settings.max_task_workers, half) or 1
+        jobs = endpoint.settings.max_tasks_per_principal + _MAX_STALE_JOBS
         return task_state.pool.get().submit(
             call.bucket, task.id, job, max_workers=workers, max_jobs=jobs
         )
@@ -206,7 +206,7 @@ def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
 
 
 def _run_embedded(task_state: TaskState, task_id: str) -> None:
-    with task_state.app_state.app.app_context():
+    with task_state.endpoint.app.app_context():
         run_task(task_state, task_id)
 
 

@@ -50,9 +50,9 @@ def call_tool(task_state: TaskState, call: Call) -> Reply:
     task = lifecycle.start(task_state, call, call.tool.name)
 
     if support == "tools":
-        return call.reply(polling_tools.status_result(task, call.state.settings))
+        return call.reply(polling_tools.status_result(task, call.endpoint.settings))
 
-    return call.reply({"resultType": "task", **describe(task, call.state.settings)})
+    return call.reply({"resultType": "task", **describe(task, call.endpoint.settings)})
 
 
 def build_methods(task_state: TaskState) -> dict[str, Handler]:
@@ -78,7 +78,7 @@ def _serve(action: _Action, task_state: TaskState, call: Call) -> Reply:
 
 def _get(task_state: TaskState, call: Call, task: Task) -> Result:
     lifecycle.note_fetched(task_state, task)
-    return describe(task, call.state.settings)
+    return describe(task, call.endpoint.settings)
 
 
 def _update(task_state: TaskState, call: Call, task: Task) -> Result:

@@ -14,32 +14,32 @@ from .task_call import TaskCall, plain_result
 
 def store_outcome(call: TaskCall, reply: Reply) -> None:
     """Store how the run ended, unless its task has already ended some other way."""
-    state, task = call.state, call.task
+    endpoint, task = call.endpoint, call.task
     committed: dict[str, Any] = {"may_have_committed": call.signal.may_have_committed}
 
     if call.succeeded and call.completed:
         return
 
-    with rows.begin(state) as connection:
+    with rows.begin(endpoint) as connection:
         if call.needed is not None and reply.outcome == "input_required":
             recorded = rows.set_status(
-                state,
+                endpoint,
                 connection,
                 task,
                 rows.INPUT_REQUIRED,
-                state.settings.task_wait_ms,
+                endpoint.settings.task_wait_ms,
                 questions=elicitation.ask(task, call.needed),
                 **committed,
             )
         else:
             ending = _final_outcome(call, reply)
-            recorded = rows.finish(state, connection, task, *ending, **committed)
+            recorded = rows.finish(endpoint, connection, task, *ending, **committed)
 
     if recorded is not None:
         return
 
-    with rows.begin(state) as connection:
-        current = rows.read(state, connection, task.id)
+    with rows.begin(endpoint) as connection:
+        current = rows.read(endpoint, connection, task.id)
 
         if current is None or not current.is_final:
             return
@@ -53,7 +53,7 @@ def store_outcome(call: TaskCall, reply: Reply) -> None:
         elif call.done and not call.succeeded:
             # With several binds, the result was committed before another one failed.
             rows.finish(
-                state, connection, current, *_final_outcome(call, reply), **committed
+                endpoint, connection, current, *_final_outcome(call, reply), **committed
             )
 
 

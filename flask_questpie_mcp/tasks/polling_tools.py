@@ -127,9 +127,9 @@ def _get(task_state: TaskState, call: Call, task_id: str) -> Result:
 
     if task.status in (rows.COMPLETED, rows.FAILED):
         lifecycle.note_fetched(task_state, task)
-        return tool_result(task, call.state.settings)
+        return tool_result(task, call.endpoint.settings)
 
-    return status_result(task, call.state.settings)
+    return status_result(task, call.endpoint.settings)
 
 
 def _pass_on_questions(task_state: TaskState, call: Call, task: Task) -> Task:
@@ -154,7 +154,7 @@ def _pass_on_questions(task_state: TaskState, call: Call, task: Task) -> Task:
 
 def _cancel(task_state: TaskState, call: Call, task_id: str) -> Result:
     task = lifecycle.cancel(call, lifecycle.find(task_state, call, task_id))
-    return status_result(task, call.state.settings)
+    return status_result(task, call.endpoint.settings)
 
 
 def _call_of(ctx: Context) -> Call:

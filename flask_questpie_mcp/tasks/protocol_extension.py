@@ -11,7 +11,7 @@ from ..context import Context
 from ..features.tools import Tool
 from ..policy import add_unique
 from ..server.protocol_extensions import ProtocolExtension
-from ..server.state import State
+from ..server.state import Endpoint
 from . import methods, polling_tools
 from .task_state import TaskState, TaskTool
 
@@ -22,15 +22,15 @@ class TaskDeclarations:
 
     tools: dict[str, TaskTool] = field(default_factory=dict)
 
-    def __call__(self, state: State) -> ProtocolExtension:
-        task_state = TaskState(state, self.tools)
+    def __call__(self, endpoint: Endpoint) -> ProtocolExtension:
+        task_state = TaskState(endpoint, self.tools)
         tools = {
-            name: _catalog_entry(state, state.declared.tools[name], tool)
+            name: _catalog_entry(endpoint, endpoint.declared.tools[name], tool)
             for name, tool in self.tools.items()
         }
 
-        if state.settings.task_tools:
-            taken = dict(state.declared.tools)
+        if endpoint.settings.task_tools:
+            taken = dict(endpoint.declared.tools)
 
             for name, tool in polling_tools.build_tools(task_state).items():
                 add_unique(taken, name, tool, "tools")
@@ -46,18 +46,18 @@ class TaskDeclarations:
         )
 
 
-def _catalog_entry(state: State, tool: Tool, task: TaskTool) -> Tool:
+def _catalog_entry(endpoint: Endpoint, tool: Tool, task: TaskTool) -> Tool:
     """Return the tool as it is listed, and as an ordinary call runs it."""
     operation = tool.operation
 
-    if task.timeout_ms < state.settings.timeout_ms:
+    if task.timeout_ms < endpoint.settings.timeout_ms:
         operation = replace(operation, timeout_ms=task.timeout_ms)
 
     if task.before_task is not None:
         handler = partial(_run_both, task.before_task, operation.handler)
         operation = replace(operation, handler=handler)
 
-    if state.settings.task_tools:
+    if endpoint.settings.task_tools:
         tool = replace(tool, definition_for=partial(polling_tools.definition_for, tool))
 
     return replace(tool, operation=operation)

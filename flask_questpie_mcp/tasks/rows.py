@@ -24,7 +24,7 @@ from ..data.db.drivers import without_lock_wait
 from ..data.db.transaction import unguarded
 from ..errors import ToolError, failure
 from ..server.saved_requests import SavedRequest, seal, unseal
-from ..server.state import State
+from ..server.state import Endpoint
 from ..tables.definitions import VERSION, digest, now, task_leases, tasks
 from ..tables.storage import as_tool_errors
 
@@ -84,18 +84,18 @@ _READ = (
 
 
 @contextmanager
-def begin(state: State) -> Iterator[sa.Connection]:
+def begin(endpoint: Endpoint) -> Iterator[sa.Connection]:
     """Open a transaction that is separate from the current call's."""
     with (
         as_tool_errors("busy", "conflict"),
         unguarded(),
-        state.tables.begin(tasks, task_leases) as connection,
+        endpoint.tables.begin(tasks, task_leases) as connection,
     ):
         yield connection
 
 
-def read(state: State, connection: sa.Connection, task_id: str) -> Task | None:
-    keys = {"key": digest(task_id), "app": state.tables.app_key}
+def read(endpoint: Endpoint, connection: sa.Connection, task_id: str) -> Task | None:
+    keys = {"key": digest(task_id), "app": endpoint.tables.app_key}
     row = connection.execute(_READ, keys).mappings().first()
 
     if row is None or row["expires_at"] < now():
@@ -109,9 +109,9 @@ def read(state: State, connection: sa.Connection, task_id: str) -> Task | None:
     return Task(task_id, **{**row, **documents})
 
 
-def reread(state: State, task_id: str) -> Task | None:
-    with begin(state) as connection:
-        return read(state, connection, task_id)
+def reread(endpoint: Endpoint, task_id: str) -> Task | None:
+    with begin(endpoint) as connection:
+        return read(endpoint, connection, task_id)
 
 
 def read_request(connection: sa.Connection, task: Task) -> str:
@@ -119,7 +119,9 @@ def read_request(connection: sa.Connection, task: Task) -> str:
     return connection.scalar(statement) or ""
 
 
-def create(state: State, bucket: str, request: SavedRequest, **columns: Any) -> Task:
+def create(
+    endpoint: Endpoint, bucket: str, request: SavedRequest, **columns: Any
+) -> Task:
     """Store a queued task in one of the caller's slots, or raise ``busy``."""
     started = now()
     task = Task(
@@ -132,20 +134,20 @@ def create(state: State, bucket: str, request: SavedRequest, **columns: Any) -> 
         may_have_committed=False,
         questions=None,
         outcome=None,
-        **_time_columns(state, started, state.settings.task_wait_ms),
+        **_time_columns(endpoint, started, endpoint.settings.task_wait_ms),
         **columns,
     )
     row = {name: getattr(task, name) for name in _COLUMNS}
-    row |= {"id": digest(task.id), "limit_key": state.tables.key(bucket)}
-    row["request"] = request.seal(state.app, task.id)
+    row |= {"id": digest(task.id), "limit_key": endpoint.tables.key(bucket)}
+    row["request"] = request.seal(endpoint.app, task.id)
 
     for _ in range(_INSERT_ATTEMPTS):
         try:
-            slot = _free_slot(state, row["limit_key"])
+            slot = _free_slot(endpoint, row["limit_key"])
 
-            with begin(state) as connection:
-                state.tables.insert(connection, tasks, slot=slot, **row)
-                _make_room_for_result(state, connection, row["limit_key"])
+            with begin(endpoint) as connection:
+                endpoint.tables.insert(connection, tasks, slot=slot, **row)
+                _make_room_for_result(endpoint, connection, row["limit_key"])
         except ToolError as error:
             if error.code != "conflict":  # Another request took the slot first.
                 raise
@@ -156,13 +158,13 @@ def create(state: State, bucket: str, request: SavedRequest, **columns: Any) -> 
 
 
 def _make_room_for_result(
-    state: State, connection: sa.Connection, limit_key: str
+    endpoint: Endpoint, connection: sa.Connection, limit_key: str
 ) -> None:
     """Delete a caller's older results that they have had, or raise ``busy``.
 
     One that they never fetched may be the only word of what its task did.
     """
-    settings = state.settings
+    settings = endpoint.settings
     kept = max(
         settings.max_task_results_per_principal, settings.max_tasks_per_principal
     )
@@ -186,7 +188,7 @@ def _make_room_for_result(
         connection.execute(tasks.delete().where(tasks.c.id.in_(ids)))
 
 
-def mark_fetched(state: State, task_ids: set[str], *, wait: bool) -> None:
+def mark_fetched(endpoint: Endpoint, task_ids: set[str], *, wait: bool) -> None:
     """Store that these tasks' outcomes were fetched, and take them out of the set.
 
     :param wait: Whether to wait for SQLite's lock, rather than raise ``busy``.
@@ -195,7 +197,7 @@ def mark_fetched(state: State, task_ids: set[str], *, wait: bool) -> None:
         statement = tasks.update().where(tasks.c.id.in_(list(map(digest, some))))
 
         with (
-            begin(state) as connection,
+            begin(endpoint) as connection,
             nullcontext() if wait else without_lock_wait(connection),
         ):
             connection.execute(statement.values(fetched_at=now()))
@@ -203,11 +205,11 @@ def mark_fetched(state: State, task_ids: set[str], *, wait: bool) -> None:
         task_ids.difference_update(some)
 
 
-def _free_slot(state: State, limit_key: str) -> int:
-    limit = state.settings.max_tasks_per_principal
+def _free_slot(endpoint: Endpoint, limit_key: str) -> int:
+    limit = endpoint.settings.max_tasks_per_principal
     unfinished = (tasks.c.limit_key == limit_key) & tasks.c.slot.is_not(None)
 
-    with begin(state) as connection:
+    with begin(endpoint) as connection:
         used = set(connection.scalars(sa.select(tasks.c.slot).where(unfinished)))
 
         if len(used) >= limit:
@@ -216,7 +218,7 @@ def _free_slot(state: State, limit_key: str) -> int:
 
             for row in connection.execute(found).all():
                 values = _final_columns(
-                    state, FAILED, json.dumps({"overdue": row.status})
+                    endpoint, FAILED, json.dumps({"overdue": row.status})
                 )
 
                 if _update_row(connection, row.id, row.revision, values):
@@ -236,7 +238,7 @@ def _free_slot(state: State, limit_key: str) -> int:
 
 
 def set_status(
-    state: State,
+    endpoint: Endpoint,
     connection: sa.Connection,
     task: Task,
     status: str,
@@ -244,14 +246,14 @@ def set_status(
     **columns: Any,
 ) -> Task | None:
     """Give a task a status that is not final. Return ``None`` if it has changed."""
-    times = _time_columns(state, now(), due_in_ms)
+    times = _time_columns(endpoint, now(), due_in_ms)
     return update(
         connection, task, {"status": status, "lease_id": None, **times, **columns}
     )
 
 
 def finish(
-    state: State,
+    endpoint: Endpoint,
     connection: sa.Connection,
     task: Task,
     status: str,
@@ -259,7 +261,7 @@ def finish(
     **columns: Any,
 ) -> Task | None:
     """End a task. Return ``None`` if it has changed since it was read."""
-    return update(connection, task, _final_columns(state, status, outcome) | columns)
+    return update(connection, task, _final_columns(endpoint, status, outcome) | columns)
 
 
 def update(
@@ -283,15 +285,15 @@ def update(
     )
 
 
-def fail_if_overdue(state: State, task: Task) -> Task | None:
+def fail_if_overdue(endpoint: Endpoint, task: Task) -> Task | None:
     """Fail a task that is overdue. There is no daemon, so each reader does this."""
     if not task.is_overdue:
         return task
 
-    with begin(state) as connection:
-        failed = finish(state, connection, task, FAILED, {"overdue": task.status})
+    with begin(endpoint) as connection:
+        failed = finish(endpoint, connection, task, FAILED, {"overdue": task.status})
 
-    return failed or reread(state, task.id)
+    return failed or reread(endpoint, task.id)
 
 
 def delete_if_unclaimed(connection: sa.Connection, task: Task) -> bool:
@@ -300,19 +302,19 @@ def delete_if_unclaimed(connection: sa.Connection, task: Task) -> bool:
     return connection.execute(tasks.delete().where(unchanged)).rowcount == 1
 
 
-def _final_columns(state: State, status: str, outcome: Any) -> dict[str, Any]:
+def _final_columns(endpoint: Endpoint, status: str, outcome: Any) -> dict[str, Any]:
     cleared = dict.fromkeys(("slot", "lease_id", "request", "questions"))
     return {
         "status": status,
         "outcome": outcome,
         **cleared,
-        **_time_columns(state, now(), 0),
+        **_time_columns(endpoint, now(), 0),
     }
 
 
-def _time_columns(state: State, time: int, due_in_ms: int) -> dict[str, Any]:
+def _time_columns(endpoint: Endpoint, time: int, due_in_ms: int) -> dict[str, Any]:
     due_at = time + due_in_ms
-    expires_at = due_at + state.settings.task_keep_ms
+    expires_at = due_at + endpoint.settings.task_keep_ms
     return {"updated_at": time, "due_at": due_at, "expires_at": expires_at}
 
 

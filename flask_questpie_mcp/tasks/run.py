@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
-from ..concurrency import Event, Release
+from ..concurrency import Event, ReleasePermit
 from ..errors import ToolError, failure, logger
 from ..server import audit
 from ..server.supervisor import drain, supervise
@@ -38,7 +38,7 @@ _UNREADABLE = (
 
 def run_task(task_state: TaskState, task_id: str) -> None:
     """Run a task if it is still queued. Needs an app context."""
-    until = now() + task_state.app_state.settings.task_wait_ms
+    until = now() + task_state.endpoint.settings.task_wait_ms
     caller = _retry(partial(_caller_of, task_state, task_id), until)
     release = _wait_for_permit(task_state, caller)
 
@@ -53,17 +53,17 @@ def cancel_topic(task: Task) -> str:
     return f"task:{digest(task.id)}"
 
 
-def _wait_for_permit(task_state: TaskState, caller: str) -> Release:
+def _wait_for_permit(task_state: TaskState, caller: str) -> ReleasePermit:
     """Take a call's permit, since those are what is sized to the database pool.
 
     It is part of the caller's share, of which tasks leave one for asking about them.
     """
-    runtime = task_state.app_state.runtime
-    limits, calls = runtime.concurrency, runtime.calls.get()
+    endpoint = task_state.endpoint
+    limits, calls = endpoint.concurrency, endpoint.calls.get()
 
     while True:
         with ExitStack() as held:
-            if turn := runtime.permits.acquire(f"tasks:{caller}", limits.share - 1):
+            if turn := endpoint.permits.acquire(f"tasks:{caller}", limits.share - 1):
                 held.callback(turn)
 
                 if permit := calls.acquire(limits.process):
@@ -79,7 +79,7 @@ def _caller_of(task_state: TaskState, task_id: str) -> str:
     """Return the digest of the bucket that a task's caller is counted under."""
     statement = sa.select(tasks.c.limit_key).where(tasks.c.id == digest(task_id))
 
-    with rows.begin(task_state.app_state) as connection:
+    with rows.begin(task_state.endpoint) as connection:
         return connection.scalar(statement) or ""
 
 
@@ -110,9 +110,9 @@ def _retry(function: Callable[[], T], until: int) -> T:
 
 
 def _claim(task_state: TaskState, task_id: str) -> TaskCall | None:
-    state = task_state.app_state
+    endpoint = task_state.endpoint
 
-    if (task := rows.reread(state, task_id)) is None:
+    if (task := rows.reread(endpoint, task_id)) is None:
         logger.warning(
             "A queued task was not found. Either it has been deleted, or this worker"
             " has a different database or MCP_APP_ID than the web process."
@@ -120,41 +120,43 @@ def _claim(task_state: TaskState, task_id: str) -> TaskCall | None:
         return None
 
     if (
-        task := rows.fail_if_overdue(state, task)
+        task := rows.fail_if_overdue(endpoint, task)
     ) is None or task.status != rows.QUEUED:
         return None
 
     tool = task_state.tools.get(task.tool)
-    timeout_ms = tool.timeout_ms if tool else state.settings.timeout_ms
+    timeout_ms = tool.timeout_ms if tool else endpoint.settings.timeout_ms
     may_write = tool is not None and not tool.operation.read_only
 
-    with rows.begin(state) as connection:
-        running = lease.claim(state, connection, task, timeout_ms, may_write)
+    with rows.begin(endpoint) as connection:
+        running = lease.claim(endpoint, connection, task, timeout_ms, may_write)
 
         if running is None:
             return None
 
-        client = open_client(state, task, rows.read_request(connection, running))
+        client = open_client(endpoint, task, rows.read_request(connection, running))
 
         if client is None:
             logger.error(_UNREADABLE, task.tool, task.correlation_id)
-            outcome = {"error": error_of(failure("internal"), task, state.settings)}
+            outcome = {"error": error_of(failure("internal"), task, endpoint.settings)}
             unchanged = {"may_have_committed": task.may_have_committed}
-            rows.finish(state, connection, running, rows.FAILED, outcome, **unchanged)
+            rows.finish(
+                endpoint, connection, running, rows.FAILED, outcome, **unchanged
+            )
             return None
 
         call = TaskCall(task_state, client, running, timeout_ms)
         call.signal.may_have_committed = task.may_have_committed
 
         # A run may commit in stages and then be killed.
-        if may_write and state.settings.audit:
+        if may_write and endpoint.settings.audit:
             call.audit_id = running.lease_id
             audit.record_start(call, connection)
 
     return call
 
 
-def _supervise(call: TaskCall, release: Release) -> None:
+def _supervise(call: TaskCall, release: ReleasePermit) -> None:
     task_state, task = call.task_state, call.task
     task_state.heartbeats.get()[task.id] = call.heartbeat
 
@@ -185,7 +187,7 @@ def _clean_up(call: TaskCall) -> None:
     """Delete what was stored in case the run died. If this fails, it expires later."""
     with (
         suppress(ToolError, sa.exc.OperationalError),
-        rows.begin(call.state) as connection,
+        rows.begin(call.endpoint) as connection,
     ):
         lease.release(connection, call.task)
 
@@ -200,7 +202,7 @@ def _listen_for_cancel(call: TaskCall) -> None:
 
     try:
         call.cleanups.append(
-            call.state.store.subscribe(cancel_topic(call.task), cancel)
+            call.endpoint.store.subscribe(cancel_topic(call.task), cancel)
         )
     except ToolError:
         logger.warning("The store is down, so a task may be slow to cancel.")

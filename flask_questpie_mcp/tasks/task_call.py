@@ -61,7 +61,7 @@ class TaskCall(Call):
         self.operation = task.tool
         self.signal = Deadline(timeout_ms / 1000, "this tool's timeout_ms")
         self.answers = saved["answers"] | elicitation.answers_of(task)
-        self.heartbeat = Heartbeat(self.state, task, self._check)
+        self.heartbeat = Heartbeat(self.endpoint, task, self._check)
         # Its slot replaces the caller's permit, which they need in order to poll.
         self.has_permit = self.counted = True
 
@@ -76,7 +76,7 @@ class TaskCall(Call):
 
     def _check(self, owns_task: bool) -> None:
         if self.result is None and owns_task:
-            self.revoked = self.runtime.callers.is_revoked(self.client.saved.principal)
+            self.revoked = self.endpoint.callers.is_revoked(self.client.saved.principal)
 
         if self.result is None and (self.revoked or not owns_task):
             self.signal.cancel()
@@ -87,7 +87,7 @@ def _call_tool(call: Call) -> Reply:
     client, name = call.client, call.task.tool
     tool, arguments = call.task_state.tools.get(name), client.saved.data["arguments"]
 
-    if tool is None or not call.state.flags.read().offers(name):
+    if tool is None or not call.endpoint.flags.read().offers(name):
         raise Denied
 
     client.admit(call, tool.operation.access)
@@ -108,10 +108,10 @@ def _call_tool(call: Call) -> Reply:
 def _store_result(call: Call, encoded: bytes) -> None:
     """Complete the task in the call's transaction, so that both commit or neither."""
     assert isinstance(call, TaskCall) and call.tool is not None
-    state = call.state
+    endpoint = call.endpoint
     call.signal.check()
 
-    if (db_session := state.database.existing_session()) is not None:
+    if (db_session := endpoint.database.existing_session()) is not None:
         with recording_flushes(db_session):
             db_session.flush()
 
@@ -120,10 +120,10 @@ def _store_result(call: Call, encoded: bytes) -> None:
     if call.tool.operation.read_only:
         return
 
-    if (connection := state.tables.join_session(tasks)) is not None:
+    if (connection := endpoint.tables.join_session(tasks)) is not None:
         outcome = {"result": call.result}
         call.completed = rows.finish(
-            state, connection, call.task, rows.COMPLETED, outcome
+            endpoint, connection, call.task, rows.COMPLETED, outcome
         )
 
         if call.completed is None:

@@ -16,7 +16,7 @@ from ..context import Identity, Principal, identity_of
 from ..server.call import Call
 from ..server.flask_request import entry_environ
 from ..server.saved_requests import SavedClient, SavedRequest
-from ..server.state import State
+from ..server.state import Endpoint
 from .rows import Task
 
 
@@ -36,7 +36,7 @@ def renew_token(call: Call, task: Task, stored: str) -> str:
 
     The first may have expired while the user was answering.
     """
-    app = call.state.app
+    app = call.endpoint.app
     saved = SavedRequest.open(app, task.id, stored) if task.version > 1 else None
 
     if not (
@@ -50,19 +50,19 @@ def renew_token(call: Call, task: Task, stored: str) -> str:
     )
 
 
-def open_client(state: State, task: Task, stored: str) -> SavedClient | None:
+def open_client(endpoint: Endpoint, task: Task, stored: str) -> SavedClient | None:
     """Return a task's client, or ``None`` if its request can't be decrypted."""
     if task.version == 1:
-        return _Format1Client(state, json.loads(stored))
+        return _Format1Client(endpoint, json.loads(stored))
 
-    saved = SavedRequest.open(state.app, task.id, stored)
-    return None if saved is None else SavedClient(state, saved)
+    saved = SavedRequest.open(endpoint.app, task.id, stored)
+    return None if saved is None else SavedClient(endpoint, saved)
 
 
 class _Format1Client(SavedClient):
     """Format 1 kept no credential, so the app's login can't find its caller again."""
 
-    def __init__(self, state: State, stored: dict[str, Any]) -> None:
+    def __init__(self, endpoint: Endpoint, stored: dict[str, Any]) -> None:
         post = {"REQUEST_METHOD": "POST", "CONTENT_TYPE": "application/json"}
         saved = SavedRequest(
             principal=stored["principal"] and Principal(**stored["principal"]),
@@ -74,10 +74,10 @@ class _Format1Client(SavedClient):
             has_user=stored["has_user"],
             data=stored,
         )
-        super().__init__(state, saved)
+        super().__init__(endpoint, saved)
 
     def authenticate(self, call: Call) -> Identity:
-        if self.saved.found_by and login.manager_of(self.state.app) is not None:
+        if self.saved.found_by and login.manager_of(self.endpoint.app) is not None:
             set_login_user(LocalProxy(partial(_login_user, call)))
 
         return super().authenticate(call)

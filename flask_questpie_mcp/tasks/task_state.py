@@ -11,7 +11,7 @@ from ..context import Context
 from ..errors import ConfigurationError
 from ..features.operation import Operation
 from ..server.call import Call
-from ..server.state import State
+from ..server.state import Endpoint
 from .lease import Heartbeat
 from .pool import Pool
 
@@ -29,7 +29,7 @@ class TaskTool:
 
 @dataclass(frozen=True)
 class TaskState:
-    app_state: State
+    endpoint: Endpoint
     tools: Mapping[str, TaskTool]
     pool: PerProcess[Pool] = field(default_factory=lambda: PerProcess(Pool))
     #: The heartbeat of each task that this process is running, by the task's id.
@@ -40,8 +40,8 @@ class TaskState:
     fetched: PerProcess[set[str]] = field(default_factory=lambda: PerProcess(set))
 
 
-def task_state_of(state: State) -> TaskState:
-    if (extension := state.runtime.extensions.get(EXTENSION_ID)) is None:
+def task_state_of(endpoint: Endpoint) -> TaskState:
+    if (extension := endpoint.extensions.get(EXTENSION_ID)) is None:
         raise ConfigurationError(
             "This app declares no tool with 'task=True'. A worker must create the same"
             " app as the web process does."
@@ -61,4 +61,4 @@ def task_support(call: Call) -> Literal["extension", "tools"] | None:
     if call.message.modern and isinstance(declared, dict) and EXTENSION_ID in declared:
         return "extension"
 
-    return "tools" if call.state.settings.task_tools else None
+    return "tools" if call.endpoint.settings.task_tools else None

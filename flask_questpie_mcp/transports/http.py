@@ -27,7 +27,7 @@ from ..server.flask_request import run_flask_request
 from ..server.limits import StreamLimits, ThreadLimits
 from ..server.methods import dispatch
 from ..server.session_methods import end_session, open_session_stream
-from ..server.state import FEATURES, State
+from ..server.state import FEATURES, Endpoint
 from ..server.supervisor import drain, supervise
 from ..settings import MAX_MESSAGE_BYTES
 from ..subrequest import Environ, StartResponse
@@ -52,23 +52,23 @@ class TestCaller:
 
 
 class MCPMiddleware:
-    def __init__(self, state: State) -> None:
-        self._state = state
-        path = state.settings.url_path.rstrip("/")
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        path = endpoint.settings.url_path.rstrip("/")
         self._paths = (path, f"{path}/")
 
     def __call__(
         self, environ: Environ, start_response: StartResponse
     ) -> Iterable[bytes]:
-        state = self._state
+        endpoint = self._endpoint
         check_process()
 
         if environ.get("PATH_INFO", "") not in self._paths or not _is_endpoint_host(
-            state.app, environ
+            endpoint.app, environ
         ):
-            return state.wsgi_app(environ, start_response)
+            return endpoint.wsgi_app(environ, start_response)
 
-        settings, method = state.settings, environ["REQUEST_METHOD"]
+        settings, method = endpoint.settings, environ["REQUEST_METHOD"]
 
         if not (settings.http or isinstance(environ.get(TEST_CALLER_KEY), TestCaller)):
             return NotFound()(environ, start_response)
@@ -91,7 +91,7 @@ class MCPMiddleware:
                 discard_body_after(chunks, environ) if error.status == 413 else chunks
             )
 
-        client = HTTPClient(state, environ)
+        client = HTTPClient(endpoint, environ)
         message = parse_message(body, settings.max_value_nodes, client.header)
         handler = dispatch if message.error else _HANDLERS.get(method, dispatch)
         return _respond(Call(client, message, handler), environ, start_response)
@@ -104,15 +104,15 @@ class HTTPClient(Client):
     versions = HTTP_VERSIONS
     _principal: Principal | None = None
 
-    def __init__(self, state: State, environ: Environ) -> None:
-        self.state = state
-        self.signer = state.runtime.signer
+    def __init__(self, endpoint: Endpoint, environ: Environ) -> None:
+        self.endpoint = endpoint
+        self.signer = endpoint.signer
         self.header = partial(_get_header, environ)
         self.can_stream = "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
         self.can_wait = bool(environ.get("wsgi.multithread")) or in_greenlet()
         self._threads = server_threads(environ) if self.can_wait else None
-        self.thread_limits = ThreadLimits.resolve(state.settings, self._threads)
-        self.shares_store = state.settings.storage_uri is not None
+        self.thread_limits = ThreadLimits.resolve(endpoint.settings, self._threads)
+        self.shares_store = endpoint.settings.storage_uri is not None
         self.features = FEATURES if self.shares_store else _WITHOUT_STORE
         self._environ = environ
 
@@ -122,7 +122,7 @@ class HTTPClient(Client):
         scheme, *token = environ.get("HTTP_AUTHORIZATION", "").split(None, 1) or [""]
         self._token = "".join(token).strip()
         self.has_credentials = self._principal is not None or (
-            scheme.lower() == "bearer" and state.runtime.callers.checks_tokens
+            scheme.lower() == "bearer" and endpoint.callers.checks_tokens
         )
 
     def run(self, call: Call) -> Outcome:
@@ -130,10 +130,10 @@ class HTTPClient(Client):
 
     def authenticate(self, call: Call) -> Identity:
         if self._principal is not None:
-            return call.runtime.callers.from_principal(self._principal)
+            return call.endpoint.callers.from_principal(self._principal)
 
         try:
-            return call.runtime.callers.from_token(self._token)
+            return call.endpoint.callers.from_token(self._token)
         except ToolError as error:
             if error.code in ("internal", "timeout", "cancelled"):
                 raise
@@ -158,7 +158,7 @@ class HTTPClient(Client):
         return worker is not None and worker.retiring
 
     def stream_limits(self) -> StreamLimits:
-        return StreamLimits.resolve(self.state.settings, self._threads)
+        return StreamLimits.resolve(self.endpoint.settings, self._threads)
 
 
 def _is_endpoint_host(app: Flask, environ: Environ) -> bool:

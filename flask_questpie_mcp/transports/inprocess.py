@@ -12,7 +12,7 @@ from ..protocol.revisions import DEFAULT_VERSION
 from ..server.call import Call, Client, Outcome
 from ..server.flask_request import run_flask_request
 from ..server.legacy_sessions import Session
-from ..server.state import State
+from ..server.state import Endpoint
 from ..subrequest import call_in_context
 
 
@@ -27,15 +27,15 @@ class Authority:
 class InProcessClient(Client):
     """A client that stays connected between messages, so it always has a session."""
 
-    def __init__(self, state: State, *, can_stream: bool) -> None:
-        self.state = state
+    def __init__(self, endpoint: Endpoint, *, can_stream: bool) -> None:
+        self.endpoint = endpoint
         self.can_stream = can_stream
-        self.signer = state.runtime.local_signer
+        self.signer = endpoint.local_signer
         self.session = Session.start(DEFAULT_VERSION, {})
         self.environ = EnvironBuilder(
-            state.app,
-            state.settings.url_path,
-            base_url(state),
+            endpoint.app,
+            endpoint.settings.url_path,
+            base_url(endpoint),
             method="POST",
             content_type="application/json",
         ).get_environ()
@@ -50,36 +50,36 @@ class LocalClient(InProcessClient):
     transport = "stdio"
 
     def __init__(
-        self, state: State, authority: Authority, *, can_stream: bool = True
+        self, endpoint: Endpoint, authority: Authority, *, can_stream: bool = True
     ) -> None:
-        super().__init__(state, can_stream=can_stream)
+        super().__init__(endpoint, can_stream=can_stream)
         self.environ["REMOTE_ADDR"] = "127.0.0.1"
         self._authority = authority
 
     def authenticate(self, call: Call) -> Identity:
         if self._authority.principal is None:
-            return call.runtime.callers.anonymous(system=self._authority.system)
+            return call.endpoint.callers.anonymous(system=self._authority.system)
 
-        return call.runtime.callers.from_principal(self._authority.principal)
+        return call.endpoint.callers.from_principal(self._authority.principal)
 
     def verify(self) -> None:
         """Raise now if the user loader would fail every call. No hook runs."""
-        app = self.state.app
+        app = self.endpoint.app
 
         with app.app_context():
             call_in_context(app.request_context(dict(self.environ)), self._load_user)
 
     def _load_user(self) -> None:
         try:
-            self.state.runtime.callers.from_principal(self._authority.principal)
+            self.endpoint.callers.from_principal(self._authority.principal)
         finally:
-            if (session := self.state.database.existing_session()) is not None:
+            if (session := self.endpoint.database.existing_session()) is not None:
                 session.close()
 
 
-def base_url(state: State) -> str:
+def base_url(endpoint: Endpoint) -> str:
     """Return the app's root URL as clients see it, on a host that the app accepts."""
-    settings, config = state.settings, state.app.config
+    settings, config = endpoint.settings, endpoint.app.config
 
     if settings.public_url:
         url = urlsplit(settings.public_url)

@@ -35,7 +35,7 @@ _BOM_AND_SPACE = b"\xef\xbb\xbf \t\r\n"
 class StdioServer:
     def __init__(self, client: Client, output: BinaryIO) -> None:
         self._client = client
-        self._state = state = client.state
+        self._endpoint = endpoint = client.endpoint
         self._output = output
         self._writing = threading.Lock()
         self._running: set[Call] = set()
@@ -43,13 +43,13 @@ class StdioServer:
         self._session_stream: Call | None = None
         # Replies wait for a client that doesn't read, and so hold no permit.
         self._max_calls = (
-            2 * state.runtime.concurrency.process + client.stream_limits().process
+            2 * endpoint.concurrency.process + client.stream_limits().process
         )
-        state.serves_stdio = True
+        endpoint.serves_stdio = True
 
     def serve(self, source: BinaryIO) -> None:
         """Answer every line, and return when the input and all calls have ended."""
-        for message in _read_messages(source, self._state.settings.max_value_nodes):
+        for message in _read_messages(source, self._endpoint.settings.max_value_nodes):
             self._receive(message)
 
         for call in list(self._running):
@@ -59,7 +59,7 @@ class StdioServer:
             self._ended.wait(60)
 
     def _receive(self, message: Message) -> None:
-        settings = self._state.settings
+        settings = self._endpoint.settings
         error: ToolError | None = message.error
 
         if (

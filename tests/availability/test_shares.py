@@ -86,7 +86,7 @@ def test_a_request_that_will_be_refused_makes_nobody_busy(monkeypatch, intruder)
 
     @mcp.tool(**OPEN)
     def first(args, ctx):
-        calls = app.extensions["questpie_mcp"].runtime.calls.get()
+        calls = app.extensions["questpie_mcp"].calls.get()
 
         with ThreadPoolExecutor() as pool:
             refused = pool.submit(Wire(app, f"{intruder}!").send, "tools/list")

@@ -32,7 +32,7 @@ def test_table_is_aligned():
 
 
 def catalog_tools(app):
-    return app.extensions["questpie_mcp"].runtime.catalog.tools.values()
+    return app.extensions["questpie_mcp"].catalog.tools.values()
 
 
 def test_json_is_what_a_client_gets(make_notes):

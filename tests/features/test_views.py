@@ -115,7 +115,7 @@ def test_link_from_a_tool_with_a_view_becomes_text():
 )
 def test_view_that_no_host_would_show_is_refused(options, message):
     with pytest.raises(ConfigurationError, match=message):
-        make_weather(**options).extensions["questpie_mcp"].runtime  # noqa: B018
+        make_weather(**options).extensions["questpie_mcp"].resolve()
 
 
 @pytest.mark.parametrize("version", ["2025-06-18", "2025-11-25", "2026-07-28"])

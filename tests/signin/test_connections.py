@@ -8,7 +8,7 @@ from marshmallow import fields
 
 from flask_questpie_mcp import Principal
 from flask_questpie_mcp.server import legacy_elicitation, streams
-from flask_questpie_mcp.server.state import state_of
+from flask_questpie_mcp.server.state import endpoint_of
 from tests.support.wire import LEGACY, headers_for, message
 
 from .flows import Browser, Client, Page
@@ -216,7 +216,7 @@ def test_principal_outlives_its_token_but_not_its_connection(app, client, ann, a
         lambda args, ctx: seen.append(ctx.principal)
     )
     client.call(client.connect(ann), "keep")
-    callers = state_of(app).runtime.callers
+    callers = endpoint_of(app).callers
     advance(7200)
     assert not callers.is_revoked(seen[0])
     app.mcp.revoke_connections("ann")

@@ -45,5 +45,5 @@ def new_site(request):
         if site.mcp._declared.task_runner is None:
             poll(lambda: not site.sql(unfinished))  # noqa: B023
             # A worker still deletes its lease after its task has ended.
-            pool = task_state_of(site.mcp._state_of(site.app)).pool.get()
+            pool = task_state_of(site.mcp._endpoint_of(site.app)).pool.get()
             poll(lambda: not pool._workers)  # noqa: B023

@@ -18,7 +18,7 @@ from ...features.routes.api_frameworks import can_infer
 from ...features.routes.smorest import declared_schemas
 from ...features.routes.url_rules import View, find_view
 from ...schema.arguments import Input
-from ...server.state import State
+from ...server.state import Endpoint
 from .._findings import Finding
 from .._scaffold.view_inputs import view_inputs
 
@@ -26,17 +26,17 @@ _ARGS_NAME = re.compile(r"^_|(^|_)(kw)?(arg|param)|^(data|inputs?|payload)$", re
 _CTX_NAME = re.compile(r"^_|ctx|cxt|context|^(cx?|call|caller|mcp|req|request)$", re.I)
 
 
-def route_arguments(state: State) -> Iterator[Finding]:
-    for declared in state.declared.routes:
+def route_arguments(endpoint: Endpoint) -> Iterator[Finding]:
+    for declared in endpoint.declared.routes:
         options: Mapping[str, Any] = declared.options
 
         if any(options.get(k) is not None for k in ("infer", "query", "body", "form")):
             continue
 
-        if (view := find_view(state.app, declared)) is None:
+        if (view := find_view(endpoint.app, declared)) is None:
             continue
 
-        if can_infer(state.app, view):
+        if can_infer(endpoint.app, view):
             yield Finding(
                 "warning",
                 "infer",
@@ -45,7 +45,7 @@ def route_arguments(state: State) -> Iterator[Finding]:
             )
         elif (
             view.method != "GET"
-            and (form := _needed_form(state, view))
+            and (form := _needed_form(endpoint, view))
             and not declared_schemas(view.function, declared.label)
         ):
             yield Finding(
@@ -58,9 +58,9 @@ def route_arguments(state: State) -> Iterator[Finding]:
             )
 
 
-def _needed_form(state: State, view: View) -> Any:
+def _needed_form(endpoint: Endpoint, view: View) -> Any:
     """Return a form that the view validates, and that an empty request would fail."""
-    found = view_inputs(state.app, view)
+    found = view_inputs(endpoint.app, view)
 
     if found.names.isdisjoint(("validate_on_submit", "validate")):
         return None
@@ -82,9 +82,12 @@ def _has_required_field(form: Any) -> bool:
     return False
 
 
-def unannotated_parameters(state: State) -> Iterator[Finding]:
+def unannotated_parameters(endpoint: Endpoint) -> Iterator[Finding]:
     empty = Input(None, "An empty schema").json_schema
-    tools, prompts = state.declared.tools.values(), state.declared.prompts.values()
+    tools, prompts = (
+        endpoint.declared.tools.values(),
+        endpoint.declared.prompts.values(),
+    )
     operations = [
         *(("tool", t.operation) for t in tools if t.definition["inputSchema"] == empty),
         *(

@@ -10,7 +10,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from ...auth.oauth_discovery import metadata_paths
 from ...context import Context
 from ...errors import ConfigurationError
-from ...server.state import State
+from ...server.state import Endpoint
 from ...transports.inprocess import Authority, LocalClient
 from .._findings import Finding
 from .._output import describe_error
@@ -24,23 +24,23 @@ from .._requests import (
 from .static import Check
 
 
-def anonymous_request(state: State) -> Iterator[Finding]:
+def anonymous_request(endpoint: Endpoint) -> Iterator[Finding]:
     """Check how the app's hooks and rules treat an unauthenticated request."""
 
     def open_writes(ctx: Context) -> list[str]:
-        if not (state.settings.http and state.settings.allow_anonymous):
+        if not (endpoint.settings.http and endpoint.settings.allow_anonymous):
             return []
 
-        tools = state.flags.read().select(state.runtime.catalog.tools.values())
+        tools = endpoint.flags.read().select(endpoint.catalog.tools.values())
         writes = [tool for tool in tools if not tool.operation.read_only]
         return [tool.name for tool in writes if tool.operation.access.allows(ctx)]
 
     try:
         names = run_in_context(
-            LocalClient(state, Authority(), can_stream=False), open_writes
+            LocalClient(endpoint, Authority(), can_stream=False), open_writes
         )
     except RequestIntercepted as response:
-        yield _intercepted(response, state)
+        yield _intercepted(response, endpoint)
     except RequestFailed as error:
         yield Finding(
             "error",
@@ -58,12 +58,12 @@ def anonymous_request(state: State) -> Iterator[Finding]:
             )
 
 
-def oauth_metadata(state: State) -> Iterator[Finding]:
-    if not (state.settings.issuer and state.settings.http):
+def oauth_metadata(endpoint: Endpoint) -> Iterator[Finding]:
+    if not (endpoint.settings.issuer and endpoint.settings.http):
         return
 
-    path = metadata_paths(state.settings)[0]
-    status, _ = http_request(state, "GET", path)
+    path = metadata_paths(endpoint.settings)[0]
+    status, _ = http_request(endpoint, "GET", path)
 
     if status != 200:
         yield Finding(
@@ -75,41 +75,41 @@ def oauth_metadata(state: State) -> Iterator[Finding]:
         )
 
 
-def database(state: State) -> Iterator[Finding]:
-    if not (state.declared.collections or state.declared.globals):
+def database(endpoint: Endpoint) -> Iterator[Finding]:
+    if not (endpoint.declared.collections or endpoint.declared.globals):
         return
 
     try:
-        with state.app.app_context():
-            state.database.session()
+        with endpoint.app.app_context():
+            endpoint.database.session()
     except ConfigurationError as error:
         yield Finding("error", "database", str(error))
 
 
-def tables(state: State) -> Iterator[Finding]:
-    if not state.tables.enabled:
+def tables(endpoint: Endpoint) -> Iterator[Finding]:
+    if not endpoint.tables.enabled:
         return
 
     try:
-        with state.app.app_context():
-            missing = state.tables.missing()
+        with endpoint.app.app_context():
+            missing = endpoint.tables.missing()
     except (ConfigurationError, SQLAlchemyError) as error:
         text = f"The extension's tables can't be reached. {describe_error(error)}"
         yield Finding("error", "tables", text)
     else:
         if missing:
             text = f"The database lacks {', '.join(missing)}."
-            yield Finding("error", "tables", text, state.tables.how_to_add(missing))
+            yield Finding("error", "tables", text, endpoint.tables.how_to_add(missing))
 
 
-def sign_in(state: State) -> Iterator[Finding]:
-    if state.settings.sign_in:
+def sign_in(endpoint: Endpoint) -> Iterator[Finding]:
+    if endpoint.settings.sign_in:
         from .sign_in import check_sign_in
 
-        yield from check_sign_in(state)
+        yield from check_sign_in(endpoint)
 
 
-def _intercepted(response: RequestIntercepted, state: State) -> Finding:
+def _intercepted(response: RequestIntercepted, endpoint: Endpoint) -> Finding:
     if response.location is None:
         # Only a warning: the hook may accept tokens and rightly refuse other callers.
         return Finding(
@@ -123,7 +123,7 @@ def _intercepted(response: RequestIntercepted, state: State) -> Finding:
     target = urlsplit(response.location)
     fix = SKIP_HOOK_FIX
 
-    if target.path.rstrip("/").endswith(state.settings.url_path):
+    if target.path.rstrip("/").endswith(endpoint.settings.url_path):
         fix = f"Set MCP_PUBLIC_URL to the redirect target, {response.location!r}."
 
     page = target._replace(query="").geturl()

@@ -17,16 +17,16 @@ from ...data.access.row_rules import Verdict, verdict
 from ...data.mapping.entities import Entity
 from ...data.registry import Registry
 from ...errors import ConfigurationError
-from ...server.state import State
+from ...server.state import Endpoint
 from .._findings import Finding
 from .._output import describe_error
 
 
-def unfiltered_without_caller(state: State) -> Iterator[Finding]:
+def unfiltered_without_caller(endpoint: Endpoint) -> Iterator[Finding]:
     try:
-        with state.app.app_context():
-            registry = state.runtime.catalog.registry
-            findings = list(unfiltered_queries(registry, state.database.session()))
+        with endpoint.app.app_context():
+            registry = endpoint.catalog.registry
+            findings = list(unfiltered_queries(registry, endpoint.database.session()))
     except ConfigurationError:  # A missing database has its own check.
         return
 

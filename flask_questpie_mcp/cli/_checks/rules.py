@@ -17,7 +17,7 @@ from ...context import Context
 from ...data.access.row_rules import InvalidFilter, link_verdict, verdict
 from ...data.access.sql_conditions import UnsafeCondition
 from ...errors import ConfigurationError
-from ...server.state import State
+from ...server.state import Endpoint
 from ...transports.inprocess import LocalClient
 from .._findings import Finding
 from .._logs import capture_warnings, log_message, redirect_log
@@ -31,17 +31,17 @@ from .rows import (
 
 def check_rules(client: LocalClient) -> list[Finding]:
     try:
-        findings = run_in_context(client, partial(_findings, client.state))
+        findings = run_in_context(client, partial(_findings, client.endpoint))
     except (RequestFailed, RequestIntercepted) as error:
         return [Finding("error", "rule", f"No rule could be run. {error.message}")]
 
-    reported = list(unfiltered_without_caller(client.state))
+    reported = list(unfiltered_without_caller(client.endpoint))
     return [finding for finding in findings if finding not in reported]
 
 
-def _findings(state: State, ctx: Context) -> list[Finding]:
-    registry = state.runtime.catalog.registry
-    findings = _errors(state, ctx)
+def _findings(endpoint: Endpoint, ctx: Context) -> list[Finding]:
+    registry = endpoint.catalog.registry
+    findings = _errors(endpoint, ctx)
 
     # Broken rules are reported above, and a missing database by its own check.
     with redirect_log(logging.NullHandler()), suppress(ConfigurationError):
@@ -51,12 +51,12 @@ def _findings(state: State, ctx: Context) -> list[Finding]:
     return findings
 
 
-def _errors(state: State, ctx: Context) -> list[Finding]:
+def _errors(endpoint: Endpoint, ctx: Context) -> list[Finding]:
     """Return an error for each cause, at the first place where it occurs."""
     errors: dict[str, Finding] = {}
 
     with capture_warnings() as log:
-        for where, run in _rules(state):
+        for where, run in _rules(endpoint):
             run(ctx)
 
             for record in log.buffer:
@@ -68,7 +68,7 @@ def _errors(state: State, ctx: Context) -> list[Finding]:
                 errors.setdefault(cause, error)
 
             # After a failed statement, PostgreSQL would fail the next rule's too.
-            if log.buffer and (session := state.database.existing_session()):
+            if log.buffer and (session := endpoint.database.existing_session()):
                 session.rollback()
 
             log.flush()
@@ -97,8 +97,8 @@ def _fix(record: logging.LogRecord) -> str | None:
     return "Return True or False or, from a row rule, a filter or a SQL condition."
 
 
-def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:
-    catalog = state.runtime.catalog
+def _rules(endpoint: Endpoint) -> Iterator[tuple[str, Callable[[Context], object]]]:
+    catalog = endpoint.catalog
 
     # Include unreleased ones: handlers reach them through 'ctx.collections'.
     for entity in catalog.registry.all_entities():
@@ -124,5 +124,5 @@ def _rules(state: State) -> Iterator[tuple[str, Callable[[Context], object]]]:
             yield name, partial(passes, access.release_rule)
             yield name, partial(allows, access.rule)
 
-    for name, provider in state.declared.providers.items():
+    for name, provider in endpoint.declared.providers.items():
         yield name, partial(allows, provider.access.rule)

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Mapper, ORMExecuteState, Session
 
 from ...context import Principal
 from ...errors import suggest
-from ...server.state import State
+from ...server.state import Endpoint
 from ...signin.connections import list_connections
 from ...signin.people import NO_LOGIN, NO_LOGIN_FIX, has_login, has_login_page
 from ...signin.urls import metadata_paths, public_url, rule_path
@@ -23,15 +23,15 @@ from .._findings import Finding
 from .._requests import SKIP_HOOK_FIX, http_request
 
 
-def check_sign_in(state: State) -> Iterator[Finding]:
-    if state.settings.http:
-        yield from _login(state)
-        yield from _endpoints(state)
+def check_sign_in(endpoint: Endpoint) -> Iterator[Finding]:
+    if endpoint.settings.http:
+        yield from _login(endpoint)
+        yield from _endpoints(endpoint)
 
-    yield from _credential(state)
-    known = state.runtime.catalog.scopes()
+    yield from _credential(endpoint)
+    known = endpoint.catalog.scopes()
 
-    for scope in state.settings.scope_descriptions:
+    for scope in endpoint.settings.scope_descriptions:
         if scope not in known:
             yield Finding(
                 "warning",
@@ -42,10 +42,10 @@ def check_sign_in(state: State) -> Iterator[Finding]:
             )
 
 
-def _login(state: State) -> Iterator[Finding]:
-    view, endpoints = state.settings.login_view, state.app.view_functions
+def _login(endpoint: Endpoint) -> Iterator[Finding]:
+    view, endpoints = endpoint.settings.login_view, endpoint.app.view_functions
 
-    if not has_login(state):
+    if not has_login(endpoint):
         yield Finding("error", "sign-in", NO_LOGIN, NO_LOGIN_FIX)
     elif view and view not in endpoints:
         yield Finding(
@@ -55,7 +55,7 @@ def _login(state: State) -> Iterator[Finding]:
             f"{suggest(view, endpoints)}",
             "Name the login view as you would to 'url_for'.",
         )
-    elif not has_login_page(state):
+    elif not has_login_page(endpoint):
         yield Finding(
             "error",
             "sign-in",
@@ -64,13 +64,13 @@ def _login(state: State) -> Iterator[Finding]:
         )
 
 
-def _credential(state: State) -> Iterator[Finding]:
-    if state.declared.loaders.credential is not None or not has_login(state):
+def _credential(endpoint: Endpoint) -> Iterator[Finding]:
+    if endpoint.declared.loaders.credential is not None or not has_login(endpoint):
         return
 
-    with state.app.app_context():
-        context = state.app.test_request_context(base_url=base_url(state))
-        has_password = call_in_context(context, partial(_users_have_password, state))
+    with endpoint.app.app_context():
+        context = endpoint.app.test_request_context(base_url=base_url(endpoint))
+        has_password = call_in_context(context, partial(_users_have_password, endpoint))
 
     if has_password is False:
         yield Finding(
@@ -83,7 +83,7 @@ def _credential(state: State) -> Iterator[Finding]:
         )
 
 
-def _users_have_password(state: State) -> bool | None:
+def _users_have_password(endpoint: Endpoint) -> bool | None:
     """Try the user loader, and look at the user or else the models that it reads."""
     ids = ["1", "00000000-0000-0000-0000-000000000001"]
     mappers: list[Mapper[Any]] = []
@@ -92,32 +92,32 @@ def _users_have_password(state: State) -> bool | None:
         mappers.extend(execution.all_mappers)
 
     with suppress(Exception):  # A missing table is another finding.
-        ids[:0] = [each.principal_id for each in list_connections(state, None)[:1]]
+        ids[:0] = [each.principal_id for each in list_connections(endpoint, None)[:1]]
 
     sa.event.listen(Session, "do_orm_execute", record)
 
     try:
         for id in ids:
             with suppress(Exception):
-                identity = state.runtime.callers.from_principal(Principal(id))
+                identity = endpoint.callers.from_principal(Principal(id))
                 return bool(identity.load_user and passwords_of(identity.user))
     finally:
         sa.event.remove(Session, "do_orm_execute", record)
-        state.database.return_connection()
+        endpoint.database.return_connection()
 
     return any(map(password_columns, mappers)) if mappers else None
 
 
-def _endpoints(state: State) -> Iterator[Finding]:
+def _endpoints(endpoint: Endpoint) -> Iterator[Finding]:
     """Request the metadata, and a token with no grant type. Neither stores anything."""
-    settings = state.settings
+    settings = endpoint.settings
     metadata, token = metadata_paths(settings)[0], rule_path(settings, "token")
 
     for method, path, member, expected in (
         ("GET", metadata, "token_endpoint", public_url(settings, "token")),
         ("POST", token, "error", "unsupported_grant_type"),
     ):
-        status, body = http_request(state, method, path)
+        status, body = http_request(endpoint, method, path)
 
         if not isinstance(body, dict) or body.get(member) != expected:
             yield Finding(

@@ -12,10 +12,10 @@ from ...data.mapping.entities import Entity
 from ...data.mapping.fields import model_field
 from ...errors import ConfigurationError
 from ...features.collections.members import runs_members
-from ...features.collections.released import Released
+from ...features.collections.released import ReleasedEntity
 from ...release_operations import OPERATIONS, SHARED_TOOLS
 from ...schema.portable_profile import portability_problems
-from ...server.state import State
+from ...server.state import Endpoint
 from ...settings import LATE_CONFIG_FIX
 from ...subrequest import call_in_context
 from .._findings import Finding
@@ -23,43 +23,45 @@ from .._secret_names import looks_secret
 from .arguments import route_arguments, unannotated_parameters
 from .rows import unfiltered_without_caller
 
-Check = Callable[[State], Iterator[Finding]]
+Check = Callable[[Endpoint], Iterator[Finding]]
 
 _MANY_TOOLS = 60
 
 
-def unknown_names(state: State) -> Iterator[Finding]:
-    release = state.settings.release
+def unknown_names(endpoint: Endpoint) -> Iterator[Finding]:
+    release = endpoint.settings.release
 
-    for message in state.runtime.catalog.warnings:
+    for message in endpoint.catalog.warnings:
         yield Finding("error", "release", message, "Correct the name, or declare it.")
 
     for message, fix in release.warnings.items():
         yield Finding("error", "release", message, fix)
 
     # Only a warning, since another extension may have the same prefix.
-    for message in state.settings.warnings:
+    for message in endpoint.settings.warnings:
         if message not in release.warnings:
             yield Finding("warning", "config", message, "Correct or remove it.")
 
 
-def late_config(state: State) -> Iterator[Finding]:
-    for message in state.settings.late_changes(state.app.config, state.app.name):
+def late_config(endpoint: Endpoint) -> Iterator[Finding]:
+    for message in endpoint.settings.late_changes(
+        endpoint.app.config, endpoint.app.name
+    ):
         yield Finding("error", "config", message, LATE_CONFIG_FIX)
 
 
-def unreleased(state: State) -> Iterator[Finding]:
+def unreleased(endpoint: Endpoint) -> Iterator[Finding]:
     # Such a collection is needed for its read rule, with tools or without.
     referred = {
         ("collections", target.name)
-        for entity in state.runtime.catalog.registry.all_entities()
+        for entity in endpoint.catalog.registry.all_entities()
         for reference in entity.references
         for target, _ in reference.targets
         if reference.set_by and target is not entity
     }
 
-    for kind, names in state.runtime.catalog.declared.items():
-        entries = state.settings.release.entries[kind]
+    for kind, names in endpoint.catalog.declared.items():
+        entries = endpoint.settings.release.entries[kind]
 
         for name in names:
             if (kind, name) in referred:
@@ -76,8 +78,8 @@ def unreleased(state: State) -> Iterator[Finding]:
                 )
 
 
-def denied_operations(state: State) -> Iterator[Finding]:
-    for entity, released in _released(state):
+def denied_operations(endpoint: Endpoint) -> Iterator[Finding]:
+    for entity, released in _released(endpoint):
         denied = [v for v, access in released.access.items() if access.rule is False]
 
         if denied:
@@ -90,8 +92,8 @@ def denied_operations(state: State) -> Iterator[Finding]:
             )
 
 
-def unwritable_required_columns(state: State) -> Iterator[Finding]:
-    for entity, released in _released(state):
+def unwritable_required_columns(endpoint: Endpoint) -> Iterator[Finding]:
+    for entity, released in _released(endpoint):
         declared, fields = entity.declared, released.exposure.fields
 
         if "create" not in released.access or declared.assign or declared.before_write:
@@ -115,8 +117,8 @@ def unwritable_required_columns(state: State) -> Iterator[Finding]:
                     )
 
 
-def undeclared_references(state: State) -> Iterator[Finding]:
-    for entity in state.runtime.catalog.registry.all_entities():
+def undeclared_references(endpoint: Endpoint) -> Iterator[Finding]:
+    for entity in endpoint.catalog.registry.all_entities():
         for reference in entity.references:
             if not reference.targets:
                 names = " and ".join(map(repr, sorted(reference.set_by)))
@@ -129,8 +131,8 @@ def undeclared_references(state: State) -> Iterator[Finding]:
                 )
 
 
-def secret_fields(state: State) -> Iterator[Finding]:
-    for entity, released in _released(state):
+def secret_fields(endpoint: Endpoint) -> Iterator[Finding]:
+    for entity, released in _released(endpoint):
         for name, field in released.exposure.fields.items():
             has_rule = "read" in entity.declared.field_access.get(name, ())
             reachable = field.read_rule or field.write_rule
@@ -148,8 +150,8 @@ def secret_fields(state: State) -> Iterator[Finding]:
                 )
 
 
-def unknown_types(state: State) -> Iterator[Finding]:
-    for entity, released in _released(state):
+def unknown_types(endpoint: Endpoint) -> Iterator[Finding]:
+    for entity, released in _released(endpoint):
         for name, field in released.exposure.fields.items():
             if field.kind.assumed:
                 yield Finding(
@@ -163,8 +165,8 @@ def unknown_types(state: State) -> Iterator[Finding]:
                 )
 
 
-def portability(state: State) -> Iterator[Finding]:
-    for name, tool in state.runtime.catalog.tools.items():
+def portability(endpoint: Endpoint) -> Iterator[Finding]:
+    for name, tool in endpoint.catalog.tools.items():
         for problem in portability_problems(tool.definition):
             yield Finding(
                 "warning",
@@ -174,8 +176,8 @@ def portability(state: State) -> Iterator[Finding]:
             )
 
 
-def many_tools(state: State) -> Iterator[Finding]:
-    tools = state.runtime.catalog.tools.values()
+def many_tools(endpoint: Endpoint) -> Iterator[Finding]:
+    tools = endpoint.catalog.tools.values()
     count = sum(tool.kind == "collection" and not runs_members(tool) for tool in tools)
 
     if len(tools) > _MANY_TOOLS and count > len(SHARED_TOOLS):
@@ -189,8 +191,8 @@ def many_tools(state: State) -> Iterator[Finding]:
         )
 
 
-def descriptions(state: State) -> Iterator[Finding]:
-    catalog = state.runtime.catalog
+def descriptions(endpoint: Endpoint) -> Iterator[Finding]:
+    catalog = endpoint.catalog
     entries: list[tuple[str, str, Any]] = [
         *(("tool", name, tool) for name, tool in catalog.tools.items()),
         *(("prompt", name, prompt) for name, prompt in catalog.prompts.items()),
@@ -207,14 +209,14 @@ def descriptions(state: State) -> Iterator[Finding]:
             )
 
 
-def pool(state: State) -> Iterator[Finding]:
-    for message in state.runtime.concurrency.warnings:
+def pool(endpoint: Endpoint) -> Iterator[Finding]:
+    for message in endpoint.concurrency.warnings:
         fix = "Leave MCP_MAX_CONCURRENCY unset to keep a third of the pool free."
         yield Finding("warning", "pool", message, fix)
 
 
-def driver(state: State) -> Iterator[Finding]:
-    engines = call_in_context(state.app.app_context(), state.database.engines)
+def driver(endpoint: Endpoint) -> Iterator[Finding]:
+    engines = call_in_context(endpoint.app.app_context(), endpoint.database.engines)
 
     if not blocks_gevent(engines):
         return
@@ -227,8 +229,8 @@ def driver(state: State) -> Iterator[Finding]:
         yield Finding("ok", "driver", message, BLOCKING_DRIVER_FIX)
 
 
-def secret_key(state: State) -> Iterator[Finding]:
-    if not state.app.secret_key:
+def secret_key(endpoint: Endpoint) -> Iterator[Finding]:
+    if not endpoint.app.secret_key:
         yield Finding(
             "warning",
             "secret-key",
@@ -238,8 +240,8 @@ def secret_key(state: State) -> Iterator[Finding]:
         )
 
 
-def _released(state: State) -> list[tuple[Entity, Released]]:
-    entities = state.runtime.catalog.releases.entities
+def _released(endpoint: Endpoint) -> list[tuple[Entity, ReleasedEntity]]:
+    entities = endpoint.catalog.releases.entities
     return [(entity, each) for entity, each in entities.items() if each.access]
 
 

@@ -14,7 +14,7 @@ from ..tool_results import render, structured
 from ..tools import Tool
 from . import calls
 from .calls import check_names, normalize
-from .released import Released, Releases
+from .released import ReleasedEntity, ReleaseIndex
 from .result_descriptions import DESCRIBERS, DESCRIPTION_KEY, Description
 from .tool_definitions import define, describes_fields
 from .tool_view import ToolView
@@ -23,14 +23,14 @@ from .tool_view import ToolView
 _MAX_DEFINITIONS = 16
 
 
-def crud_tools(releases: Releases, settings: Settings) -> Iterator[Tool]:
+def crud_tools(releases: ReleaseIndex, settings: Settings) -> Iterator[Tool]:
     for released in releases.entities.values():
         for verb in released.access:
             yield _tool(releases, released, verb, settings)
 
 
 def _tool(
-    releases: Releases, released: Released, verb: str, settings: Settings
+    releases: ReleaseIndex, released: ReleasedEntity, verb: str, settings: Settings
 ) -> Tool:
     exposure, declared = released.exposure, COLLECTION_OPERATIONS[verb]
     entity, fields = exposure.entity, exposure.fields
@@ -134,7 +134,7 @@ def _varies(shown: ToolView, verb: str) -> bool:
 
 
 def _definition_for(
-    releases: Releases,
+    releases: ReleaseIndex,
     everything: ToolView,
     verb: str,
     kept: dict[Any, Mapping[str, Any]],

@@ -20,7 +20,7 @@ from ...policy import Phase, Scopes, WorkloadPolicy
 from ..operation import MemberDenied
 from ..tool_flags import Flags, ToolFlags
 from ..tools import Tool
-from .released import Released, Releases
+from .released import ReleasedEntity, ReleaseIndex
 
 
 def runs_members(tool: Tool) -> bool:
@@ -37,12 +37,12 @@ class _Call(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Members:
-    releases: Releases
+    releases: ReleaseIndex
     flags: ToolFlags
     #: By collection, then by operation.
     tools: Mapping[str, Mapping[str, Tool]]
 
-    def released(self, name: str) -> Released:
+    def released(self, name: str) -> ReleasedEntity:
         registry = self.releases.registry
         return self.releases.entities[registry.entities["collections"][name]]
 

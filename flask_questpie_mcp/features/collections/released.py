@@ -22,14 +22,14 @@ from ..tool_flags import ToolFlags
 
 
 @dataclass(frozen=True, eq=False)
-class Released:
+class ReleasedEntity:
     entry: Entry
     exposure: Exposure
     #: The access for each released operation.
     access: Mapping[str, Access]
 
 
-class Releases:
+class ReleaseIndex:
     """Every released collection and global, and what a caller can reach through it."""
 
     def __init__(
@@ -43,7 +43,7 @@ class Releases:
             if (entity := declared.get(name)) is not None
         }
 
-    def view(self, released: Released, verb: str, ctx: Context) -> CallerView:
+    def view(self, released: ReleasedEntity, verb: str, ctx: Context) -> CallerView:
         reach = partial(self._reach, released.entry.workload.get(verb))
 
         # A path shows which rows are related, as 'with' does, and 'count' has none.
@@ -52,7 +52,9 @@ class Releases:
 
         return CallerView(released.exposure, ctx, reach)
 
-    def admitted_view(self, released: Released, verb: str, ctx: Context) -> CallerView:
+    def admitted_view(
+        self, released: ReleasedEntity, verb: str, ctx: Context
+    ) -> CallerView:
         """The view for a call that has just passed the access check.
 
         A rule can cost as much as a small query, so a read goes by its result from
@@ -93,7 +95,7 @@ class Releases:
 
 
 def _via(
-    near: Released, reach: Reach, entity: Entity, need: Need, ctx: Context
+    near: ReleasedEntity, reach: Reach, entity: Entity, need: Need, ctx: Context
 ) -> Exposure | None:
     """Reach a collection only for a caller who may also read the near records."""
     return reach(near.exposure.entity, "get", ctx) and reach(entity, need, ctx)
@@ -101,7 +103,7 @@ def _via(
 
 def release(
     entity: Entity, entry: Entry, settings: Settings, flags: ToolFlags
-) -> Released:
+) -> ReleasedEntity:
     where = f"MCP_{entity.declared.kind.upper()}[{entity.name!r}]"
     known = [*entity.fields, *entity.relations]
 
@@ -154,7 +156,7 @@ def release(
     if "aggregate" in access:
         access["aggregate"] = _with_list(access, exposure, entry)
 
-    return Released(entry, exposure, access)
+    return ReleasedEntity(entry, exposure, access)
 
 
 @dataclass(frozen=True)

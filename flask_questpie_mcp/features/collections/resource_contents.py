@@ -10,12 +10,12 @@ from ...data.access.visibility import CallerView
 from ...data.mapping.fields import Field
 from ...release_operations import COLLECTION_OPERATIONS
 from ..wire_format import without_none
-from .released import Releases
+from .released import ReleaseIndex
 from .tool_definitions import about
 
 
 def describe_entity(
-    releases: Releases, kind: str, name: str, usable: Collection[str], ctx: Context
+    releases: ReleaseIndex, kind: str, name: str, usable: Collection[str], ctx: Context
 ) -> dict[str, Any]:
     """Return a schema resource, for a caller who may use these operations."""
     entity = releases.registry.entities[kind][name]

@@ -16,7 +16,7 @@ from ...release_operations import COLLECTION_OPERATIONS, tool_name
 from ...schema.json_values import encode_text
 from ..handlers import docstring
 from .input_schemas import input_schema
-from .released import Released
+from .released import ReleasedEntity
 from .tool_view import ToolView
 
 # Some hosts truncate longer descriptions.
@@ -35,7 +35,7 @@ _DESCRIBING = sorted(
 )
 
 
-def about(released: Released) -> str | None:
+def about(released: ReleasedEntity) -> str | None:
     """Return the description from the config, the declaration or the model."""
     entity = released.exposure.entity
     written = docstring(entity.model) or ""

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from ...data.mapping.entities import Entity
 from ...data.mapping.fields import Field
-from .released import Released
+from .released import ReleasedEntity
 
 
 @dataclass(frozen=True)
 class ToolView:
     """The fields, relations and operations to show: all, or one caller's."""
 
-    released: Released
+    released: ReleasedEntity
     readable: Mapping[str, Field]
     writable: Mapping[str, Field]
     relations: Collection[str]

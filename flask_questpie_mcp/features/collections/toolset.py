@@ -13,7 +13,7 @@ from .collection_tools import crud_tools
 from .confirmation import with_confirmation
 from .describe_tool import describe_tool
 from .members import Members
-from .released import Releases
+from .released import ReleaseIndex
 from .shared_tools import shared_read_tools
 from .steps import WRITES
 from .write_tool import write_tool
@@ -27,7 +27,7 @@ class Toolset:
 
 
 def build_toolset(
-    releases: Releases, settings: Settings, flags: ToolFlags, tables: Tables
+    releases: ReleaseIndex, settings: Settings, flags: ToolFlags, tables: Tables
 ) -> Toolset:
     by_collection: dict[str, dict[str, Tool]] = {}
     listed, replaced = [], []

@@ -23,7 +23,7 @@ from ...server.pipeline import (
     check_rate_limit,
     claim_share,
 )
-from ...server.state import State
+from ...server.state import Endpoint
 from ...subrequest import SkipHooks
 from ..inprocess import InProcessClient
 from .authorization import Authorization, ToolFacts, Workload
@@ -37,19 +37,19 @@ class WorkloadClient(InProcessClient):
 
     def __init__(
         self,
-        state: State,
+        endpoint: Endpoint,
         workload: Workload,
         kinds: Collection[str],
         bucket: str,
         *,
         can_stream: bool = False,
     ) -> None:
-        super().__init__(state, can_stream=can_stream)
+        super().__init__(endpoint, can_stream=can_stream)
         self._workload = workload
         self._bucket = bucket
         self._tools = {
             name: tool
-            for name, tool in state.runtime.catalog.tools.items()
+            for name, tool in endpoint.catalog.tools.items()
             if tool.operation.workload and tool.kind in kinds
         }
         #: For each call that is in a request, the authorization of its tool.
@@ -58,7 +58,7 @@ class WorkloadClient(InProcessClient):
         self._members: dict[Call, dict[str, Authorization]] = {}
 
     def run(self, call: Call) -> Outcome:
-        call.context = Context(call.runtime.callers.anonymous(), call, self.state)
+        call.context = Context(call.endpoint.callers.anonymous(), call, self.endpoint)
         call.bucket = self._bucket
         call.signal.check()
 
@@ -130,7 +130,7 @@ class WorkloadClient(InProcessClient):
         claim_share(call)
         name = call.message.text("name")
 
-        if not self.state.flags.read().offers(name) or name not in self._tools:
+        if not self.endpoint.flags.read().offers(name) or name not in self._tools:
             raise unknown("tool")
 
         outcome = self._request(call, self._tools[name], "call")
@@ -145,7 +145,7 @@ class WorkloadClient(InProcessClient):
         check_rate_limit(call)
         claim_share(call)
         acquire_caller_permit(call)
-        flags = self.state.flags.read()
+        flags = self.endpoint.flags.read()
         definitions: list[bytes] = []
 
         for tool in flags.select(self._tools.values()):
@@ -158,7 +158,7 @@ class WorkloadClient(InProcessClient):
 
         call.principal = None  # Each tool may have had another.
         encoded = call.encode(tool_list(definitions))
-        check_catalog_size(encoded, self.state.settings)
+        check_catalog_size(encoded, self.endpoint.settings)
         return call.reply(encoded)
 
     def _request(self, call: Call, tool: Tool, phase: Phase) -> Outcome:
@@ -188,7 +188,7 @@ def _identify(call: Call, authorization: Authorization) -> Identity:
         raise unknown("tool")
 
     try:
-        return call.runtime.callers.from_principal(principal)
+        return call.endpoint.callers.from_principal(principal)
     except Exception as error:
         if not isinstance(error, ToolError):
             logger.exception(

@@ -17,7 +17,7 @@ from ...protocol.replies import Reply, error_reply
 from ...protocol.rpc_errors import INVALID_REQUEST, RPCError
 from ...server.call import Call
 from ...server.methods import dispatch
-from ...server.state import State
+from ...server.state import Endpoint
 from ...server.supervisor import drain, supervise
 from ..standard_streams import claim_stdin, claim_stdout
 from ..stdio import StdioServer
@@ -28,8 +28,10 @@ from .client import WorkloadClient
 class WorkloadPort:
     """A workload's custom tools, as plain method calls."""
 
-    def __init__(self, state: State, workload: Workload) -> None:
-        self._client = WorkloadClient(state, workload, ("custom",), _bucket(workload))
+    def __init__(self, endpoint: Endpoint, workload: Workload) -> None:
+        self._client = WorkloadClient(
+            endpoint, workload, ("custom",), _bucket(workload)
+        )
 
     def list_custom_tools(
         self, signal: Signal | None = None
@@ -80,10 +82,10 @@ class WorkloadPort:
 class WorkloadServer:
     """An MCP server with a workload's tools, and no prompts or resources."""
 
-    def __init__(self, state: State, workload: Workload) -> None:
+    def __init__(self, endpoint: Endpoint, workload: Workload) -> None:
         kinds = ("custom", "collection", "global", "route")
         self._new_client = partial(
-            WorkloadClient, state, workload, kinds, _bucket(workload)
+            WorkloadClient, endpoint, workload, kinds, _bucket(workload)
         )
         self._client = self._new_client()
         self._running: dict[Signal, object] = {}
@@ -119,7 +121,7 @@ def _handle(
 
 
 def _reply(client: WorkloadClient, given: object, signal: Signal) -> Reply:
-    settings = client.state.settings
+    settings = client.endpoint.settings
 
     try:
         body = msgspec.json.encode(given, enc_hook=_as_dict)
