@@ -1,10 +1,13 @@
-"""Read and validate single config values, such as flags, URLs and origins."""
+"""Read and validate single config values, such as flags, URLs and origins.
+
+A reader takes the value and its key, which an error names.
+"""
 
 from __future__ import annotations
 
 import datetime as dt
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import SplitResult, urlsplit
 
 from .errors import ConfigurationError
@@ -20,9 +23,24 @@ def origin_of(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.removesuffix(default_port)}"
 
 
-def read_flag(config: Mapping[str, Any], key: str, default: bool = False) -> bool:
-    value = config.get(key, default)
+def read_integer(least: int, most: int, value: object, key: str) -> int | None:
+    if value is None or (type(value) is int and least <= value <= most):
+        return value
 
+    raise ConfigurationError(
+        f"{key} must be an integer from {least} to {most:,}, not {value!r}."
+    )
+
+
+class Budget(NamedTuple):
+    default: int
+    ceiling: int
+
+    def read(self, value: object, key: str) -> int | None:
+        return read_integer(1, self.ceiling, value, key)
+
+
+def read_flag(value: object, key: str) -> bool:
     # The string "false" is truthy, so it would enable the feature by mistake.
     if value not in (True, False, None):
         raise ConfigurationError(
@@ -40,9 +58,7 @@ def _flag_hint(key: str, value: object) -> str:
     return f" In the environment, write FLASK_{key}=true or =false, in lower case."
 
 
-def read_text(config: Mapping[str, Any], key: str) -> str | None:
-    value = config.get(key)
-
+def read_text(value: object, key: str) -> str | None:
     if value is None:
         return None
 
@@ -53,8 +69,8 @@ def read_text(config: Mapping[str, Any], key: str) -> str | None:
     return str(value) or None
 
 
-def read_timezone(config: Mapping[str, Any]) -> dt.tzinfo | None:
-    if (value := config.get("MCP_TIMEZONE")) in (None, ""):
+def read_timezone(value: object, key: str) -> dt.tzinfo | None:
+    if value in (None, ""):
         return None
 
     # A zone of zoneinfo or of pytz gives its name.
@@ -67,15 +83,13 @@ def read_timezone(config: Mapping[str, Any]) -> dt.tzinfo | None:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
         raise ConfigurationError(
-            f"MCP_TIMEZONE must name a time zone, such as 'Europe/Rome', not {value!r}."
+            f"{key} must name a time zone, such as 'Europe/Rome', not {value!r}."
             " If the system has no time zone database, install 'tzdata'."
         ) from None
 
 
-def read_url(config: Mapping[str, Any], key: str) -> str | None:
-    url = read_text(config, key)
-
-    if url is not None:
+def read_url(value: object, key: str) -> str | None:
+    if (url := read_text(value, key)) is not None:
         parts = _split(url)
 
         if (
@@ -101,20 +115,20 @@ def _split(url: str) -> SplitResult:
         return urlsplit("")
 
 
-def read_url_path(config: Mapping[str, Any]) -> str:
-    path = read_text(config, "MCP_URL_PATH") or "/mcp"
+def read_url_path(value: object, key: str) -> str | None:
+    if (path := read_text(value, key)) is None:
+        return None
 
     if not path.startswith("/") or not path.isascii() or set(path) & set("<>?#% "):
         raise ConfigurationError(
-            f"MCP_URL_PATH must be a plain path such as '/mcp', not {path!r}."
+            f"{key} must be a plain path such as '/mcp', not {path!r}."
         )
 
     return "/" + path.strip("/")
 
 
-def read_origins(config: Mapping[str, Any]) -> frozenset[str]:
-    key = "MCP_ALLOWED_ORIGINS"
-    origins = check_names(config.get(key) or (), key)
+def read_origins(value: object, key: str) -> frozenset[str]:
+    origins = check_names(value or (), key)
 
     for origin in origins:
         parts = _split(origin)
@@ -132,49 +146,34 @@ def read_origins(config: Mapping[str, Any]) -> frozenset[str]:
     return frozenset(map(origin_of, origins))
 
 
-def read_audience(value: object) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return (value,)
+def read_audience(value: object, key: str) -> tuple[str, ...]:
+    return check_names(
+        [value] if value and isinstance(value, str) else value or (), key
+    )
 
-    return check_names(value or (), "MCP_OAUTH_AUDIENCE")
 
-
-def read_scope_descriptions(config: Mapping[str, Any]) -> dict[str, str]:
-    value = config.get("MCP_SCOPE_DESCRIPTIONS") or {}
+def read_scope_descriptions(value: object, key: str) -> dict[str, str]:
+    value = value or {}
 
     if not isinstance(value, Mapping) or not all(
         isinstance(scope, str) and isinstance(text, str)
         for scope, text in value.items()
     ):
         raise ConfigurationError(
-            "MCP_SCOPE_DESCRIPTIONS must be a dict of each scope to its description."
+            f"{key} must be a dict of each scope to its description."
         )
 
     return dict(value)
 
 
-def read_client_documents(config: Mapping[str, Any]) -> dict[str, Any] | None:
-    value = config.get("MCP_CLIENT_DOCUMENTS")
-
+def read_client_documents(value: object, key: str) -> dict[str, Any] | None:
     if isinstance(value, Mapping):
         return dict(value)
 
     if value not in (True, False, None):
         raise ConfigurationError(
-            "MCP_CLIENT_DOCUMENTS must be True, False, or a dict of each URL to its"
-            f" document, not {value!r}.{_flag_hint('MCP_CLIENT_DOCUMENTS', value)}"
+            f"{key} must be True, False, or a dict of each URL to its"
+            f" document, not {value!r}.{_flag_hint(key, value)}"
         )
 
     return {} if value is None or value else None
-
-
-def read_refresh_grace_seconds(config: Mapping[str, Any]) -> int:
-    value = config.get("MCP_REFRESH_GRACE_SECONDS")
-
-    if value is not None and (type(value) is not int or not 0 <= value <= 86_400):
-        raise ConfigurationError(
-            "MCP_REFRESH_GRACE_SECONDS must be an integer from 0 to 86,400, not"
-            f" {value!r}."
-        )
-
-    return 600 if value is None else value

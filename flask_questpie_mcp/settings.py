@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import datetime as dt
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,12 +13,13 @@ from flask import current_app, has_app_context
 
 from .config_readers import (
     LOOPBACK_HOSTS,
+    Budget,
     origin_of,
     read_audience,
     read_client_documents,
     read_flag,
+    read_integer,
     read_origins,
-    read_refresh_grace_seconds,
     read_scope_descriptions,
     read_text,
     read_timezone,
@@ -32,32 +33,6 @@ from .release_operations import OPERATIONS
 #: The key of the ``Endpoint`` in ``app.extensions``.
 EXTENSION_KEY = "questpie_mcp"
 
-#: The default and the ceiling of each budget, by its key without the prefix.
-BUDGETS = {
-    "max_input_bytes": (65_536, 1 << 20),
-    "max_input_depth": (16, 64),
-    "max_output_depth": (64, 64),
-    "max_value_nodes": (10_000, 100_000),
-    "max_output_bytes": (1 << 20, 4 << 20),
-    "timeout_ms": (30_000, 300_000),
-    "max_concurrency": (64, 1_024),
-    "max_concurrency_per_principal": (8, 1_024),
-    "max_catalog_bytes": (100_000, 100_000),
-    "max_tools": (512, 2_048),
-    "max_resources": (512, 2_048),
-    "max_page_size": (100, 100_000),
-    "max_write_rows": (500, 100_000),
-    "max_streams": (100, 100_000),
-    "max_streams_per_principal": (4, 100_000),
-    "audit_days": (90, 36_500),
-    "max_tasks_per_principal": (8, 10_000),
-    "max_task_results_per_principal": (100, 100_000),
-    "max_task_workers": (8, 1_024),
-    "task_lease_ms": (30_000, 3_600_000),
-    "task_wait_ms": (3_600_000, 604_800_000),
-    "task_keep_ms": (86_400_000, 2_592_000_000),
-}
-
 #: The maximum size of one message, on any transport.
 MAX_MESSAGE_BYTES = 2 << 20
 
@@ -65,126 +40,105 @@ LATE_CONFIG_FIX = (
     "Set it before 'QuestpieMCP(app)' or 'mcp.init_app(app)', which reads it."
 )
 
-_TABLE_FEATURES = ("MCP_TABLES", "MCP_AUDIT", "MCP_BATCH_WRITES", "MCP_SIGN_IN")
+
+def _key(read: Callable[[Any, str], object], default: object = None) -> Any:
+    """Declare a config key. The default also applies if ``read`` returns ``None``."""
+    return field(default=default, metadata={"read": read})
 
 
-@dataclass(frozen=True)
+def _budget(default: int, ceiling: int, *, adapts: bool = False) -> Any:
+    """Declare a limit. One that adapts to the server stays ``None`` unless set."""
+    budget = Budget(default, ceiling)
+    metadata = {"read": budget.read, "budget": budget}
+    return field(default=None if adapts else default, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is the config key of the same name, without ``MCP_``."""
+    """The table of config keys. A field is the key of its name, without ``MCP_``."""
 
-    url_path: str
-    http: bool
-    public_url: str | None
-    name: str
-    app_id: str
-    version: str
-    instructions: str | None
+    url_path: str = _key(read_url_path, "/mcp")
+    http: bool = _key(read_flag, True)
+    public_url: str | None = _key(read_url)
+    name: str = _key(read_text)
+    app_id: str = _key(read_text)
+    version: str = _key(read_text, "0")
+    instructions: str | None = _key(read_text)
     #: ``None`` unless set. :func:`app_zone` gives the zone that applies.
-    timezone: dt.tzinfo | None
-    allow_anonymous: bool
-    allowed_origins: frozenset[str]
-    inline: bool
-    stdio_user: str | None
-    stdio_trusted_maintenance: bool
-    oauth_issuer: str | None
-    oauth_jwks_url: str | None
-    oauth_audience: tuple[str, ...]
-    sign_in: bool
-    login_view: str | None
-    scope_descriptions: Mapping[str, str]
+    timezone: dt.tzinfo | None = _key(read_timezone)
+    inline: bool = _key(read_flag)
+
+    allow_anonymous: bool = _key(read_flag)
+    allowed_origins: frozenset[str] = _key(read_origins)
+    stdio_user: str | None = _key(read_text)
+    stdio_trusted_maintenance: bool = _key(read_flag)
+    oauth_issuer: str | None = _key(read_url)
+    oauth_jwks_url: str | None = _key(read_url)
+    oauth_audience: tuple[str, ...] = _key(read_audience)
+    sign_in: bool = _key(read_flag)
+    login_view: str | None = _key(read_text)
+    scope_descriptions: Mapping[str, str] = _key(read_scope_descriptions)
     #: The pinned documents by URL, or ``None`` if documents are off.
-    client_documents: Mapping[str, Any] | None
-    refresh_grace_seconds: int
-    storage_uri: str | None
-    rate_limit: str | None
-    #: Whether MCP_TABLES is set, or any feature that needs the tables is on.
-    tables: bool
-    batch_writes: bool
-    shared_tools: bool
-    audit: bool
-    audit_days: int
-    views: bool
-    task_tools: bool
-    max_tasks_per_principal: int
-    max_task_results_per_principal: int
-    max_task_workers: int
-    task_lease_ms: int
-    task_wait_ms: int
-    task_keep_ms: int
-    max_input_bytes: int
-    max_input_depth: int
-    max_output_depth: int
-    max_value_nodes: int
-    max_output_bytes: int
-    timeout_ms: int
-    #: ``None`` unless set, since the default depends on the database pool.
-    max_concurrency: int | None
-    #: ``None`` unless set, since the default depends on the process limit.
-    max_concurrency_per_principal: int | None
-    max_catalog_bytes: int
-    max_tools: int
-    max_resources: int
-    max_page_size: int
-    max_write_rows: int
-    #: ``None`` unless set, because the defaults depend on the server's threads.
-    max_streams: int | None
-    max_streams_per_principal: int | None
+    client_documents: Mapping[str, Any] | None = _key(read_client_documents)
+    refresh_grace_seconds: int = _key(partial(read_integer, 0, 86_400), 600)
+
+    storage_uri: str | None = _key(read_text)
+    rate_limit: str | None = _key(read_text)
+    #: Also true if any feature that needs the tables is on.
+    tables: bool = _key(read_flag)
+    batch_writes: bool = _key(read_flag)
+    shared_tools: bool = _key(read_flag)
+    audit: bool = _key(read_flag)
+    views: bool = _key(read_flag)
+    task_tools: bool = _key(read_flag)
+
+    max_input_bytes: int = _budget(65_536, 1 << 20)
+    max_input_depth: int = _budget(16, 64)
+    max_output_depth: int = _budget(64, 64)
+    max_value_nodes: int = _budget(10_000, 100_000)
+    max_output_bytes: int = _budget(1 << 20, 4 << 20)
+    timeout_ms: int = _budget(30_000, 300_000)
+    max_concurrency: int | None = _budget(64, 1_024, adapts=True)
+    max_concurrency_per_principal: int | None = _budget(8, 1_024, adapts=True)
+    max_catalog_bytes: int = _budget(100_000, 100_000)
+    max_tools: int = _budget(512, 2_048)
+    max_resources: int = _budget(512, 2_048)
+    max_page_size: int = _budget(100, 100_000)
+    max_write_rows: int = _budget(500, 100_000)
+    max_streams: int | None = _budget(100, 100_000, adapts=True)
+    max_streams_per_principal: int | None = _budget(4, 100_000, adapts=True)
+    audit_days: int = _budget(90, 36_500)
+    max_tasks_per_principal: int = _budget(8, 10_000)
+    max_task_results_per_principal: int = _budget(100, 100_000)
+    max_task_workers: int = _budget(8, 1_024)
+    task_lease_ms: int = _budget(30_000, 3_600_000)
+    task_wait_ms: int = _budget(3_600_000, 604_800_000)
+    task_keep_ms: int = _budget(86_400_000, 2_592_000_000)
+
+    # These two are not keys.
     release: ReleaseConfig
     warnings: tuple[str, ...]
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], app_name: str) -> Settings:
-        public_url = read_url(config, "MCP_PUBLIC_URL")
-        issuer = read_url(config, "MCP_OAUTH_ISSUER")
-        name = read_text(config, "MCP_NAME") or app_name
+        values: dict[str, Any] = {}
+
+        for key, each in KEYS.items():
+            value = each.metadata["read"](config.get(key, each.default), key)
+            values[each.name] = each.default if value is None else value
+
         release = ReleaseConfig.from_config(config)
-
-        if issuer and not public_url:
-            raise ConfigurationError(
-                "MCP_OAUTH_ISSUER needs MCP_PUBLIC_URL, the endpoint's URL as clients"
-                " see it, such as 'https://example.com/mcp'."
-            )
-
-        if sign_in := read_flag(config, "MCP_SIGN_IN"):
-            _check_sign_in(public_url, issuer, read_url_path(config))
-
-        return cls(
-            url_path=read_url_path(config),
-            http=read_flag(config, "MCP_HTTP", True),
-            public_url=public_url,
+        warnings = (*_unknown_keys(config), *release.warnings)
+        given = cls(**values, release=release, warnings=warnings)
+        _check_issuer(given)
+        # These defaults depend on other keys.
+        name, url = given.name or app_name, given.public_url
+        return replace(
+            given,
             name=name,
-            app_id=(read_text(config, "MCP_APP_ID") or public_url or name).rstrip("/"),
-            version=read_text(config, "MCP_VERSION") or "0",
-            instructions=read_text(config, "MCP_INSTRUCTIONS"),
-            timezone=read_timezone(config),
-            allow_anonymous=read_flag(config, "MCP_ALLOW_ANONYMOUS"),
-            allowed_origins=read_origins(config),
-            inline=read_flag(config, "MCP_INLINE"),
-            stdio_user=read_text(config, "MCP_STDIO_USER"),
-            stdio_trusted_maintenance=read_flag(
-                config, "MCP_STDIO_TRUSTED_MAINTENANCE"
-            ),
-            oauth_issuer=issuer,
-            oauth_jwks_url=read_url(config, "MCP_OAUTH_JWKS_URL"),
-            oauth_audience=read_audience(
-                config.get("MCP_OAUTH_AUDIENCE") or public_url
-            ),
-            sign_in=sign_in,
-            login_view=read_text(config, "MCP_LOGIN_VIEW"),
-            scope_descriptions=read_scope_descriptions(config),
-            client_documents=read_client_documents(config),
-            refresh_grace_seconds=read_refresh_grace_seconds(config),
-            storage_uri=read_text(config, "MCP_STORAGE_URI"),
-            rate_limit=read_text(config, "MCP_RATE_LIMIT"),
-            tables=any(read_flag(config, key) for key in _TABLE_FEATURES),
-            batch_writes=read_flag(config, "MCP_BATCH_WRITES"),
-            shared_tools=read_flag(config, "MCP_SHARED_TOOLS"),
-            audit=read_flag(config, "MCP_AUDIT"),
-            views=read_flag(config, "MCP_VIEWS"),
-            task_tools=read_flag(config, "MCP_TASK_TOOLS"),
-            release=release,
-            warnings=(*_unknown_keys(config), *release.warnings),
-            **_budgets(config),
+            app_id=(given.app_id or url or name).rstrip("/"),
+            oauth_audience=given.oauth_audience or ((url,) if url else ()),
+            tables=given.tables or given.audit or given.batch_writes or given.sign_in,
         )
 
     @cached_property
@@ -221,9 +175,17 @@ class Settings:
         ]
 
     def _by_key(self) -> dict[str, object]:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        values = {each.name: getattr(self, each.name) for each in KEYS.values()}
         values |= {**self.release.entries, "resources": self.release.resources}
         return {f"MCP_{name.upper()}": value for name, value in values.items()}
+
+
+KEYS = {f"MCP_{each.name.upper()}": each for each in fields(Settings) if each.metadata}
+BUDGETS: dict[str, Budget] = {
+    each.name: each.metadata["budget"]
+    for each in KEYS.values()
+    if "budget" in each.metadata
+}
 
 
 def app_zone() -> dt.tzinfo:
@@ -232,34 +194,19 @@ def app_zone() -> dt.tzinfo:
     return (endpoint and endpoint.settings.timezone) or dt.timezone.utc
 
 
-def check_budget(value: object, name: str, where: str) -> int:
-    ceiling = BUDGETS[name][1]
+def _check_issuer(settings: Settings) -> None:
+    public_url, path = settings.public_url, settings.url_path
 
-    if type(value) is not int or not 1 <= value <= ceiling:
+    if settings.oauth_issuer and not public_url:
         raise ConfigurationError(
-            f"{where} must be an integer from 1 to {ceiling:,}, not {value!r}."
+            "MCP_OAUTH_ISSUER needs MCP_PUBLIC_URL, the endpoint's URL as clients see"
+            " it, such as 'https://example.com/mcp'."
         )
 
-    return value
+    if not settings.sign_in:
+        return
 
-
-def _budgets(config: Mapping[str, Any]) -> dict[str, Any]:
-    budgets: dict[str, Any] = {}
-
-    for name, (default, _) in BUDGETS.items():
-        key = f"MCP_{name.upper()}"
-
-        if config.get(key) is not None:
-            budgets[name] = check_budget(config[key], name, key)
-        else:
-            derived = name.startswith(("max_concurrency", "max_streams"))
-            budgets[name] = None if derived else default
-
-    return budgets
-
-
-def _check_sign_in(public_url: str | None, issuer: str | None, path: str) -> None:
-    if issuer:
+    if settings.oauth_issuer:
         raise ConfigurationError(
             "Set MCP_SIGN_IN or MCP_OAUTH_ISSUER, not both. With MCP_SIGN_IN the app is"
             " its own issuer."
@@ -285,8 +232,7 @@ def _check_sign_in(public_url: str | None, issuer: str | None, path: str) -> Non
 
 
 def _unknown_keys(config: Mapping[str, Any]) -> list[str]:
-    names = {field.name for field in fields(Settings)} - {"release", "warnings"}
-    known = [f"MCP_{name.upper()}" for name in (*names, *OPERATIONS, "resources")]
+    known = [*KEYS, *(f"MCP_{name.upper()}" for name in (*OPERATIONS, "resources"))]
     return [
         f"The config key {key} is unknown to this extension.{suggest(key, known)}"
         for key in config

@@ -1,7 +1,6 @@
 """The README and the manual: their programs run, and their links lead somewhere."""
 
 import re
-from dataclasses import fields
 from pathlib import Path
 from textwrap import dedent
 from urllib.parse import unquote, urlsplit
@@ -9,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import flask_questpie_mcp
-from flask_questpie_mcp.settings import Settings
+from flask_questpie_mcp.settings import KEYS
 from tests.support.forks import run_forked
 
 ROOT = Path(__file__).parents[1]
@@ -100,8 +99,7 @@ def test_readme_starts_with_hello():
 def test_every_config_key_is_listed():
     """The page of config keys names each key that the extension reads."""
     page = prose_of(ROOT / "docs/configuration.md")
-    names = {field.name for field in fields(Settings)} - {"release", "warnings"}
-    assert [name for name in names if f"`MCP_{name.upper()}`" not in page] == []
+    assert [key for key in KEYS if f"`{key}`" not in page] == []
 
 
 def test_every_public_name_is_listed():

@@ -10,7 +10,7 @@ import msgspec
 
 from ..errors import ConfigurationError
 from ..policy import WorkloadPolicy
-from ..settings import check_budget
+from ..settings import BUDGETS
 from .tools import find_mirrored_headers
 from .wire_format import to_builtins, without_none
 
@@ -45,10 +45,7 @@ def check_tool_options(name: str, options: ToolOptions) -> None:
     """Raise ``ConfigurationError`` for a bad name or option."""
     _check_name(name)
     workload_policy(name, options)
-
-    if (timeout_ms := options.get("timeout_ms")) is not None:
-        check_budget(timeout_ms, "timeout_ms", f"'timeout_ms' of {name!r}")
-
+    BUDGETS["timeout_ms"].read(options.get("timeout_ms"), f"'timeout_ms' of {name!r}")
     names = ToolOptions.__annotations__.keys() - {"workload"}
 
     try:
