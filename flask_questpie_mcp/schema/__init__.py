@@ -70,8 +70,6 @@ class _PerUseAdapter(MarshmallowAdapter):
         super().__init__(spec, where)
         self._fresh = partial(MarshmallowAdapter, spec, where)
 
-    with_fast_path = Adapter.with_fast_path
-
     def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
         return self._fresh().validate(arguments)
 

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from .coercion import Coercer, Problem, json_schema_coercer
 from .input_problems import input_error
 from .json_values import to_json
 from .schema_nodes import Direction, Labels, Node
-
-Normalize = Callable[[dict[str, Any]], dict[str, Any]]
-Load = Callable[..., Any]
 
 
 class Adapter(ABC):
@@ -53,12 +50,6 @@ class Adapter(ABC):
     def coercer(self) -> Coercer:
         """Return the function that converts loosely typed arguments."""
         return json_schema_coercer(self.describe("load"))
-
-    def with_fast_path(
-        self, normalize: Normalize, load: Load
-    ) -> tuple[Normalize, Load]:
-        """Return :class:`.Input`'s two steps, or faster ones with the same results."""
-        return normalize, load
 
     def labels(self, key: str, node: Node) -> Labels:
         """Return the labels of an argument's choices. ``node`` has their ``enum``."""

@@ -40,9 +40,6 @@ class Input:
         #: The JSON Schema to advertise.
         self.json_schema = exact if self.adapter.verbatim else portable_enums(exact)
         self._coerce = self.adapter.coercer()
-        self.normalize, self.load_normalized = self.adapter.with_fast_path(
-            self._normalize, self._load_normalized
-        )
 
         if exact.get("type") != "object":
             raise ConfigurationError(
@@ -50,13 +47,13 @@ class Input:
                 ' list under a name, or state "type": "object" in a JSONSchema.'
             )
 
-    def _normalize(self, given: dict[str, Any]) -> dict[str, Any]:
+    def normalize(self, given: dict[str, Any]) -> dict[str, Any]:
         """Coerce arguments. Return the same object if nothing had to change."""
         problems: Problems = []
         arguments: dict[str, Any] = self._coerce(given, (), problems)
         return InvalidArguments(arguments, problems) if problems else arguments
 
-    def _load_normalized(self, arguments: dict[str, Any], ctx: object = None) -> Any:
+    def load_normalized(self, arguments: dict[str, Any], ctx: object = None) -> Any:
         """Load the object that ``normalize`` returned. Don't pass a copy.
 
         It ignores ``ctx``, which it takes in order to serve as an operation's ``load``.

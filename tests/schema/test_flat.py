@@ -1,4 +1,4 @@
-"""Schemas of strings, integers and booleans, which have a quick way in and out."""
+"""Schemas of strings, integers and booleans, which are loaded without marshmallow."""
 
 import random
 from collections import OrderedDict

@@ -8,14 +8,14 @@ from typing import Any
 
 from marshmallow import Schema, ValidationError, fields, validate
 
-from ..adapter import Adapter, Load, Normalize
+from ..adapter import Adapter
 from ..coercion import Coercer, Problem
 from ..input_problems import input_error
 from ..schema_nodes import Direction, Labels, Node
 from .dumping import dumper
 from .error_messages import flatten_messages
 from .field_coercers import schema_coercer
-from .flat_schemas import flat_input
+from .flat_schemas import is_flat, load_flat
 from .introspection import Field, members, validators
 from .schema_copies import for_validation
 from .schema_export import as_schema, export_schema
@@ -40,16 +40,15 @@ class MarshmallowAdapter(Adapter):
     def coercer(self) -> Coercer:
         return schema_coercer(self._schema)
 
-    def with_fast_path(
-        self, normalize: Normalize, load: Load
-    ) -> tuple[Normalize, Load]:
-        return flat_input(self._schema, normalize, load)
-
     def validate(self, arguments: dict[str, Any]) -> Iterable[Problem]:
         messages = self._validating_schema.validate(arguments)
         return flatten_messages(messages, self._schema, arguments)
 
     def load(self, arguments: dict[str, Any]) -> Any:
+        if self._is_flat and type(arguments) is dict:
+            if (loaded := load_flat(self._schema, arguments)) is not None:
+                return loaded
+
         try:
             return self._schema.load(arguments)
         except ValidationError as e:
@@ -80,6 +79,10 @@ class MarshmallowAdapter(Adapter):
     def fields(self) -> dict[str, Field]:
         """The fields that are loaded, by argument."""
         return {member.key: member.field for member in members(self._schema, "load")}
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        return is_flat(self._schema)
 
     @cached_property
     def _validating_schema(self) -> Schema:

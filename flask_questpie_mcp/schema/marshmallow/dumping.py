@@ -14,7 +14,6 @@ from ... import compat
 from ..coercion import Coercer, array_coercer, lazy, object_coercer, unchanged
 from ..json_values import to_json, too_large, too_many
 from ..validation import ResultError
-from .flat_schemas import flat_dump_check
 from .introspection import (
     Field,
     is_iso_datetime,
@@ -33,7 +32,7 @@ _Batch = tuple[Any, list[Any], bool]
 
 def dumper(schema: Schema) -> Callable[[Any, float], Any]:
     """Return ``dump(value, max_values)`` for a schema that has been exported."""
-    is_dumped, long = flat_dump_check(schema), _may_be_long(schema)
+    long = _may_be_long(schema)
     dumping, convert = for_dumping(schema), _schema_converter(schema, schema.many)
     # marshmallow finds no field on a value of the wrong shape, and dumps empty objects.
     wrong: tuple[type, ...] = (Mapping, str) if schema.many else (list, str, int, float)
@@ -42,9 +41,6 @@ def dumper(schema: Schema) -> Callable[[Any, float], Any]:
         wrong = ()
 
     def dump(value: Any, max_values: float) -> Any:
-        if is_dumped is not None and is_dumped(value):
-            return to_json(value, max_values)
-
         if long and _exceeds(max_values, schema, value):
             raise too_large(too_many(max_values))
 
