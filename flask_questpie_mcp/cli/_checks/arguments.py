@@ -5,13 +5,13 @@ They guess from the app's code, so they warn only where a call could hardly work
 
 from __future__ import annotations
 
-import dis
+import ast
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
 from typing import Any
 
+from ...auth.static_names import definitions_of
 from ...context import Context
 from ...features.handler_layers import handler_layers, has_wrapper, without_decorators
 from ...features.routes.api_frameworks import can_infer
@@ -128,19 +128,15 @@ def _meant_as_arguments(handler: Any) -> list[str]:
     if len(names) < 2 or _ARGS_NAME.search(names[0]) or _CTX_NAME.search(names[1]):
         return []
 
-    used = list(_names_used(function))
-    attributes = {following for name, following in pairwise(used) if name == names[1]}
+    used = {
+        ast.unparse(node)
+        for tree in definitions_of(function.__code__)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name | ast.Attribute)
+    }
 
-    if not attributes.isdisjoint(dir(Context)):
+    if any(f"{names[1]}.{attribute}" in used for attribute in dir(Context)):
         return []
 
     # With no schema 'args' is always empty, so a sound handler has no use for it.
     return names if names[0] in used else []
-
-
-def _names_used(function: Any) -> Iterator[str]:
-    """Yield the variables and attributes in a function's code, in order."""
-    for each in dis.get_instructions(function):
-        if each.opcode in (*dis.haslocal, *dis.hasfree, *dis.hasname):
-            # Newer Pythons load two variables in one instruction.
-            yield from each.argval if isinstance(each.argval, tuple) else [each.argval]

@@ -1,19 +1,17 @@
-"""Guess what a view reads, from the names in its code. The view is never run."""
+"""Guess what a view reads, from the names in its source. The view is never run."""
 
 from __future__ import annotations
 
-import dis
-import sys
+import ast
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
-from inspect import getattr_static
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from flask import Flask
 from marshmallow import Schema
 
+from ...auth.static_names import definitions_of, local_names, outer_names, value_of
 from ...features.routes.url_rules import View, layers
 from ...schema import is_form_class
 
@@ -63,35 +61,18 @@ def _scan(function: FunctionType, owner: Any, found: ViewInputs, depth: int) -> 
 
 def _references(function: FunctionType, owner: Any) -> Iterator[tuple[str, Any]]:
     """Yield each name that the code reads, in order, with its value if that's known."""
-    code, value = function.__code__, None
-    known = {"self": owner}
+    outer = outer_names(function) | {"self": owner}
 
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # It has not been assigned.
-            known[name] = cell.cell_contents
+    for tree in definitions_of(function.__code__):
+        names = outer | local_names(tree, outer)
+        body = tree.body if isinstance(tree.body, list) else [tree.body]
+        nodes = [
+            node
+            for part in body
+            for node in ast.walk(part)
+            if isinstance(node, ast.Name | ast.Attribute)
+        ]
 
-    for instruction in dis.get_instructions(code):
-        operation, name = instruction.opname, instruction.argval
-        # Newer Pythons load two variables in one instruction.
-        name = name[-1] if isinstance(name, tuple) and "FAST" in operation else name
-
-        if operation == "LOAD_GLOBAL":
-            value = function.__globals__.get(name)
-        elif operation == "LOAD_DEREF" or "LOAD_FAST" in operation:
-            value = known.get(name)
-        elif operation in ("LOAD_ATTR", "LOAD_METHOD"):
-            # 'isinstance' or 'getattr' would make a proxy look up the request.
-            is_namespace = issubclass(type(value), ModuleType | type)
-            value = getattr_static(value, name, None) if is_namespace else None
-        elif operation == "IMPORT_NAME":
-            module = sys.modules.get(name) or sys.modules.get(
-                f"{function.__globals__.get('__package__')}.{name}"
-            )
-            continue
-        elif operation == "IMPORT_FROM":
-            known[name] = getattr(module, name, None)
-            continue
-        else:
-            continue
-
-        yield name, value
+        for node in sorted(nodes, key=lambda n: (n.end_lineno, n.end_col_offset)):
+            name = node.id if isinstance(node, ast.Name) else node.attr
+            yield name, value_of(node, names)
