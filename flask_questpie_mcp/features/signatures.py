@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
+from itertools import pairwise
+from traceback import walk_tb
 from typing import Any, get_args
 
 from marshmallow import fields
@@ -15,12 +17,22 @@ from ..context import Context
 from ..errors import ConfigurationError
 from ..policy import takes
 from ..schema import adapt, holds_model, is_model
-from .handler_layers import handler_layers, has_wrapper, without_decorators
+from .handler_layers import (
+    handler_layers,
+    has_wrapper,
+    is_decorated,
+    without_decorators,
+)
 from .type_hints import Hint, annotation_names, evaluate, may_be, union_members
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-#: A handler with only these types needs no pydantic, which is slow to import.
+_DECORATOR_FIX = (
+    "A decorator that adds or converts arguments needs 'input_schema' (for a prompt,"
+    " 'arguments'), or a wrapper whose own parameters are (args, ctx)."
+)
+#: A handler with only these types needs no pydantic, which is slow to import, and adds
+#: more than a twentieth to a small call.
 _PLAIN_FIELDS: dict[Any, Any] = {
     str: fields.String,
     int: fields.Integer,
@@ -34,6 +46,7 @@ class TypedHandler:
     """Calls a function with the arguments that its own signature describes."""
 
     function: Callable[..., Any]
+    name: str
     input_schema: Any
     #: The return annotation, if it holds a model.
     returns: Any
@@ -50,7 +63,20 @@ class TypedHandler:
 
         given.update(dict.fromkeys(self.contexts, ctx))
         leading = [given.pop(name) for name in self.positional_only]
-        return self.function(*leading, **given)
+
+        try:
+            return self.function(*leading, **given)
+        except (TypeError, IndexError) as e:
+            *_, inner = handler_layers(self.function)
+            ran = {frame.f_code for frame, _ in walk_tb(e.__traceback__)}
+
+            if not is_decorated(self.function) or getattr(inner, "__code__", 0) in ran:
+                raise
+
+            raise ConfigurationError(
+                f"The decorator of {self.name!r} failed with the arguments of the"
+                f" function's signature. {_DECORATOR_FIX}"
+            ) from e
 
 
 def typed_handler(handler: Any, name: str) -> TypedHandler | None:
@@ -90,6 +116,11 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
     arguments = [each for each in parameters if each.name not in contexts]
     returns = evaluate(signature.return_annotation, names)
 
+    if is_decorated(handler) and _follows_injected(parameters, hints):
+        raise ConfigurationError(
+            f"{where} has parameters before (args, ctx). {_DECORATOR_FIX}"
+        )
+
     for hint in (returns, *(hints[each.name] for each in arguments)):
         if hint.unresolved:
             raise ConfigurationError(
@@ -98,9 +129,18 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
                 " only under 'TYPE_CHECKING'."
             )
 
+    try:
+        input_schema = _input_schema(arguments, hints, where)
+    except ConfigurationError as e:
+        if is_decorated(handler):  # It may be what passes a session or a user.
+            raise ConfigurationError(f"{e} {_DECORATOR_FIX}") from e
+
+        raise
+
     return TypedHandler(
         handler,
-        _input_schema(arguments, hints, where),
+        name,
+        input_schema,
         returns.type if _is_data(returns.type) else None,
         tuple(each.name for each in arguments),
         contexts,
@@ -143,6 +183,12 @@ def _may_be_args_and_ctx(signature: inspect.Signature, hints: dict[str, Hint]) -
     first, second = (hints.get(name, Hint(Any)) for name in names[:2])
     # Annotations are never enforced, so that of 'ctx' may be wrong.
     return may_be(first, dict) and (names[1] == "ctx" or may_be(second, Context))
+
+
+def _follows_injected(parameters: list[Parameter], hints: dict[str, Hint]) -> bool:
+    """Whether it is as ``(user, args, ctx)``, where no caller may choose ``user``."""
+    names = [each.name for each in parameters]
+    return ("args", "ctx") in pairwise(names[1:]) and may_be(hints["args"], dict)
 
 
 def _gets_context(parameter: Parameter, hint: Hint) -> bool:

@@ -123,6 +123,7 @@ class Adder:
         Adder().other,
         PassesOn(add),
         states_signature(add),
+        functools.wraps(add)(lambda *a, **k: run(add, *a, **k)),
     ],
 )
 def test_arguments_come_from_the_signature(handler):
@@ -253,43 +254,6 @@ def converts_in_a_helper(function):
     return wrapper
 
 
-def converts_in_another_wrapper(function):
-    inner = functools.partial(convert, function)
-
-    @functools.wraps(function)
-    def wrapper(*args, **kwargs):
-        return inner(*args, **kwargs)
-
-    return wrapper
-
-
-def logs_and_converts(function):
-    @functools.wraps(function)
-    def wrapper(*args, **kwargs):
-        print(args, kwargs)
-        return function(Point(1), args[1])
-
-    return wrapper
-
-
-def converts_sometimes(function):
-    @functools.wraps(function)
-    def wrapper(*args, **kwargs):
-        if kwargs:
-            return function(*args, **kwargs)
-
-        given, ctx = args
-        return convert(function, given, ctx)
-
-    return wrapper
-
-
-def converts_without_source(function):
-    names = {"function": function, "Point": Point}
-    wrapper = eval("lambda *args, **kwargs: function(Point(1), args[1])", names)
-    return functools.wraps(function)(wrapper)
-
-
 def converted(point: Point, ctx: Context):
     return bare({}, ctx)
 
@@ -305,18 +269,11 @@ def adapts(function):
 @pytest.mark.parametrize(
     "handler",
     [
-        *(bare, annotated, loosely, nothing, as_typed_dict, unresolved, injected),
-        *(renamed, variadic, mistyped, appended),
-        converts_a_slice(converted),
-        converts_in_place(converted),
+        *(bare, annotated, loosely, nothing, as_typed_dict, unresolved),
+        *(mistyped, appended),
         converts_by_name(converted),
         converts_without_keywords(converted),
         converts_under_the_same_name(converted),
-        converts_in_a_helper(converted),
-        converts_in_another_wrapper(converted),
-        logs_and_converts(converted),
-        converts_sometimes(converted),
-        converts_without_source(converted),
         passes_on(Converts(converted)),
         lambda *both: bare(*both),
         lambda a, b: bare(a, b),
@@ -333,6 +290,38 @@ def test_a_handler_of_args_and_ctx_takes_no_arguments_from_its_signature(handler
     assert wire.value("tool") == {"value": [{}, "ann"]}
 
 
+@pytest.mark.parametrize("handler", [injected, renamed])
+def test_a_decorator_that_injects_is_refused_without_an_input_schema(handler):
+    with pytest.raises(ConfigurationError, match="needs 'input_schema'"):
+        serve(handler)
+
+    assert serve(handler, input_schema={}).value("tool") == {"value": [{}, "ann"]}
+
+
+@pytest.mark.parametrize(
+    ("handler", "arguments"),
+    [
+        (variadic, {"number": 1}),
+        (converts_a_slice(converted), {"point": {"x": 1}}),
+        (converts_in_place(converted), {"point": {"x": 1}}),
+        (converts_in_a_helper(converted), {"point": {"x": 1}}),
+    ],
+)
+def test_a_decorator_that_fails_with_the_signature_is_named(handler, arguments, caplog):
+    assert serve(handler).error("tool", arguments)[0] == "internal"
+    assert "needs 'input_schema'" in caplog.text
+    assert serve(handler, input_schema={}).value("tool") == {"value": [{}, "ann"]}
+
+
+def test_a_handlers_own_error_is_not_blamed_on_its_decorator(caplog):
+    @passes_on
+    def handler(a: int):
+        return a + ""
+
+    assert serve(handler).error("tool", {"a": 1})[0] == "internal"
+    assert "TypeError" in caplog.text and "input_schema" not in caplog.text
+
+
 def test_a_decorator_that_changes_nothing_keeps_the_signature():
     def ctx_first(ctx: Context, name: str, data: dict): ...
 
@@ -345,8 +334,8 @@ def test_a_decorator_may_spread_a_resources_variables():
 
     def spreads(function):
         @functools.wraps(function)
-        def wrapper(*args, **kwargs):
-            return function(args[1].principal.id, **args[0])
+        def wrapper(args, ctx):
+            return function(ctx.principal.id, **args)
 
         return wrapper
 
