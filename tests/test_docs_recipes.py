@@ -6,9 +6,9 @@ import socket
 
 import pytest
 from flask import Flask, request
-from flask_sqlalchemy import SQLAlchemy
 
-from flask_questpie_mcp import Principal, QuestpieMCP, authenticated, public_error_code
+from flask_questpie_mcp import Principal, authenticated, public_error_code
+from tests.support.apps import bare_app, create_all
 from tests.support.issuer import serve_in_thread
 from tests.support.wire import Wire
 
@@ -63,12 +63,11 @@ def test_introspection_refuses(introspecting_app, token, status):
 
 def test_fraction_column(tmp_path, dispose_engines):
     """The type's ``mcp_field`` converts what is written, compared and shown."""
-    app = Flask("stakes")
-    app.config.update(
-        SQLALCHEMY_DATABASE_URI=f"sqlite:///{tmp_path}/db",
+    app, mcp = bare_app(
+        database=f"sqlite:///{tmp_path}/db",
         MCP_COLLECTIONS={"stakes": ["list", "create"]},
     )
-    db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+    db = app.db
 
     class Stake(db.Model):
         id = db.Column(db.Integer, primary_key=True)
@@ -77,10 +76,7 @@ def test_fraction_column(tmp_path, dispose_engines):
     mcp.collection(
         "stakes", Stake, fields=["id", "share"], writable=["share"], access=True
     )
-
-    with app.app_context():
-        db.create_all()
-
+    create_all(app)
     client = mcp.test_client(app, Principal("ann"))
     client.call_tool("stakes_create", {"data": {"share": "6/8"}})
     found = client.call_tool("stakes_list", {"where": {"share": "3/4"}})
@@ -92,21 +88,16 @@ def test_fraction_column(tmp_path, dispose_engines):
 
 def test_api_key_header(dispose_engines, tmp_path):
     """A known key is its user. A wrong key, an empty one or none gets 401."""
-    app = Flask("keys")
-    app.config["SQLALCHEMY_DATABASE_URI"] = f"sqlite:///{tmp_path}/db"
-    db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+    app, mcp = bare_app(database=f"sqlite:///{tmp_path}/db")
+    db = app.db
 
     class ApiKey(db.Model):
         digest = db.Column(db.String(64), primary_key=True)
         user_id = db.Column(db.Integer)
         scopes = db.Column(db.String(80))
 
-    with app.app_context():
-        db.create_all()
-        digest = hashlib.sha256(b"good").hexdigest()
-        db.session.add(ApiKey(digest=digest, user_id=7, scopes="me"))
-        db.session.commit()
-
+    digest = hashlib.sha256(b"good").hexdigest()
+    create_all(app, ApiKey(digest=digest, user_id=7, scopes="me"))
     page = (ROOT / "docs/authentication.md").read_text("utf-8")
     recipe = FENCE.search(page.partition("### An API key in another header")[2])
     exec(recipe["code"], globals() | {"mcp": mcp, "db": db, "ApiKey": ApiKey})

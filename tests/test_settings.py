@@ -4,7 +4,7 @@ import pytest
 from flask import Flask
 
 from flask_questpie_mcp import ConfigurationError, QuestpieMCP
-from tests.support.apps import make_app
+from tests.support.apps import bare_app, make_app
 from tests.support.wire import Wire, headers_for, message
 
 CEILINGS = {
@@ -122,8 +122,7 @@ def test_late_key_warns(caplog):
 
 def test_closed_by_default():
     """With no config, a request without a principal is refused."""
-    app = Flask("demo")
-    QuestpieMCP(app)
+    app, _ = bare_app()
     wire = Wire(app)
     assert "error" in wire.send("tools/list")
     assert wire.response.status_code == 401

@@ -1,25 +1,18 @@
 """An app whose users log in with Flask-Login."""
 
 from flask import session
-from flask_login import LoginManager, UserMixin, current_user, login_user
+from flask_login import current_user, login_user
 
 from flask_questpie_mcp import authenticated, current_principal
-from tests.support.apps import make_app
-
-
-class User(UserMixin):
-    def __init__(self, id):
-        self.id = id
-
-    @property
-    def is_active(self):
-        return self.id != "banned"
+from tests.support.apps import User, make_app
 
 
 def make_site(**config):
     """Every id is a user's, but ``ghost``. The user ``banned`` is inactive."""
-    app, mcp = make_app(**{"MCP_ALLOW_ANONYMOUS": False} | config)
-    LoginManager(app).user_loader(lambda id: None if id == "ghost" else User(id))
+    app, mcp = make_app(
+        login=lambda id: None if id == "ghost" else User(id),
+        **{"MCP_ALLOW_ANONYMOUS": False} | config,
+    )
 
     @app.get("/login/<id>")
     def login(id):

@@ -7,17 +7,16 @@ from dataclasses import FrozenInstanceError
 from threading import Barrier
 
 import pytest
-from flask import Flask, abort, g, redirect, request, session
+from flask import abort, g, redirect, request, session
 from flask_login import LoginManager, current_user, login_user
 
 from flask_questpie_mcp import (
     ConfigurationError,
     Principal,
-    QuestpieMCP,
     current_principal,
 )
-from tests.auth.site import User, everywhere, make_site
-from tests.support.apps import make_app
+from tests.auth.site import everywhere, make_site
+from tests.support.apps import User, bare_app, make_app
 from tests.support.wire import Wire
 
 OPEN = {"access": True, "scopes": False}
@@ -95,10 +94,9 @@ def test_stale_cookie(id):
 
 def test_token_without_checking():
     """Where no token checking is set up, the app's own login reads the header."""
-    app = Flask("demo")
-    app.secret_key = "test"
+    app, mcp = bare_app(SECRET_KEY="test")
     LoginManager(app).request_loader(lambda request: User(request.authorization.token))
-    QuestpieMCP(app).tool("who", **OPEN)(lambda args, ctx: {"id": ctx.user.id})
+    mcp.tool("who", **OPEN)(lambda args, ctx: {"id": ctx.user.id})
     assert Wire(app, "ann").value("who") == {"id": "ann"}
 
 

@@ -2,16 +2,12 @@
 
 import os
 
-from flask import Flask
-
-from flask_questpie_mcp import QuestpieMCP, authenticated
-from tests.support.apps import load_token
+from flask_questpie_mcp import authenticated
+from tests.support.apps import bare_app, load_token
 
 
 def create_app(**config):
-    app = Flask("site")
-    app.config.update(SECRET_KEY="test", MCP_STORAGE_URI="memory://", **config)
-    mcp = QuestpieMCP(app)
+    app, mcp = bare_app(SECRET_KEY="test", MCP_STORAGE_URI="memory://", **config)
     mcp.token_loader(load_token)
     tool = mcp.tool(access=authenticated, scopes=False)
 

@@ -1,25 +1,23 @@
 import pytest
-from flask_sqlalchemy import SQLAlchemy
 
 from flask_questpie_mcp import Principal, authenticated
-from tests.support.apps import make_app
+from tests.support.apps import create_all, make_app
 
 
 @pytest.fixture
-def make_notes(tmp_path):
+def make_notes(tmp_path, dispose_engines):
     """Makes an app where ``ann`` and ``bob`` each have a note that only they see."""
-    engines = []
 
     def make(declaration=None, **config):
         app, mcp = make_app(
             **{
-                "SQLALCHEMY_DATABASE_URI": f"sqlite:///{tmp_path}/notes.db",
+                "database": f"sqlite:///{tmp_path}/notes.db",
                 "MCP_ALLOW_ANONYMOUS": False,
                 "MCP_COLLECTIONS": {"notes": ["list", "create"]},
             }
             | config
         )
-        db = SQLAlchemy(app)
+        db = app.db
 
         class Note(db.Model):
             id = db.Column(db.Integer, primary_key=True)
@@ -41,16 +39,7 @@ def make_notes(tmp_path):
             "access": own,
         }
         mcp.collection("notes", Note, **usual | (declaration or {}))
-
-        with app.app_context():
-            engines.append(db.engine)
-            db.create_all()
-            db.session.add_all(Note(owner=n, text=f"{n}'s") for n in ("ann", "bob"))
-            db.session.commit()
-
+        create_all(app, *(Note(owner=n, text=f"{n}'s") for n in ("ann", "bob")))
         return app, mcp
 
-    yield make
-
-    for engine in engines:
-        engine.dispose()
+    return make

@@ -2,11 +2,10 @@
 
 import contextlib
 
-from flask import Flask
 from werkzeug.wrappers import Request
 
-from flask_questpie_mcp import QuestpieMCP, authenticated
-from tests.support.apps import load_token
+from flask_questpie_mcp import authenticated
+from tests.support.apps import bare_app, load_token
 from tests.support.issuer import serve_in_thread
 
 from .running import invoke
@@ -18,7 +17,6 @@ def deployed(issuer=None, proxy=None, setup=None, **config):
 
     ``proxy(request, app)`` gives the WSGI app that answers, or ``None`` to pass.
     """
-    app = Flask("deployed")
 
     def front(environ, start_response):
         answer = proxy(Request(environ), app) if proxy else None
@@ -26,12 +24,10 @@ def deployed(issuer=None, proxy=None, setup=None, **config):
 
     with serve_in_thread(front) as origin:
         if issuer is not None:
-            app.config.update(
-                MCP_OAUTH_ISSUER=issuer.url, MCP_PUBLIC_URL=f"{origin}/mcp"
-            )
+            oauth = {"MCP_OAUTH_ISSUER": issuer.url, "MCP_PUBLIC_URL": f"{origin}/mcp"}
+            config = oauth | config
 
-        app.config.update(config)
-        mcp = QuestpieMCP(app)
+        app, mcp = bare_app("deployed", **config)
         mcp.tool("me", access=authenticated, scopes=False)(lambda args, ctx: "")
 
         if issuer is None:

@@ -5,7 +5,7 @@ from flask import Flask
 from mcp import Client, StdioServerParameters, stdio_client
 
 from flask_questpie_mcp import QuestpieMCP
-from tests.support.apps import make_app
+from tests.support.apps import bare_app, make_app
 from tests.support.issuer import serve_in_thread
 from tests.support.official import connect
 
@@ -184,8 +184,7 @@ def test_development_address():
 
 def test_no_way_in():
     """Settings that could only get 401 come with the fix."""
-    app = Flask("shut")
-    QuestpieMCP(app)
+    app, _ = bare_app()
     assert "token_loader" in invoke(app, "config", "cursor", "--http").err
 
 

@@ -4,31 +4,29 @@ from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
-from flask import Flask, abort
-from flask_sqlalchemy import SQLAlchemy
+from flask import abort
 from marshmallow import fields
 
-from flask_questpie_mcp import Principal, QuestpieMCP, ToolError, public_error_code
+from flask_questpie_mcp import Principal, ToolError, public_error_code
 from tests.cli.running import invoke
+from tests.support.apps import bare_app
 
 
 class Shop:
     def __init__(self, url, **config):
-        self.app = Flask(__name__)
-        self.app.config.update(
+        self.app, self.mcp = bare_app(
             SECRET_KEY="x" * 32,
-            SQLALCHEMY_DATABASE_URI=url,
+            database=url,
             MCP_AUDIT=True,
             MCP_COLLECTIONS={"notes": ["list", "create", "update", "delete"]},
             **config,
         )
-        self.db = db = SQLAlchemy(self.app)
+        self.db = db = self.app.db
 
         class Note(db.Model):
             id = sa.Column(sa.Integer, primary_key=True)
             text = sa.Column(sa.String(50), unique=True)
 
-        self.mcp = QuestpieMCP(self.app)
         self.mcp.collection(
             "notes", Note, fields=["id", "text"], writable=["text"], access=True
         )

@@ -2,14 +2,15 @@
 
 import os
 
-from flask import Flask, redirect, request, session
-from flask_login import LoginManager, UserMixin, login_user
-from flask_sqlalchemy import SQLAlchemy
+from flask import redirect, request, session
+from flask_login import login_user
 from flask_wtf import CSRFProtect
 
-from flask_questpie_mcp import QuestpieMCP, authenticated
+from flask_questpie_mcp import authenticated
+from tests.support.apps import User, bare_app, create_all
 
 ORIGIN = "https://notes.example"
+SIGN_IN = {"SECRET_KEY": "test", "MCP_SIGN_IN": True, "MCP_PUBLIC_URL": f"{ORIGIN}/mcp"}
 READ, WRITE, DELETE = (f"collections:notes:{v}" for v in ("read", "write", "delete"))
 SCOPES = [DELETE, READ, WRITE, "collections:read", "collections:write"]
 STRICT_CSP = "default-src 'none'; style-src 'self'; form-action 'self'; base-uri 'none'"
@@ -17,29 +18,15 @@ STRICT_CSP = "default-src 'none'; style-src 'self'; form-action 'self'; base-uri
 _LOGIN_FORM = "<form method=post><input name=name><button>Log in</button></form>"
 
 
-class User(UserMixin):
-    is_active = True
-
-    def __init__(self, name):
-        self.id = self.name = name
-
-
 def create_site(database="sqlite://", *, create_tables=True, **config):
     """Return the app, with ``mcp``, ``db``, ``Note`` and ``users`` as attributes."""
-    app = Flask("Notes")
-    app.config.update(
-        SECRET_KEY="test",
-        SQLALCHEMY_DATABASE_URI=database,
-        MCP_SIGN_IN=True,
-        MCP_PUBLIC_URL=f"{ORIGIN}/mcp",
-        MCP_COLLECTIONS={"notes": ["list", "create", "update", "delete"]},
-    )
-    app.config.update(config)
-    app.users = {name: User(name) for name in ("ann", "bob")}
-    app.db = db = SQLAlchemy(app)
-    manager = LoginManager(app)
-    manager.login_view = "login"
-    manager.user_loader(app.users.get)
+    usual = SIGN_IN | {
+        "MCP_COLLECTIONS": {"notes": ["list", "create", "update", "delete"]}
+    }
+    users = {name: User(name) for name in ("ann", "bob")}
+    app, mcp = bare_app("Notes", database=database, login=users.get, **usual | config)
+    app.login_manager.login_view = "login"
+    db = app.db
 
     class Note(db.Model):
         id = db.Column(db.Integer, primary_key=True)
@@ -55,8 +42,7 @@ def create_site(database="sqlite://", *, create_tables=True, **config):
         login_user(app.users[request.form["name"]], fresh="stale" not in request.form)
         return redirect(request.args.get("next", "/login"))
 
-    app.Note = Note
-    app.mcp = mcp = QuestpieMCP(app)
+    app.mcp, app.Note, app.users = mcp, Note, users
     mcp.collection(
         "notes",
         Note,
@@ -73,8 +59,7 @@ def create_site(database="sqlite://", *, create_tables=True, **config):
         return {"user": ctx.user.name, "scopes": scopes, "client": client}
 
     if create_tables:
-        with app.app_context():
-            db.create_all()
+        create_all(app)
 
     return app
 

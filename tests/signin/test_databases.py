@@ -7,10 +7,11 @@ import pytest
 from flask_migrate import Migrate
 
 from tests.store.waiting import eventually
+from tests.support.apps import User
 from tests.support.forks import run_forked
 
 from .flows import Browser, Client
-from .site import User, create_site
+from .site import create_site
 
 
 @pytest.fixture

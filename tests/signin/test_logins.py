@@ -1,23 +1,18 @@
 """Sign-in uses the app's own login, whichever that is, and no other credential."""
 
 import pytest
-from flask import Flask, abort, redirect, request, session
+from flask import abort, redirect, request, session
 from flask_login import current_user
-from flask_sqlalchemy import SQLAlchemy
 
-from flask_questpie_mcp import ConfigurationError, Principal, QuestpieMCP, authenticated
+from flask_questpie_mcp import ConfigurationError, Principal, authenticated
+from tests.support.apps import User, bare_app
 
 from .flows import Browser, Page, connect_through_login, query_of
-from .site import ORIGIN, READ, WRITE, User
+from .site import ORIGIN, READ, SIGN_IN, WRITE
 
 
-def bare_app(tmp_path, **config):
-    app = Flask("bare", instance_path=str(tmp_path))
-    app.config.update(
-        SECRET_KEY="test", MCP_SIGN_IN=True, MCP_PUBLIC_URL=f"{ORIGIN}/mcp"
-    )
-    app.config.update(config)
-    mcp = QuestpieMCP(app)
+def app_without_login(tmp_path, **config):
+    app, mcp = bare_app(instance_path=tmp_path, **SIGN_IN | config)
 
     @mcp.tool(access=authenticated, scopes=False)
     def whoami(args, ctx):
@@ -33,7 +28,7 @@ def test_flask_login(app):
 
 def test_plain_session(tmp_path):
     """The app needs neither Flask-Login nor a database."""
-    app, mcp = bare_app(tmp_path, MCP_LOGIN_VIEW="enter")
+    app, mcp = app_without_login(tmp_path, MCP_LOGIN_VIEW="enter")
     mcp.principal_loader(
         lambda: Principal(session["user_id"]) if session.get("user_id") else None
     )
@@ -56,15 +51,15 @@ def test_flask_security(tmp_path, dispose_engines):
     from flask_security import Security, SQLAlchemyUserDatastore, hash_password
     from flask_security.models import fsqla_v3 as models
 
-    app, mcp = bare_app(
+    app, mcp = app_without_login(
         tmp_path,
-        SQLALCHEMY_DATABASE_URI="sqlite://",
+        database="sqlite://",
         SECURITY_PASSWORD_HASH="plaintext",
         SECURITY_PASSWORD_SALT="test",
         SECURITY_EMAIL_VALIDATOR_ARGS={"check_deliverability": False},
         WTF_CSRF_ENABLED=False,
     )
-    db = SQLAlchemy(app)
+    db = app.db
     models.FsModels.set_db_info(db)
 
     class Role(db.Model, models.FsRoleMixin):
@@ -179,7 +174,7 @@ def test_app_without_a_login_page(app, client):
 
 
 def test_app_without_any_login(tmp_path):
-    app, _ = bare_app(tmp_path, TESTING=True)
+    app, _ = app_without_login(tmp_path, TESTING=True)
 
     with pytest.raises(ConfigurationError, match="principal_loader"):
         Browser(app).get("/mcp/connections")

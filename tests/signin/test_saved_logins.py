@@ -4,33 +4,26 @@ from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
-from flask import Flask, flash, g, request, session
+from flask import flash, g, request, session
 from flask_login import LoginManager, UserMixin, login_fresh, login_user
-from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase, Session, mapped_column, sessionmaker
 
-from flask_questpie_mcp import Principal, QuestpieMCP, authenticated
+from flask_questpie_mcp import Principal, authenticated
 from tests.cli.running import invoke
+from tests.support.apps import bare_app
 
 from .flows import Browser, Client, error_of
-from .site import ORIGIN
+from .site import SIGN_IN
 
-CONFIG = {
-    "SECRET_KEY": "test",
-    "MCP_SIGN_IN": True,
-    "MCP_PUBLIC_URL": f"{ORIGIN}/mcp",
-    "MCP_LOGIN_VIEW": "login",
-    "MCP_TASK_TOOLS": True,
-}
+CONFIG = SIGN_IN | {"MCP_LOGIN_VIEW": "login", "MCP_TASK_TOOLS": True}
 
 pytestmark = pytest.mark.usefixtures("dispose_engines")
 
 
-def make_app(url="sqlite://", password="password_hash", flask_login=False, **config):
+def org_app(url="sqlite://", password="password_hash", flask_login=False, **config):
     """Users 1 and 2 log in with an ``org``. Without Flask-Login, by a plain session."""
-    app = Flask("site")
-    app.config.update(CONFIG, SQLALCHEMY_DATABASE_URI=url, **config)
-    app.db, app.mcp = db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+    app, mcp = bare_app("site", database=url, **CONFIG | config)
+    app.mcp, db = mcp, app.db
     columns = {"id": db.Column(db.Integer, primary_key=True, autoincrement=False)}
     columns[password] = db.Column(db.String(20), default="first")
     columns["is_active"] = db.Column(db.Boolean, default=True)
@@ -132,7 +125,7 @@ def personal_token(app, name="2", org="acme"):
 
 
 def test_token_has_its_logins_session_and_claims(database_url):
-    app = make_app(database_url)
+    app = org_app(database_url)
     client, tokens = connect(app)
 
     for token in (tokens, client.refresh(tokens).json, personal_token(app)):
@@ -146,7 +139,7 @@ def test_token_has_its_logins_session_and_claims(database_url):
 
 
 def test_consent_names_only_the_tools_that_the_claims_allow():
-    app = make_app()
+    app = org_app()
     client = Client(app)
     client.register()
     assert "members" in Browser(app).log_in("2").get(client.url()).text
@@ -154,7 +147,7 @@ def test_consent_names_only_the_tools_that_the_claims_allow():
 
 
 def test_session_lacks_only_freshness_csrf_tokens_and_flashes():
-    app = make_app(flask_login=True)
+    app = org_app(flask_login=True)
     app.mcp.tool("keys", access=True, scopes=False)(
         lambda args, ctx: {"keys": sorted(session), "fresh": login_fresh()}
     )
@@ -163,7 +156,7 @@ def test_session_lacks_only_freshness_csrf_tokens_and_flashes():
 
 
 def test_client_is_never_sent_a_cookie_that_logs_the_user_in():
-    app = make_app(flask_login=True, REMEMBER_COOKIE_REFRESH_EACH_REQUEST=True)
+    app = org_app(flask_login=True, REMEMBER_COOKIE_REFRESH_EACH_REQUEST=True)
     client, tokens = connect(app)
 
     for response in (client.refresh(tokens), client.call(tokens)):
@@ -171,7 +164,7 @@ def test_client_is_never_sent_a_cookie_that_logs_the_user_in():
 
 
 def test_route_has_the_session_and_its_writes_are_dropped():
-    app = make_app(MCP_ROUTES=["switch"])
+    app = org_app(MCP_ROUTES=["switch"])
     client, tokens = connect(app)
 
     for _ in range(2):
@@ -184,14 +177,14 @@ def test_route_has_the_session_and_its_writes_are_dropped():
 
 
 def test_user_loader_has_the_session_even_in_a_refresh():
-    app = make_app()
+    app = org_app()
     app.mcp.user_loader(lambda p: session.get("org") and SimpleNamespace(id=p.id))
     client, tokens = connect(app)
     assert client.whoami(client.refresh(tokens).json) == {"user": "2", "org": "acme"}
 
 
 def test_hooks_of_a_refused_token_see_no_session():
-    app, seen = make_app(), []
+    app, seen = org_app(), []
     app.before_request(lambda: seen.append(dict(session)))
     client, tokens = connect(app)
     sql(app, "UPDATE USERS SET is_active = 0")
@@ -202,7 +195,7 @@ def test_hooks_of_a_refused_token_see_no_session():
 
 
 def test_claim_that_cant_be_saved_fails_only_where_it_is_read(caplog):
-    app = make_app()
+    app = org_app()
     app.mcp.principal_loader(lambda: Principal("2", claims={"guest": object()}))
     client, tokens = connect(app)
     assert client.whoami(tokens)["user"] == 2
@@ -212,7 +205,7 @@ def test_claim_that_cant_be_saved_fails_only_where_it_is_read(caplog):
 
 def test_session_value_that_cant_be_saved_fails_only_where_it_is_read(caplog):
     """A server-side session may hold any object."""
-    app = make_app()
+    app = org_app()
 
     @app.before_request
     def add_cart():
@@ -235,7 +228,7 @@ def test_session_value_that_cant_be_saved_fails_only_where_it_is_read(caplog):
 
 @pytest.mark.parametrize("changed", [False, True])
 def test_task_has_the_login_and_stops_with_its_password(changed):
-    app = make_app()
+    app = org_app()
     client, tokens = connect(app)
     task = {"taskId": result(client, tokens, "later")["taskId"]}
 
@@ -255,7 +248,7 @@ def test_task_has_the_login_and_stops_with_its_password(changed):
     "column", ["password_hash", "hashed_password", "password", "_password"]
 )
 def test_changed_password_ends_every_kind_of_token(column):
-    app = make_app(password=column)
+    app = org_app(password=column)
     (client, tokens), (_, others) = connect(app), connect(app, "1")
     unused, unused_tokens = connect(app)
     code = client.code(Browser(app).log_in("2"))
@@ -271,7 +264,7 @@ def test_changed_password_ends_every_kind_of_token(column):
 
 def test_password_changed_through_the_orm_ends_connections_at_once(database_url):
     """So streams and running tasks stop too. Revoking beside it doesn't wait."""
-    app = make_app(database_url)
+    app = org_app(database_url)
     connect(app), connect(app, "1")
 
     with app.app_context():
@@ -286,7 +279,7 @@ def test_password_changed_through_the_orm_ends_connections_at_once(database_url)
 
 
 def test_credential_loader_replaces_the_default():
-    app, stamps = make_app(), {2: "a"}
+    app, stamps = org_app(), {2: "a"}
     app.mcp.credential_loader(lambda user: stamps[user.id])
     client, tokens = connect(app)
 
@@ -301,8 +294,8 @@ def test_credential_loader_replaces_the_default():
 
 def test_adding_a_credential_loader_ends_nothing(tmp_path):
     url, stamps = f"sqlite:///{tmp_path}/site.sqlite", ["a"]
-    _, tokens = connect(make_app(url, password="other"))
-    app = make_app(url, password="other")
+    _, tokens = connect(org_app(url, password="other"))
+    app = org_app(url, password="other")
     app.mcp.credential_loader(lambda user: stamps[-1])
     assert Client(app).whoami(tokens)
     stamps.append("b")
@@ -320,7 +313,7 @@ class WriteOnly:
 
 @pytest.mark.parametrize("kind", [dict, SimpleNamespace, WriteOnly])
 def test_user_who_is_not_mapped(kind):
-    app, stored = make_app(), {"password": b"first"}
+    app, stored = org_app(), {"password": b"first"}
     app.mcp.user_loader(lambda principal: kind(**stored))
     client, tokens = connect(app)
     assert client.call(tokens, "later").status_code == 200
@@ -331,9 +324,9 @@ def test_user_who_is_not_mapped(kind):
 @pytest.mark.parametrize("flask_login", [False, True])
 def test_deleting_a_user_ends_their_connections(database_url, flask_login):
     """They have no password, and the process that deletes has never seen a user."""
-    app = make_app(database_url, "other", flask_login)
+    app = org_app(database_url, "other", flask_login)
     (client, tokens), (_, others) = connect(app), connect(app, "1")
-    delete_user(make_app(database_url, "other", flask_login))
+    delete_user(org_app(database_url, "other", flask_login))
     assert count(app) == 1
     add_user(app)
     assert client.whoami(tokens) is None and client.whoami(others)
@@ -341,7 +334,7 @@ def test_deleting_a_user_ends_their_connections(database_url, flask_login):
 
 @pytest.mark.parametrize("how", ["found missing", "replaced"])
 def test_user_who_was_deleted_unseen(how):
-    app = make_app(password="other")
+    app = org_app(password="other")
     client, tokens = connect(app)
     sql(app, "DELETE FROM USERS WHERE id = 2")
 
@@ -355,7 +348,7 @@ def test_user_who_was_deleted_unseen(how):
 
 
 def test_tool_that_deletes_a_user_ends_their_connections(database_url):
-    app = make_app(database_url, "other")
+    app = org_app(database_url, "other")
     app.mcp.tool("leave", access=authenticated, scopes=False)(
         lambda args, ctx: ctx.db_session.delete(ctx.user) or {}
     )
@@ -364,7 +357,7 @@ def test_tool_that_deletes_a_user_ends_their_connections(database_url):
 
 
 def test_deletion_that_is_undone_ends_nothing(database_url):
-    app = make_app(database_url)
+    app = org_app(database_url)
     client, tokens = connect(app)
 
     with app.app_context():
@@ -391,9 +384,7 @@ def test_script_without_an_app_context_ends_connections(tmp_path):
         id = mapped_column(sa.Integer, primary_key=True)
 
     engine = sa.create_engine(f"sqlite:///{tmp_path}/site.sqlite")
-    app = Flask("site")
-    app.config.update(CONFIG)
-    mcp = QuestpieMCP(app, db_session=sessionmaker(engine))
+    app, mcp = bare_app(db_session=sessionmaker(engine), **CONFIG)
 
     @mcp.user_loader
     def load_user(principal):
@@ -415,7 +406,7 @@ def test_script_without_an_app_context_ends_connections(tmp_path):
 
 
 def test_other_models_cost_no_statement():
-    app, statements = make_app(flask_login=True), []
+    app, statements = org_app(flask_login=True), []
     connect(app)
 
     with app.app_context():
@@ -431,7 +422,7 @@ def test_other_models_cost_no_statement():
 
 
 def test_users_can_be_deleted_before_the_tables_exist(caplog):
-    app = make_app()
+    app = org_app()
     sql(app, "DROP TABLE mcp_connections")
     app.extensions["questpie_mcp"].tables._found.clear()
     delete_user(app)
@@ -440,7 +431,7 @@ def test_users_can_be_deleted_before_the_tables_exist(caplog):
 
 @pytest.mark.parametrize("change", ["deleted", "password", "password after a use"])
 def test_connection_of_format_1_ends_too(change):
-    app = make_app(flask_login=True)
+    app = org_app(flask_login=True)
     client, tokens = connect(app)
     sql(app, "UPDATE mcp_connections SET login = NULL, user_key = NULL, version = 1")
     sql(app, "UPDATE mcp_tokens SET version = 1")
@@ -461,14 +452,14 @@ def test_connection_of_format_1_ends_too(change):
 
 
 def test_format_1_cant_read_a_token_that_has_a_login():
-    app = make_app()
+    app = org_app()
     client, tokens = connect(app)
     client.refresh(tokens), personal_token(app)
     assert set(sql(app, "SELECT version FROM mcp_tokens")) == {(2,)}
 
 
 def test_connection_that_is_used_moves_to_the_new_key(caplog):
-    app = make_app()
+    app = org_app()
     (client, used), (_, idle) = connect(app), connect(app)
     app.config.update(SECRET_KEY="new", SECRET_KEY_FALLBACKS=["test"])
     assert client.whoami(used)["org"] == "acme"
@@ -487,7 +478,7 @@ def test_connection_that_is_used_moves_to_the_new_key(caplog):
 def test_check_says_when_users_have_no_credential(
     password, has_loader, warns, has_users
 ):
-    app = make_app(password=password)
+    app = org_app(password=password)
 
     if has_loader:
         app.mcp.credential_loader(lambda user: user.other)

@@ -4,20 +4,17 @@ import os
 import time
 from pathlib import Path
 
-from flask import Flask
 from gevent.monkey import get_original
 from marshmallow import fields
 
-from flask_questpie_mcp import Principal, QuestpieMCP, authenticated
-from tests.support.apps import load_token
+from flask_questpie_mcp import Principal, authenticated
+from tests.support.apps import bare_app, load_token
 
 _native_sleep = get_original("time", "sleep")
 
 
 def create_app(files, **config):
-    app = Flask("workers")
-    app.config.update(SECRET_KEY="test", **config)
-    mcp = QuestpieMCP(app)
+    app, mcp = bare_app("workers", SECRET_KEY="test", **config)
     files = Path(files)
 
     @mcp.token_loader

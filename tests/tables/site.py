@@ -1,12 +1,12 @@
 """An app that uses every one of the tables, and that format 1's release can run."""
 
-from flask import Flask, request
-from flask_login import LoginManager, UserMixin, login_user
-from flask_sqlalchemy import SQLAlchemy
+from flask import request
+from flask_login import UserMixin, login_user
 
-from flask_questpie_mcp import QuestpieMCP, authenticated
+from flask_questpie_mcp import authenticated
 from tests.signin.flows import Browser, Client
-from tests.signin.site import ORIGIN
+from tests.signin.site import ORIGIN, SIGN_IN
+from tests.support.apps import bare_app
 
 BATCH = {
     "steps": [{"collection": "notes", "operation": "create", "data": {"text": "once"}}],
@@ -16,19 +16,16 @@ BATCH = {
 
 def create_site(url, name="Notes", **config):
     """Task ids collect in ``app.queued``. Nothing is created in the database."""
-    app = Flask(name)
-    app.config.update(
-        SECRET_KEY="test",
-        SQLALCHEMY_DATABASE_URI=url,
-        MCP_SIGN_IN=True,
-        MCP_PUBLIC_URL=f"{ORIGIN}/mcp",
-        MCP_AUDIT=True,
-        MCP_BATCH_WRITES=True,
-        MCP_TASK_TOOLS=True,
-        MCP_COLLECTIONS={"notes": ["list", "create"]},
+    usual = SIGN_IN | {
+        "MCP_AUDIT": True,
+        "MCP_BATCH_WRITES": True,
+        "MCP_TASK_TOOLS": True,
+        "MCP_COLLECTIONS": {"notes": ["list", "create"]},
+    }
+    app, mcp = bare_app(
+        name, database=url, login=lambda id: db.session.get(User, id), **usual | config
     )
-    app.config.update(config)
-    app.db = db = SQLAlchemy(app)
+    db = app.db
 
     class User(UserMixin, db.Model):
         id = db.Column(db.String(20), primary_key=True)
@@ -38,15 +35,12 @@ def create_site(url, name="Notes", **config):
         id = db.Column(db.Integer, primary_key=True)
         text = db.Column(db.String(100))
 
-    LoginManager(app).user_loader(lambda id: db.session.get(User, id))
-
     @app.post("/login")
     def login():
         login_user(db.session.get(User, request.form["name"]))
         return ""
 
-    app.User, app.Note, app.queued = User, Note, []
-    app.mcp = mcp = QuestpieMCP(app)
+    app.mcp, app.User, app.Note, app.queued = mcp, User, Note, []
     mcp.collection("notes", Note, fields=["id", "text"], writable=["text"], access=True)
     mcp.task_runner(app.queued.append)
 

@@ -11,16 +11,20 @@ from sqlalchemy.orm import sessionmaker
 
 from flask_questpie_mcp import Principal, QuestpieMCP, public_error_code
 from tests.cli.running import forked, invoke, only
+from tests.support.apps import bare_app, create_all
 
 pytestmark = pytest.mark.usefixtures("dispose_engines")
 
 
-def make_app(tmp_path, url=None, **config):
+def unextended(tmp_path, **config):
+    """For tests of how the two extensions are added."""
     app = Flask(__name__, instance_path=str(tmp_path / "instance"))
-    app.config.update(
-        SQLALCHEMY_DATABASE_URI=url or f"sqlite:///{tmp_path}/a", **config
-    )
+    app.config.update(SQLALCHEMY_DATABASE_URI=f"sqlite:///{tmp_path}/a", **config)
     return app
+
+
+def audited(tmp_path, **options):
+    return bare_app(instance_path=tmp_path / "instance", MCP_AUDIT=True, **options)
 
 
 def caller(app, mcp):
@@ -35,16 +39,15 @@ def table_names(app, db):
 
 
 def test_no_tables_by_default(tmp_path):
-    app = make_app(tmp_path)
-    db = SQLAlchemy(app)
-    assert not caller(app, QuestpieMCP(app))().is_error
-    assert table_names(app, db) == set()
+    app, mcp = bare_app(database=f"sqlite:///{tmp_path}/a")
+    assert not caller(app, mcp)().is_error
+    assert table_names(app, app.db) == set()
 
 
 @pytest.mark.parametrize("key", ["MCP_TABLES", "MCP_AUDIT"])
 @pytest.mark.parametrize("database_first", [True, False])
 def test_create_all(tmp_path, key, database_first):
-    app = make_app(tmp_path, **{key: True})
+    app = unextended(tmp_path, **{key: True})
     db, mcp = SQLAlchemy(), QuestpieMCP()
 
     for extension in (db, mcp) if database_first else (mcp, db):
@@ -57,7 +60,7 @@ def test_metadata_shared_by_apps_and_with_a_schema(tmp_path):
     db = SQLAlchemy(metadata=sa.MetaData(schema="shop"))
 
     for _ in range(2):
-        app = make_app(tmp_path, MCP_AUDIT=True)
+        app = unextended(tmp_path, MCP_AUDIT=True)
         db.init_app(app)
         call = caller(app, QuestpieMCP(app))
 
@@ -94,9 +97,10 @@ def test_flask_migrate(database_url, tmp_path):
 
 
 def test_missing_table_names_the_command(database_url, tmp_path, caplog):
-    app = make_app(tmp_path, MCP_AUDIT=True)
-    sessions = sessionmaker(sa.create_engine(database_url))
-    call = caller(app, QuestpieMCP(app, db_session=sessions))
+    app, mcp = audited(
+        tmp_path, db_session=sessionmaker(sa.create_engine(database_url))
+    )
+    call = caller(app, mcp)
     assert public_error_code(call()) == "internal"
     assert "flask mcp init-db" in caplog.text
     finding = only(invoke(app, "check", "--json").json["findings"], "tables")
@@ -109,9 +113,8 @@ def test_missing_table_names_the_command(database_url, tmp_path, caplog):
 
 
 def test_missing_column(database_url, tmp_path):
-    app = make_app(tmp_path, MCP_AUDIT=True)
     engine = sa.create_engine(database_url)
-    QuestpieMCP(app, db_session=sessionmaker(engine))
+    app, _ = audited(tmp_path, db_session=sessionmaker(engine))
     assert invoke(app, "init-db").code == 0
 
     with engine.begin() as connection:
@@ -134,16 +137,15 @@ def test_missing_column(database_url, tmp_path):
 )
 def test_advice_fits_the_app(tmp_path, caplog, extensions, advice):
     """The apps have plain SQLAlchemy, Flask-SQLAlchemy, and Flask-Migrate too."""
-    app = make_app(tmp_path, MCP_AUDIT=True)
+    url = f"sqlite:///{tmp_path}/a"
 
     if extensions:
-        db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+        app, mcp = audited(tmp_path, database=url)
     else:
-        engine = sa.create_engine(app.config["SQLALCHEMY_DATABASE_URI"])
-        mcp = QuestpieMCP(app, db_session=sessionmaker(engine))
+        app, mcp = audited(tmp_path, db_session=sessionmaker(sa.create_engine(url)))
 
     if extensions == 2:
-        Migrate(app, db)
+        Migrate(app, app.db)
 
     assert caller(app, mcp)().is_error
     fix = only(invoke(app, "check", "--json").json["findings"], "tables")["fix"]
@@ -153,8 +155,8 @@ def test_advice_fits_the_app(tmp_path, caplog, extensions, advice):
 
 
 def test_no_database(tmp_path):
-    app = make_app(tmp_path, MCP_AUDIT=True)
-    call, file = caller(app, QuestpieMCP(app)), tmp_path / "instance/mcp.sqlite"
+    app, mcp = audited(tmp_path)
+    call, file = caller(app, mcp), tmp_path / "instance/mcp.sqlite"
     assert not file.exists()
     assert not call().is_error
     assert file.stat().st_mode & 0o077 == 0
@@ -163,11 +165,9 @@ def test_no_database(tmp_path):
 
 def test_expired_rows_go(database_url, tmp_path, monkeypatch):
     def deploy():
-        app = make_app(tmp_path, database_url, MCP_AUDIT=True, MCP_AUDIT_DAYS=1)
-        db = SQLAlchemy(app)
-        call = caller(app, QuestpieMCP(app))
-        table_names(app, db)
-        return app, call
+        app, mcp = audited(tmp_path, database=database_url, MCP_AUDIT_DAYS=1)
+        create_all(app)
+        return app, caller(app, mcp)
 
     def go_to_day(day):
         monkeypatch.setattr(time, "time", lambda: today + day * 86_400)
@@ -190,17 +190,18 @@ def test_expired_rows_go(database_url, tmp_path, monkeypatch):
 @pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
 def test_workers_that_prune_at_once_store_their_rows(database_url, tmp_path):
     """They insert together, and lock the expired rows together."""
-    apps = [make_app(tmp_path, database_url, MCP_AUDIT=True) for _ in range(3)]
-    calls, together = [], threading.Barrier(2)
+    apps, calls, together = [], [], threading.Barrier(2)
 
     def meet(connection, cursor, sql, *rest):
         if sql.startswith("INSERT INTO mcp_audit") or "FOR UPDATE" in sql:
             together.wait(30)
 
-    engines = [sa.create_engine(database_url) for _ in apps]
+    engines = [sa.create_engine(database_url) for _ in range(3)]
 
-    for app, engine in zip(apps, engines, strict=True):
-        calls.append(caller(app, QuestpieMCP(app, db_session=sessionmaker(engine))))
+    for engine in engines:
+        app, mcp = audited(tmp_path, db_session=sessionmaker(engine))
+        apps.append(app)
+        calls.append(caller(app, mcp))
 
     invoke(apps[0], "init-db")
     earlier = calls.pop(0)
@@ -223,10 +224,9 @@ def test_workers_that_prune_at_once_store_their_rows(database_url, tmp_path):
 
 def test_pruning_spares_a_row_that_was_just_renewed(tmp_path):
     """SQLite has no row locks, so another worker can write just before the DELETE."""
-    app = make_app(tmp_path, MCP_AUDIT=True)
-    db = SQLAlchemy(app)
-    call = caller(app, QuestpieMCP(app))
-    table_names(app, db)
+    app, mcp = audited(tmp_path, database=f"sqlite:///{tmp_path}/a")
+    call = caller(app, mcp)
+    create_all(app)
     call()
     other_worker = sa.create_engine(app.config["SQLALCHEMY_DATABASE_URI"])
 
@@ -241,7 +241,7 @@ def test_pruning_spares_a_row_that_was_just_renewed(tmp_path):
     expire_at(1)
 
     with app.app_context():
-        sa.event.listen(db.engine, "before_cursor_execute", renew)
+        sa.event.listen(app.db.engine, "before_cursor_execute", renew)
 
     assert "mcp_audit 0" in invoke(app, "prune").rows
     assert len(invoke(app, "audit", "--json").json) == 1

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
-from flask import Flask
 
-from flask_questpie_mcp import Principal, QuestpieMCP
+from flask_questpie_mcp import Principal
 from flask_questpie_mcp.tables import definitions
 from tests.cli.running import forked, invoke, only
 from tests.signin.flows import Browser, Client
+from tests.support.apps import bare_app
 
 from .record import RECORDED
 from .site import (
@@ -165,9 +165,7 @@ def test_the_embedded_file_upgrades_itself(tmp_path):
     restore(f"sqlite:///{tmp_path}/mcp.sqlite")
 
     def start():
-        app = Flask("site", instance_path=str(tmp_path))
-        app.config["MCP_AUDIT"] = True
-        mcp = QuestpieMCP(app)
+        app, mcp = bare_app("site", instance_path=tmp_path, MCP_AUDIT=True)
         mcp.tool("touch", access=True, scopes=False)(lambda args, ctx: {})
         return app, mcp.test_client(app, Principal("ann"))
 

@@ -9,12 +9,12 @@ from functools import partial
 from types import SimpleNamespace
 
 import sqlalchemy as sa
-from flask import Flask, request
-from flask_login import LoginManager, UserMixin
-from flask_sqlalchemy import SQLAlchemy
+from flask import request
+from flask_login import UserMixin
 from marshmallow import fields
 
-from flask_questpie_mcp import Principal, QuestpieMCP, ToolError
+from flask_questpie_mcp import Principal, ToolError
+from tests.support.apps import bare_app
 from tests.support.wire import Wire
 
 TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}, "elicitation": {}}
@@ -25,9 +25,13 @@ PATIENCE = 60
 
 def make_site(url, *, queue=False, **config):
     """With ``queue``, ids collect in ``site.queued`` until ``site.run()``."""
-    app = Flask("site")
-    app.config.update(SECRET_KEY="test", SQLALCHEMY_DATABASE_URI=url, **config)
-    db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+    app, mcp = bare_app(
+        "site",
+        database=url,
+        login=lambda id: db.session.get(User, id),
+        **{"SECRET_KEY": "test"} | config,
+    )
+    db = app.db
 
     class User(UserMixin, db.Model):
         id = db.Column(db.String(20), primary_key=True)
@@ -41,7 +45,6 @@ def make_site(url, *, queue=False, **config):
     site = Site(app=app, db=db, mcp=mcp, User=User, Note=Note, queued=[], revoked=set())
     site.started, site.resume = threading.Semaphore(0), threading.Event()
     site.tool = partial(mcp.tool, access=True, scopes=False, task=True)
-    LoginManager(app).user_loader(lambda id: db.session.get(User, id))
 
     @mcp.token_loader
     def load_token(token):

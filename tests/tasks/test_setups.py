@@ -5,13 +5,12 @@ import sys
 
 import pytest
 import sqlalchemy as sa
-from flask import Flask
 from flask_login import LoginManager
 from mcp import Client, StdioServerParameters, stdio_client
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from flask_questpie_mcp import Principal, QuestpieMCP
-from tests.support.apps import make_app
+from flask_questpie_mcp import Principal
+from tests.support.apps import bare_app, make_app
 from tests.support.servers import ROOT
 
 from .app import TASKS, TaskWire, details, environment
@@ -75,9 +74,9 @@ def test_other_bind_fails_to_commit(new_site, tmp_path):
 
 def test_claims_reach_the_user_loader(tmp_path):
     """The loader may refuse a run by them."""
-    app = Flask("app", instance_path=str(tmp_path))
+    app, mcp = bare_app(instance_path=tmp_path)
     LoginManager(app)
-    mcp, queued, live = QuestpieMCP(app), [], {7}
+    queued, live = [], {7}
     mcp.task_runner(queued.append)
     mcp.token_loader(lambda t: Principal("a", scopes=False, claims={"id": 7, "raw": t}))
     mcp.user_loader(lambda principal: "a" if principal.claims["id"] in live else None)

@@ -1,17 +1,14 @@
 """An app that trusts an issuer."""
 
-from flask import Flask
-
-from flask_questpie_mcp import QuestpieMCP, authenticated
+from flask_questpie_mcp import authenticated
+from tests.support.apps import bare_app
 from tests.support.issuer import RESOURCE
 from tests.support.wire import Wire
 
 
-def protected_app(issuer, app=None, **config):
-    app = app or Flask("protected")
-    app.config.update(TESTING=True, SECRET_KEY="test", MCP_PUBLIC_URL=RESOURCE)
-    app.config.update({"MCP_OAUTH_ISSUER": issuer.url} | config)
-    mcp = QuestpieMCP(app)
+def protected_app(issuer, **options):
+    usual = {"MCP_PUBLIC_URL": RESOURCE, "MCP_OAUTH_ISSUER": issuer.url}
+    app, mcp = bare_app("protected", TESTING=True, SECRET_KEY="test", **usual | options)
 
     @mcp.tool(access=authenticated, scopes=False)
     def whoami(args, ctx):

@@ -1,12 +1,12 @@
 """``scopes_supported`` comes from what is released, and from nothing else."""
 
-from flask import Flask
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sqlalchemy import create_engine
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, sessionmaker
 
-from flask_questpie_mcp import Principal, QuestpieMCP
+from flask_questpie_mcp import Principal
+from tests.support.apps import bare_app
 from tests.support.issuer import RESOURCE
 from tests.support.wire import Wire
 
@@ -40,15 +40,14 @@ def release_of(kind):
 
 
 def build(release, routes):
-    app = Flask("released")
-    app.config.update(
+    app, mcp = bare_app(
+        db_session=sessionmaker(create_engine("sqlite://")),
         MCP_PUBLIC_URL=RESOURCE,
         MCP_OAUTH_ISSUER="https://id.example",
         MCP_COLLECTIONS=release["collections"],
         MCP_GLOBALS=release["globals"],
         MCP_ROUTES=routes,
     )
-    mcp = QuestpieMCP(app, db_session=sessionmaker(create_engine("sqlite://")))
     mcp.token_loader(lambda token: Principal("ann", scopes=token.split(",")))
 
     for kind, declare in (("collections", mcp.collection), ("globals", mcp.global_)):

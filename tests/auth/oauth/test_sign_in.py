@@ -5,7 +5,6 @@ from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 import pytest
-from flask import Flask
 from mcp import Client
 from mcp.client.auth import OAuthClientProvider
 from mcp.client.streamable_http import streamable_http_client
@@ -72,7 +71,7 @@ def test_sign_in_and_step_up(issuer, mode):
     codes = add_authorization_server(
         issuer, lambda asked: sorted(next(willing).intersection(asked))
     )
-    app, statuses = Flask("protected"), []
+    statuses = []
 
     def recorded(environ, start_response):
         def start(status, *rest):
@@ -86,7 +85,7 @@ def test_sign_in_and_step_up(issuer, mode):
 
     with serve_in_thread(recorded) as origin:
         url = f"{origin}/mcp"
-        _, mcp = protected_app(issuer, app, MCP_PUBLIC_URL=url)
+        app, mcp = protected_app(issuer, MCP_PUBLIC_URL=url)
         mcp.tool("read", access=authenticated, scopes="notes:read")(scopes)
         mcp.tool("write", access=authenticated, scopes="notes:write")(scopes)
         listed, results = asyncio.run(read_then_write(url, mode))

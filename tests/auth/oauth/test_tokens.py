@@ -8,9 +8,10 @@ import time
 import jwt
 import pytest
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-from flask_login import LoginManager, UserMixin, login_user
+from flask_login import login_user
 
 from flask_questpie_mcp import authenticated
+from tests.support.apps import User
 from tests.support.issuer import RESOURCE, Issuer, private_key, public_jwk, running
 from tests.support.wire import Wire
 
@@ -25,11 +26,6 @@ def app(issuer):
 def segment(value):
     data = value if isinstance(value, bytes) else json.dumps(value).encode()
     return base64.urlsafe_b64encode(data).decode().rstrip("=")
-
-
-class User(UserMixin):
-    def __init__(self, id):
-        self.id = id
 
 
 @pytest.mark.parametrize(
@@ -268,8 +264,7 @@ def test_log_stays_one_line(issuer, app, caplog):
 
 def test_no_fallback(issuer):
     """A bad token is 401 even beside a good cookie, with anonymous callers allowed."""
-    app, mcp = protected_app(issuer, MCP_ALLOW_ANONYMOUS=True)
-    LoginManager(app).user_loader(User)
+    app, mcp = protected_app(issuer, login=User, MCP_ALLOW_ANONYMOUS=True)
     mcp.tool("name", access=True, scopes=False)(lambda a, ctx: {"id": ctx.user.id})
     app.get("/login")(lambda: str(login_user(User("7"))))
     wire = Wire(app)
@@ -283,9 +278,8 @@ def test_no_fallback(issuer):
 
 def test_subject_is_not_a_local_id(issuer):
     """Flask-Login's user loader is never given a JWT's subject."""
-    app, _ = protected_app(issuer)
     asked = []
-    LoginManager(app).user_loader(asked.append)
+    app, _ = protected_app(issuer, login=asked.append)
     assert status(app, issuer.token(sub="1")) == 200
     assert asked == []
 
