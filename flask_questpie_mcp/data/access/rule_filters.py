@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from operator import attrgetter
 from typing import Any
-from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
@@ -20,8 +19,8 @@ from ...context import Context
 from ...errors import ConfigurationError
 from ..columns.value_kinds import ARRAY_TESTS, TEXT
 from ..db.comparisons import Condition
-from ..filters.filter_parser import LOGIC, SUBSTRING_TESTS, FilterParser, Step
-from ..filters.filter_sql import Comparison, Constant, Node, Not, all_of
+from ..filters.filter_parser import SUBSTRING_TESTS, FilterParser, Step
+from ..filters.filter_sql import Constant, Node, Not, all_of
 from ..filters.relation_hops import Hop
 from ..input_errors import invalid, unknown
 from ..mapping.entities import Entity
@@ -32,7 +31,6 @@ from .sql_conditions import missing_as_unknown
 
 _ROOT = "filter"
 _MIXED = "A filter can't hold a SQL condition. Write the rule in one form."
-_SCALARS = frozenset((str, int, bool, UUID))
 
 
 def parse_rule_filter(filter: Mapping[Any, Any], entity: Entity, ctx: Context) -> Node:
@@ -62,28 +60,10 @@ class _RuleParser(FilterParser):
         self._hybrids: dict[str, Field] = {}
 
     def parse(self, group: Any, path: str, level: int = 1) -> list[Node]:
-        if type(group) is not dict:
-            if isinstance(group, sa.ColumnElement | QueryableAttribute):
-                raise invalid(path, _MIXED)
+        if isinstance(group, sa.ColumnElement | QueryableAttribute):
+            raise invalid(path, _MIXED)
 
-            return super().parse(group, path, level)
-
-        clauses: list[Node] = []
-
-        # Rules run on every request, and most of their clauses are 'column: value'.
-        for name, value in group.items():
-            if (
-                type(value) in _SCALARS
-                and isinstance(field := self._known.get(name), Field)
-                and "eq" in field.operators
-                and name not in LOGIC
-            ):
-                value = checked_value(field, value, f"{path}.{name}", self._dialect)
-                clauses.append(Comparison(field, "eq", value))
-            else:
-                clauses += self.clause(name, value, path, level)
-
-        return clauses
+        return super().parse(group, path, level)
 
     def has_field(self, name: str) -> bool:
         return isinstance(self._attribute(name), Field)

@@ -46,9 +46,6 @@ def checked_value(
     field: Field, value: Any, path: str, get_dialect: Callable[[], sa.Dialect]
 ) -> Any:
     """Return the value to bind, or raise ``ToolError``."""
-    if type(value) is _usual_type(field.kind, field.sql_type):
-        return field.kind.read(value, path)
-
     sql_type = field.sql_type
     stored = base_type(sql_type)
 
@@ -81,14 +78,6 @@ def opaque_field(mapper: Mapper[Any], name: str) -> Field:
 def wrong_type(value: Any, expected: str, path: str) -> ToolError:
     # The value itself may be a secret, so only its type is named.
     return invalid(path, f"Must be {expected}, not {type(value).__name__}.")
-
-
-@lru_cache(maxsize=1024)
-def _usual_type(kind: Kind, sql_type: Any) -> type | None:
-    """Return ``str`` or ``int`` for a column that takes it with no conversion."""
-    is_array = isinstance(base_type(sql_type), sa.ARRAY)
-    parsed = kind.parsed
-    return parsed if not is_array and parsed in _types_of(kind, sql_type) else None
 
 
 @lru_cache(maxsize=1024)
