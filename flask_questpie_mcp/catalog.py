@@ -69,7 +69,7 @@ class Catalog:
         routes, route_names = route_tools(
             app, declared.routes, settings, database, store, declared.before_route
         )
-        releases = ReleaseIndex(registry, settings, flags)
+        releases = ReleaseIndex(registry, settings)
         toolset = build_toolset(releases, settings, flags, tables)
         generated = [*toolset.listed, *routes]
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal
 
 from .concurrency import Signal
-from .errors import ConfigurationError
+from .errors import ConfigurationError, new_correlation_id
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
+
+    from .features.tool_flags import Flags
+    from .server.call import Call
+    from .server.state import Endpoint
 
 Transport = Literal["http", "stdio", "workload"]
 
@@ -121,48 +125,24 @@ class Identity:
     session: Any = None
 
 
-class Services(Protocol):
-    """Access to the app's database, implemented by a higher layer."""
-
-    def session(self) -> Session: ...
-    def collections(self, ctx: Context) -> Any: ...
-    def globals(self, ctx: Context) -> Any: ...
-    def after_commit(self, function: Callable[[], object]) -> None: ...
-
-
-class Peer(Protocol):
-    """The current call and its client, implemented by a higher layer."""
-
-    @property
-    def transport(self) -> Transport: ...
-    @property
-    def request_id(self) -> str | int | None: ...
-    @property
-    def correlation_id(self) -> str: ...
-    @property
-    def client_capabilities(self) -> Mapping[str, Any]: ...
-    @property
-    def signal(self) -> Signal: ...
-    @property
-    def writes(self) -> list[tuple[str, Any]]: ...
-    def progress(
-        self, done: float, total: float | None, message: str | None
-    ) -> None: ...
-    def log(self, level: str, data: Any) -> None: ...
-    def ask(self, key: str, message: str, schema: Any, about: Any) -> Answer: ...
-    def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]: ...
-
-
 class Context:
-    """The ``ctx`` that rules and handlers receive."""
+    """The ``ctx`` that rules and handlers receive.
 
-    __slots__ = ("_identity", "_notes", "_peer", "_services")
+    It belongs to one Flask request. In an ordinary view or on a sign-in page there is
+    no call, so it has no deadline, drops progress and logs, and can't ask questions.
+    """
 
-    def __init__(self, identity: Identity, peer: Peer, services: Services) -> None:
+    __slots__ = ("_call", "_endpoint", "_id", "_identity", "_read_flags", "_signal")
+
+    def __init__(
+        self, endpoint: Endpoint, identity: Identity, call: Call | None = None
+    ) -> None:
+        self._endpoint = endpoint
         self._identity = identity
-        self._peer = peer
-        self._services = services
-        self._notes: dict[object, Any] = {}
+        self._call = call
+        self._signal = call.signal if call else Signal()
+        self._id = "" if call else new_correlation_id()
+        self._read_flags: Flags | None = None
 
     @property
     def principal(self) -> Principal | None:
@@ -193,59 +173,61 @@ class Context:
     @property
     def transport(self) -> Transport:
         """How the call arrived: ``"http"``, ``"stdio"`` or ``"workload"``."""
-        return self._peer.transport
+        return self._call.transport if self._call else "http"
 
     @property
     def request_id(self) -> str | int | None:
         """The JSON-RPC id, as the client sent it."""
-        return self._peer.request_id
+        return self._call.request_id if self._call else None
 
     @property
     def correlation_id(self) -> str:
         """The id shared by this call's error, log records and diagnostic."""
-        return self._peer.correlation_id
+        return self._call.correlation_id if self._call else self._id
 
     @property
     def client_capabilities(self) -> Mapping[str, Any]:
         """The capabilities that the client declared, with the protocol's key names."""
-        return self._peer.client_capabilities
+        return self._call.client_capabilities if self._call else {}
 
     @property
     def signal(self) -> Signal:
         """Fires at the deadline, or when the client cancels."""
-        return self._peer.signal
+        return self._signal
 
     @property
     def db_session(self) -> Session:
         """The app's SQLAlchemy session."""
-        return self._services.session()
+        return self._endpoint.database.session()
 
     @property
     def collections(self) -> Any:
         """The declared collections, by attribute or by name. Their rules apply."""
-        return self._services.collections(self)
+        return self._endpoint.catalog.registry.collections(self)
 
     @property
     def globals(self) -> Any:
         """The declared globals, by attribute or by name. Their rules apply."""
-        return self._services.globals(self)
+        return self._endpoint.catalog.registry.globals(self)
 
     def after_commit(self, function: Callable[[], object]) -> None:
         """Run ``function()`` after the call commits. It is skipped on a rollback."""
         if not callable(function):
             raise TypeError("'ctx.after_commit' takes a function with no parameters.")
 
-        self._services.after_commit(function)
+        self._endpoint.after_commit(function)
 
     def progress(
         self, done: float, total: float | None = None, message: str | None = None
     ) -> None:
         """Report progress, if the client asked for it."""
-        self._peer.progress(done, total, message)
+        if self._call:
+            self._call.progress(done, total, message)
 
     def log(self, level: str, data: Any) -> None:
         """Send a log message, if the client asked for that level."""
-        self._peer.log(level, data)
+        if self._call:
+            self._call.log(level, data)
 
     def ask(self, key: str, message: str, schema: Any, *, about: Any = None) -> Answer:
         """Ask the user to fill in a form.
@@ -257,24 +239,31 @@ class Context:
         :param about: A JSON value that is part of the question without being shown,
             such as the ids of the rows that it counts. The client gets only a digest.
         """
-        return self._peer.ask(key, message, schema, about)
+        return call_of(self).questions().ask(key, message, schema, about)
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
         """Like :meth:`ask`, for several ``mcp_types`` requests at once."""
-        return self._peer.request_input(requests)
+        return call_of(self).questions().request_input(requests)
+
+    @property
+    def _flags(self) -> Flags:
+        """The changes to tools, which are read from the store once in a request."""
+        if self._read_flags is None:
+            self._read_flags = self._endpoint.flags.read()
+
+        return self._read_flags
 
 
 def identity_of(ctx: Context) -> Identity:
     return ctx._identity
 
 
-def notes_of(ctx: Context) -> dict[object, Any]:
-    """Return a dict for passing values between the steps of one request."""
-    return ctx._notes
+def call_of(ctx: Context) -> Call:
+    """Return the call, for code that needs a client."""
+    if ctx._call is None:
+        raise ConfigurationError("Only an MCP call has a client that can be asked.")
 
-
-def peer_of(ctx: Context) -> Peer:
-    return ctx._peer
+    return ctx._call
 
 
 def for_inner_request(ctx: Context) -> Context:
@@ -283,4 +272,4 @@ def for_inner_request(ctx: Context) -> Context:
     The user is loaded again there, since the outer one belongs to the outer session.
     """
     identity = replace(ctx._identity, user=_NOT_LOADED)
-    return Context(identity, ctx._peer, ctx._services)
+    return Context(ctx._endpoint, identity, ctx._call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from ..context import Context
 from ..errors import logger
@@ -116,12 +117,16 @@ class Access:
     def rules_allow(self, ctx: Context) -> bool:
         return passes(self.release_rule, ctx) and allows(self.rule, ctx)
 
-    def denied_by(self, ctx: Context) -> str | None:
-        """Return ``"rule"`` or ``"scopes"``, or ``None`` if the caller may use it."""
-        if not self.rules_allow(ctx):
-            return "rule"
+    def check(self, ctx: Context) -> tuple[str | None, Any]:
+        """Return what denies the caller, and the rows that they may read.
 
-        return None if holds(self.scopes, ctx) else "scopes"
+        The first is ``"rule"``, ``"scopes"`` or ``None``. The second is ``None``, but
+        for a read whose rule chooses rows: its handler takes that as ``rows``.
+        """
+        if not self.rules_allow(ctx):
+            return "rule", None
+
+        return None if holds(self.scopes, ctx) else "scopes", None
 
     def allows(self, ctx: Context) -> bool:
         return holds(self.scopes, ctx) and self.rules_allow(ctx)

@@ -46,7 +46,8 @@ class Operation:
     #: Validates the object that ``normalize`` returned, not a copy of it, and returns
     #: the handler's first argument.
     load: Callable[[Arguments, Context], Any] = _unchanged
-    handler: Callable[[Any, Context], Any]
+    #: Takes that and the context, and ``rows`` if :meth:`Access.check` found any.
+    handler: Callable[..., Any]
     #: Validates the handler's result, and applies the depth and node budgets.
     render: Callable[[Any, Settings], Result]
     #: Applies the byte budget to the whole encoded result.

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ..context import Context, notes_of
+from ..context import Context
 from ..schema.json_values import encode_text
 from ..store.base import Store
 from .tools import Tool
@@ -73,26 +73,12 @@ class ToolFlags:
     def __init__(self, store: Store, initial: Mapping[str, str]) -> None:
         self._store = store
         self._initial = initial
-        #: False for as long as no tool can have been changed.
-        self.in_use = store.is_shared or bool(initial)
 
     def read(self) -> Flags:
-        if not self.in_use:
-            return _NONE
-
         stored = self._store.read(TOOLS)
         return Flags({**self._initial, **stored}) if stored or self._initial else _NONE
 
-    def read_once(self, ctx: Context) -> Flags:
-        """Like :meth:`read`, but ask the store only once in a request."""
-        if self not in (notes := notes_of(ctx)):
-            notes[self] = self.read()
-
-        flags: Flags = notes[self]
-        return flags
-
     def change(self, fields: Mapping[str, str]) -> None:
-        self.in_use = True
         self._store.write(TOOLS, fields)
         self._store.publish(TOOLS, b"")
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flask import Request
 
 from ..concurrency import Deadline, Event, Permit, ReleasePermit, Signal
-from ..context import Answer, Context, Identity, Principal, Transport
+from ..context import Context, Identity, Principal, Transport
 from ..data.db.transaction import Guard
 from ..errors import ConfigurationError, logger, new_correlation_id
 from ..features.operation import Result
@@ -299,19 +299,7 @@ class Call:
             params = {"level": level, "data": to_json(data)}
             self._notify(notification("notifications/message", params))
 
-    def ask(self, key: str, message: str, schema: Any, about: Any) -> Answer:
-        return self._get_questions().ask(key, message, schema, about)
-
-    def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
-        return self._get_questions().request_input(requests)
-
-    def authorize_member(self, tool: Tool, phase: Phase, denied_by: str | None) -> bool:
-        return self.client.authorize_member(self, tool, phase, denied_by)
-
-    def invoke_member(self, tool: Tool, handler: Callable[[], Any]) -> Any:
-        return self.client.invoke_member(self, tool, handler)
-
-    def _get_questions(self) -> Questions:
+    def questions(self) -> Questions:
         if self.method not in HANDLER_METHODS or not self.has_permit:
             raise ConfigurationError(
                 "Only the handler of a tool, a prompt or a resource can ask questions."

@@ -7,7 +7,7 @@ from functools import partial
 
 from flask import has_request_context, request
 
-from ..context import CONTEXT_KEY, peer_of
+from ..context import CONTEXT_KEY
 from ..declared import Declarations
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..features.tool_flags import flag_fields
@@ -99,9 +99,8 @@ def _tool_names(
 def notify_subscribers(endpoint: Endpoint, topic: str, message: bytes) -> None:
     """Publish a change. Inside a call, wait until its work is committed."""
     ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
-    call = ctx and peer_of(ctx)
 
-    if isinstance(call, Call):
+    if call := ctx and ctx._call:
         call.cleanups.append(
             partial(_publish_if_committed, call, endpoint, topic, message)
         )

@@ -177,7 +177,7 @@ def _auth_error_reply(call: Call, error: Exception) -> Reply:
 
 
 def set_caller(call: Call, identity: Identity, request: Request) -> None:
-    call.context = Context(identity, call, call.endpoint)
+    call.context = Context(call.endpoint, identity, call)
     call.principal = identity.principal
     call.bucket = call.client.bucket(identity.principal, request)
     call.endpoint.callers.enter(call.context, request.environ)

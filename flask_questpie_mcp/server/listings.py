@@ -20,7 +20,6 @@ from ..features.budgets import check_output_bytes
 from ..features.operation import Operation, Result
 from ..features.prompts import Prompt
 from ..features.resources import Resource
-from ..features.tool_flags import ToolFlags
 from ..features.tools import Tool
 from ..policy import Scopes
 from ..protocol.messages import encode
@@ -69,16 +68,14 @@ class _ToolGroup:
     encoded: bytes | None
 
 
-def build_listings(catalog: Catalog, flags: ToolFlags) -> dict[str, Operation]:
+def build_listings(catalog: Catalog) -> dict[str, Operation]:
     groups = _ByAccess(_group_tools(catalog.tools.values()))
     prompts = _ByAccess(catalog.prompts.values())
     resources = [each for each in catalog.resources if each.is_listed]
     fixed = _ByAccess(each for each in resources if not each.is_template)
     templates = _ByAccess(each for each in resources if each.is_template)
     operations = [
-        open_operation(
-            "tools/list", partial(_list_tools, groups, flags), check_catalog_size
-        ),
+        open_operation("tools/list", partial(_list_tools, groups), check_catalog_size),
         open_operation("prompts/list", partial(_list_prompts, prompts, catalog)),
         open_operation("resources/list", partial(_list_resources, "resources", fixed)),
         open_operation(
@@ -113,10 +110,8 @@ def _group_tools(tools: Iterable[Tool]) -> Iterator[_ToolGroup]:
         yield _ToolGroup(group[0].operation, group, encoded)
 
 
-def _list_tools(
-    groups: _ByAccess[_ToolGroup], tool_flags: ToolFlags, ctx: Context
-) -> Result:
-    flags, definitions = tool_flags.read_once(ctx), []
+def _list_tools(groups: _ByAccess[_ToolGroup], ctx: Context) -> Result:
+    flags, definitions = ctx._flags, []
 
     for group in groups.visible(ctx):
         if group.encoded is None or flags.fields:

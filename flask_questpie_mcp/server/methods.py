@@ -28,7 +28,7 @@ def dispatch(call: Call) -> Outcome:
 
     if not message.modern:
         if message.method != "initialize":
-            session_methods.resume_session(call)
+            call.log_level = session_methods.resume_session(call)
     elif (level := message.meta.get(LOG_LEVEL_KEY)) is not None:
         call.log_level = check_log_level(level)
 
@@ -80,9 +80,8 @@ def _not_found(call: Call) -> RPCError:
 
 def _call_tool(call: Call) -> Reply:
     name, arguments = call.message.text("name"), call.message.params.get("arguments")
-    flags = call.endpoint.flags
 
-    if (flags.in_use and not flags.read().offers(name)) or call.tool is None:
+    if not call.context._flags.offers(name) or call.tool is None:
         raise unknown("tool")
 
     try:

@@ -7,6 +7,7 @@ app's hooks have let it through.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from math import ceil
 from typing import Any, TypeVar
 
@@ -29,7 +30,7 @@ T = TypeVar("T")
 def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
     """Take a call from the access check to the commit. Return the encoded result."""
     call.operation = operation.name
-    check_access(call, operation)
+    rows = check_access(call, operation)
     acquire_caller_permit(call)
 
     if (
@@ -37,20 +38,24 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
         or not call.tool
         or call.tool.operation.read_only
     ):
-        return _execute(call, operation, given)
+        return _execute(call, operation, given, rows)
 
     with audit.record(call, dry_run=operation.read_only):
-        return _execute(call, operation, given)
+        return _execute(call, operation, given, rows)
 
 
-def _execute(call: Call, operation: Operation, given: Any) -> bytes:
+def _execute(call: Call, operation: Operation, given: Any, rows: Any) -> bytes:
     settings, database = call.endpoint.settings, call.endpoint.database
     arguments = _read_arguments(call, operation, given)
+    handler = operation.handler
+
+    if rows is not None:
+        handler = partial(handler, rows=rows)
 
     with call.guard.transaction(database, operation.read_only):
         loaded = operation.load(arguments, call.context)
         call.signal.check()
-        value = call.client.invoke(call, operation.handler, loaded)
+        value = call.client.invoke(call, handler, loaded)
         encoded = call.encode(operation.render(value, settings))
         operation.measure(encoded, settings)
 
@@ -75,14 +80,19 @@ def run_function(call: Call, function: Callable[[Context], T], given: Any = None
     return values[0]
 
 
-def check_access(call: Call, operation: Operation) -> None:
-    """Raise ``Denied`` unless the rules, the scopes and the client all allow."""
+def check_access(call: Call, operation: Operation) -> Any:
+    """Raise ``Denied`` unless the rules, the scopes and the client all allow.
+
+    Return the rows that :meth:`Access.check` found.
+    """
     call.signal.check()
     access = operation.access
-    denied_by = access.denied_by(call.context)
+    denied_by, rows = access.check(call.context)
 
     if not call.client.authorize(call, denied_by) or denied_by:
         raise Denied(access.scopes.needed if denied_by == "scopes" else ())
+
+    return rows
 
 
 def check_rate_limit(call: Call) -> None:

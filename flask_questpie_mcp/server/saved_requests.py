@@ -203,7 +203,7 @@ class SavedClient(Client):
             set_caller(call, self._as_saved(self._find_caller()), request)
 
         if self._changed and not access.allows(
-            Context(self._changed, call, self.endpoint)
+            Context(self.endpoint, self._changed, call)
         ):
             raise Denied
 

@@ -98,17 +98,15 @@ def set_log_level(call: Call) -> Reply:
     return call.reply({})
 
 
-def resume_session(call: Call) -> None:
-    """Apply the client's session, if it has one, to a legacy message."""
+def resume_session(call: Call) -> str:
+    """Apply the client's session, if any, to a legacy message. Return its log level."""
     client, message, sessions = call.client, call.message, call.endpoint.sessions
 
     if token := client.header and client.shares_store and client.header(SESSION_HEADER):
         client.session = sessions.from_token(token, client.owner(call.context))
 
-    call.log_level = "info"
-
     if client.session is None:
-        return
+        return "info"
 
     message.version = client.session.version
 
@@ -118,7 +116,7 @@ def resume_session(call: Call) -> None:
             call.endpoint.store.subscribe(topic, partial(_cancel, call))
         )
 
-    call.log_level = sessions.log_level(client.session) or "info"
+    return sessions.log_level(client.session) or "info"
 
 
 def _cancel(call: Call, published: bytes | None) -> None:

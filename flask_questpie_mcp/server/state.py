@@ -14,7 +14,6 @@ from flask import Flask
 from ..auth.callers import Callers
 from ..auth.token_verifiers import TokenVerifier
 from ..concurrency import FairSemaphore, Permits, PerProcess, is_patched
-from ..context import Context
 from ..data.db.app_session import after_call
 from ..data.db.database import Database
 from ..data.db.drivers import BLOCKING_DRIVER, BLOCKING_DRIVER_FIX, blocks_gevent
@@ -34,8 +33,6 @@ from .protocol_extensions import ProtocolExtension
 from .signing import Signer
 
 if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
-
     from ..catalog import Catalog
     from ..protocol.replies import Reply
     from .call import Call
@@ -121,15 +118,6 @@ class Endpoint:
                 )
                 self.is_resolved = self.declared.in_use = True
 
-    def session(self) -> Session:
-        return self.database.session()
-
-    def collections(self, ctx: Context) -> Any:
-        return self.catalog.registry.collections(ctx)
-
-    def globals(self, ctx: Context) -> Any:
-        return self.catalog.registry.globals(ctx)
-
     def after_commit(self, function: Callable[[], object]) -> None:
         after_call(self.database, function)
 
@@ -169,7 +157,7 @@ class Endpoint:
             logger.warning("%s %s", change, LATE_CONFIG_FIX)
 
         self.features = _features(catalog, bool(extensions))
-        self.listings = build_listings(catalog, self.flags)
+        self.listings = build_listings(catalog)
         self.callers = Callers(app, settings, self.declared.loaders, self.verifiers)
         self.sessions = Sessions(self.store, signer)
         self.extensions, self.tool_handlers = extensions, tool_handlers

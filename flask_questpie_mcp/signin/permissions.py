@@ -7,10 +7,9 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..auth.rules import umbrella
-from ..context import Context, Principal, peer_of
+from ..context import Context, Principal
 from ..features.tools import Tool
 from ..server.state import Endpoint
-from ..server.view_context import view_context
 
 _VERBS = {"read": "Read", "write": "Create and change", "delete": "Delete"}
 _WRITE_VERBS: dict[tuple[str, ...], str] = {
@@ -61,9 +60,8 @@ def consented_scopes(offered: Sequence[str], ticked: Collection[str]) -> list[st
 
 def usable_tools(endpoint: Endpoint, principal: Principal) -> list[Tool]:
     """Return the tools that the rules allow. A page must not reveal the others."""
-    identity = endpoint.callers.from_principal(principal)
-    ctx = Context(identity, peer_of(view_context(endpoint)), endpoint)
-    tools = endpoint.flags.read().select(endpoint.catalog.single_tools())
+    ctx = Context(endpoint, endpoint.callers.from_principal(principal))
+    tools = ctx._flags.select(endpoint.catalog.single_tools())
     return [tool for tool in tools if tool.operation.access.rules_allow(ctx)]
 
 

@@ -13,9 +13,6 @@ Listener = Callable[[bytes | None], None]
 
 
 class Store(Protocol):
-    #: Whether other processes use it too.
-    is_shared: bool
-
     def acquire(self, bucket: str, limit: int, /) -> Callable[[], None] | None:
         """Take one of a bucket's permits, without waiting.
 

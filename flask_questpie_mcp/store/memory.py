@@ -18,8 +18,6 @@ _MIN_SWEEP_SIZE = 64
 
 
 class MemoryStore(Permits):
-    is_shared = False
-
     def __init__(self) -> None:
         super().__init__()
         self._listeners = PerProcess(Listeners)

@@ -39,8 +39,6 @@ if ARGV[1] ~= '' then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
 
 
 class RedisStore:
-    is_shared = True
-
     def __init__(self, uri: str, settings: Settings) -> None:
         client = self._client = RedisClient(uri)
         app = sha256(msgspec.json.encode([settings.name, settings.public_url]))

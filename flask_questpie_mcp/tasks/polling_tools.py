@@ -12,7 +12,7 @@ from typing import Any
 from marshmallow import fields
 
 from ..auth.rules import Access
-from ..context import Context, peer_of
+from ..context import Context, call_of
 from ..errors import ToolError
 from ..features.custom_tools import custom_tool
 from ..features.operation import Result
@@ -58,7 +58,7 @@ def build_tools(task_state: TaskState) -> dict[str, Tool]:
 
 def definition_for(tool: Tool, ctx: Context) -> Mapping[str, Any]:
     """Return a task tool's definition. A task's id wouldn't fit its output schema."""
-    if task_support(_call_of(ctx)) != "tools":
+    if task_support(call_of(ctx)) != "tools":
         return tool.definition
 
     definition = {k: v for k, v in tool.definition.items() if k != "outputSchema"}
@@ -77,7 +77,7 @@ def _tool(
     options: ToolOptions,
 ) -> Tool:
     def handler(args: dict[str, str], ctx: Context) -> Result:
-        return action(_call_of(ctx), args["taskId"].strip())
+        return action(call_of(ctx), args["taskId"].strip())
 
     arguments = {"taskId": fields.String(required=True)}
     tool = custom_tool(handler, name, access, arguments, None, options)
@@ -93,7 +93,7 @@ def _tool(
 
 def _can_start_a_task(task_state: TaskState, ctx: Context) -> bool:
     # A sign-in page runs this rule too, before there is a call or a client.
-    if isinstance(call := peer_of(ctx), Call) and task_support(call) != "tools":
+    if ctx._call and task_support(ctx._call) != "tools":
         return False
 
     return any(tool.operation.access.allows(ctx) for tool in task_state.tools.values())
@@ -148,16 +148,12 @@ def _pass_on_questions(task_state: TaskState, call: Call, task: Task) -> Task:
         key: kinds[request["method"]].model_validate(request)
         for key, request in elicitation.open_requests(task).items()
     }
-    answers = {key: to_wire(each) for key, each in call.request_input(requests).items()}
+    answers = {
+        key: to_wire(each) for key, each in call.context.request_input(requests).items()
+    }
     return lifecycle.answer(task_state, call, task, answers)
 
 
 def _cancel(task_state: TaskState, call: Call, task_id: str) -> Result:
     task = lifecycle.cancel(call, lifecycle.find(task_state, call, task_id))
     return status_result(task, call.endpoint.settings)
-
-
-def _call_of(ctx: Context) -> Call:
-    call = peer_of(ctx)
-    assert isinstance(call, Call)
-    return call

@@ -14,7 +14,6 @@ import sqlalchemy as sa
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import lazyload
 
-from ...context import peer_of
 from ...errors import ToolError
 from ..access.sql_conditions import defines_names
 from ..access.visibility import CallerView
@@ -281,7 +280,10 @@ def _rule_as_column(view: CallerView, action: str) -> sa.ColumnElement[int]:
 def _record_write(view: CallerView, identity: Sequence[Any]) -> Any:
     """Note a written row for the audit trail. Return its id as callers give it."""
     id = id_of(view.entity, key_record(view.entity, identity))
-    note_write(view.session, peer_of(view.ctx).writes, (view.entity.declared.name, id))
+
+    if call := view.ctx._call:
+        note_write(view.session, call.writes, (view.entity.declared.name, id))
+
     return id
 
 

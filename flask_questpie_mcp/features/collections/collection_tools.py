@@ -64,8 +64,12 @@ def _tool(
         check_names(arguments, [*known, "search"] if searching else known, required)
         return arguments
 
-    def handler(arguments: Arguments, ctx: Context) -> Any:
-        view = releases.admitted_view(released, verb, ctx)
+    def handler(arguments: Arguments, ctx: Context, rows: Any = None) -> Any:
+        view = releases.view(released, verb, ctx)
+
+        if rows is not None:
+            view.assume("read", rows)
+
         record = call(view, arguments, settings)
         description = describe(view, arguments) if describe else None
         return NotedResult(record, " ".join(view.notes), description)

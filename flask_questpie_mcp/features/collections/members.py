@@ -8,17 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Protocol, cast
+from typing import Any
 
 from ...auth.rules import Access
-from ...context import Context, peer_of
+from ...context import Context, call_of
 from ...data.access.visibility import CallerView
 from ...data.input_errors import invalid, unknown
 from ...errors import ToolError
 from ...policy import Phase, Scopes, WorkloadPolicy
 from ..operation import MemberDenied
-from ..tool_flags import Flags, ToolFlags
+from ..tool_flags import ToolFlags
 from ..tools import Tool
 from .released import ReleasedEntity, ReleaseIndex
 
@@ -26,13 +25,6 @@ from .released import ReleasedEntity, ReleaseIndex
 def runs_members(tool: Tool) -> bool:
     """Whether the tool takes a collection as an argument."""
     return tool.kind == "collection" and tool.entity is None
-
-
-class _Call(Protocol):
-    def authorize_member(
-        self, tool: Tool, phase: Phase, denied_by: str | None
-    ) -> bool: ...
-    def invoke_member(self, tool: Tool, handler: Callable[[], Any]) -> Any: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,16 +65,21 @@ class CallerMembers:
     def __init__(self, members: Members, ctx: Context) -> None:
         self.members = members
         self.ctx = ctx
-        self._call = cast(_Call, peer_of(ctx))
+        self.flags = ctx._flags
+        self._call = call_of(ctx)
         self._decisions: dict[tuple[str, Phase], bool] = {}
+        #: By member, the rows that its last check found.
+        self.rows: dict[str, Any] = {}
 
     def can_use(self, tool: Tool | None, phase: Phase = "discovery") -> bool:
         if tool is None or not self.flags.offers(tool.name):
             return False
 
         if (tool.name, phase) not in self._decisions:
-            denied_by = tool.operation.access.denied_by(self.ctx)
-            allowed = self._call.authorize_member(tool, phase, denied_by)
+            denied_by, self.rows[tool.name] = tool.operation.access.check(self.ctx)
+            allowed = self._call.client.authorize_member(
+                self._call, tool, phase, denied_by
+            )
             self._decisions[tool.name, phase] = allowed and denied_by is None
 
         return self._decisions[tool.name, phase]
@@ -128,16 +125,12 @@ class CallerMembers:
             return ()
 
         access = tool.operation.access
-        return access.scopes.needed if access.denied_by(self.ctx) == "scopes" else ()
+        return access.scopes.needed if access.check(self.ctx)[0] == "scopes" else ()
 
     def invoke(self, tool: Tool, handler: Callable[[], Any]) -> Any:
         """Run ``handler`` as a member that :meth:`require` has returned."""
         self.ctx.signal.check()
-        return self._call.invoke_member(tool, handler)
-
-    @cached_property
-    def flags(self) -> Flags:
-        return self.members.flags.read()
+        return self._call.client.invoke_member(self._call, tool, handler)
 
 
 @dataclass(frozen=True)
@@ -150,8 +143,7 @@ class _AnyMember(Access):
         if ctx.transport != "http" or ctx.principal is None:
             return self.allows(ctx)
 
-        assert self.members is not None
-        offered = self.members.flags.read().select(self.tools)
+        offered = ctx._flags.select(self.tools)
         return any(tool.operation.access.rules_allow(ctx) for tool in offered)
 
     def allows(self, ctx: Context) -> bool:

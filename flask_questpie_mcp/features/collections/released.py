@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
-from ...auth.rules import Access, holds, passes
-from ...context import Context, notes_of
+from ...auth.rules import Access, evaluate, holds, passes
+from ...context import Context
 from ...data.access.row_rules import decide
 from ...data.access.visibility import CallerView, Exposure, Need, Reach
 from ...data.mapping.entities import Entity
 from ...data.reading.read_budget import max_read_bytes
 from ...data.registry import Registry
 from ...errors import ConfigurationError, suggest
-from ...policy import Rule, Scopes, WorkloadPolicy
+from ...policy import Scopes, WorkloadPolicy
 from ...release import Entry
 from ...release_operations import COLLECTION_OPERATIONS, tool_name
 from ...settings import Settings
-from ..tool_flags import ToolFlags
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,12 +32,10 @@ class ReleasedEntity:
 class ReleaseIndex:
     """Every released collection and global, and what a caller can reach through it."""
 
-    def __init__(
-        self, registry: Registry, settings: Settings, flags: ToolFlags
-    ) -> None:
+    def __init__(self, registry: Registry, settings: Settings) -> None:
         self.registry = registry
         self.entities = {
-            entity: release(entity, entry, settings, flags)
+            entity: release(entity, entry, settings)
             for kind, declared in registry.entities.items()
             for name, entry in settings.release.entries[kind].items()
             if (entity := declared.get(name)) is not None
@@ -51,26 +49,6 @@ class ReleaseIndex:
             return CallerView(released.exposure, ctx, partial(_via, released, reach))
 
         return CallerView(released.exposure, ctx, reach)
-
-    def admitted_view(
-        self, released: ReleasedEntity, verb: str, ctx: Context
-    ) -> CallerView:
-        """The view for a call that has just passed the access check.
-
-        A rule can cost as much as a small query, so a read goes by its result from
-        that check. A workload asks again, inside its handoff.
-        """
-        view = self.view(released, verb, ctx)
-        asked, notes = (view.entity, "read"), notes_of(ctx)
-
-        if (
-            COLLECTION_OPERATIONS[verb].read_only
-            and asked in notes
-            and ctx.transport != "workload"
-        ):
-            view.assume("read", notes.pop(asked))
-
-        return view
 
     def _reach(
         self, granted: WorkloadPolicy | None, entity: Entity, need: str, ctx: Context
@@ -101,9 +79,7 @@ def _via(
     return reach(near.exposure.entity, "get", ctx) and reach(entity, need, ctx)
 
 
-def release(
-    entity: Entity, entry: Entry, settings: Settings, flags: ToolFlags
-) -> ReleasedEntity:
+def release(entity: Entity, entry: Entry, settings: Settings) -> ReleasedEntity:
     where = f"MCP_{entity.declared.kind.upper()}[{entity.name!r}]"
     known = [*entity.fields, *entity.relations]
 
@@ -149,7 +125,7 @@ def release(
         settings.max_value_nodes,
         max_read_bytes(settings.max_output_bytes),
         is_tool=True,
-        list_enabled=lambda ctx: flags.read_once(ctx).offers(listing),
+        list_enabled=lambda ctx: ctx._flags.offers(listing),
     )
     access = {verb: _access(entity, entry, verb) for verb in entry.operations}
 
@@ -170,18 +146,43 @@ class _SomeRows:
     action: str
 
     def __call__(self, ctx: Context) -> bool:
-        rows = decide(self.entity, self.action, ctx)
-        notes_of(ctx)[self.entity, self.action] = rows
-        return rows is not False
+        return self.rows(ctx) is not False
+
+    def rows(self, ctx: Context) -> Any:
+        return decide(self.entity, self.action, ctx)
+
+
+@dataclass(frozen=True)
+class _ReadAccess(Access):
+    """Hands the rule's result to the read, since it can cost as much as a query."""
+
+    rule: _SomeRows
+
+    def check(self, ctx: Context) -> tuple[str | None, Any]:
+        rows = passes(self.release_rule, ctx) and evaluate(self.rule.rows, ctx, object)
+
+        if rows is False:
+            return "rule", None
+
+        if not holds(self.scopes, ctx):
+            return "scopes", None
+
+        # A workload asks again, inside its handoff.
+        return None, None if ctx.transport == "workload" else rows
 
 
 def _access(entity: Entity, entry: Entry, verb: str) -> Access:
     operation = COLLECTION_OPERATIONS[verb]
     action, scope = operation.rule, operation.scope
     declared = entity.declared.access[action]
-    rule: Rule = declared if isinstance(declared, bool) else _SomeRows(entity, action)
     default = Scopes.default(f"{entity.declared.kind}:{entity.name}:{scope}")
-    return Access(rule, entry.scopes.get(verb, default), entry.operations[verb])
+    scopes, release_rule = entry.scopes.get(verb, default), entry.operations[verb]
+
+    if isinstance(declared, bool):
+        return Access(declared, scopes, release_rule)
+
+    kind = _ReadAccess if operation.read_only else Access
+    return kind(_SomeRows(entity, action), scopes, release_rule)
 
 
 def _with_list(

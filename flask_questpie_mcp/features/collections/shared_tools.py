@@ -66,7 +66,8 @@ def _run(members: Members, verb: str, given: Arguments, ctx: Context) -> Any:
 
     tool = caller.require(arguments.pop("collection", None), verb)
     loaded = tool.operation.load(arguments, ctx)
-    return caller.invoke(tool, partial(tool.operation.handler, loaded, ctx))
+    rows = caller.rows[tool.name]
+    return caller.invoke(tool, partial(tool.operation.handler, loaded, ctx, rows))
 
 
 def _define(members: Members, verb: str) -> dict[str, Any]:

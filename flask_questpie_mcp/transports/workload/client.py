@@ -58,7 +58,7 @@ class WorkloadClient(InProcessClient):
         self._members: dict[Call, dict[str, Authorization]] = {}
 
     def run(self, call: Call) -> Outcome:
-        call.context = Context(call.endpoint.callers.anonymous(), call, self.endpoint)
+        call.context = Context(self.endpoint, call.endpoint.callers.anonymous(), call)
         call.bucket = self._bucket
         call.signal.check()
 
