@@ -12,9 +12,10 @@ from __future__ import annotations
 
 import datetime as dt
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from io import BytesIO
 from itertools import islice
+from operator import gt, lt
 from typing import Any
 
 from marshmallow import fields
@@ -43,6 +44,14 @@ REQUIRED_UNLESS_SHOWN = "Required, unless the form already has a value for it."
 SAVE_BUTTONS = ("submit", "save")
 
 _MAX_LISTED_CHOICES = 20
+#: The types of input that have a ``min`` and a ``max``, and how to read those.
+_ORDERED: dict[str | None, Callable[[str], Any]] = {
+    "number": parse_number,
+    "range": parse_number,
+    "date": parse_date,
+    "time": parse_time,
+    "datetime-local": parse_datetime,
+}
 
 
 class Filling:
@@ -283,6 +292,9 @@ class HTMLFilling(Filling):
         if not (found.is_free or {*texts} <= {*found.choices, *found.values}):
             raise ValueError(bad_choice(found))
 
+        for text in texts or [""]:
+            _check_limits(found, text)
+
         if found.type == "radio" and len(texts) > 1:
             raise ValueError("Choose only one.")
 
@@ -331,10 +343,39 @@ def _for_input(found: Input, value: Any) -> str:
 
     text = _text(value)
 
-    if found.max_length is not None and len(text) > found.max_length:
-        raise ValueError(f"Its length must be at most {found.max_length}.")
-
     return text if found.is_free else find_choice(text, found.choices)
+
+
+def _check_limits(found: Input, text: str) -> None:
+    """Refuse what a browser wouldn't submit. Views often rely on it to check."""
+    start, end = found.limits.get("min", ""), found.limits.get("max", "")
+
+    if not text:
+        if "required" in found.limits:
+            raise ValueError("This field is required.")
+    elif found.type == "time" and start > end > "" and start[0].isdigit():
+        # The range runs over midnight.
+        if parse_time(end) < parse_time(text) < parse_time(start):
+            raise ValueError(f"Must be from {start} to {end}.")
+    elif parse := _ORDERED.get(found.type):
+        _check_range(found, "", "Must be", parse(text), parse)
+    elif found.is_free:
+        _check_range(found, "length", "Its length must be", len(text), int)
+
+
+def _check_range(
+    found: Input, suffix: str, subject: str, size: Any, parse: Callable[[str], Any]
+) -> None:
+    for end, words, exceeds in [("min", "at least", lt), ("max", "at most", gt)]:
+        limit = found.limits.get(end + suffix, "")
+
+        try:
+            is_outside = exceeds(size, parse(limit))
+        except (ValueError, TypeError):
+            continue  # A browser too ignores a limit that it can't read.
+
+        if is_outside:
+            raise ValueError(f"{subject} {words} {limit}.")
 
 
 def _text(value: Any) -> str:

@@ -23,6 +23,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 _END = "<input type=hidden end-of-form>"
 #: The types of input that hold a digit, or else nothing.
 _NUMERIC = "number range color date month week time datetime-local".split()
+_LIMITS = "required minlength maxlength min max".split()
 _LOCAL_DATETIME = re.compile(r"(\d+-\d\d-\d\d)[T ](\d\d:\d\d)(?::00(?:\.0+)?|(:.+))?")
 
 
@@ -42,7 +43,8 @@ class Input:
     #: Whether a user can type any text.
     is_free: bool = False
     undecided: bool = False
-    max_length: int | None = None
+    #: The attributes that restrict a value, such as ``max``, and that they all have.
+    limits: dict[str, str] = field(default_factory=dict)
 
     def submitted(self, values: list[Any] | None = None) -> list[Any]:
         """Return what is sent under the name, once a user has entered ``values``."""
@@ -175,7 +177,12 @@ class _Page:
         if kind == "radio" and own.values:
             found.values = [each for each in found.values if each not in found.choices]
 
-        found.type, found.max_length = own.type, own.max_length
+        limits = {key: self._attribute(node, key) for key in _LIMITS if key in given}
+
+        if found.type:
+            limits = dict(limits.items() & found.limits.items())
+
+        found.type, found.limits = own.type, limits
         found.values += own.values
         found.choices |= own.choices
         found.is_free |= own.is_free
@@ -214,9 +221,7 @@ class _Page:
         if kind == "range" and not value:
             return Input(kind, is_free=True, undecided=True)
 
-        limit = self._attribute(node, "maxlength")
-        length = int(limit) if re.fullmatch("[0-9]{1,9}", limit) else None
-        return Input(kind, [value], is_free=True, max_length=length)
+        return Input(kind, [value], is_free=True)
 
     def _select(self, node: Any) -> Input:
         found = Input("select")
