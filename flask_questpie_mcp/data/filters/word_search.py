@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,6 +16,10 @@ from ..input_errors import invalid
 MAX_WORDS = 8
 MAX_LENGTH = 200
 
+# What is typed around words, as in `"Rojas, Luis"`, and not in them, as in `5"`.
+_QUOTED = re.compile(r'(?<!\S)["“]([^"“”]+)["”]')
+_COMMA = re.compile(r"(?<=\S),(?!\S)")
+
 
 def read_search(view: CallerView, given: Any) -> list[Condition]:
     """Return one condition for each word."""
@@ -23,6 +28,8 @@ def read_search(view: CallerView, given: Any) -> list[Condition]:
 
     if len(text := TEXT_OR_DIGITS.read(given, "search")) > MAX_LENGTH:
         raise invalid("search", f"Give at most {MAX_LENGTH} characters.")
+
+    text = _COMMA.sub("", _QUOTED.sub(r"\1", text))
 
     if not (words := {fold(word): word for word in text.split() if fold(word)}):
         return []
