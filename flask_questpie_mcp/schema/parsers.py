@@ -22,6 +22,7 @@ from .json_values import MAX_EXPONENT, MAX_SAFE_INTEGER
 BAD_DATE = "Not a valid date. Write it as 2025-03-01."
 BAD_TIME = "Not a valid time. Write it as 14:30 or 14:30:00."
 BAD_DATETIME = "Not a valid datetime. Write it as 2025-03-01T14:30:00+01:00."
+BAD_NUMBER = "Not a valid number. Write it as 1234.5, with no unit or commas."
 
 # The year comes first, since 03/04/2025 is in March or in April.
 _DAY = re.compile(r"(\d{4})(?:([-/.])(\d\d?)\2(\d\d?)|(\d\d)(\d\d))")
@@ -115,10 +116,10 @@ def parse_number(value: Any) -> Decimal:
     try:
         number = Decimal(str(value) if isinstance(value, str | int | float) else "")
     except InvalidOperation:
-        raise ValueError("Not a valid number.") from None
+        raise ValueError(BAD_NUMBER) from None
 
     if not number.is_finite():
-        raise ValueError("Not a valid number.")
+        raise ValueError(BAD_NUMBER)
 
     # Cheap to send, but arithmetic on it would exhaust memory.
     if abs(number.adjusted()) > MAX_EXPONENT:

@@ -360,6 +360,11 @@ def test_only_a_filter_takes_a_period(reader):
             "12.000",
             "Not a valid integer. Write it without separators.",
         ),
+        (
+            fields.Decimal(),
+            "$1,234.50",
+            "Not a valid number. Write it as 1234.5, with no unit or commas.",
+        ),
         (fields.Decimal(places=2), "19.999", "Must have at most 2 decimal places."),
         (fields.Date(error_messages={"invalid": "Which day?"}), "soon", "Which day?"),
     ],

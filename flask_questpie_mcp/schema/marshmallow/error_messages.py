@@ -11,13 +11,14 @@ from marshmallow.exceptions import SCHEMA
 from ...errors import suggest
 from ..coercion import Path
 from ..input_problems import without_value
-from ..parsers import BAD_DATE, BAD_DATETIME, BAD_TIME
+from ..parsers import BAD_DATE, BAD_DATETIME, BAD_NUMBER, BAD_TIME
 from .introspection import Field, is_many, members, plucked, time_format
 from .one_of_schema import select_variant, type_field, variants
 
 #: marshmallow's own messages, and ours that go on to say what to write.
 _EXPLAINED = {
-    f"{each.partition('.')[0]}.": each for each in (BAD_DATE, BAD_TIME, BAD_DATETIME)
+    f"{each.partition('.')[0]}.": each
+    for each in (BAD_DATE, BAD_TIME, BAD_DATETIME, BAD_NUMBER)
 }
 
 
@@ -37,10 +38,9 @@ def flatten_messages(
                 yield from flatten_messages(each, source, given, path)
             else:
                 yield from _within(key, each, source, given, path)
-    elif (
-        hasattr(source, "OBJ_TYPE")
-        and time_format(source) == "iso"
-        and str(messages) in _EXPLAINED
+    elif str(messages) in _EXPLAINED and (
+        isinstance(source, fields.Number)
+        or (hasattr(source, "OBJ_TYPE") and time_format(source) == "iso")
     ):
         yield path, _EXPLAINED[str(messages)]
     else:
