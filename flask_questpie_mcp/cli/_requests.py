@@ -31,10 +31,13 @@ SKIP_HOOK_FIX = (
 class RequestFailed(click.ClickException):
     """The request returned an error."""
 
-    def __init__(self, code: str, text: str, rpc_code: int | None = None) -> None:
+    def __init__(
+        self, code: str, text: str, rpc_error: dict[str, Any] | None = None
+    ) -> None:
         super().__init__(f"{code}: {text}")
         self.code = code
-        self.rpc_code = rpc_code
+        #: The JSON-RPC error object, unless it was a tool's result.
+        self.rpc_error = rpc_error or {}
 
 
 class RequestIntercepted(click.ClickException):
@@ -72,7 +75,7 @@ def send(
     body = msgspec.json.decode(reply.body)
 
     if "error" in body:
-        raise RequestFailed(str(reply.code), body["error"]["message"], reply.rpc_code)
+        raise RequestFailed(str(reply.code), body["error"]["message"], body["error"])
 
     result: dict[str, Any] = body["result"]
 

@@ -80,12 +80,14 @@ def _print_result(result: Mapping[str, Any], write: Callable[[str], None]) -> No
 
 
 def _hint(error: RequestFailed, name: str, client: LocalClient) -> str:
-    if error.rpc_code == MISSING_REQUIRED_CLIENT_CAPABILITY:
-        is_task = "extension" in error.message
+    rpc_code = error.rpc_error.get("code")
+
+    if rpc_code == MISSING_REQUIRED_CLIENT_CAPABILITY:
+        is_task = "extensions" in error.rpc_error["data"]["requiredCapabilities"]
         reason = "runs in the background" if is_task else "asks the user for input"
         return f"\nThe tool {reason}. Call it from an MCP client."
 
-    if (error.rpc_code, error.code) != (INVALID_PARAMS, "access_denied"):
+    if (rpc_code, error.code) != (INVALID_PARAMS, "access_denied"):
         return ""
 
     hidden = hidden_tools(client)

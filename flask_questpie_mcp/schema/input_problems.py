@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from ..errors import ToolError, failure, suggest
-from .coercion import Path
+from .coercion import Path, Problems
 from .json_values import to_json
 
 #: marshmallow's words, which every kind of schema uses.
@@ -20,6 +20,14 @@ _MAX_NAME = 64
 _MAX_MESSAGE = 400
 #: A shorter value is more likely to be in a message by chance than as a quotation.
 _MIN_QUOTE = 4
+
+
+class InputError(ToolError):
+    """``invalid_input``, with its problems, for code that reports them elsewhere."""
+
+    def __init__(self, message: str, problems: Problems) -> None:
+        super().__init__(message, "invalid_input")
+        self.problems = problems
 
 
 def input_error(problems: Iterable[tuple[Path, str]]) -> ToolError:
@@ -35,7 +43,7 @@ def input_error(problems: Iterable[tuple[Path, str]]) -> ToolError:
     if len(pairs) > MAX_PROBLEMS:
         lines[-1] += " (More problems follow.)"
 
-    return ToolError(to_json("\n".join(lines)), "invalid_input")
+    return InputError(to_json("\n".join(lines)), pairs)
 
 
 def unknown_field(name: object, known: Collection[str]) -> str:

@@ -97,9 +97,10 @@ class Validator:
             schema, registry=referencing.Registry(), format_checker=checker
         )
 
-    def problems(self, value: Any) -> Problems:
+    def problems(self, value: Any, if_none: str = "") -> Problems:
+        """:param if_none: The message for a ``None`` in place of another type."""
         errors = islice(self._validator.iter_errors(value), 4 * MAX_PROBLEMS)
-        return list(dict.fromkeys(pair for e in errors for pair in _explain(e)))
+        return list(dict.fromkeys(p for e in errors for p in _explain(e, if_none)))
 
 
 class ResultError(ValueError):
@@ -130,10 +131,9 @@ class ResultValidator:
         if self._is_valid is not None and self._is_valid(value):
             return
 
-        for path, message in self._validator.problems(value):
-            if message.startswith("Must be of type") and _item(value, path) is None:
-                message = "Is None or NaN, but its field lacks 'allow_none=True'."
+        if_none = "Is None or NaN, but its field lacks 'allow_none=True'."
 
+        for path, message in self._validator.problems(value, if_none):
             raise ResultError(message, path)
 
 
@@ -155,13 +155,6 @@ def _compile(schema: Node, formats: bool) -> Callable[[Any], bool] | None:
         return None
 
     return compiled.is_valid
-
-
-def _item(value: Any, path: Path) -> Any:
-    for key in path:
-        value = value[key]
-
-    return value
 
 
 def _has_format(pattern: str, value: object) -> bool:
@@ -235,7 +228,7 @@ def _check_references(schema: dict[str, Any], where: str) -> None:
                     ) from None
 
 
-def _explain(error: ValidationError) -> Iterator[tuple[Path, str]]:
+def _explain(error: ValidationError, if_none: str) -> Iterator[tuple[Path, str]]:
     path: Path = tuple(error.absolute_path)
     keyword: Any = error.validator
     rule: Any = error.validator_value
@@ -261,7 +254,9 @@ def _explain(error: ValidationError) -> Iterator[tuple[Path, str]]:
             yield (*path, name), unknown_field(name, known)
     elif branch := _intended_branch(error):
         for each in branch:
-            yield from _explain(each)
+            yield from _explain(each, if_none)
+    elif keyword == "type" and given is None and if_none:
+        yield path, if_none
     else:
         listed = (
             rule if keyword in ("type", "enum") and isinstance(rule, list) else [rule]

@@ -19,6 +19,7 @@ import sqlalchemy as sa
 from marshmallow import ValidationError, fields, validate
 
 from ...errors import ToolError
+from ...schema.input_problems import InputError
 from ...schema.json_values import MAX_SAFE_INTEGER, to_json
 from ...schema.marshmallow.single_field import load_field
 from . import value_checks
@@ -91,7 +92,7 @@ class Kind:
             if to_store and self.check is not None:
                 self.check(value)
         except ValidationError as e:
-            raise ToolError(f"{path}: {e.args[0]}", "invalid_input") from None
+            raise InputError(f"{path}: {e.args[0]}", [((path,), e.args[0])]) from None
 
         return value
 

@@ -14,7 +14,8 @@ from marshmallow import ValidationError, fields, validate
 from sqlalchemy.orm import Mapper
 
 from ...compat import hook_names, overrides_serialize
-from ...errors import ConfigurationError, ToolError
+from ...errors import ConfigurationError
+from ...schema.input_problems import InputError
 from ...schema.json_values import to_json
 from ...schema.marshmallow.introspection import serialize
 from ...schema.marshmallow.schema_export import as_schema, export_field
@@ -47,8 +48,8 @@ class _ColumnField(fields.Raw):
     def _deserialize(self, value: Any, *args: Any, **kwargs: Any) -> Any:
         try:
             return self.kind.read(value, "", to_store=True)
-        except ToolError as e:
-            raise ValidationError(e.message.partition(": ")[2]) from None
+        except InputError as e:
+            raise ValidationError([text for _, text in e.problems]) from None
 
 
 def schema_of(declared: Declaration) -> marshmallow.Schema | None:

@@ -14,6 +14,7 @@ from sqlalchemy.sql import visitors
 from ...compat import hook_names
 from ...errors import ConfigurationError, ToolError
 from ...schema.arguments import Input
+from ...schema.input_problems import InputError, input_error
 from ...schema.json_values import to_json
 from ...schema.marshmallow.introspection import has_own_init
 from ...schema.marshmallow.single_field import load_field
@@ -79,13 +80,10 @@ def _hooks(view: CallerView) -> list[str]:
 def _load(schema: Input, given: dict[str, Any]) -> Any:
     try:
         return schema.load(given)
-    except ToolError as e:
-        if e.code != "invalid_input":
-            raise
-
-        lines = (f"data.{line}" for line in e.message.split("\n"))
-        text = "\n".join(lines).replace("data.arguments:", "data:")
-        raise ToolError(text, "invalid_input") from None
+    except InputError as e:
+        raise input_error(
+            (("data", *path), text) for path, text in e.problems
+        ) from None
     except (ValueError, AssertionError) as e:
         if _raised_by_model(e):
             raise rejected("data", e) from e
