@@ -1,4 +1,8 @@
-"""Every use of another library's private API. Each has a test in test_compat.py."""
+"""Every use of another library's private API, and every patch of its classes.
+
+Each has a test in test_compat.py. Importing this module patches nothing: a feature
+applies the patch that it needs, and the manual lists them under "What is patched".
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,12 @@ import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from traceback import walk_stack
 from types import FrameType
 from typing import Any, TypeVar
 
-from flask import Request, g, request
+from flask import Flask, Request, g, request
 from flask import globals as flask_globals
 from flask import session as flask_session
 from marshmallow import Schema, fields
@@ -27,7 +31,12 @@ from sqlalchemy import (
     UnaryExpression,
 )
 from sqlalchemy.ext.compiler import compiles
-from sqlalchemy.orm import LoaderCriteriaOption, QueryableAttribute, Session
+from sqlalchemy.orm import (
+    InstrumentedAttribute,
+    LoaderCriteriaOption,
+    QueryableAttribute,
+    Session,
+)
 from sqlalchemy.pool import ConnectionPoolEntry, QueuePool
 from sqlalchemy.pool.base import _ConnectionRecord
 from sqlalchemy.sql import visitors
@@ -51,6 +60,25 @@ def set_session(session: object) -> None:
     """Replace the current request's session. Flask 3.2 keeps it on the app context."""
     context = (vars(flask_globals).get("_cv_request") or flask_globals._cv_app).get()
     setattr(context, "_session" if hasattr(context, "_session") else "session", session)
+
+
+def wrap_request_hooks(
+    app: Flask, key: str, around: Callable[[Request, Callable[[], Any]], Any]
+) -> None:
+    """Call ``around(request, run_hooks)`` for a request with ``key`` in its environ.
+
+    No hook is sure to run first, and a hook or a signal receiver would cost each of
+    the app's own requests four times as much as this wrapper.
+    """
+    original = app.preprocess_request
+
+    def preprocess_request(*args: Any) -> Any:
+        if (request := current_request()).environ.get(key):
+            return around(request, partial(original, *args))
+
+        return original(*args)
+
+    app.preprocess_request = preprocess_request  # type: ignore[method-assign]
 
 
 class GunicornWorker:
@@ -175,6 +203,17 @@ def restx_doc(resource: type, method: str) -> dict[str, Any]:
 
 
 # WTForms
+
+
+def wrap_form_process(form_class: Any, around: Callable[..., Any]) -> None:
+    """Have a form class call ``around(form, process, ...)`` in place of ``process``."""
+    own = vars(form_class).get("process")
+
+    def process(form: Any, /, *args: Any, **kwargs: Any) -> Any:
+        original = own.__get__(form) if own else super(form_class, form).process
+        return around(form, original, *args, **kwargs)
+
+    form_class.process = process
 
 
 def form_prefix(form: Any) -> str:
@@ -366,6 +405,47 @@ def as_if_flushing(session: Session) -> Iterator[None]:
         session._flushing = outer
 
 
+@contextmanager
+def showing_changes(session: Session, rows: Mapping[str, Any]) -> Iterator[None]:
+    """Add flushed rows to the session's ``new``, ``dirty`` and ``deleted``, by name."""
+    own_class: Any = type(session)
+    outer, session.info[_SHOWN] = session.info.get(_SHOWN), rows
+    session.__class__ = _showing_class(own_class)
+
+    try:
+        yield
+    finally:
+        session.info[_SHOWN], session.__class__ = outer, own_class
+
+
+_SHOWN = "questpie_mcp.shown"
+
+
+@cache
+def _showing_class(base: Any) -> Any:
+    def with_flushed(change: str) -> property:
+        def get(session: Session) -> Any:
+            rows, shown = getattr(base, change).fget(session), session.info[_SHOWN]
+
+            # A listener may flush, and that flush has nothing to do with those rows.
+            if is_flushing(session):
+                return rows
+
+            return shown[change] | (rows - shown["new"] if change == "dirty" else rows)
+
+        return property(get)
+
+    def is_modified(session: Session, instance: Any, *args: Any, **kwargs: Any) -> Any:
+        shown = session.info[_SHOWN]
+        flushed = instance in shown["new"] or instance in shown["dirty"]
+        return base.is_modified(session, instance, *args, **kwargs) or (
+            flushed and not is_flushing(session)
+        )
+
+    members = {change: with_flushed(change) for change in ("new", "dirty", "deleted")}
+    return type(base.__name__, (base,), {**members, "is_modified": is_modified})
+
+
 def forget_tracked_inserts(session: Session, rows: Iterable[object]) -> None:
     """Keep Flask-SQLAlchemy's ``models_committed`` from listing new rows twice.
 
@@ -423,6 +503,26 @@ def observe_none_comparisons(
 
     ColumnOperators.__eq__ = method_for(operator.eq)  # type: ignore[method-assign]
     ColumnOperators.__ne__ = method_for(operator.ne)  # type: ignore[method-assign]
+
+
+@contextmanager
+def attribute_reads(model: type) -> Iterator[list[str]]:
+    """Collect the name of each module that reads a mapped attribute from a class."""
+    original: Any = InstrumentedAttribute.__get__
+    modules: list[str] = []
+
+    def get(self: Any, instance: object, owner: Any = None) -> Any:
+        if instance is None and self.class_ is model:
+            modules.append(str(sys._getframe(1).f_globals.get("__name__")))
+
+        return original(self, instance, owner)
+
+    InstrumentedAttribute.__get__ = get  # type: ignore[method-assign]
+
+    try:
+        yield modules
+    finally:
+        InstrumentedAttribute.__get__ = original  # type: ignore[method-assign]
 
 
 def attribute_name(column: Any) -> str:

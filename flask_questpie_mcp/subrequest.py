@@ -16,7 +16,7 @@ from flask.sessions import NullSession
 from werkzeug.exceptions import HTTPException
 from werkzeug.local import LocalProxy
 
-from .compat import current_request, set_session, unproxied
+from .compat import current_request, set_session, unproxied, wrap_request_hooks
 
 T = TypeVar("T")
 
@@ -121,26 +121,19 @@ def call_in_context(context: Any, function: Callable[[], T]) -> T:
 
 def init_subrequests(app: Flask) -> None:
     """Prepare an app for :class:`Subrequest`."""
-    preprocess_request = app.preprocess_request
-
-    # No hook is sure to run first, and a hook or a signal receiver would cost each of
-    # the app's own requests four times as much as this wrapper.
-    def preprocess_subrequest(*args: Any) -> Any:
-        request = current_request()
-
-        if not (subrequest := request.environ.get(_KEY)):
-            return preprocess_request(*args)
-
-        subrequest.before_hooks(request)
-        response = preprocess_request(*args)
-
-        if subrequest.after_hooks is not None:
-            subrequest.after_hooks()
-
-        return response
-
-    app.preprocess_request = preprocess_subrequest  # type: ignore[method-assign]
+    wrap_request_hooks(app, _KEY, _around_hooks)
     got_request_exception.connect(_record_error, app)
+
+
+def _around_hooks(request: Request, run_hooks: Callable[[], Any]) -> Any:
+    subrequest = request.environ[_KEY]
+    subrequest.before_hooks(request)
+    response = run_hooks()
+
+    if subrequest.after_hooks is not None:
+        subrequest.after_hooks()
+
+    return response
 
 
 def _record_error(app: Flask, exception: BaseException, **extra: Any) -> None:

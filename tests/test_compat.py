@@ -1,5 +1,6 @@
 """The private APIs that we rely on behave as we expect in the installed versions."""
 
+import copy
 import sys
 from contextvars import ContextVar
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import flask_restx
 import flask_smorest
 import flask_sqlalchemy_lite
 import marshmallow as ma
+import pydantic
 import pytest
 import sqlalchemy as sa
 import wtforms
@@ -136,6 +138,59 @@ def test_session_login_id():
         assert compat.session_login_id() is None
         flask_login.login_user(user)
         assert compat.session_login_id() == "7"
+
+
+@pytest.mark.parametrize("passes", [True, False])
+def test_pass_session_protection(passes):
+    """Without it, strong protection drops a session that it didn't start."""
+    app, user = Flask(__name__), flask_login.UserMixin()
+    app.secret_key, manager = "test", flask_login.LoginManager(app)
+    manager.session_protection = "strong"
+    manager.user_loader(lambda id: user)
+
+    with app.test_request_context():
+        session["_user_id"] = "7"
+
+        if passes:
+            compat.pass_session_protection(manager)
+
+        assert flask_login.current_user.is_authenticated is passes
+
+
+def test_replace_core_schema():
+    """The adapter follows a change inside a model, and the model's class doesn't."""
+
+    class File(pydantic.BaseModel):
+        name: str
+
+    adapter = pydantic.TypeAdapter(list[File])
+    schema = copy.deepcopy(adapter.core_schema)
+    name = schema["items_schema"]["schema"]["fields"]["name"]
+    name["schema"]["to_upper"], name["serialization_exclude"] = True, True
+    compat.replace_core_schema(adapter, schema)
+
+    [file] = adapter.validate_python([{"name": "a"}])
+    assert (file.name, adapter.dump_python([file])) == ("A", [{}])
+    assert File(name="a").model_dump() == {"name": "a"}
+
+
+def test_wrap_request_hooks():
+    """Only a request with the key is wrapped, and every request runs the hooks."""
+    app = Flask(__name__)
+    app.before_request(lambda: "hook")
+    compat.wrap_request_hooks(app, "ours", lambda request, run: f"<{run()}>")
+    assert app.test_client().get().text == "hook"
+    assert app.test_client().get(environ_base={"ours": True}).text == "<hook>"
+
+
+def test_wrap_form_process():
+    """A form's data goes through ``process``, even under the wrapper's own names."""
+
+    class Form(wtforms.Form):
+        form = wtforms.StringField()
+
+    compat.wrap_form_process(Form, lambda _, process, /, *a, **k: process(form="new"))
+    assert Form(form="old").data == {"form": "new"}
 
 
 def test_mark_csrf_valid():
@@ -269,6 +324,25 @@ def test_observe_truth_tests(monkeypatch):
 
     with pytest.raises(TypeError, match="^Boolean value of this clause"):
         bool(Node.id > 1)
+
+
+def test_attribute_reads():
+    """Only reads from the class count, and only in the block."""
+    with compat.attribute_reads(Node) as modules:
+        assert Node.id.key == "id" and Node(id=1).id == 1
+
+    assert Node.id.key == "id" and modules.count(__name__) == 1
+
+
+def test_showing_changes():
+    with Session() as own:
+        own.add(pending := Node())
+        flushed, none = sa.util.IdentitySet([Node()]), sa.util.IdentitySet()
+
+        with compat.showing_changes(own, dict(new=flushed, dirty=none, deleted=none)):
+            assert set(own.new) == {pending, *flushed}
+
+        assert type(own) is Session and set(own.new) == {pending}
 
 
 def test_parts_of_an_expression():

@@ -137,7 +137,11 @@ def _value_is_missing(column: Any, frame: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _comparisons_with_none(code: CodeType) -> set[int]:
-    """Return the offsets of ``== None``. A line may have it beside ``== value``."""
+    """Return the offsets of ``== None``. A line may have it beside ``== value``.
+
+    The source won't do. Python 3.10 gives a frame no column to tell those two apart,
+    and a file that a deploy has replaced could pass a missing value off as spelled out.
+    """
     steps = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
     return {
         op.offset

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import SQLAlchemyError
-from sqlalchemy.orm import InstrumentedAttribute, Session
+from sqlalchemy.orm import Session
 
+from ...compat import attribute_reads
 from ...context import Context
 from ...data.access.app_query_filters import query_filter, uncopied_filter
 from ...data.access.row_rules import Verdict, verdict
@@ -87,28 +85,11 @@ def rules_that_admit_all(registry: Registry, ctx: Context) -> Iterator[Finding]:
 
 def _run_rule(entity: Entity, action: str, ctx: Context) -> tuple[Verdict, bool]:
     """Return the rule's result, and whether it used an attribute of the model class."""
-    used_columns = False
-
-    def on_call(frame: FrameType, event: str, argument: Any) -> None:
-        nonlocal used_columns
-
-        if event == "return" and frame.f_code is InstrumentedAttribute.__get__.__code__:
-            caller = frame.f_back and frame.f_back.f_globals.get("__name__")
-            used_columns |= (
-                issubclass(type(argument), InstrumentedAttribute)
-                and argument.class_ is entity.model
-                and not str(caller).startswith(("sqlalchemy.", "flask_questpie_mcp."))
-            )
-
-    previous = sys.getprofile()
-    sys.setprofile(on_call)
-
-    try:
+    with attribute_reads(entity.model) as modules:
         rows = verdict(entity, action, ctx)
-    finally:
-        sys.setprofile(previous)
 
-    return rows, used_columns
+    libraries = ("sqlalchemy.", "flask_questpie_mcp.")
+    return rows, any(not each.startswith(libraries) for each in modules)
 
 
 def _admits_all(entity: Entity, rows: Verdict, ctx: Context) -> bool:

@@ -18,7 +18,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -62,8 +62,6 @@ class _Ledger:
     lost: BaseException | None = None
     #: The session's own ``get_bind``, while :func:`use_primary` has replaced it.
     route: Callable[..., Any] | None = None
-    #: What ``session.new`` and the others have in addition, just before a commit.
-    shown: dict[str, IdentitySet] = field(default_factory=dict)
 
 
 @contextmanager
@@ -231,15 +229,11 @@ def _around_before_commit(session: Session, fire: Callback) -> None:
         fire()
         return
 
-    own_class: Any = type(session)
-    ledger.shown = _net_changes(session, flushed)
-    compat.forget_tracked_inserts(session, ledger.shown["new"])
-    session.__class__ = _showing_class(own_class)
+    changes = _net_changes(session, flushed)
+    compat.forget_tracked_inserts(session, changes["new"])
 
-    try:
+    with compat.showing_changes(session, changes):
         fire()
-    finally:
-        ledger.shown, session.__class__ = {}, own_class
 
 
 def _net_changes(
@@ -268,33 +262,6 @@ def _reload(session: Session, row: Any) -> bool:
         return False
 
     return True
-
-
-@cache
-def _showing_class(base: Any) -> Any:
-    """Return a session class whose changes include those that have been flushed."""
-
-    def with_flushed(change: str) -> property:
-        def get(session: Session) -> Any:
-            rows, shown = getattr(base, change).fget(session), _ledger(session).shown
-
-            # A listener may flush, and that flush has nothing to do with those rows.
-            if compat.is_flushing(session):
-                return rows
-
-            return shown[change] | (rows - shown["new"] if change == "dirty" else rows)
-
-        return property(get)
-
-    def is_modified(session: Session, instance: Any, *args: Any, **kwargs: Any) -> Any:
-        shown = _ledger(session).shown
-        flushed = instance in shown["new"] or instance in shown["dirty"]
-        return base.is_modified(session, instance, *args, **kwargs) or (
-            flushed and not compat.is_flushing(session)
-        )
-
-    members = {change: with_flushed(change) for change in _CHANGES}
-    return type(base.__name__, (base,), {**members, "is_modified": is_modified})
 
 
 def _around_after_commit(session: Session, fire: Callback) -> None:

@@ -13,7 +13,7 @@ from weakref import WeakSet
 from flask import has_request_context, request
 from werkzeug.datastructures import MultiDict
 
-from ...compat import form_prefix
+from ...compat import form_prefix, wrap_form_process
 from ...errors import ConfigurationError
 from ...schema.coercion import Problems
 from ...schema.input_problems import MAX_PROBLEMS
@@ -144,11 +144,8 @@ def watch_class(form_class: Any) -> None:
     if form_class in _watched:
         return
 
-    own = vars(form_class).get("process")
-
-    def process(form: Any, *args: Any, **kwargs: Any) -> Any:
+    def process(form: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         watch = has_request_context() and request.environ.get(FORM_KEY)
-        original = own.__get__(form) if own else super(form_class, form).process
 
         # A base class may be watched too, for another route.
         if watch and watch.adapter and watch.adapter.form_class is form_class:
@@ -157,4 +154,4 @@ def watch_class(form_class: Any) -> None:
         return original(*args, **kwargs)
 
     _watched.add(form_class)
-    form_class.process = process
+    wrap_form_process(form_class, process)
