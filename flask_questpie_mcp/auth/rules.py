@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,34 +48,65 @@ def evaluate(rule: Rule, ctx: Context, also: type | tuple[type, ...] = ()) -> ob
     try:
         result = run_rule(rule, ctx)
     except TruthTestError as error:
-        logger.error(
-            "The rule %s tested whether SQL is true (%s), so it denies (correlation id"
-            " %s). %s",
-            _name(rule),
-            error,
-            ctx.correlation_id,
-            FIX,
-            exc_info=error.__cause__,
-        )
-        return False
-    except Exception:
-        logger.exception(
-            "The rule %s raised, so it denies (correlation id %s).",
-            _name(rule),
-            ctx.correlation_id,
-        )
-        return False
+        problem = f"tested whether SQL is true ({error})"
+        fault = RuleFault(_name(rule), problem, None, error.__cause__, FIX)
+        return deny(fault, ctx, logging.ERROR)
+    except Exception as error:
+        fix = "Correct the rule. To deny a caller, return False instead of raising."
+        return deny(RuleFault(_name(rule), "raised", fix, error), ctx, logging.ERROR)
 
     if isinstance(result, bool) or isinstance(result, also):
         return result
 
-    logger.warning(
-        "The rule %s returned %s, not %s, so it denies (correlation id %s).",
-        _name(rule),
-        type(result).__name__,
-        "True, False, a filter or a SQL condition" if also else "True or False",
-        ctx.correlation_id,
-    )
+    expected = "True, False, a filter or a SQL condition" if also else "True or False"
+    problem = f"returned {type(result).__name__}, not {expected}"
+    fix = "Return True or False or, from a row rule, a filter or a SQL condition."
+    return deny(RuleFault(_name(rule), problem, fix), ctx)
+
+
+@dataclass(frozen=True)
+class RuleFault:
+    """Why a broken rule denies."""
+
+    rule: str
+    problem: str
+    #: What ``flask mcp check`` suggests, if there is no ``advice``.
+    fix: str | None
+    error: BaseException | None = None
+    #: Follows the message, also in the log.
+    advice: str = ""
+    #: The row rule's action. Several may share one rule, and so one fault.
+    action: str = ""
+
+    def message(self, aside: str = "") -> str:
+        subject = f"{self.action} rule of" if self.action else "rule"
+        text = f"The {subject} {self.rule} {self.problem}, so it denies{aside}."
+        return f"{text} {self.advice}".rstrip()
+
+
+_faults: ContextVar[list[RuleFault] | None] = ContextVar("faults", default=None)
+
+
+@contextmanager
+def collect_faults() -> Iterator[list[RuleFault]]:
+    """Collect the faults of the rules that run in the block, and don't log them."""
+    faults: list[RuleFault] = []
+    token = _faults.set(faults)
+
+    try:
+        yield faults
+    finally:
+        _faults.reset(token)
+
+
+def deny(fault: RuleFault, ctx: Context, level: int = logging.WARNING) -> bool:
+    """Report a broken rule, and return ``False`` as its result."""
+    if (faults := _faults.get()) is not None:
+        faults.append(fault)
+    else:
+        message = fault.message(f" (correlation id {ctx.correlation_id})")
+        logger.log(level, "%s", message, exc_info=fault.error)
+
     return False
 
 

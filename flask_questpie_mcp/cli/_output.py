@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from ..auth.rules import RuleFault
 from ..errors import ConfigurationError
 from ..transports.standard_streams import claim_stdout
 
@@ -34,6 +35,11 @@ def report_config_errors() -> Iterator[None]:
         yield
     except ConfigurationError as error:
         raise click.ClickException(str(error)) from error
+
+
+def describe_fault(fault: RuleFault) -> str:
+    cause = "" if fault.error is None else f" {describe_error(fault.error)}"
+    return fault.message() + cause
 
 
 def describe_error(error: BaseException) -> str:

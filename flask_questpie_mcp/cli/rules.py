@@ -11,14 +11,21 @@ import click
 import sqlalchemy as sa
 from sqlalchemy.exc import CompileError, SQLAlchemyError
 
+from ..auth.rules import collect_faults
 from ..context import Context
 from ..data.access.app_query_filters import query_filter
 from ..data.access.row_rules import Verdict, link_verdict, verdict
 from ..data.mapping.entities import Entity
 from ..errors import suggest
-from ._logs import capture_warnings, log_message
 from ._options import CallerOptions, caller_options, json_option, load_endpoint
-from ._output import describe_error, echo_err, format_json, pluralize, result_writer
+from ._output import (
+    describe_error,
+    describe_fault,
+    echo_err,
+    format_json,
+    pluralize,
+    result_writer,
+)
 from ._requests import run_in_context
 
 
@@ -79,11 +86,11 @@ def _report(
     ctx: Context,
 ) -> dict[str, Any]:
     """Run one of ``owner``'s rules, and count the rows of ``entity`` that it admits."""
-    with capture_warnings() as log:
+    with collect_faults() as faults:
         rows = rule(ctx)
 
     session = ctx.db_session
-    errors = [log_message(record, ctx) for record in log.buffer if rows is False]
+    errors = [describe_fault(fault) for fault in faults if rows is False]
     sql = admitted = total = None
 
     try:

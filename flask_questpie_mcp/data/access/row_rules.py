@@ -8,9 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import QueryableAttribute
 
-from ...auth.rules import evaluate
+from ...auth.rules import RuleFault, deny, evaluate
 from ...context import Context
-from ...errors import ToolError, logger
+from ...errors import ToolError
 from ...policy import Rule
 from ..filters.filter_sql import Node, compile_filter
 from ..mapping.entities import Entity
@@ -70,14 +70,13 @@ def _apply(
     try:
         return _to_decision(result, entity, ctx)
     except UnsafeCondition as error:
-        logger.warning(
-            "The %s rule of %s returned %s, so it denies (correlation id %s).",
-            name,
-            owner.declared,
-            error,
-            ctx.correlation_id,
+        fix = (
+            "Correct that part of the filter. Its keys are the model's attributes."
+            if isinstance(error, InvalidFilter)
+            else "Correct the SQL condition, or return a filter in its place."
         )
-        return False
+        fault = RuleFault(str(owner.declared), f"returned {error}", fix, action=name)
+        return deny(fault, ctx)
 
 
 def _to_decision(result: Any, entity: Entity, ctx: Context) -> Decision:
