@@ -22,7 +22,7 @@ COMMANDS = {
     "check": "Check the setup and show the effective limits.",
     "config": "Print a client's settings for this server.",
     "doctor": "Connect to a running server and diagnose problems.",
-    "init-db": "Create the extension's tables, where they don't exist.",
+    "init-db": "Create the extension's tables, or add what they lack.",
     "prune": "Delete expired rows from the extension's tables.",
     "rules": "Show each row rule's SQL for a caller, and how many rows it admits.",
     "scaffold": "Print declarations for the app's models and views, ready to paste.",
