@@ -12,7 +12,10 @@ from __future__ import annotations
 
 import datetime as dt
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from fractions import Fraction
 from io import BytesIO
 from itertools import islice
 from operator import gt, lt
@@ -44,6 +47,9 @@ REQUIRED_UNLESS_SHOWN = "Required, unless the form already has a value for it."
 SAVE_BUTTONS = ("submit", "save")
 
 _MAX_LISTED_CHOICES = 20
+_EMAIL = re.compile(r"[^\s@,]+@[^\s@,]+")
+_ABSOLUTE_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*:\S")
+_PATTERNED = ("text", "search", "tel", "url", "email", "password")
 #: The types of input that have a ``min`` and a ``max``, and how to read those.
 _ORDERED: dict[str | None, Callable[[str], Any]] = {
     "number": parse_number,
@@ -295,6 +301,10 @@ class HTMLFilling(Filling):
         for text in texts or [""]:
             _check_limits(found, text)
 
+            # What the page shows may be sent back, as it is if the call leaves it out.
+            if text and text not in found.values and (fault := _misfit(found, text)):
+                raise ValueError(fault)
+
         if found.type == "radio" and len(texts) > 1:
             raise ValueError("Choose only one.")
 
@@ -341,8 +351,7 @@ def _for_input(found: Input, value: Any) -> str:
     if found.type in ("number", "range") and type(value) is str:
         return f"{parse_number(value):f}"
 
-    text = _text(value)
-
+    text = _text(value).strip() if found.type in ("email", "url") else _text(value)
     return text if found.is_free else find_choice(text, found.choices)
 
 
@@ -376,6 +385,38 @@ def _check_range(
 
         if is_outside:
             raise ValueError(f"{subject} {words} {limit}.")
+
+
+def _misfit(found: Input, text: str) -> str | None:
+    """Return why a text doesn't fit its input's type, ``step`` or ``pattern``."""
+    import jsonschema_rs
+
+    limits = found.limits
+    is_list = found.type == "email" and "multiple" in limits
+    parts = [each.strip() for each in text.split(",")] if is_list else [text]
+
+    if found.type == "email" and not all(map(_EMAIL.fullmatch, parts)):
+        return "Not a valid email address."
+
+    if found.type == "url" and not _ABSOLUTE_URL.match(text):
+        return "Not a valid URL. Start it with a scheme, such as https://."
+
+    # A browser too ignores what it can't read, such as the step "any".
+    with suppress(ValueError):
+        if found.type in ("number", "range"):
+            step, start = limits.get("step", ""), limits.get("min") or "0"
+            value, base, size = (Fraction(parse_number(n)) for n in (text, start, step))
+
+            if size > 0 and (value - base) % size:
+                return f"Must be in steps of {step}, counted from {start}."
+        elif found.type in _PATTERNED and (pattern := limits.get("pattern")):
+            # Unlike 're', this reads JavaScript's syntax, and bounds its backtracking.
+            whole = jsonschema_rs.validator_for({"pattern": f"^(?:{pattern})$"})
+
+            if not all(map(whole.is_valid, parts)):
+                return f"Must match the pattern {pattern}."
+
+    return None
 
 
 def _text(value: Any) -> str:

@@ -23,7 +23,7 @@ from urllib.parse import unquote, urljoin, urlsplit
 _END = "<input type=hidden end-of-form>"
 #: The types of input that hold a digit, or else nothing.
 _NUMERIC = "number range color date month week time datetime-local".split()
-_LIMITS = "required minlength maxlength min max".split()
+_LIMITS = "required minlength maxlength min max step pattern multiple".split()
 _LOCAL_DATETIME = re.compile(r"(\d+-\d\d-\d\d)[T ](\d\d:\d\d)(?::00(?:\.0+)?|(:.+))?")
 
 

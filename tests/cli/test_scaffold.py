@@ -312,6 +312,7 @@ EDIT_PAGE = """
   <input name=hours value=1><input type=date name=due><input name=owner>
   <input type=checkbox name=public {% if id > 0 %}checked{% endif %}>
   <input type=checkbox name=tags value=a><button name=save></button>
+  <input type=number name=day><input type=number name=rate step=0.01>
 </form>
 """
 
@@ -329,6 +330,8 @@ def test_fields_of_a_form_written_by_hand_are_drafted(tmp_path):
         "due": "Date()",
         "title": "String()",
         "public": "Boolean()",
+        "day": "Integer()",
+        "rate": "Decimal()",
     }
 
     release = 'app.config["MCP_ROUTES"] = ["update"]\n'

@@ -188,4 +188,8 @@ def _field(read_as: str, found: Input) -> tuple[str, bool]:
     if kind == "String":
         kind = _BY_INPUT.get(found.type or "", kind)
 
+        # A browser sends only whole numbers, unless the input has another step.
+        if kind == "Decimal" and found.limits.get("step", "1") == "1":
+            kind = "Integer"
+
     return kind, is_list or found.type == "checkbox"
