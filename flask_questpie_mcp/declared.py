@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .auth.callers import Loaders
 from .context import Context
@@ -13,6 +13,10 @@ from .features.prompts import Prompt, Provider
 from .features.resources import Resource
 from .features.routes.route_options import RouteDeclaration
 from .features.tools import Tool
+
+if TYPE_CHECKING:
+    from .server.diagnostics import Diagnostic
+    from .tasks.task_state import TaskTool
 
 
 @dataclass
@@ -28,11 +32,10 @@ class Declarations:
     providers: dict[str, Provider] = field(default_factory=dict)
     loaders: Loaders = field(default_factory=Loaders)
     before_route: list[Callable[[Context], object]] = field(default_factory=list)
-    sinks: list[Callable[[Any], object]] = field(default_factory=list)
-    #: By extension id, a function that builds a ``ProtocolExtension`` for an app.
-    extensions: dict[str, Callable[[Any], Any]] = field(default_factory=dict)
+    sinks: list[Callable[[Diagnostic], object]] = field(default_factory=list)
+    #: Those of the tools that may run as tasks.
+    tasks: dict[str, TaskTool] = field(default_factory=dict)
     task_runner: Callable[[str], object] | None = None
-    needs_tables: bool = False
     #: Changes made through tool handles before there was an app. Applied to every app.
     initial_flags: dict[str, str] = field(default_factory=dict)
     in_use: bool = False

@@ -71,15 +71,18 @@ class Declarer:
                 options,
             )
 
-            if is_task:
-                from .tasks.task_options import declare_task
+            declared, as_task = self._declarations(), None
 
-                declare_task(
-                    self._declarations(), tool, task, task_timeout_ms, before_task
-                )
-                self._enable_tables()
-            else:
-                add_unique(self._declarations().tools, named, tool, "tools")
+            if is_task:
+                from .tasks.task_options import task_tool
+
+                as_task = task_tool(tool, task, task_timeout_ms, before_task)
+
+            add_unique(declared.tools, named, tool, "tools")
+
+            if as_task is not None:
+                declared.tasks[named] = as_task
+                self._enable_tasks()
 
             return handler
 
@@ -293,8 +296,8 @@ class Declarer:
         self._declared.task_runner = function
         return function
 
-    def _enable_tables(self) -> None:
-        self._declared.needs_tables = True
+    def _enable_tasks(self) -> None:
+        raise NotImplementedError
 
     def _declarations(self) -> Declarations:
         if self._declared.in_use:

@@ -68,8 +68,11 @@ class QuestpieMCP(Declarer):
         app.cli.add_command(commands)
         self._endpoints.add(endpoint)
 
-        if endpoint.settings.tables or self._declared.needs_tables:
+        if endpoint.settings.tables:
             endpoint.tables.enable()
+
+        if self._declared.tasks:
+            self._enable_tasks()
 
         if ToolError not in app.error_handler_spec[None][None]:
             app.register_error_handler(ToolError, error_response)
@@ -111,9 +114,17 @@ class QuestpieMCP(Declarer):
     def run_task(self, task_id: str) -> None:
         """Run a queued task. Needs an app context. Running it twice does nothing."""
         from .tasks.run import run_task
-        from .tasks.task_state import task_state_of
 
-        run_task(task_state_of(self._endpoint_of(current_app)), task_id)
+        endpoint = self._endpoint_of(current_app)
+        endpoint.resolve()
+
+        if endpoint.tasks is None:
+            raise ConfigurationError(
+                "This app declares no tool with 'task=True'. A worker must create the"
+                " same app as the web process does."
+            )
+
+        run_task(endpoint.tasks, task_id)
 
     def revoke_connections(self, user: Any) -> int:
         """Revoke a user's connections and personal tokens, and return how many.
@@ -156,10 +167,11 @@ class QuestpieMCP(Declarer):
 
         return WorkloadServer(self._endpoint_of(app), workload)
 
-    def _enable_tables(self) -> None:
-        super()._enable_tables()
+    def _enable_tasks(self) -> None:
+        from .tasks.methods import TaskService
 
         for endpoint in self._endpoints:
+            endpoint.tasks = endpoint.tasks or TaskService(endpoint)
             endpoint.tables.enable()
 
     def _endpoint_of(self, app: Flask) -> Endpoint:

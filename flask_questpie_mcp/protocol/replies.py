@@ -30,6 +30,8 @@ class Reply:
     outcome: Literal["ok", "error", "input_required"] = "ok"
     code: str | None = None
     rpc_code: int | None = None
+    #: A failure's ``result`` or ``error`` under that key, before a revision adapts it.
+    failure: dict[str, Any] | None = None
     #: The status line, headers and body after the app's response hooks have run.
     http_response: tuple[str, list[tuple[str, str]], bytes] | None = None
 
@@ -51,6 +53,39 @@ def error_reply(
     may_have_committed: bool = False,
 ) -> Reply:
     """Build the reply for a failure: an ``isError`` result, or a JSON-RPC error."""
+    text, details = describe_error(error, settings, correlation_id, may_have_committed)
+
+    if not isinstance(error, RPCError):
+        if message.method == "tools/call" and message.is_request:
+            result = {
+                "content": [{"type": "text", "text": text}],
+                "isError": True,
+                "_meta": {ERROR_KEY: details},
+            }
+            info = settings.server_info
+            adapted = adapt_result(result, message.method, message.version, info)
+            body = response(message.id, encode(adapted))
+            return Reply(
+                body, outcome="error", code=error.code, failure={"result": result}
+            )
+
+        error = _as_rpc_error(error, message)
+
+    data = error.data | {ERROR_KEY: details}
+    failure = {"error": {"code": error.rpc_code, "message": text, "data": data}}
+    body = encode({"jsonrpc": "2.0", "id": message.request_id, **failure})
+    return Reply(
+        body, error.status, error.headers, "error", error.code, error.rpc_code, failure
+    )
+
+
+def describe_error(
+    error: ToolError,
+    settings: Settings,
+    correlation_id: str | None,
+    may_have_committed: bool,
+) -> tuple[str, dict[str, Any]]:
+    """Return the text of a failure, and the details that go under ``ERROR_KEY``."""
     correlation_id = correlation_id or new_correlation_id()
     details: dict[str, Any] = {"code": error.code, "correlationId": correlation_id}
     limit = max(settings.max_output_bytes, _MIN_ERROR_BYTES)
@@ -64,24 +99,7 @@ def error_reply(
         text += "" if text.endswith((".", "!", "?", "…")) else "."
         text += f" {MAY_HAVE_COMMITTED}"
 
-    if not isinstance(error, RPCError):
-        if message.method == "tools/call" and message.is_request:
-            result = {
-                "content": [{"type": "text", "text": text}],
-                "isError": True,
-                "_meta": {ERROR_KEY: details},
-            }
-            info = settings.server_info
-            result = adapt_result(result, message.method, message.version, info)
-            body = response(message.id, encode(result))
-            return Reply(body, outcome="error", code=error.code)
-
-        error = _as_rpc_error(error, message)
-
-    data = error.data | {ERROR_KEY: details}
-    member = {"code": error.rpc_code, "message": text, "data": data}
-    body = encode({"jsonrpc": "2.0", "id": message.request_id, "error": member})
-    return Reply(body, error.status, error.headers, "error", error.code, error.rpc_code)
+    return text, details
 
 
 def _as_rpc_error(error: ToolError, message: Message) -> RPCError:

@@ -33,6 +33,7 @@ VERSION_KEY = "io.modelcontextprotocol/protocolVersion"
 CAPABILITIES_KEY = "io.modelcontextprotocol/clientCapabilities"
 LOG_LEVEL_KEY = "io.modelcontextprotocol/logLevel"
 SERVER_INFO_KEY = "io.modelcontextprotocol/serverInfo"
+TASKS_EXTENSION_ID = "io.modelcontextprotocol/tasks"
 SESSION_HEADER = "Mcp-Session-Id"
 
 #: The methods that run a handler of the app, each with the parameter that names it.

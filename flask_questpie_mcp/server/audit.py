@@ -56,7 +56,7 @@ def discard_start(call: Call, connection: sa.Connection) -> None:
     connection.execute(audit.delete().where(unfinished))
 
 
-def _record_success(record_id: str, call: Call, result: bytes) -> None:
+def _record_success(record_id: str, call: Call, result: object) -> None:
     tables = call.endpoint.tables
 
     if (connection := tables.join_session(audit)) is not None:

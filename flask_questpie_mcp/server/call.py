@@ -202,8 +202,8 @@ class Call:
             else Deadline(self.endpoint.settings.timeout_ms / 1000)
         )
         self.answers = answers
-        #: Called with the call and its encoded result, last in its transaction.
-        self.before_commit: list[Callable[[Call, bytes], object]] = []
+        #: Called with the call and its result, last in its transaction.
+        self.before_commit: list[Callable[[Call, Result], object]] = []
         #: The collection and the key of each row that it wrote.
         self.writes: list[tuple[str, Any]] = []
         #: Names the call in logs and diagnostics: never text that the caller chose.

@@ -50,12 +50,11 @@ def dispatch(call: Call) -> Outcome:
 
 
 def _find_method(call: Call) -> _Method:
-    client, modern = call.client, call.message.modern
+    client, modern, tasks = call.client, call.message.modern, call.endpoint.tasks
     method = (_MODERN_METHODS if modern else _LEGACY_METHODS).get(call.method)
 
-    for extension in call.endpoint.extensions.values():
-        if modern and call.method in extension.methods:
-            method = _Method(extension.methods[call.method], "extensions")
+    if modern and tasks and call.method in tasks.methods:
+        method = _Method(tasks.methods[call.method], "extensions")
 
     if method is None or (method.needs_session and not client.session):
         raise _not_found(call)
@@ -85,8 +84,8 @@ def _call_tool(call: Call) -> Reply:
         raise unknown("tool")
 
     try:
-        if name in call.endpoint.tool_handlers:
-            return call.endpoint.tool_handlers[name](call)
+        if (tasks := call.endpoint.tasks) and name in tasks.tools:
+            return tasks.call_tool(call)
 
         return call.reply(run_operation(call, call.tool.operation, arguments))
     except Denied as denied:

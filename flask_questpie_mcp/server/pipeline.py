@@ -56,11 +56,12 @@ def _execute(call: Call, operation: Operation, given: Any, rows: Any) -> bytes:
         loaded = operation.load(arguments, call.context)
         call.signal.check()
         value = call.client.invoke(call, handler, loaded)
-        encoded = call.encode(operation.render(value, settings))
+        result = operation.render(value, settings)
+        encoded = call.encode(result)
         operation.measure(encoded, settings)
 
         for function in call.before_commit:
-            function(call, encoded)
+            function(call, result)
 
         call.guard.commit()
 

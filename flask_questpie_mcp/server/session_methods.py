@@ -10,7 +10,12 @@ from ..features.ui_resources import APPS_EXTENSION_ID
 from ..protocol.messages import encode, is_id
 from ..protocol.notifications import Subscription, check_log_level
 from ..protocol.replies import Reply
-from ..protocol.revisions import HANDLER_METHODS, SESSION_HEADER, negotiate
+from ..protocol.revisions import (
+    HANDLER_METHODS,
+    SESSION_HEADER,
+    TASKS_EXTENSION_ID,
+    negotiate,
+)
 from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
 from .call import Call
 from .legacy_sessions import Session
@@ -68,7 +73,7 @@ def _describe_server(call: Call, *, can_notify: bool) -> Result:
     extensions: list[str] = []
 
     if call.message.modern and "extensions" in features:
-        extensions += call.endpoint.extensions
+        extensions.append(TASKS_EXTENSION_ID)
 
     # Unlike the others, this one is for every revision.
     if call.endpoint.catalog.has_views and "resources" in features:

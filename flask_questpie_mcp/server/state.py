@@ -29,13 +29,11 @@ from ..tables.storage import Tables
 from .legacy_sessions import Sessions
 from .limits import Concurrency
 from .listings import build_listings
-from .protocol_extensions import ProtocolExtension
 from .signing import Signer
 
 if TYPE_CHECKING:
     from ..catalog import Catalog
-    from ..protocol.replies import Reply
-    from .call import Call
+    from ..tasks.methods import TaskService
 
 #: What a server can offer, and a kind of client can use.
 FEATURES = frozenset(
@@ -69,10 +67,6 @@ class Endpoint:
     features: frozenset[str] = _on_first_use()
     #: The operation behind each list method.
     listings: Mapping[str, Operation] = _on_first_use()
-    #: By their ids in the protocol.
-    extensions: Mapping[str, ProtocolExtension] = _on_first_use()
-    #: Those of all the extensions.
-    tool_handlers: Mapping[str, Callable[[Call], Reply]] = _on_first_use()
     concurrency: Concurrency = _on_first_use()
     callers: Callers = _on_first_use()
     sessions: Sessions = _on_first_use()
@@ -80,6 +74,8 @@ class Endpoint:
     signer: Signer = _on_first_use()
     #: Signs for a client that only ever talks to this process.
     local_signer: Signer = _on_first_use()
+    #: ``None`` unless a tool is declared with ``task``.
+    tasks: TaskService | None = None
     is_resolved = False
     #: Set once this process serves stdio, where no other worker needs to see a change.
     serves_stdio = False
@@ -126,18 +122,16 @@ class Endpoint:
         from ..catalog import Catalog
 
         app, settings = self.app, self.settings
-        extensions = {id: build(self) for id, build in self.declared.extensions.items()}
-        declared, tool_handlers = self.declared, {}
+        declared, has_tasks = self.declared, self.tasks is not None
 
-        for each in extensions.values():
-            declared = replace(declared, tools={**declared.tools, **each.tools})
-            tool_handlers.update(each.tool_handlers)
+        if self.tasks is not None:
+            declared = replace(declared, tools=self.tasks.custom_tools())
 
         catalog = Catalog.resolve(
             app, declared, settings, self.database, self.store, self.flags, self.tables
         )
         pool = self.database.pool_capacity()
-        concurrency = Concurrency.resolve(settings, pool, has_tasks=bool(extensions))
+        concurrency = Concurrency.resolve(settings, pool, has_tasks=has_tasks)
         keys = _secret_keys(app)
         local_signer = Signer(keys or [secrets.token_bytes()], settings)
         one_process = settings.storage_uri == "memory://"
@@ -156,16 +150,15 @@ class Endpoint:
         for change in settings.late_changes(app.config, app.name):
             logger.warning("%s %s", change, LATE_CONFIG_FIX)
 
-        self.features = _features(catalog, bool(extensions))
+        self.features = _features(catalog, has_tasks)
         self.listings = build_listings(catalog)
         self.callers = Callers(app, settings, self.declared.loaders, self.verifiers)
         self.sessions = Sessions(self.store, signer)
-        self.extensions, self.tool_handlers = extensions, tool_handlers
         self.signer, self.local_signer = signer, local_signer
         self.concurrency, self.catalog = concurrency, catalog
 
 
-def _features(catalog: Catalog, has_extensions: bool) -> frozenset[str]:
+def _features(catalog: Catalog, has_tasks: bool) -> frozenset[str]:
     completable: list[Any] = [*catalog.prompts.values(), *catalog.resources]
     offered = {
         "tools": catalog.tools,
@@ -173,7 +166,7 @@ def _features(catalog: Catalog, has_extensions: bool) -> frozenset[str]:
         "resources": catalog.resources,
         "completions": any(each.completes for each in completable),
         "subscriptions": True,
-        "extensions": has_extensions,
+        "extensions": has_tasks,
     }
     return frozenset(name for name in FEATURES if offered[name])
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..context import Context
 from ..data.db.transaction import unguarded
@@ -20,18 +20,20 @@ from . import elicitation, rows
 from .rows import Task
 from .run import cancel_topic, run_task
 from .task_client import renew_token, save_request
-from .task_state import TaskState
+
+if TYPE_CHECKING:
+    from .methods import TaskService
 
 #: A cancelled task frees its slot, but its job stays in the pool until its turn.
 _MAX_STALE_JOBS = 100
 
 
-def start(task_state: TaskState, call: Call, name: str) -> Task:
+def start(service: TaskService, call: Call, name: str) -> Task:
     """Store a task for a valid call, and queue it. If that fails, none is left."""
     endpoint, request = call.endpoint, save_request(call)
     endpoint.database.return_connection()
     call.signal.check()
-    rows.mark_fetched(endpoint, task_state.fetched.get(), wait=True)
+    rows.mark_fetched(endpoint, service.fetched.get(), wait=True)
     task = rows.create(
         endpoint,
         call.bucket,
@@ -46,7 +48,7 @@ def start(task_state: TaskState, call: Call, name: str) -> Task:
         if not call.signal.allow_commit():
             call.signal.check()
 
-        _enqueue(task_state, call, task)
+        _enqueue(service, call, task)
         call.signal.check()  # Or else the client would never learn the id.
     except Exception:
         with rows.begin(endpoint) as connection:
@@ -64,7 +66,7 @@ def start(task_state: TaskState, call: Call, name: str) -> Task:
     return task
 
 
-def find(task_state: TaskState, call: Call, task_id: str) -> Task:
+def find(service: TaskService, call: Call, task_id: str) -> Task:
     """Return a task that the caller may see. Afterwards no connection is held."""
     endpoint = call.endpoint
 
@@ -74,7 +76,7 @@ def find(task_state: TaskState, call: Call, task_id: str) -> Task:
     else:
         task = rows.reread(endpoint, task_id)
 
-    tool = task and task_state.tools.get(task.tool)
+    tool = task and service.tools.get(task.tool)
 
     if not task or not tool or task.owner_key not in (None, _owner_key(call.context)):
         raise _unknown()
@@ -85,32 +87,32 @@ def find(task_state: TaskState, call: Call, task_id: str) -> Task:
         raise _unknown() from None
 
     endpoint.database.return_connection()
-    task = _current(task_state, call, task)
+    task = _current(service, call, task)
 
     # The process that queued it may have exited. If not, only one of the two runs it.
     if task.status == rows.QUEUED and endpoint.declared.task_runner is None:
         with suppress(ToolError):
-            _enqueue(task_state, call, task)
+            _enqueue(service, call, task)
 
     return task
 
 
-def refresh(task_state: TaskState, call: Call, task: Task) -> Task:
-    return _current(task_state, call, rows.reread(call.endpoint, task.id))
+def refresh(service: TaskService, call: Call, task: Task) -> Task:
+    return _current(service, call, rows.reread(call.endpoint, task.id))
 
 
-def note_fetched(task_state: TaskState, task: Task) -> None:
+def note_fetched(service: TaskService, task: Task) -> None:
     """Note that a task's caller is being given its outcome, if it has one."""
     if task.is_final and task.fetched_at is None:
-        (fetched := task_state.fetched.get()).add(task.id)
+        (fetched := service.fetched.get()).add(task.id)
 
         # A running task may hold SQLite's lock. The next fetch or start tries again.
         with suppress(ToolError):
-            rows.mark_fetched(task_state.endpoint, fetched, wait=False)
+            rows.mark_fetched(service.endpoint, fetched, wait=False)
 
 
 def answer(
-    task_state: TaskState, call: Call, task: Task, responses: Mapping[str, Any]
+    service: TaskService, call: Call, task: Task, responses: Mapping[str, Any]
 ) -> Task:
     """Store answers, and queue the task again once it has them all."""
     endpoint, wait_ms = call.endpoint, call.endpoint.settings.task_wait_ms
@@ -131,12 +133,12 @@ def answer(
                 updated = rows.update(connection, updated, {"request": request})
 
         if updated is None:
-            task = refresh(task_state, call, task)
+            task = refresh(service, call, task)
             continue
 
         try:
             if updated.status == rows.QUEUED:
-                _enqueue(task_state, call, updated)
+                _enqueue(service, call, updated)
         except Exception:
             # Reopen the questions, so that the client can send its answers again.
             with rows.begin(endpoint) as connection:
@@ -171,25 +173,25 @@ def cancel(call: Call, task: Task) -> Task:
     return task
 
 
-def _current(task_state: TaskState, call: Call, task: Task | None) -> Task:
+def _current(service: TaskService, call: Call, task: Task | None) -> Task:
     if (task := task and rows.fail_if_overdue(call.endpoint, task)) is None:
         raise _unknown()
 
     # On SQLite, a task that has written can't store its progress.
-    heartbeat = task.status == rows.RUNNING and task_state.heartbeats.get().get(task.id)
+    heartbeat = task.status == rows.RUNNING and service.heartbeats.get().get(task.id)
     return replace(task, progress=heartbeat.progress) if heartbeat else task
 
 
-def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
+def _enqueue(service: TaskService, call: Call, task: Task) -> None:
     endpoint = call.endpoint
 
     if (runner := endpoint.declared.task_runner) is None:
-        job = partial(_run_embedded, task_state, task.id)
+        job = partial(_run_embedded, service, task.id)
         # The other permits stay free for polls and ordinary calls.
         half = call.endpoint.concurrency.process // 2
         workers = min(endpoint.settings.max_task_workers, half) or 1
         jobs = endpoint.settings.max_tasks_per_principal + _MAX_STALE_JOBS
-        return task_state.pool.get().submit(
+        return service.pool.get().submit(
             call.bucket, task.id, job, max_workers=workers, max_jobs=jobs
         )
 
@@ -205,9 +207,9 @@ def _enqueue(task_state: TaskState, call: Call, task: Task) -> None:
         ) from error
 
 
-def _run_embedded(task_state: TaskState, task_id: str) -> None:
-    with task_state.endpoint.app.app_context():
-        run_task(task_state, task_id)
+def _run_embedded(service: TaskService, task_id: str) -> None:
+    with service.endpoint.app.app_context():
+        run_task(service, task_id)
 
 
 def _owner_key(ctx: Context) -> str | None:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import msgspec
-
 from ..protocol.replies import Reply
 from ..server.failures import Denied
 from . import elicitation, rows
-from .task_call import TaskCall, plain_result
+from .task_call import TaskCall
 
 
 def store_outcome(call: TaskCall, reply: Reply) -> None:
@@ -67,11 +65,7 @@ def _final_outcome(call: TaskCall, reply: Reply) -> tuple[str, Any]:
     elif reply.code == "cancelled":
         return rows.CANCELLED, None
 
-    body = msgspec.json.decode(reply.body)
-
-    if "error" in body:
-        return rows.FAILED, {"error": body["error"]}
-
-    failed = call.revoked or not call.admitted or reply.code in ("internal", "timeout")
-    status = rows.FAILED if failed else rows.COMPLETED
-    return status, {"result": plain_result(body["result"])}
+    assert reply.failure is not None
+    refused = call.revoked or not call.admitted or "error" in reply.failure
+    failed = refused or reply.code in ("internal", "timeout")
+    return rows.FAILED if failed else rows.COMPLETED, reply.failure

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from marshmallow import fields
 
@@ -26,8 +26,11 @@ from ..server.streams import become_stream, wait_for_turn
 from ..settings import Settings
 from . import elicitation, lifecycle, rows
 from .rows import Task
-from .task_state import TaskState, task_support
+from .task_state import task_support
 from .task_status import summary, tool_result
+
+if TYPE_CHECKING:
+    from .methods import TaskService
 
 _WAIT_SECONDS = 5.0
 _FIRST_PAUSE, _MAX_PAUSE = 0.025, 0.5
@@ -47,13 +50,12 @@ _CANCEL: ToolOptions = {
 }
 
 
-def build_tools(task_state: TaskState) -> dict[str, Tool]:
-    access = Access(partial(_can_start_a_task, task_state), Scopes())
-    tools = [
-        _tool("mcp_task_get", partial(_get, task_state), access, _GET),
-        _tool("mcp_task_cancel", partial(_cancel, task_state), access, _CANCEL),
+def build_tools(service: TaskService) -> list[Tool]:
+    access = Access(partial(_can_start_a_task, service), Scopes())
+    return [
+        _tool("mcp_task_get", partial(_get, service), access, _GET),
+        _tool("mcp_task_cancel", partial(_cancel, service), access, _CANCEL),
     ]
-    return {tool.name: tool for tool in tools}
 
 
 def definition_for(tool: Tool, ctx: Context) -> Mapping[str, Any]:
@@ -91,18 +93,18 @@ def _tool(
     return replace(tool, operation=operation)
 
 
-def _can_start_a_task(task_state: TaskState, ctx: Context) -> bool:
+def _can_start_a_task(service: TaskService, ctx: Context) -> bool:
     # A sign-in page runs this rule too, before there is a call or a client.
     if ctx._call and task_support(ctx._call) != "tools":
         return False
 
-    return any(tool.operation.access.allows(ctx) for tool in task_state.tools.values())
+    return any(tool.operation.access.allows(ctx) for tool in service.tools.values())
 
 
-def _get(task_state: TaskState, call: Call, task_id: str) -> Result:
-    task, pause = lifecycle.find(task_state, call, task_id), _FIRST_PAUSE
+def _get(service: TaskService, call: Call, task_id: str) -> Result:
+    task, pause = lifecycle.find(service, call, task_id), _FIRST_PAUSE
     until = monotonic() + min(_WAIT_SECONDS, (call.signal.remaining or 0) / 2)
-    task, waits = _pass_on_questions(task_state, call, task), False
+    task, waits = _pass_on_questions(service, call, task), False
 
     # A server that handles one request at a time would make the site wait too.
     if not task.is_final and call.client.can_wait:
@@ -118,21 +120,21 @@ def _get(task_state: TaskState, call: Call, task_id: str) -> Result:
         release = wait_for_turn(call, call.signal)
 
         try:
-            task = lifecycle.refresh(task_state, call, task)
-            task = _pass_on_questions(task_state, call, task)
+            task = lifecycle.refresh(service, call, task)
+            task = _pass_on_questions(service, call, task)
         finally:
             release()
 
         pause = min(2 * pause, _MAX_PAUSE)
 
     if task.status in (rows.COMPLETED, rows.FAILED):
-        lifecycle.note_fetched(task_state, task)
+        lifecycle.note_fetched(service, task)
         return tool_result(task, call.endpoint.settings)
 
     return status_result(task, call.endpoint.settings)
 
 
-def _pass_on_questions(task_state: TaskState, call: Call, task: Task) -> Task:
+def _pass_on_questions(service: TaskService, call: Call, task: Task) -> Task:
     """Ask the task's questions as this call's own, in the client's revision."""
     if task.status != rows.INPUT_REQUIRED:
         return task
@@ -151,9 +153,9 @@ def _pass_on_questions(task_state: TaskState, call: Call, task: Task) -> Task:
     answers = {
         key: to_wire(each) for key, each in call.context.request_input(requests).items()
     }
-    return lifecycle.answer(task_state, call, task, answers)
+    return lifecycle.answer(service, call, task, answers)
 
 
-def _cancel(task_state: TaskState, call: Call, task_id: str) -> Result:
-    task = lifecycle.cancel(call, lifecycle.find(task_state, call, task_id))
+def _cancel(service: TaskService, call: Call, task_id: str) -> Result:
+    task = lifecycle.cancel(call, lifecycle.find(service, call, task_id))
     return status_result(task, call.endpoint.settings)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import sqlalchemy as sa
 
@@ -20,8 +20,10 @@ from .outcome import store_outcome
 from .rows import Task
 from .task_call import TaskCall
 from .task_client import open_client
-from .task_state import TaskState
 from .task_status import error_of
+
+if TYPE_CHECKING:
+    from .methods import TaskService
 
 T = TypeVar("T")
 
@@ -36,14 +38,14 @@ _UNREADABLE = (
 )
 
 
-def run_task(task_state: TaskState, task_id: str) -> None:
+def run_task(service: TaskService, task_id: str) -> None:
     """Run a task if it is still queued. Needs an app context."""
-    until = now() + task_state.endpoint.settings.task_wait_ms
-    caller = _retry(partial(_caller_of, task_state, task_id), until)
-    release = _wait_for_permit(task_state, caller)
+    until = now() + service.endpoint.settings.task_wait_ms
+    caller = _retry(partial(_caller_of, service, task_id), until)
+    release = _wait_for_permit(service, caller)
 
     try:
-        if call := _retry(partial(_claim, task_state, task_id), until):
+        if call := _retry(partial(_claim, service, task_id), until):
             _supervise(call, release)
     finally:
         release()
@@ -53,12 +55,12 @@ def cancel_topic(task: Task) -> str:
     return f"task:{digest(task.id)}"
 
 
-def _wait_for_permit(task_state: TaskState, caller: str) -> ReleasePermit:
+def _wait_for_permit(service: TaskService, caller: str) -> ReleasePermit:
     """Take a call's permit, since those are what is sized to the database pool.
 
     It is part of the caller's share, of which tasks leave one for asking about them.
     """
-    endpoint = task_state.endpoint
+    endpoint = service.endpoint
     limits, calls = endpoint.concurrency, endpoint.calls.get()
 
     while True:
@@ -75,11 +77,11 @@ def _wait_for_permit(task_state: TaskState, caller: str) -> ReleasePermit:
         Event().wait(_RETRY_SECONDS)
 
 
-def _caller_of(task_state: TaskState, task_id: str) -> str:
+def _caller_of(service: TaskService, task_id: str) -> str:
     """Return the digest of the bucket that a task's caller is counted under."""
     statement = sa.select(tasks.c.limit_key).where(tasks.c.id == digest(task_id))
 
-    with rows.begin(task_state.endpoint) as connection:
+    with rows.begin(service.endpoint) as connection:
         return connection.scalar(statement) or ""
 
 
@@ -109,8 +111,8 @@ def _retry(function: Callable[[], T], until: int) -> T:
         Event().wait(pause)
 
 
-def _claim(task_state: TaskState, task_id: str) -> TaskCall | None:
-    endpoint = task_state.endpoint
+def _claim(service: TaskService, task_id: str) -> TaskCall | None:
+    endpoint = service.endpoint
 
     if (task := rows.reread(endpoint, task_id)) is None:
         logger.warning(
@@ -124,7 +126,7 @@ def _claim(task_state: TaskState, task_id: str) -> TaskCall | None:
     ) is None or task.status != rows.QUEUED:
         return None
 
-    tool = task_state.tools.get(task.tool)
+    tool = service.tools.get(task.tool)
     timeout_ms = tool.timeout_ms if tool else endpoint.settings.timeout_ms
     may_write = tool is not None and not tool.operation.read_only
 
@@ -145,20 +147,18 @@ def _claim(task_state: TaskState, task_id: str) -> TaskCall | None:
             )
             return None
 
-        call = TaskCall(task_state, client, running, timeout_ms)
+        call = TaskCall(service, client, running, timeout_ms, may_write)
         call.signal.may_have_committed = task.may_have_committed
 
-        # A run may commit in stages and then be killed.
-        if may_write and endpoint.settings.audit:
-            call.audit_id = running.lease_id
+        if call.audit_id:
             audit.record_start(call, connection)
 
     return call
 
 
 def _supervise(call: TaskCall, release: ReleasePermit) -> None:
-    task_state, task = call.task_state, call.task
-    task_state.heartbeats.get()[task.id] = call.heartbeat
+    service, task = call.service, call.task
+    service.heartbeats.get()[task.id] = call.heartbeat
 
     try:
         _listen_for_cancel(call)
@@ -174,7 +174,7 @@ def _supervise(call: TaskCall, release: ReleasePermit) -> None:
         raise
     finally:
         call.heartbeat.stopped.cancel()
-        task_state.heartbeats.get().pop(task.id, None)
+        service.heartbeats.get().pop(task.id, None)
 
     # A handler can't be killed, so it keeps its place in the pool until it returns.
     while not call.done:

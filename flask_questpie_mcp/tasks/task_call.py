@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from math import isfinite
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ..concurrency import Deadline
 from ..data.db.app_session import recording_flushes
 from ..errors import failure
+from ..features.operation import Result
 from ..protocol.messages import Message, encode, modern_request
 from ..protocol.replies import InputRequired, Reply
-from ..protocol.revisions import MODERN_VERSIONS, SERVER_INFO_KEY
+from ..protocol.revisions import MODERN_VERSIONS
 from ..server.call import Call
 from ..server.failures import Denied
 from ..server.pipeline import run_operation
@@ -21,7 +22,9 @@ from ..tables.definitions import tasks
 from . import elicitation, rows
 from .lease import Heartbeat
 from .rows import Task
-from .task_state import TaskState
+
+if TYPE_CHECKING:
+    from .methods import TaskService
 
 _MAX_PROGRESS_LENGTH = 500
 
@@ -38,8 +41,14 @@ class TaskCall(Call):
     revoked = False
 
     def __init__(
-        self, task_state: TaskState, client: SavedClient, task: Task, timeout_ms: int
+        self,
+        service: TaskService,
+        client: SavedClient,
+        task: Task,
+        timeout_ms: int,
+        may_write: bool,
     ) -> None:
+        # The app's hooks may read the request's body, so the run has the call's.
         saved = client.saved.data
         params = {"name": task.tool, "arguments": saved["arguments"]}
         sent = modern_request(
@@ -55,7 +64,7 @@ class TaskCall(Call):
             modern=True,
         )
         super().__init__(client, message, _call_tool, task.correlation_id)
-        self.task_state = task_state
+        self.service = service
         self.task = task
         self.principal = client.saved.principal
         self.operation = task.tool
@@ -64,6 +73,10 @@ class TaskCall(Call):
         self.heartbeat = Heartbeat(self.endpoint, task, self._check)
         # Its slot replaces the caller's permit, which they need in order to poll.
         self.has_permit = self.counted = True
+
+        # A run may commit in stages and then be killed, so it is recorded first.
+        if may_write and self.endpoint.settings.audit:
+            self.audit_id = task.lease_id
 
     def progress(self, done: float, total: float | None, message: str | None) -> None:
         if isfinite(done):
@@ -85,7 +98,7 @@ class TaskCall(Call):
 def _call_tool(call: Call) -> Reply:
     assert isinstance(call, TaskCall)
     client, name = call.client, call.task.tool
-    tool, arguments = call.task_state.tools.get(name), client.saved.data["arguments"]
+    tool, arguments = call.service.tools.get(name), client.saved.data["arguments"]
 
     if tool is None or not call.endpoint.flags.read().offers(name):
         raise Denied
@@ -105,7 +118,7 @@ def _call_tool(call: Call) -> Reply:
         return Reply(outcome="input_required")
 
 
-def _store_result(call: Call, encoded: bytes) -> None:
+def _store_result(call: Call, result: Result) -> None:
     """Complete the task in the call's transaction, so that both commit or neither."""
     assert isinstance(call, TaskCall) and call.tool is not None
     endpoint = call.endpoint
@@ -115,7 +128,8 @@ def _store_result(call: Call, encoded: bytes) -> None:
         with recording_flushes(db_session):
             db_session.flush()
 
-    call.result = plain_result(msgspec.json.decode(encoded))
+    # Its structured content is already encoded, and the row holds plain values.
+    call.result = msgspec.json.decode(encode(result))
 
     if call.tool.operation.read_only:
         return
@@ -128,9 +142,3 @@ def _store_result(call: Call, encoded: bytes) -> None:
 
         if call.completed is None:
             raise failure("cancelled")
-
-
-def plain_result(result: dict[str, Any]) -> dict[str, Any]:
-    """Remove what the revision added, since an older client may fetch the result."""
-    del result["resultType"], result["_meta"][SERVER_INFO_KEY]
-    return {key: value for key, value in result.items() if key != "_meta" or value}

@@ -4,26 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..declared import Declarations
 from ..errors import ConfigurationError
 from ..features.handlers import check_handler
 from ..features.tools import Tool
-from ..policy import add_unique
 from ..tables.definitions import DAY
-from .protocol_extension import TaskDeclarations
-from .task_state import EXTENSION_ID, TaskTool
+from .task_state import TaskTool
 
 _DEFAULT_TIMEOUT_MS = 600_000
 
 
-def declare_task(
-    declared: Declarations,
-    tool: Tool,
-    task: object,
-    timeout_ms: object,
-    before_task: Any,
-) -> None:
-    """Validate a tool's task options, and declare it."""
+def task_tool(
+    tool: Tool, task: object, timeout_ms: object, before_task: Any
+) -> TaskTool:
     name, required = tool.name, task == "required"
 
     if task is False:
@@ -52,7 +44,4 @@ def declare_task(
     if before_task is not None:
         check_handler(before_task, f"{name} (before_task)", "args", "ctx")
 
-    add_unique(declared.tools, name, tool, "tools")
-    extension = declared.extensions.setdefault(EXTENSION_ID, TaskDeclarations())
-    assert isinstance(extension, TaskDeclarations)
-    extension.tools[name] = TaskTool(tool.operation, required, timeout_ms, before_task)
+    return TaskTool(tool.operation, required, timeout_ms, before_task)

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import msgspec
-
 from ..errors import ERROR_KEY, ToolError
-from ..protocol.messages import Message
-from ..protocol.replies import MAY_HAVE_COMMITTED, error_reply
+from ..protocol.replies import MAY_HAVE_COMMITTED, describe_error
 from ..protocol.rpc_errors import INTERNAL_ERROR
 from ..settings import Settings
 from ..tables.definitions import as_datetime, now
@@ -91,10 +88,10 @@ def _rpc_error(task: Task, settings: Settings) -> dict[str, Any]:
 
 def error_of(error: ToolError, task: Task, settings: Settings) -> dict[str, Any]:
     """Return the JSON-RPC error of a task that no run has answered for."""
-    reply = error_reply(
-        error, Message(), settings, task.correlation_id, task.may_have_committed
+    text, details = describe_error(
+        error, settings, task.correlation_id, task.may_have_committed
     )
-    return dict(msgspec.json.decode(reply.body)["error"])
+    return {"code": INTERNAL_ERROR, "message": text, "data": {ERROR_KEY: details}}
 
 
 def _timestamp(milliseconds: int) -> str:

@@ -2,8 +2,6 @@ import threading
 
 import pytest
 
-from flask_questpie_mcp.tasks.task_state import task_state_of
-
 from .app import make_site, poll
 
 
@@ -45,5 +43,5 @@ def new_site(request):
         if site.mcp._declared.task_runner is None:
             poll(lambda: not site.sql(unfinished))  # noqa: B023
             # A worker still deletes its lease after its task has ended.
-            pool = task_state_of(site.mcp._endpoint_of(site.app)).pool.get()
+            pool = site.mcp._endpoint_of(site.app).tasks.pool.get()
             poll(lambda: not pool._workers)  # noqa: B023
