@@ -9,11 +9,9 @@ from flask import Flask, current_app
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from flask_questpie_mcp import ConfigurationError, JSONSchema, QuestpieMCP
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.servers import ROOT
 from tests.support.wire import Wire
-
-OPEN = {"access": True, "scopes": False}
 
 
 def handler(args, ctx):

@@ -13,9 +13,8 @@ from flask_questpie_mcp import (
     authenticated,
     public_error_code,
 )
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 
-OPEN = {"access": True, "scopes": False}
 CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "who"}}
 
 

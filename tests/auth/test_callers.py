@@ -16,10 +16,8 @@ from flask_questpie_mcp import (
     current_principal,
 )
 from tests.auth.site import everywhere, make_site
-from tests.support.apps import User, bare_app, make_app
+from tests.support.apps import OPEN, User, bare_app, make_app
 from tests.support.wire import Wire
-
-OPEN = {"access": True, "scopes": False}
 
 
 def logged_in(app, id, token=None):

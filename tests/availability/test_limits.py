@@ -4,10 +4,8 @@ import pytest
 from marshmallow import fields
 
 from flask_questpie_mcp import Grant, Principal, Workload, public_error_code
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import Wire
-
-OPEN = {"access": True, "scopes": False}
 
 
 def completion(name):

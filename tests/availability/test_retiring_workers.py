@@ -6,8 +6,8 @@ import signal
 import pytest
 
 from tests.store.remote import Remote
-from tests.store.waiting import eventually
 from tests.support.stalling import peek, send_unread
+from tests.support.waiting import eventually
 
 from .site import PATIENCE, serve_site, visit
 

@@ -10,10 +10,10 @@ from sqlalchemy.orm import sessionmaker
 
 from flask_questpie_mcp import public_error_code
 from flask_questpie_mcp.concurrency import FairSemaphore
-from tests.server.test_deadlines import OPEN, Gate
+from tests.server.test_deadlines import Gate
 from tests.store.remote import Remote
-from tests.store.waiting import eventually
-from tests.support.apps import load_token, make_app
+from tests.support.apps import OPEN, load_token, make_app
+from tests.support.waiting import eventually
 from tests.support.wire import LEGACY, Wire
 
 from .app import create_app

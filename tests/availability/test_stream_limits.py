@@ -4,7 +4,7 @@ import pytest
 
 from flask_questpie_mcp import public_error_code
 from tests.store.remote import Remote
-from tests.store.waiting import eventually
+from tests.support.waiting import eventually
 from tests.support.wire import Wire, headers_for, message
 
 from .app import create_app

@@ -8,8 +8,8 @@ import pytest
 
 from flask_questpie_mcp import public_error_code
 from tests.store.remote import Remote
-from tests.store.waiting import eventually
 from tests.support.stalling import peek, send_unread
+from tests.support.waiting import eventually
 from tests.support.wire import LEGACY, Wire, headers_for, message, messages_in
 
 from .app import create_app

@@ -3,10 +3,8 @@
 from datetime import datetime, timedelta
 from decimal import Decimal
 
-from flask_sqlalchemy import SQLAlchemy
-
 from flask_questpie_mcp import authenticated
-from tests.support.apps import make_app
+from tests.support.apps import create_all, make_app
 
 MARKUP = "<img src=x onerror=\"document.title='ran'\"></script><b>bold</b> &amp;"
 LONG = "Leave it with the neighbour at number twelve if we are out. " * 12
@@ -17,12 +15,12 @@ HUGE = 2**53 + 1
 
 def make_shop(**config):
     defaults = {
-        "SQLALCHEMY_DATABASE_URI": "sqlite://",
+        "database": "sqlite://",
         "MCP_VIEWS": True,
         "MCP_COLLECTIONS": {"orders": ["list", "get", "count", "aggregate"]},
     }
     app, mcp = make_app(**defaults | config)
-    db = SQLAlchemy(app)
+    db = app.db
 
     class Order(db.Model):
         id = db.Column(db.Integer, primary_key=True)
@@ -62,14 +60,14 @@ def make_shop(**config):
 def make_sales(sales, **config):
     """An app with these rows, and the buyers 1 (Ann) and 2 (whose name is markup)."""
     app, mcp = make_app(
-        SQLALCHEMY_DATABASE_URI="sqlite://",
+        database="sqlite://",
         MCP_VIEWS=True,
         MCP_COLLECTIONS=dict.fromkeys(
             ["sales", "buyers"], ("list", "get", "aggregate")
         ),
         **config,
     )
-    db = SQLAlchemy(app)
+    db = app.db
 
     class Buyer(db.Model):
         id = db.Column(db.Integer, primary_key=True)
@@ -103,10 +101,6 @@ def make_sales(sales, **config):
         access=True,
     )
 
-    with app.app_context():
-        db.create_all()
-        db.session.add_all([Buyer(id=1, name="Ann"), Buyer(id=2, name=MARKUP)])
-        db.session.add_all(Sale(**values) for values in sales)
-        db.session.commit()
-
+    buyers = Buyer(id=1, name="Ann"), Buyer(id=2, name=MARKUP)
+    create_all(app, *buyers, *(Sale(**values) for values in sales))
     return app

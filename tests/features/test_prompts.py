@@ -8,10 +8,9 @@ from marshmallow import fields
 from mcp_types import GetPromptResult, PromptMessage, TextContent
 
 from flask_questpie_mcp import JSONSchema, authenticated, public_error_code
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import Wire
 
-OPEN = {"access": True, "scopes": False}
 PRIVATE = {"access": authenticated, "scopes": False}
 ARGUMENTS = {
     "topic": fields.String(required=True, metadata={"description": "What about."}),

@@ -6,10 +6,8 @@ import pytest
 from flask import abort
 
 from flask_questpie_mcp import ToolError, authenticated, public_error_code
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import LEGACY, MODERN, Wire
-
-OPEN = {"access": True, "scopes": False}
 
 
 def read(wire, uri):

@@ -17,10 +17,9 @@ from mcp_types import (
     TextResourceContents,
 )
 
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import REVISIONS, Wire, text_of
 
-OPEN = {"access": True, "scopes": False}
 TEXT = TextContent(text="Hello.")
 COUNT = {"n": fields.Integer(required=True, validate=validate.Range(min=0))}
 

@@ -7,14 +7,13 @@ import pytest
 from mcp_types import ResourceLink
 
 from flask_questpie_mcp import ConfigurationError, authenticated
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import Wire
 
 from .shop import make_sales, make_shop
 
 pytestmark = pytest.mark.usefixtures("dispose_engines")
 
-OPEN = {"access": True, "scopes": False}
 EXTENSION = "io.modelcontextprotocol/ui"
 MIME_TYPE = "text/html;profile=mcp-app"
 HTML = "<!doctype html><p>Sunny"

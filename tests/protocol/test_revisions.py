@@ -3,7 +3,7 @@
 import mcp_types
 import pytest
 
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import (
     CAPABILITIES_KEY,
     LEGACY,
@@ -16,7 +16,6 @@ from tests.support.wire import (
     text_of,
 )
 
-OPEN = {"access": True, "scopes": False}
 HELLO = {"capabilities": {}, "clientInfo": {"name": "test", "version": "1"}}
 
 

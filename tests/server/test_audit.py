@@ -9,7 +9,7 @@ from marshmallow import fields
 
 from flask_questpie_mcp import Principal, ToolError, public_error_code
 from tests.cli.running import invoke
-from tests.support.apps import bare_app
+from tests.support.apps import bare_app, create_all
 
 
 class Shop:
@@ -32,8 +32,7 @@ class Shop:
         )
         self.tool = self.mcp.tool(access=True, scopes=False)
 
-        with self.app.app_context():
-            db.create_all()
+        create_all(self.app)
 
     def call(self, name, arguments=None, user="ann", **options):
         client = self.mcp.test_client(self.app, Principal(user, client_id="editor"))

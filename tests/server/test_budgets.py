@@ -7,10 +7,8 @@ import pytest
 from marshmallow import fields
 
 from flask_questpie_mcp import ConfigurationError, public_error_code
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import LEGACY, MODERN, Wire
-
-OPEN = {"access": True, "scopes": False}
 
 
 def size(value):

@@ -13,11 +13,9 @@ from sqlalchemy import create_engine
 from sqlalchemy.orm import sessionmaker
 
 from flask_questpie_mcp import Signal, ToolError, public_error_code
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
+from tests.support.waiting import PATIENCE
 from tests.support.wire import Wire
-
-OPEN = {"access": True, "scopes": False}
-PATIENCE = 30
 
 
 class Gate:

@@ -16,10 +16,9 @@ from sqlalchemy import create_engine, text
 from sqlalchemy.orm import sessionmaker
 
 from flask_questpie_mcp import public_error_code
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import LEGACY, Wire, headers_for, message, messages_in
 
-OPEN = {"access": True, "scopes": False}
 FORMS = {"elicitation": {"form": {}}}
 AGE = {"age": fields.Integer(required=True, validate=validate.Range(min=0))}
 SAMPLE = CreateMessageRequest(

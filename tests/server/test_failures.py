@@ -10,11 +10,10 @@ from flask import abort
 from marshmallow import fields
 
 from flask_questpie_mcp import ToolError, public_error_code
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.servers import ROOT
 from tests.support.wire import REVISIONS, Wire
 
-OPEN = {"access": True, "scopes": False}
 SECRET = "hunter2"
 
 

@@ -6,10 +6,8 @@ import pytest
 from flask import Response, abort, g, redirect, request, session
 
 from flask_questpie_mcp import ToolError, public_error_code
-from tests.support.apps import make_app
+from tests.support.apps import OPEN, make_app
 from tests.support.wire import Wire, message, validate
-
-OPEN = {"access": True, "scopes": False}
 
 
 def over_http(app):

@@ -4,8 +4,8 @@ from contextlib import suppress
 
 import pytest
 
-from tests.store.waiting import eventually
 from tests.support.apps import make_app
+from tests.support.waiting import eventually
 from tests.support.wire import LEGACY, Wire
 
 

@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from tests.store.remote import Remote, serve_app
-from tests.store.waiting import eventually
+from tests.support.waiting import eventually
 
 URIS = [f"note://{n}{'x' * 2000}" for n in range(30)]
 

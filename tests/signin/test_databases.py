@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from flask_migrate import Migrate
 
-from tests.store.waiting import eventually
 from tests.support.apps import User
 from tests.support.forks import run_forked
+from tests.support.waiting import eventually
 
 from .flows import Browser, Client
 from .site import create_site

@@ -7,9 +7,8 @@ from contextlib import ExitStack
 
 from flask_questpie_mcp import public_error_code
 from tests.support.servers import serve
+from tests.support.waiting import PATIENCE
 from tests.support.wire import LEGACY, MODERN, STREAM, headers_for, message, validate
-
-from .waiting import PATIENCE
 
 
 def serve_app(files, uri, kind="gthread", *, workers=1, options=(), **config):

@@ -9,8 +9,7 @@ import pytest
 from flask_questpie_mcp.settings import Settings
 from flask_questpie_mcp.store import open_store
 from flask_questpie_mcp.store.rates import parse_rates
-
-from .waiting import PATIENCE, eventually
+from tests.support.waiting import PATIENCE, eventually
 
 ODD_TEXT = "é \r\n\0*{}:'\"\ud800"
 

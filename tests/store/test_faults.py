@@ -9,9 +9,9 @@ from itertools import accumulate
 import pytest
 
 from flask_questpie_mcp.store.leases import LEASE_SECONDS
+from tests.support.waiting import eventually
 
 from .remote import Remote, serve_app
-from .waiting import eventually
 
 ONE_EACH = {"MCP_MAX_CONCURRENCY_PER_PRINCIPAL": 1}
 

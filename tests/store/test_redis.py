@@ -17,9 +17,8 @@ from flask_questpie_mcp import (
 from tests.support.apps import make_app
 from tests.support.redis import redis_server, reserve_port
 from tests.support.servers import ROOT
+from tests.support.waiting import PATIENCE
 from tests.support.wire import LEGACY, Wire
-
-from .waiting import PATIENCE
 
 
 def worker(uri, **config):

@@ -14,9 +14,8 @@ from marshmallow import fields
 from sqlalchemy import text
 
 from flask_questpie_mcp import QuestpieMCP, ToolError, authenticated
-from tests.support.apps import load_token
+from tests.support.apps import OPEN, load_token
 
-OPEN = {"access": True, "scopes": False}
 PERMITS = 4
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from flask_questpie_mcp import public_error_code
 from tests.support.apps import make_app
+from tests.support.waiting import PATIENCE
 from tests.support.wire import (
     LEGACY,
     MODERN,
@@ -20,7 +21,6 @@ from tests.support.wire import (
 )
 
 LEVEL = "io.modelcontextprotocol/logLevel"
-PATIENCE = 30
 
 
 def build(handler, timeout_ms=None, **config):

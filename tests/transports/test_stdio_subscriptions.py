@@ -10,8 +10,8 @@ from contextlib import contextmanager
 import pytest
 
 from tests.store.app import create_app
-from tests.store.waiting import PATIENCE
 from tests.support.servers import ROOT
+from tests.support.waiting import PATIENCE
 from tests.support.wire import LEGACY, MODERN, Wire, message, validate
 
 SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"

@@ -3,7 +3,6 @@
 import pytest
 import sqlalchemy as sa
 from flask import request
-from flask_sqlalchemy import SQLAlchemy
 from flask_sqlalchemy.query import Query as FlaskQuery
 from sqlalchemy.orm import (
     Query,
@@ -77,8 +76,8 @@ def test_query_class_filters(dispose_engines):
         def __init__(self, *args, **kwargs):
             pass
 
-    app, mcp = make_app(SQLALCHEMY_DATABASE_URI="sqlite://")
-    db = SQLAlchemy(app)
+    app, mcp = make_app(database="sqlite://")
+    db = app.db
 
     class Page(db.Model):
         query_class = Undeleted

@@ -8,18 +8,16 @@ import arrow
 import pytest
 import sqlalchemy as sa
 import sqlalchemy_utils as utils
-from flask import Flask
-from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import DeclarativeBase
 
 from flask_questpie_mcp import (
     ConfigurationError,
     Principal,
-    QuestpieMCP,
     public_error_code,
 )
 from tests.data.column_table import decorated, encrypted
 from tests.data.site import Site, ids, walk
+from tests.support.apps import bare_app, create_all
 
 from .test_column_table import auto_schema
 
@@ -229,13 +227,12 @@ def test_objects_that_an_auto_schema_would_garble(lite):
 @pytest.mark.parametrize("database_url", ["postgresql"], indirect=True)
 def test_variant_follows_the_bind(database_url, dispose_engines):
     """With several databases, each model gets the variant for its own."""
-    app = Flask(__name__)
-    app.config.update(
-        SQLALCHEMY_DATABASE_URI="sqlite://",
+    app, mcp = bare_app(
+        database="sqlite://",
         SQLALCHEMY_BINDS={"other": database_url},
         MCP_COLLECTIONS={"here": ["create"], "there": ["create"]},
     )
-    db, mcp = SQLAlchemy(app), QuestpieMCP(app)
+    db = app.db
     number = sa.Integer().with_variant(sa.BigInteger, "postgresql")
 
     for name, bind in {"here": None, "there": "other"}.items():
@@ -244,8 +241,7 @@ def test_variant_follows_the_bind(database_url, dispose_engines):
         model = type(name, (db.Model,), body)
         mcp.collection(name, model, fields=["n"], writable=["n"], access=True)
 
-    with app.app_context():
-        db.create_all()
+    create_all(app)
 
     client, data = mcp.test_client(app, Principal("1")), {"data": {"n": 2**40}}
     assert not client.call_tool("there_create", data).is_error

@@ -1,7 +1,6 @@
 """An app with one table, for each way in which an app may hold its session."""
 
 import threading
-import time
 
 import flask_sqlalchemy
 import flask_sqlalchemy_lite
@@ -10,12 +9,10 @@ from flask import g, request
 from sqlalchemy import orm
 
 from tests.support.apps import make_app
+from tests.support.waiting import PATIENCE, eventually
 from tests.support.wire import Wire
 
 STYLES = ["flask-sqlalchemy", "lite", "scoped_session", "sessionmaker"]
-
-#: How long a test waits for something that should come at once.
-PATIENCE = 30
 
 #: Long enough for a call to reach its handler on a busy machine.
 DEADLINE_MS = 750
@@ -109,13 +106,10 @@ class Site:
 
 def once_free(wire, name):
     """Call a tool as soon as a permit is free. Nothing else tells a client when."""
-    until = time.monotonic() + PATIENCE
 
-    while True:
+    def unless_busy():
         result = wire.call(name)
         code = result.get("_meta", {}).get("questpie/error", {}).get("code")
+        return code != "busy" and result
 
-        if code != "busy" or time.monotonic() > until:
-            return result
-
-        time.sleep(0.01)
+    return eventually(unless_busy, pause=0.01)

@@ -4,7 +4,6 @@ from contextlib import suppress
 
 import pytest
 import sqlalchemy as sa
-from flask_sqlalchemy import SQLAlchemy
 from flask_sqlalchemy.track_modifications import models_committed
 from sqlalchemy.orm import Session, sessionmaker
 
@@ -127,11 +126,11 @@ def test_listeners_see_a_tasks_rows(sqlite_url):
 
 def test_flask_sqlalchemys_signal(sqlite_url):
     app, mcp = make_app(
-        SQLALCHEMY_DATABASE_URI=sqlite_url,
+        database=sqlite_url,
         SQLALCHEMY_TRACK_MODIFICATIONS=True,
         MCP_COLLECTIONS={"notes": ["create"]},
     )
-    db, sent = SQLAlchemy(app), []
+    db, sent = app.db, []
     mcp.collection("notes", Note, fields=["id", "text"], writable=["text"], access=True)
 
     with app.app_context():

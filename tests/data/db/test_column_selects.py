@@ -4,12 +4,11 @@ from functools import wraps
 
 import pytest
 import sqlalchemy as sa
-from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy.orm import Session, sessionmaker, with_loader_criteria
 
 from tests.data.blog import Post, Tag, open_blog, serve_blog
 from tests.data.site import ids
-from tests.support.apps import make_app
+from tests.support.apps import create_all, make_app
 from tests.support.wire import Wire
 
 
@@ -129,11 +128,11 @@ def test_get_bind_sees_the_model_and_the_statement(blog):
 def test_models_on_another_bind(tmp_path, dispose_engines, listens):
     """Also for statements that select from a subquery, and so name no model."""
     app, mcp = make_app(
-        SQLALCHEMY_DATABASE_URI="sqlite://",
+        database="sqlite://",
         SQLALCHEMY_BINDS={"other": f"sqlite:///{tmp_path}/other.sqlite"},
         MCP_COLLECTIONS={"nodes": ["list", "aggregate"]},
     )
-    db = SQLAlchemy(app)
+    db = app.db
 
     class Node(db.Model):
         __bind_key__ = "other"
@@ -141,10 +140,7 @@ def test_models_on_another_bind(tmp_path, dispose_engines, listens):
         parent_id = db.Column(db.ForeignKey("node.id"))
         children = db.relationship("Node")
 
-    with app.app_context():
-        db.create_all()
-        db.session.add(Node(id=1, children=[Node(id=2)]))
-        db.session.commit()
+    create_all(app, Node(id=1, children=[Node(id=2)]))
 
     if listens:
         sa.event.listen(db.session, "do_orm_execute", lambda state: None)

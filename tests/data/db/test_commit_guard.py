@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from flask import request
 
 from flask_questpie_mcp import ToolError
+from tests.support.waiting import PATIENCE
 
-from .site import DEADLINE_MS, PATIENCE, STYLES, Note, Site
+from .site import DEADLINE_MS, STYLES, Note, Site
 
 
 def test_late_handler_cannot_commit(site):

@@ -8,9 +8,10 @@ import sqlalchemy as sa
 
 from flask_questpie_mcp import ToolError, public_error_code
 from tests.data.batching import WRITE
+from tests.support.waiting import PATIENCE
 from tests.tasks.app import TASKS, TaskWire
 
-from .site import PATIENCE, Note, Site
+from .site import Note, Site
 
 DROPPING = pytest.mark.parametrize("database_url", ["sqlite", "mariadb"], indirect=True)
 

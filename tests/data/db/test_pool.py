@@ -3,7 +3,6 @@
 import pytest
 import sqlalchemy as sa
 from flask import Flask
-from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import orm
 
 from flask_questpie_mcp.data.db.database import Database
@@ -39,8 +38,8 @@ def test_capacity_of_several_pools(sqlite_url):
 
 def test_in_memory_database(dispose_engines):
     """Flask-SQLAlchemy's in-memory SQLite, one shared connection, works in a worker."""
-    app, mcp = make_app(SQLALCHEMY_DATABASE_URI="sqlite://")
-    db = SQLAlchemy(app)
+    app, mcp = make_app(database="sqlite://")
+    db = app.db
 
     with app.app_context():
         Base.metadata.create_all(db.engine)

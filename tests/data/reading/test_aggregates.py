@@ -7,7 +7,6 @@ from decimal import Decimal
 import marshmallow as ma
 import pytest
 import sqlalchemy as sa
-from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import orm
 
 from flask_questpie_mcp import Grant, Principal, ToolError, Workload
@@ -297,10 +296,8 @@ def test_a_workload_needs_the_capabilities_of_list(lite, listing, runs):
 
 def test_another_bind(dispose_engines):
     """The model is only in the subquery, and still chooses the database."""
-    app, mcp = make_app(
-        SQLALCHEMY_DATABASE_URI="sqlite://", SQLALCHEMY_BINDS={"logs": "sqlite://"}
-    )
-    db = SQLAlchemy(app)
+    app, mcp = make_app(database="sqlite://", SQLALCHEMY_BINDS={"logs": "sqlite://"})
+    db = app.db
 
     class Visit(db.Model):
         __bind_key__ = "logs"

@@ -1,6 +1,5 @@
 """Apps built on real extensions, whose views know nothing of MCP."""
 
-from dataclasses import dataclass
 from functools import wraps
 
 import flask_login
@@ -15,21 +14,16 @@ from marshmallow import fields
 from webargs.fields import DelimitedList
 
 from flask_questpie_mcp import ToolError, authenticated
-from tests.support.apps import make_app
-
-
-@dataclass
-class User(flask_login.UserMixin):
-    id: str
+from tests.support.apps import User, make_app
 
 
 def login_app(**config):
     """Flask-Login and Flask-WTF."""
     routes = ["whoami", "sensitive", "rename", "comment", "strict"]
-    app, mcp = make_app(MCP_ROUTES=routes, PREFERRED_URL_SCHEME="https", **config)
-    manager = flask_login.LoginManager(app)
-    manager.login_view = "enter"
-    manager.user_loader(User)
+    app, mcp = make_app(
+        login=User, MCP_ROUTES=routes, PREFERRED_URL_SCHEME="https", **config
+    )
+    app.login_manager.login_view = "enter"
 
     if app.config.get("CSRF_PROTECT", True):
         CSRFProtect(app)

@@ -5,13 +5,12 @@ from decimal import Decimal
 
 import wtforms as w
 from flask import abort, flash, redirect, render_template_string, request
-from flask_sqlalchemy import SQLAlchemy
 from flask_wtf import CSRFProtect, FlaskForm
 from sqlalchemy import JSON
 from sqlalchemy.orm import Mapped, mapped_column
 from wtforms import validators as v
 
-from tests.support.apps import make_app
+from tests.support.apps import create_all, make_app
 from tests.support.wire import Wire
 
 PAGE = "<form method=post>{% for field in form %}{{ field }}{% endfor %}</form>"
@@ -36,9 +35,9 @@ class PostForm(FlaskForm):
 class Blog:
     def __init__(self, url, **config):
         self.app, self.mcp = app, mcp = make_app(
-            SQLALCHEMY_DATABASE_URI=url, MCP_ROUTES=["edit"], **config
+            database=url, MCP_ROUTES=["edit"], **config
         )
-        self.db = db = SQLAlchemy(app)
+        self.db = db = app.db
         CSRFProtect(app)
         self.wire = Wire(app, "ann")
         self.methods = []
@@ -83,10 +82,7 @@ class Blog:
             "edit", access=True, method="POST", form=PostForm, **options
         )
 
-        with app.app_context():
-            db.create_all()
-            db.session.add(Post(id=1))
-            db.session.commit()
+        create_all(app, Post(id=1))
 
     def row(self):
         with self.app.app_context():

@@ -7,8 +7,9 @@ import pytest
 import sqlalchemy as sa
 from flask import abort, request
 
-from tests.data.db.site import DEADLINE_MS, PATIENCE, STYLES, Note, Site, once_free
+from tests.data.db.site import DEADLINE_MS, STYLES, Note, Site, once_free
 from tests.data.db.slow import SLOW, slow_site
+from tests.support.waiting import PATIENCE
 from tests.support.wire import Wire, text_of
 
 

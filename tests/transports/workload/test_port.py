@@ -8,7 +8,7 @@ from types import MappingProxyType
 import gevent
 import pytest
 from flask import g, session
-from flask_login import LoginManager, UserMixin, current_user, login_user
+from flask_login import current_user, login_user
 
 from flask_questpie_mcp import (
     Grant,
@@ -18,6 +18,7 @@ from flask_questpie_mcp import (
     current_principal,
     public_error_code,
 )
+from tests.support.apps import User
 from tests.support.wire import Wire
 
 from .jobs import MARKER, READ, SEND, make_jobs, names
@@ -121,15 +122,9 @@ def test_runs_anywhere(place):
     assert result.structured_content == ANN
 
 
-class User(UserMixin):
-    def __init__(self, id):
-        self.id = id
-
-
 def test_takes_nothing_from_a_surrounding_request():
     """Not its user, its session or its ``g``; and it leaves them as they were."""
-    jobs = make_jobs()
-    LoginManager(jobs.app).user_loader(User)
+    jobs = make_jobs(login=User)
 
     @jobs.mcp.tool(access=True, scopes=False, workload=READ)
     def look(args, ctx):
@@ -260,8 +255,7 @@ def test_discovery_keeps_the_catalog_limit():
 
 def test_each_tool_runs_as_its_own_principal():
     """Discovery carries no user from one tool to the next."""
-    jobs = make_jobs()
-    LoginManager(jobs.app).user_loader(User)
+    jobs = make_jobs(login=User)
     only_bob = {"access": lambda ctx: current_user.id == "bob", "scopes": False}
 
     for name in ("ann", "bob", "cy"):

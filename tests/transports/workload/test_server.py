@@ -6,7 +6,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from flask_sqlalchemy import SQLAlchemy
 
 from flask_questpie_mcp import (
     Grant,
@@ -32,7 +31,7 @@ def call(server, name, **arguments):
 @pytest.fixture
 def jobs(tmp_path):
     jobs = make_jobs(
-        SQLALCHEMY_DATABASE_URI=f"sqlite:///{tmp_path}/notes.db",
+        database=f"sqlite:///{tmp_path}/notes.db",
         MCP_COLLECTIONS={
             "notes": {
                 "operations": ["list", "create", "delete"],
@@ -42,7 +41,7 @@ def jobs(tmp_path):
         MCP_ROUTES=["report"],
         MCP_RESOURCES={"collections": ["notes"]},
     )
-    app, mcp, db = jobs.app, jobs.mcp, SQLAlchemy(jobs.app)
+    app, mcp, db = jobs.app, jobs.mcp, jobs.app.db
 
     class Note(db.Model):
         id = db.Column(db.Integer, primary_key=True)

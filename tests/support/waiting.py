@@ -2,6 +2,7 @@
 
 import time
 
+#: How long a test waits for something that should come at once.
 PATIENCE = 30
 
 
