@@ -34,6 +34,8 @@ class Reply:
     failure: dict[str, Any] | None = None
     #: The status line, headers and body after the app's response hooks have run.
     http_response: tuple[str, list[tuple[str, str]], bytes] | None = None
+    #: An exception that the app let through. The body says only ``internal``.
+    crash: Exception | None = None
 
 
 class InputRequired(BaseException):

@@ -119,12 +119,14 @@ class Client:
 class Call:
     """One message being served: its deadline, its permits and its outcome.
 
-    The supervisor and the worker share it, and ``ctx`` delegates to it.
+    The supervisor and the worker share it, and ``ctx`` holds it. Each field is set by
+    the one step that learns it: the supervisor, the Flask request, ``dispatch`` or the
+    pipeline. Transports and features only read fields, or call methods.
 
     :param handler: What to run once the caller is known and the hooks have passed.
     """
 
-    #: Set once the caller is known, with the key that its limits are counted under.
+    #: See :meth:`identify`.
     context: Context
     bucket: str
     principal: Principal | None = None
@@ -133,18 +135,13 @@ class Call:
     #: The lowest level that the client wants logged, or ``None`` for no logs.
     log_level: str | None = None
     outbox: Outbox | None = None
-    #: The OpenTelemetry span, if the app traces.
-    span: Any = None
     #: Whether the client withdrew the request, and so expects no reply.
     cancelled = False
-    #: Set by a transport that needs the permits kept until it has written the reply.
-    responding = False
+    _responding = False
     #: The process permit of the current run, unless it has a reserved one.
     permit: Permit | None = None
     #: Its place among the server's threads, until the response has ended.
     thread: Permit | None = None
-    #: An exception that the app let through. The reply says only ``internal``.
-    crash: Exception | None = None
     #: The id of its audit record, if one is written before the call runs.
     audit_id: str | None = None
 
@@ -208,8 +205,6 @@ class Call:
         self.writes: list[tuple[str, Any]] = []
         #: Names the call in logs and diagnostics: never text that the caller chose.
         self.operation = self.method
-        #: The authentication error to report after the hooks have run.
-        self.auth_error: Exception | None = None
         self.counted = self.has_permit = self.succeeded = False
         self._work_ended = self.done = False
         #: What the worker returned or raised.
@@ -217,6 +212,11 @@ class Call:
         self.error: BaseException | None = None
         self._questions: Questions | None = None
         self._progress = -inf
+
+    def identify(self, identity: Identity, bucket: str) -> None:
+        """Record who the caller is, and the key that their limits are counted under."""
+        self.context = Context(self.endpoint, identity, self)
+        self.principal, self.bucket = identity.principal, bucket
 
     def cancel(self) -> None:
         """Stop the call and roll it back."""
@@ -233,15 +233,19 @@ class Call:
         vars(self).pop("context", None)
         self._work_ended = True
 
-        if not self.responding:
+        if not self._responding:
             self.release_permits()
 
         self.done = True
         self.wakeup.set()
 
+    def begin_response(self) -> None:
+        """Keep the permits until :meth:`end_response`, even if the work ends first."""
+        self._responding = True
+
     def end_response(self) -> None:
         """Record that the reply is written, or never will be."""
-        self.responding = False
+        self._responding = False
 
         if self.thread is not None:
             self.thread()

@@ -7,6 +7,7 @@ refuse a call, and whatever they set up is there for its handler.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
 
@@ -17,32 +18,49 @@ from werkzeug.exceptions import HTTPException
 from ..auth.callers import Callers, Unauthenticated
 from ..auth.oauth_discovery import sign_in_scopes
 from ..compat import current_request
-from ..context import Context, Identity
+from ..context import Identity
 from ..data.db.transaction import Guard
 from ..errors import ToolError, failure, logger
 from ..features.operation import MemberDenied
 from ..protocol.replies import Reply, error_reply
 from ..protocol.rpc_errors import INTERNAL_ERROR, RPCError
 from ..subrequest import Environ, StartResponse, Subrequest, UnsavedSession
-from .call import Call, Outcome
+from .call import Call, Handler, Outcome
 from .failures import Denied, Unknown
 
-_CALL_KEY = "questpie_mcp.call"
-_ENTRY_KEY = "questpie_mcp.entry"
+_KEY = "questpie_mcp.call"
 
 
-def run_flask_request(call: Call, environ: Environ) -> Outcome:
-    """Make the request that runs :func:`endpoint_view`, and return its outcome."""
+@dataclass(slots=True)
+class _Visit:
+    """One request of a call. The environ carries it to the view, and back."""
+
+    call: Call
+    handler: Handler
+    #: The environ before any middleware or hook changed it.
+    environ: Environ
+    #: The authentication error to report after the hooks have run.
+    auth_error: Exception | None = None
+    #: What the view answered, if it was reached.
+    outcome: Outcome | None = None
+
+
+def run_flask_request(
+    call: Call, environ: Environ, handler: Handler | None = None
+) -> Outcome:
+    """Make the request that runs :func:`endpoint_view`, and return its outcome.
+
+    :param handler: What the view runs in place of the call's own handler.
+    """
     endpoint, data = call.endpoint, call.message.data
-    call.outcome = call.auth_error = None
 
     # Beside a bearer token, no session cookie counts, or is set.
     if "HTTP_COOKIE" in environ and call.client.has_credentials and call.client.header:
         environ = {key: environ[key] for key in environ if key != "HTTP_COOKIE"}
 
+    visit = _Visit(call, handler or call.handler, environ)
     environ = environ | {
-        _CALL_KEY: call,
-        _ENTRY_KEY: environ,
+        _KEY: visit,
         "wsgi.input": BytesIO(data),
         "CONTENT_LENGTH": str(len(data)),
     }
@@ -56,18 +74,19 @@ def run_flask_request(call: Call, environ: Environ) -> Outcome:
         if not endpoint.settings.inline:
             endpoint.database.release()
 
-    return _read_response(call, request)
+    return _read_response(visit, request)
 
 
 def entry_environ() -> Environ:
     """Return the current call's environ, before any middleware or hook changed it."""
-    environ: Environ = current_request().environ[_ENTRY_KEY]
-    return environ
+    visit: _Visit = current_request().environ[_KEY]
+    return visit.environ
 
 
 def _authenticate(request: Request) -> None:
     """Identify a caller who has credentials. Runs before the app's hooks."""
-    call: Call = request.environ[_CALL_KEY]
+    visit: _Visit = request.environ[_KEY]
+    call = visit.call
 
     if not call.client.has_credentials:
         return
@@ -79,65 +98,67 @@ def _authenticate(request: Request) -> None:
     except Exception as error:
         # The hooks still run, anonymously, because the app's 'after_request' functions
         # may rely on its 'before_request' ones.
-        call.auth_error = _cause(call, error)
+        visit.auth_error = _cause(call, error)
         identity = call.endpoint.callers.anonymous()
 
     set_caller(call, identity, request)
 
 
-def _authenticate_by_login(call: Call, request: Request) -> None:
-    """Identify a caller who has no credentials. Runs after the app's hooks."""
+def _authenticate_by_login(call: Call, request: Request) -> Exception | None:
+    """After the app's hooks, identify a caller without credentials, or say why not."""
     try:
         identity = call.guard.run_strict(Callers.from_request, call.endpoint.callers)
     except Exception as error:
-        call.auth_error = _cause(call, error)
-        return
+        return _cause(call, error)
 
     if identity.principal is None and not call.endpoint.settings.allow_anonymous:
-        call.auth_error = _sign_in_error(call)
-    else:
-        set_caller(call, identity, request)
+        return _sign_in_error(call)
+
+    set_caller(call, identity, request)
+    return None
 
 
 def endpoint_view() -> Response:
     request = current_request()
-    call: Call | None = request.environ.get(_CALL_KEY)
+    visit: _Visit | None = request.environ.get(_KEY)
 
-    if call is None:
+    if visit is None:
         logger.error(
             "A request reached the MCP view without its deadline and limits, and was"
             " refused. Apply middleware that changes the path after 'QuestpieMCP(app)'."
         )
         abort(404)
 
-    if not call.client.has_credentials:
-        _authenticate_by_login(call, request)
+    call = visit.call
 
-    if (auth_error := call.auth_error) is not None:
+    if not call.client.has_credentials:
+        visit.auth_error = _authenticate_by_login(call, request)
+
+    if (auth_error := visit.auth_error) is not None:
         # The app's error handlers see a loader's crash too, but can't replace the
         # reply.
         if not _is_crash(auth_error):
-            call.auth_error = None
+            visit.auth_error = None
 
         raise auth_error
 
     try:
         call.signal.check()
-        return _make_response(call, call.guard.run_strict(call.handler, call))
+        return _make_response(visit, call.guard.run_strict(visit.handler, call))
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # Even 'sys.exit()' fails only its own call.
-        return _make_response(call, _fail(call, error))
+        return _make_response(visit, _fail(call, error))
 
 
 def error_view(error: ToolError) -> Response:
     """Handle a ``ToolError`` from authentication or from one of the app's hooks."""
-    call: Call | None = current_request().environ.get(_CALL_KEY)
+    visit: _Visit | None = current_request().environ.get(_KEY)
 
-    if call is None:
+    if visit is None:
         raise error
 
-    return _make_response(call, call.fail(error))
+    return _make_response(visit, visit.call.fail(error))
 
 
 def _sign_in_error(call: Call) -> Unauthenticated:
@@ -177,9 +198,7 @@ def _auth_error_reply(call: Call, error: Exception) -> Reply:
 
 
 def set_caller(call: Call, identity: Identity, request: Request) -> None:
-    call.context = Context(call.endpoint, identity, call)
-    call.principal = identity.principal
-    call.bucket = call.client.bucket(identity.principal, request)
+    call.identify(identity, call.client.bucket(identity.principal, request))
     call.endpoint.callers.enter(call.context, request.environ)
 
 
@@ -229,10 +248,10 @@ class _PlainResponse(Response):
         return self.response  # type: ignore[return-value]
 
 
-def _make_response(call: Call, outcome: Outcome) -> Response:
-    call.outcome = outcome
+def _make_response(visit: _Visit, outcome: Outcome) -> Response:
+    visit.outcome = outcome
     reply = outcome if isinstance(outcome, Reply) else Reply()
-    own = call.endpoint.app.response_class
+    own = visit.call.endpoint.app.response_class
     response = (_PlainResponse if own is Response else own)(
         reply.body, reply.status, reply.headers, content_type="application/json"
     )
@@ -243,11 +262,12 @@ def _make_response(call: Call, outcome: Outcome) -> Response:
     return response
 
 
-def _read_response(call: Call, request: Subrequest) -> Outcome:
-    outcome, status, headers = call.outcome, int(request.status[:3]), request.headers
+def _read_response(visit: _Visit, request: Subrequest) -> Outcome:
+    call, outcome = visit.call, visit.outcome
+    status, headers = int(request.status[:3]), request.headers
 
-    if call.auth_error is not None:  # This overrides what a hook or a handler said.
-        return _auth_error_reply(call, call.auth_error)
+    if visit.auth_error is not None:  # This overrides what a hook or a handler said.
+        return _auth_error_reply(call, visit.auth_error)
 
     if request.error is not None or status == 500:
         crash = request.error or RuntimeError("The app answered with the status 500.")

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from ..concurrency import Event, ReleasePermit, Signal, watch
 from ..data.db.transaction import detach
@@ -25,6 +25,9 @@ from .diagnostics import report
 from .legacy_elicitation import ask_legacy_client, cancellable_by_client
 from .streams import KEEP_ALIVE_SECONDS, stream_changes, wait_for_turn
 from .subscription_methods import keep_readable
+
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
 
 T = TypeVar("T")
 
@@ -45,29 +48,29 @@ def supervise(call: Call, permit: ReleasePermit | None = None) -> Events[Reply]:
 
     :param permit: The call's process permit, if it already has one.
     """
-    started = monotonic()
+    started, span = monotonic(), None
 
     # An app that has not imported OpenTelemetry has no tracer.
     if call.message.is_request and "opentelemetry.trace" in sys.modules:
-        call.span = tracing.start_span(call)
+        span = tracing.start_span(call)
 
     try:
-        outcome = yield from _run_in_worker(call, permit or _acquire_permit(call))
+        outcome = yield from _run_in_worker(call, permit or _acquire_permit(call), span)
 
         if isinstance(outcome, InputRequired):
-            outcome = yield from _ask_and_rerun(call, outcome)
+            outcome = yield from _ask_and_rerun(call, outcome, span)
 
         if isinstance(outcome, Subscription):
             outcome = yield from stream_changes(call, outcome, _recheck)
     except Exception as error:
-        call.crash = None if isinstance(error, ToolError) else error
         outcome = call.fail(error)
+        outcome.crash = None if isinstance(error, ToolError) else error
 
     if call.message.is_request and call.endpoint.declared.sinks:
         report(call, outcome, monotonic() - started)
 
-    if call.span is not None:
-        tracing.end_span(call, outcome)
+    if span is not None:
+        tracing.end_span(span, call, outcome)
 
     return outcome
 
@@ -116,10 +119,12 @@ def _acquire_permit(call: Call) -> ReleasePermit:
     return call.permit
 
 
-def _run_in_worker(call: Call, release: ReleasePermit) -> Events[Outcome]:
+def _run_in_worker(
+    call: Call, release: ReleasePermit, span: Span | None = None
+) -> Events[Outcome]:
     """Return or raise what the worker does, unless the call's signal fires first."""
     call.permits.append(release)
-    job: Job = partial(copy_context().run, _work, call)
+    job: Job = partial(copy_context().run, _work, call, span)
 
     try:
         if call.endpoint.settings.inline:
@@ -145,14 +150,14 @@ def _run_in_worker(call: Call, release: ReleasePermit) -> Events[Outcome]:
     return call.outcome
 
 
-def _work(call: Call) -> None:
+def _work(call: Call, span: Span | None) -> None:
     try:
         detach()
 
-        if call.span is None:
+        if span is None:
             call.outcome = call.client.run(call)
         else:
-            with tracing.use_span(call.span):
+            with tracing.use_span(span):
                 call.outcome = call.client.run(call)
     except BaseException as error:
         call.error = error
@@ -213,7 +218,9 @@ def _enforce_deadline(call: Call, signal: Signal, stop: Event) -> None:
         stop.wait(remaining)
 
 
-def _ask_and_rerun(call: Call, needed: InputRequired) -> Events[Reply | Subscription]:
+def _ask_and_rerun(
+    call: Call, needed: InputRequired, span: Span | None
+) -> Events[Reply | Subscription]:
     """Put a handler's questions to a legacy client, and run it again with the answers.
 
     Nothing runs while the client is awaited, so no permit or connection is held.
@@ -222,7 +229,7 @@ def _ask_and_rerun(call: Call, needed: InputRequired) -> Events[Reply | Subscrip
         for _ in range(_MAX_ROUNDS):
             answers = yield from ask_legacy_client(call, needed.requests)
             call.restart(needed.answers | answers)
-            outcome = yield from _run_in_worker(call, _acquire_permit(call))
+            outcome = yield from _run_in_worker(call, _acquire_permit(call), span)
 
             if not isinstance(outcome, InputRequired):
                 return outcome

@@ -70,10 +70,10 @@ def use_span(span: Span) -> AbstractContextManager[Span]:
     return trace.use_span(span, record_exception=False, set_status_on_exception=False)
 
 
-def end_span(call: Call, reply: Reply) -> None:
+def end_span(span: Span, call: Call, reply: Reply) -> None:
     from opentelemetry.trace import StatusCode
 
-    span, method, rpc_code = call.span, call.method, reply.rpc_code
+    method, rpc_code = call.method, reply.rpc_code
     attributes = {
         "questpie.correlation_id": call.correlation_id,
         "jsonrpc.request.id": str(call.request_id),

@@ -222,7 +222,7 @@ def _respond(
 ) -> Iterable[bytes]:
     """Send the reply as JSON, or as an event stream if something comes before it."""
     events, body = supervise(call), None
-    call.responding = True
+    call.begin_response()
 
     try:
         try:
@@ -237,8 +237,8 @@ def _respond(
 
             reply = drain(events)
 
-        if call.crash is not None:
-            raise call.crash
+        if reply.crash is not None:
+            raise reply.crash
 
         # A cancelled request gets no response, which only an event stream allows.
         if call.cancelled and call.client.can_stream:

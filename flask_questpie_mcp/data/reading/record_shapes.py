@@ -10,9 +10,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from ...errors import ToolError
-from ...schema.json_values import MAX_SAFE_INTEGER
 from ..app_faults import fetch_rows, unreadable
-from ..columns.value_kinds import show_integer
 from ..db.column_selects import select_columns
 from ..db.value_sizes import capped, may_be_large, total_size
 from ..mapping.entities import Entity
@@ -77,7 +75,7 @@ class Shape:
         for field, values in zip(self._fields, zip(*rows)):  # noqa: B905
             name, show = field.name, field.show
 
-            if show is not None and not (show is show_integer and _are_safe(values)):
+            if show is not None:
                 values = self._shown(name, show, values)
 
             for record, value in zip(records, values):  # noqa: B905
@@ -114,13 +112,3 @@ class Shape:
 
         self.columns.append(expression)
         return len(self.columns) - 1
-
-
-def _are_safe(integers: Iterable[Any]) -> bool:
-    """Whether all are integers that JSON can hold. Any other value breaks the sum."""
-    try:
-        total = sum(map(abs, integers))
-    except TypeError:
-        return False
-
-    return type(total) is int and total <= MAX_SAFE_INTEGER

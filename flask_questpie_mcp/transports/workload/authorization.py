@@ -109,6 +109,8 @@ class Authorization:
         self._call = call
         self._grant: Grant | None = None
         self._decided = False
+        #: Why the request was ended before the app's hooks, if it was.
+        self.refusal: Exception | None = None
 
     def authenticate(self) -> Principal | None:
         """Authorize and bind. ``None`` is a denial, which has been audited."""

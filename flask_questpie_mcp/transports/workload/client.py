@@ -14,8 +14,9 @@ from ...features.tool_flags import Flags
 from ...features.tools import Tool
 from ...policy import Phase
 from ...protocol.replies import Reply
-from ...server.call import Call, Outcome
+from ...server.call import Call, Handler, Outcome
 from ...server.failures import unknown
+from ...server.flask_request import run_flask_request
 from ...server.listings import check_catalog_size, tool_list
 from ...server.pipeline import (
     acquire_caller_permit,
@@ -58,8 +59,7 @@ class WorkloadClient(InProcessClient):
         self._members: dict[Call, dict[str, Authorization]] = {}
 
     def run(self, call: Call) -> Outcome:
-        call.context = Context(self.endpoint, call.endpoint.callers.anonymous(), call)
-        call.bucket = self._bucket
+        call.identify(self.endpoint.callers.anonymous(), self._bucket)
         call.signal.check()
 
         if call.message.is_request and call.method == "tools/list":
@@ -81,7 +81,7 @@ class WorkloadClient(InProcessClient):
         try:
             return _identify(call, authorization)
         except Exception as error:
-            call.auth_error = error
+            authorization.refusal = error
             raise SkipHooks from None
 
     def bucket(self, principal: Principal | None, request: Request) -> str:
@@ -133,7 +133,7 @@ class WorkloadClient(InProcessClient):
         if not self.endpoint.flags.read().offers(name) or name not in self._tools:
             raise unknown("tool")
 
-        outcome = self._request(call, self._tools[name], "call")
+        outcome = self._request(call, self._tools[name], "call", call.handler)
 
         # Whatever denied it before it ran, it must look like an unknown tool.
         if _error_code(outcome) == "access_denied" and not call.has_permit:
@@ -149,32 +149,35 @@ class WorkloadClient(InProcessClient):
         definitions: list[bytes] = []
 
         for tool in flags.select(self._tools.values()):
-            call.handler = partial(_add_definition, definitions, tool, flags)
-            outcome = self._request(call, tool, "discovery")
+            handler = partial(_add_definition, definitions, tool, flags)
+            outcome = self._request(call, tool, "discovery", handler)
             call.signal.check()
 
             if _error_code(outcome) not in (None, "access_denied"):
                 return outcome
 
-        call.principal = None  # Each tool may have had another.
+        # Each tool may have had another principal.
+        call.identify(self.endpoint.callers.anonymous(), self._bucket)
         encoded = call.encode(tool_list(definitions))
         check_catalog_size(encoded, self.endpoint.settings)
         return call.reply(encoded)
 
-    def _request(self, call: Call, tool: Tool, phase: Phase) -> Outcome:
+    def _request(
+        self, call: Call, tool: Tool, phase: Phase, handler: Handler
+    ) -> Outcome:
         authorization = Authorization(self._workload, _facts(tool), phase, call)
         self._authorizations[call] = authorization
 
         try:
-            return super().run(call)
+            return run_flask_request(call, self.environ, handler)
         except (SkipHooks, Exception) as error:
-            if call.auth_error is None:
+            if authorization.refusal is None:
                 raise
 
             if not isinstance(error, SkipHooks):
                 logger.exception("A teardown function failed, with no hook run first.")
 
-            return call.fail(call.auth_error)
+            return call.fail(authorization.refusal)
         finally:
             del self._authorizations[call]
             self._members.pop(call, None)
