@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.exc import NoReferenceError
-from sqlalchemy.orm import MANYTOONE, Mapper, RelationshipProperty
+from sqlalchemy.orm import MANYTOONE, ONETOMANY, Mapper, RelationshipProperty
 from sqlalchemy.sql import operators, visitors
 
 from ...auth.rule_source import check_rule_source
@@ -187,3 +187,24 @@ def _foreign_keys(mapper: Mapper[Any]) -> Iterator[list[tuple[Any, Any]]]:
     for relationship in mapper.relationships:
         if relationship.direction is MANYTOONE:
             yield list(relationship.local_remote_pairs or ())
+
+    yield from _keys_set_by_parents(mapper)
+
+
+def _keys_set_by_parents(mapper: Mapper[Any]) -> Iterator[list[tuple[Any, Any]]]:
+    """Yield the keys that one-to-many relationships write, which may have no backref.
+
+    A key that several tables write is left out. It names a row of only one of them.
+    """
+    keys: dict[frozenset[Any], dict[Any, list[tuple[Any, Any]]]] = {}
+
+    for parent in mapper.registry.mappers:
+        for each in parent.relationships:
+            if each.direction is ONETOMANY and mapper.common_parent(each.mapper):
+                if pairs := [(own, key) for key, own in each.synchronize_pairs]:
+                    tables = keys.setdefault(frozenset(dict(pairs)), {})
+                    tables[pairs[0][1].table] = pairs
+
+    for tables in keys.values():
+        if len(tables) == 1:
+            yield from tables.values()

@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
-from sqlalchemy.orm import DeclarativeBase
+from sqlalchemy.orm import DeclarativeBase, relationship
 
 from tests.cli.running import invoke
 
@@ -36,6 +36,18 @@ class Task(Base):
     @project.setter
     def project(self, value):
         self.project_id = value
+
+
+class Folder(Base):
+    __tablename__ = "folder"
+    id = sa.Column(sa.Integer, primary_key=True)
+    notes = relationship("Note", primaryjoin="foreign(Note.folder_id) == Folder.id")
+
+
+class Note(Base):
+    __tablename__ = "note"
+    id = sa.Column(sa.Integer, primary_key=True)
+    folder_id = sa.Column(sa.Integer)
 
 
 def serve(site, **options):
@@ -92,3 +104,15 @@ def test_unreleased_collection_says_which_rows(lite):
     assert wire.value("tasks_create", {"data": {"project_id": 2}})["project"] == 2
     assert wire.error("tasks_create", {"data": {"project_id": 1}})[0] == "invalid_input"
     assert "project" not in findings(lite)
+
+
+def test_key_that_only_the_parent_declares(lite):
+    """A one-to-many relationship makes a key, with no constraint and no backref."""
+    lite.create(Base, Folder(), Folder())
+    mcp, names = lite.serve(["notes"]), ["folder_id"]
+    mcp.collection("notes", Note, fields=["id", *names], writable=names, access=True)
+    mcp.collection("folders", Folder, fields=["id"], access=lambda ctx: {"id": 2})
+    wire = lite.wire()
+    assert wire.error("notes_create", {"data": {"folder_id": 1}})[0] == "invalid_input"
+    wire.value("notes_create", {"data": {"folder_id": 2}})
+    assert lite.sql("SELECT folder_id FROM note") == [(2,)]
