@@ -489,13 +489,33 @@ def observe_none_comparisons(
 ) -> None:
     """Hand ``column == None`` and ``!= None`` to ``compare`` while ``state()`` is set.
 
-    As above, SQLAlchemy's methods are repeated rather than wrapped.
+    It gets the column, a function that compares it with a value, and the frame.
+    As above, SQLAlchemy's methods are repeated rather than wrapped. An association
+    proxy has an ``==`` of its own, which also matches if there is no related row.
     """
+    from sqlalchemy.ext import associationproxy
+
+    def wrap(original: Any) -> Any:
+        def method(self: Any, other: Any) -> Any:
+            if other is None and state() is not None:
+                return compare(self, partial(original, self), sys._getframe(1))
+
+            return original(self, other)
+
+        return method
+
+    proxy: Any
+
+    for proxy in (
+        associationproxy.ColumnAssociationProxyInstance,
+        associationproxy.ObjectAssociationProxyInstance,
+    ):
+        proxy.__eq__ = wrap(proxy.__eq__)
 
     def method_for(how: Any) -> Any:
         def method(self: Any, other: Any) -> Any:
             if other is None and state() is not None:
-                return compare(self, how, sys._getframe(1))
+                return compare(self, partial(self.operate, how), sys._getframe(1))
 
             return self.operate(how, other)
 

@@ -21,6 +21,10 @@ from flask_wtf import FlaskForm
 from gunicorn.config import Config
 from gunicorn.workers.gthread import ThreadWorker
 from marshmallow import Schema
+from sqlalchemy.ext.associationproxy import (
+    ColumnAssociationProxyInstance,
+    ObjectAssociationProxyInstance,
+)
 from sqlalchemy.orm import (
     DeclarativeBase,
     Query,
@@ -387,14 +391,20 @@ def test_compiled_cache(dispose_engines):
 
 
 def test_observe_none_comparisons(monkeypatch):
+    for proxy in (ColumnAssociationProxyInstance, ObjectAssociationProxyInstance):
+        monkeypatch.setattr(proxy, "__eq__", proxy.__eq__)
+
     for name in ("__eq__", "__ne__"):
         monkeypatch.setattr(sa.ColumnOperators, name, getattr(sa.ColumnOperators, name))
 
     state, missing = ContextVar("state", default=None), None
-    compat.observe_none_comparisons(state.get, lambda column, how, frame: how.__name__)
+    compat.observe_none_comparisons(
+        state.get, lambda column, compare, frame: compare(0)
+    )
     assert str(Node.id == missing) == "node.node_id IS NULL"
     state.set(True)
-    assert (Node.id == missing, Node.id != missing) == ("eq", "ne")
+    assert (Node.id == missing).compare(Node.id == 0)
+    assert (Node.id != missing).compare(Node.id != 0)
     assert (Node.id == 1).right.value == 1
 
 

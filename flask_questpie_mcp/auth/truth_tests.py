@@ -105,12 +105,12 @@ def _install() -> None:
     compat.observe_none_comparisons(_tests.get, _compare_with_none)
 
 
-def _compare_with_none(column: Any, operator: Any, frame: FrameType) -> Any:
+def _compare_with_none(column: Any, compare: Any, frame: FrameType) -> Any:
     # Attributes and comparators pass the comparison on, and only the first one counts.
     token = _tests.set(None)
 
     try:
-        test = column.operate(operator, None)
+        test = compare(None)
     finally:
         _tests.reset(token)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.ext.associationproxy import association_proxy
 from sqlalchemy.orm import (
     aliased,
     with_loader_criteria,
@@ -225,6 +226,9 @@ def test_write_inside_a_hook(docs):
         (lambda v: Doc.team_id != None, [1, 2]),  # noqa: E711
         (lambda v: Doc.team == None, [3]),  # noqa: E711
         (lambda v: Doc.team != Team(id=1), [2, 3]),
+        (lambda v: proxy_to("tenant") == v, []),
+        (lambda v: proxy_to("tenant") != v, []),
+        (lambda v: proxy_to("tenant") == None, [2, 3]),  # noqa: E711
         (lambda v: Doc.team_id.is_(v), [3]),
         (lambda v: Doc.team.has(tenant=None), [2]),
         (lambda v: Doc.team_id.in_(sa.select(Team.id).filter_by(tenant=None)), [2]),
@@ -239,6 +243,10 @@ def test_missing_value_matches_no_row(lite, condition, admitted):
     lite.sql("UPDATE team SET tenant = NULL WHERE id = 2")
     serve(lite, lambda ctx: condition(None))
     assert ids(lite.wire().value("docs_list")) == admitted
+
+
+def proxy_to(name):
+    return association_proxy("team", name).for_class(Doc)
 
 
 def same_team(team_id):
