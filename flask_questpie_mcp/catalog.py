@@ -70,7 +70,7 @@ class Catalog:
             app, declared.routes, settings, database, store, declared.before_route
         )
         releases = ReleaseIndex(registry, settings)
-        toolset = build_toolset(releases, settings, flags, tables)
+        toolset = build_toolset(releases, tables)
         generated = [*toolset.listed, *routes]
 
         if settings.views:

@@ -38,7 +38,7 @@ _CHANGES = {
 }
 
 
-#: To add one, add it here, and ``run_<name>`` to ``features/collections/calls.py``.
+#: To add one, add it here, and its function to the table of ``dispatch``.
 COLLECTION_OPERATIONS = {
     "list": CollectionOperation(
         rule="read",

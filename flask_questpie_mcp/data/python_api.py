@@ -1,12 +1,13 @@
-"""``ctx.collections`` and ``ctx.globals``.
+"""Run an operation by its name, for a tool, ``ctx.collections`` or ``ctx.globals``.
 
-The declared rules and fields apply here. The release and scopes don't, since the
-calling tool or view has its own.
+Only the caller's view applies here. For the app's own code that has the declared rules
+and fields, but not the release and scopes, since the calling tool or view has its own.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from ..errors import suggest
@@ -27,6 +28,34 @@ from .writing.writes import create_record, delete_record, update_record
 T = TypeVar("T")
 Data = Mapping[str, Any]
 Names = Sequence[str] | None
+_Functions = Mapping[str, Callable[..., Record]]
+
+_ON_COLLECTIONS: _Functions = {
+    "list": list_records,
+    "count": count_records,
+    "aggregate": aggregate_records,
+    "get": get_record,
+    "create": create_record,
+    "update": update_record,
+    "delete": delete_record,
+    "link": partial(change_links, add=True),
+    "unlink": partial(change_links, add=False),
+}
+_ON_MATCHES: _Functions = {"update": update_matching, "delete": delete_matching}
+_ON_GLOBALS: _Functions = {"get": get_global, "update": update_global}
+
+
+def dispatch(view: CallerView, operation: str, /, **arguments: Any) -> Record:
+    """Run an operation. Its function's parameters are named as its arguments are."""
+    if view.entity.declared.kind == "globals":
+        return _ON_GLOBALS[operation](view, **arguments)
+
+    if "expected_count" in arguments:
+        # The function refuses a collection that has versions, and says why.
+        arguments.pop("expected_version", None)
+        return _ON_MATCHES[operation](view, **arguments)
+
+    return _ON_COLLECTIONS[operation](view, **arguments)
 
 
 class Handles(Generic[T]):
@@ -77,14 +106,22 @@ class Collection:
         search: str | None = None,
     ) -> Record:
         """Return a page, as ``{"docs": [...], "nextCursor": ...}``."""
-        view = self._view()
-        return list_records(
-            view, where, sort, columns, with_, limit, offset, cursor, search
+        return dispatch(
+            self._view(),
+            "list",
+            where=where,
+            sort=sort,
+            columns=columns,
+            with_=with_,
+            limit=limit,
+            offset=offset,
+            cursor=cursor,
+            search=search,
         )
 
     def count(self, where: Data | None = None, *, search: str | None = None) -> Record:
         """Return the number of matching records, as ``{"count": n}``."""
-        return count_records(self._view(), where, search)
+        return dispatch(self._view(), "count", where=where, search=search)
 
     def aggregate(
         self,
@@ -103,18 +140,26 @@ class Collection:
         :param limit: How many groups. The default and the most is a whole page.
         :param offset: How many groups to skip, to get those that ``more`` tells of.
         """
-        view = self._view()
-        return aggregate_records(
-            view, where, search, group_by, measures, having, sort, limit, offset
+        return dispatch(
+            self._view(),
+            "aggregate",
+            where=where,
+            search=search,
+            group_by=group_by,
+            measures=measures,
+            having=having,
+            sort=sort,
+            limit=limit,
+            offset=offset,
         )
 
     def get(self, id: Any, *, columns: Names = None, with_: Names = None) -> Record:
         """Return one record. A missing or hidden one raises ``not_found``."""
-        return get_record(self._view(), id, columns, with_)
+        return dispatch(self._view(), "get", id=id, columns=columns, with_=with_)
 
     def create(self, data: Data) -> Record:
         """Create a record, and return it."""
-        return create_record(self._view(), data)
+        return dispatch(self._view(), "create", data=data)
 
     def update(
         self,
@@ -130,10 +175,8 @@ class Collection:
         With ``where`` in place of ``id``, change all the records that match, if there
         are ``expected_count`` of them, and return ``{"count": n}``.
         """
-        if self._is_bulk(id, where, expected_count):
-            return update_matching(self._view(), where, expected_count, data)
-
-        return update_record(self._view(), id, data, expected_version)
+        target = self._target(id, expected_version, where, expected_count)
+        return dispatch(self._view(), "update", data=data, **target)
 
     def delete(
         self,
@@ -144,30 +187,28 @@ class Collection:
         expected_count: int | None = None,
     ) -> Record:
         """Delete one record, or as in :meth:`update`, all that match ``where``."""
-        if self._is_bulk(id, where, expected_count):
-            return delete_matching(self._view(), where, expected_count)
-
-        return delete_record(self._view(), id, expected_version)
+        target = self._target(id, expected_version, where, expected_count)
+        return dispatch(self._view(), "delete", **target)
 
     def link(self, id: Any, relation: str, ids: Sequence[Any]) -> Record:
         """Add records to a ``linkable`` relation. Return the updated record."""
         check_row_count(len(read_ids(ids)), self._max_write_rows)
-        return change_links(self._view(), id, relation, ids, add=True)
+        return dispatch(self._view(), "link", id=id, relation=relation, ids=ids)
 
     def unlink(self, id: Any, relation: str, ids: Sequence[Any]) -> Record:
         """Remove records from a ``linkable`` relation. Return the updated record."""
         check_row_count(len(read_ids(ids)), self._max_write_rows)
-        return change_links(self._view(), id, relation, ids, add=False)
+        return dispatch(self._view(), "unlink", id=id, relation=relation, ids=ids)
 
-    def _is_bulk(self, id: Any, where: Data | None, count: int | None) -> bool:
+    def _target(self, id: Any, version: Any, where: Any, count: Any) -> Data:
         if where is None and count is None:
-            return False
+            return {"id": id, "expected_version": version}
 
         if id is not None:
             raise TypeError("Give either 'id', or 'where' and 'expected_count'.")
 
         check_row_count(read_expected_count(count), self._max_write_rows)
-        return True
+        return {"where": where, "expected_count": count}
 
 
 class Global:
@@ -178,8 +219,10 @@ class Global:
 
     def get(self, *, columns: Names = None, with_: Names = None) -> Record:
         """Return the record, or its defaults if there is none yet."""
-        return get_global(self._view(), columns, with_)
+        return dispatch(self._view(), "get", columns=columns, with_=with_)
 
     def update(self, data: Data, *, expected_version: Any = None) -> Record:
         """Change the given fields, adding the row if needed. ``None`` sets NULL."""
-        return update_global(self._view(), data, expected_version)
+        return dispatch(
+            self._view(), "update", data=data, expected_version=expected_version
+        )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..auth.rules import Access
 from ..context import Context
@@ -16,10 +17,33 @@ from .budgets import check_output_bytes
 Arguments = dict[str, Any]
 #: An MCP result, before the revision adds what it needs. Parts may be ``msgspec.Raw``.
 Result = dict[str, Any]
+#: Calls a handler, and returns its result. A workload may do that in its own way.
+HandOff = Callable[[Callable[[], Any]], Any]
 
 
-def _unchanged(arguments: Arguments, ctx: Context | None = None) -> Arguments:
+def unchanged(arguments: Arguments, ctx: Context | None = None) -> Arguments:
     return arguments
+
+
+class Permission(NamedTuple):
+    """The answer to whether a caller may use an operation, and the way to run it."""
+
+    #: ``None`` if it is denied.
+    hand_off: HandOff | None = None
+    #: The operation's scopes, if nothing else denies it.
+    missing_scopes: tuple[str, ...] = ()
+    #: The rows that :meth:`Access.check` found.
+    rows: Any = None
+
+    @property
+    def granted(self) -> bool:
+        return self.hand_off is not None
+
+    def invoke(self, handler: Callable[..., Any], arguments: Any, ctx: Context) -> Any:
+        assert self.hand_off is not None
+        ctx.signal.check()
+        found = {} if self.rows is None else {"rows": self.rows}
+        return self.hand_off(partial(handler, arguments, ctx, **found))
 
 
 class MemberDenied(ToolError):
@@ -42,10 +66,10 @@ class Operation:
     access: Access
     #: Coerces loosely typed arguments. Returns the same object if nothing changed;
     #: otherwise the input budget is applied again.
-    normalize: Callable[[Arguments], Arguments] = _unchanged
+    normalize: Callable[[Arguments], Arguments] = unchanged
     #: Validates the object that ``normalize`` returned, not a copy of it, and returns
     #: the handler's first argument.
-    load: Callable[[Arguments, Context], Any] = _unchanged
+    load: Callable[[Arguments, Context], Any] = unchanged
     #: Takes that and the context, and ``rows`` if :meth:`Access.check` found any.
     handler: Callable[..., Any]
     #: Validates the handler's result, and applies the depth and node budgets.

@@ -15,11 +15,13 @@ from ..context import Context
 from ..policy import Scopes
 from ..release_operations import COLLECTION_OPERATIONS, shared_tool_name
 from ..settings import Settings
+from .collections.describe_tool import describe
 from .collections.released import ReleaseIndex
-from .collections.resource_contents import describe_entity
+from .collections.tool_definitions import about
 from .resources import Resource, resource
 from .tool_flags import ToolFlags
 from .tools import Tool
+from .wire_format import without_none
 
 _READS = {"execute", *(n for n, o in COLLECTION_OPERATIONS.items() if o.read_only)}
 
@@ -107,8 +109,10 @@ class _Schemas:
             listing = self.flags.read().listing(tools[0], ctx)
             described: dict[str, Any] = msgspec.json.decode(listing)
         else:
-            verbs = [tool.verb for tool in tools]
-            described = describe_entity(self.releases, self.kind, name, verbs, ctx)
+            released = self.releases.named(name, self.kind)
+            view = self.releases.view(released, "get", ctx)
+            described = without_none(name=name, description=about(released))
+            described |= describe(view, [tool.verb for tool in tools], brief=False)
 
         operations = {
             tool.verb: shared_tool_name(tool.verb) if self.is_shared else tool.name

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from flask import Request
 
+from ..auth.rules import Access
 from ..concurrency import Deadline, Event, Permit, ReleasePermit, Signal
 from ..context import Context, Identity, Principal, Transport
 from ..data.db.transaction import Guard
 from ..errors import ConfigurationError, logger, new_correlation_id
-from ..features.operation import Result
+from ..features.operation import HandOff, Permission, Result
 from ..features.tools import Tool
 from ..policy import Phase
 from ..protocol.messages import Message, encode, is_id, notification, response
@@ -86,22 +87,14 @@ class Client:
         """Return the key that signed state is bound to. It omits the IP address."""
         return f"{ctx.access_mode}:{ctx.principal.id if ctx.principal else ''}"
 
-    def authorize(self, call: Call, denied_by: str | None) -> bool:
-        """Decide on an operation, given whether its ``rule`` or ``scopes`` deny it."""
-        return denied_by is None
+    def authorize(
+        self, call: Call, denied_by: str | None, member: Tool | None, phase: Phase
+    ) -> HandOff | None:
+        """Return what calls an operation's handler, or ``None`` to deny it.
 
-    def invoke(self, call: Call, handler: Callable[..., Any], arguments: Any) -> Any:
-        """Call an operation's handler."""
-        return handler(arguments, call.context)
-
-    def authorize_member(
-        self, call: Call, tool: Tool, phase: Phase, denied_by: str | None
-    ) -> bool:
-        """Like :meth:`authorize`, for a tool that a shared tool or a batch runs."""
-        return denied_by is None
-
-    def invoke_member(self, call: Call, tool: Tool, handler: Callable[[], Any]) -> Any:
-        return handler()
+        :param denied_by: Whether its ``rule`` or its ``scopes`` deny it already.
+        """
+        return _call_directly
 
     def is_disconnected(self) -> bool:
         return False
@@ -260,6 +253,23 @@ class Call:
         for release in reversed(permits):
             release()
 
+    def authorize(
+        self, access: Access, member: Tool | None = None, phase: Phase = "call"
+    ) -> Permission:
+        """Ask the rules, the scopes and the client, which must all allow.
+
+        :param member: The single tool that a shared tool or a batch would run, if this
+            is not about the call's own operation.
+        :param phase: Whether that member is to be called, or only shown.
+        """
+        denied_by, rows = access.check(self.context)
+        hand_off = self.client.authorize(self, denied_by, member, phase)
+
+        if denied_by == "scopes":
+            return Permission(missing_scopes=access.scopes.needed)
+
+        return Permission() if denied_by else Permission(hand_off, rows=rows)
+
     def encode(self, result: Result) -> bytes:
         """Encode a result as the client's revision needs it."""
         info = self.endpoint.settings.server_info
@@ -333,3 +343,7 @@ class Call:
 
         self.outbox.put(encoded)
         self.wakeup.set()
+
+
+def _call_directly(handler: Callable[[], Any]) -> Any:
+    return handler()

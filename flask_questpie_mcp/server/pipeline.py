@@ -7,14 +7,13 @@ app's hooks have let it through.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from math import ceil
 from typing import Any, TypeVar
 
 from ..context import Context
 from ..errors import ToolError
 from ..features.budgets import check_input
-from ..features.operation import Arguments, Operation, Result
+from ..features.operation import Arguments, Operation, Permission, Result
 from ..protocol.rpc_errors import INVALID_PARAMS, RPCError
 from ..schema.json_values import decode_text
 from . import audit
@@ -30,7 +29,7 @@ T = TypeVar("T")
 def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
     """Take a call from the access check to the commit. Return the encoded result."""
     call.operation = operation.name
-    rows = check_access(call, operation)
+    permission = check_access(call, operation)
     acquire_caller_permit(call)
 
     if (
@@ -38,24 +37,21 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
         or not call.tool
         or call.tool.operation.read_only
     ):
-        return _execute(call, operation, given, rows)
+        return _execute(call, operation, given, permission)
 
     with audit.record(call, dry_run=operation.read_only):
-        return _execute(call, operation, given, rows)
+        return _execute(call, operation, given, permission)
 
 
-def _execute(call: Call, operation: Operation, given: Any, rows: Any) -> bytes:
+def _execute(
+    call: Call, operation: Operation, given: Any, permission: Permission
+) -> bytes:
     settings, database = call.endpoint.settings, call.endpoint.database
     arguments = _read_arguments(call, operation, given)
-    handler = operation.handler
-
-    if rows is not None:
-        handler = partial(handler, rows=rows)
 
     with call.guard.transaction(database, operation.read_only):
         loaded = operation.load(arguments, call.context)
-        call.signal.check()
-        value = call.client.invoke(call, handler, loaded)
+        value = permission.invoke(operation.handler, loaded, call.context)
         result = operation.render(value, settings)
         encoded = call.encode(result)
         operation.measure(encoded, settings)
@@ -81,19 +77,14 @@ def run_function(call: Call, function: Callable[[Context], T], given: Any = None
     return values[0]
 
 
-def check_access(call: Call, operation: Operation) -> Any:
-    """Raise ``Denied`` unless the rules, the scopes and the client all allow.
-
-    Return the rows that :meth:`Access.check` found.
-    """
+def check_access(call: Call, operation: Operation) -> Permission:
+    """Raise ``Denied`` unless the rules, the scopes and the client all allow."""
     call.signal.check()
-    access = operation.access
-    denied_by, rows = access.check(call.context)
 
-    if not call.client.authorize(call, denied_by) or denied_by:
-        raise Denied(access.scopes.needed if denied_by == "scopes" else ())
+    if not (permission := call.authorize(operation.access)).granted:
+        raise Denied(permission.missing_scopes)
 
-    return rows
+    return permission
 
 
 def check_rate_limit(call: Call) -> None:

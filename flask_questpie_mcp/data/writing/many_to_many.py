@@ -51,16 +51,16 @@ def read_ids(given: Any) -> list[Any]:
 
 
 def change_links(
-    view: CallerView, id: Any, name: Any, ids: Any, *, add: bool
+    view: CallerView, id: Any, relation: Any, ids: Any, *, add: bool
 ) -> Record:
     """Link or unlink rows. This is an update of the row that has the relation."""
     view.require("update")
     relations = linkable_relations(view)
 
-    if not isinstance(name, str) or name not in relations:
-        raise unknown("linkable relation", name, relations, "relation")
+    if not isinstance(relation, str) or relation not in relations:
+        raise unknown("linkable relation", relation, relations, "relation")
 
-    target = relations[name].target
+    target = relations[relation].target
     key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
     keys = [read_id(target, each, f"ids[{i}]") for i, each in enumerate(read_ids(ids))]
 
@@ -69,10 +69,10 @@ def change_links(
             raise not_found(view.entity)
 
         with view.session.no_autoflush:
-            others = _related_rows(view, name, target, keys)
+            others = _related_rows(view, relation, target, keys)
 
             try:
-                _set_members(view, row, name, others, add)
+                _set_members(view, row, relation, others, add)
             except (ValueError, AssertionError) as e:
                 raise rejected("ids", e) from e
 

@@ -1,4 +1,4 @@
-"""Run each collection operation, in ``run_<name>``, with its tool's arguments."""
+"""Run an operation with a model's arguments, for a single, shared or batch tool."""
 
 from __future__ import annotations
 
@@ -7,23 +7,19 @@ from typing import Any
 
 from ...data.access.visibility import CallerView
 from ...data.columns.value_kinds import JSON
-from ...data.global_rows import get_global, update_global
 from ...data.input_errors import invalid, unknown
 from ...data.mapping.fields import Field
 from ...data.name_lists import read_names
-from ...data.reading.aggregates import aggregate_records
-from ...data.reading.reads import count_records, get_record, list_records
-from ...data.reading.record_shapes import Record
-from ...data.writing.bulk_writes import delete_matching, update_matching
+from ...data.python_api import dispatch
 from ...data.writing.json_columns import JSONText
 from ...data.writing.write_data import clearable, settable
-from ...data.writing.writes import create_record, delete_record, update_record
-from ...release_operations import COLLECTION_OPERATIONS
 from ...schema.json_values import decode_text
 from ...schema.marshmallow.single_field import normalize_field
 from ...settings import Settings
 from ..budgets import check_input
-from ..operation import Arguments
+from ..operation import Arguments, Result
+from ..tool_results import render, structured
+from .result_descriptions import DESCRIBERS, DESCRIPTION_KEY, Description
 
 _CONTAINERS = (
     *("where", "sort", "columns", "with", "data", "clear"),
@@ -63,45 +59,64 @@ def check_names(
             raise invalid(name, "Missing data for required field.")
 
 
-def run_list(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
-    names = COLLECTION_OPERATIONS["list"].arguments
-    return list_records(view, *map(arguments.get, names))
+class NotedResult(dict[str, Any]):
+    """A result that is JSON already. It is a dict, as a workload's handoff sees it."""
+
+    def __init__(
+        self,
+        record: Mapping[str, Any],
+        note: str,
+        description: Description | None = None,
+    ) -> None:
+        super().__init__(record)
+        self.note = note
+        self.description = description
 
 
-def run_count(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
-    return count_records(view, arguments.get("where"), arguments.get("search"))
+def render_record(value: Any, settings: Settings) -> Result:
+    if not isinstance(value, NotedResult):
+        return render(value, settings)
 
+    result = structured(value, settings, value.note)
 
-def run_aggregate(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
-    names = COLLECTION_OPERATIONS["aggregate"].arguments
-    result = aggregate_records(view, *map(arguments.get, names))
-
-    size = len(result["groups"])
-
-    # The caller set this limit, so it needs no hint.
-    if result["more"] and str(arguments.get("limit")) != str(size):
-        view.notes.append(
-            f"There are more groups. Add {size} to 'offset' for the next page, or"
-            " narrow 'where' or 'having'."
-        )
+    if value.description is not None:
+        result["_meta"] = {DESCRIPTION_KEY: value.description}
 
     return result
 
 
-def run_get(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
-    choice = arguments.get("columns"), arguments.get("with")
+def run_tool(
+    view: CallerView, operation: str, arguments: Arguments, settings: Settings
+) -> NotedResult:
+    """Run an operation, once :func:`check_names` has accepted its arguments."""
+    named = dict(arguments)
 
-    if view.entity.declared.kind == "globals":
-        return get_global(view, *choice)
+    if "with" in named:
+        named["with_"] = named.pop("with")
 
-    return get_record(view, arguments["id"], *choice)
+    if operation == "create":
+        named["data"], _ = _data(view, arguments, settings)
+    elif operation == "update":
+        named["data"] = _changes(view, arguments, settings)
+        named.pop("clear", None)
+
+    record = dispatch(view, operation, **named)
+
+    if operation == "aggregate" and record["more"]:
+        # A limit that the caller set needs no hint.
+        if str(arguments.get("limit")) != str(size := len(record["groups"])):
+            view.notes.append(
+                f"There are more groups. Add {size} to 'offset' for the next page, or"
+                " narrow 'where' or 'having'."
+            )
+
+    describe = DESCRIBERS.get(operation) if settings.views else None
+    description = describe(view, arguments) if describe else None
+    return NotedResult(record, " ".join(view.notes), description)
 
 
-def run_create(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
-    return create_record(view, _data(view, arguments, settings)[0])
-
-
-def run_update(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
+def _changes(view: CallerView, arguments: Arguments, settings: Settings) -> Arguments:
+    """Return an update's values. Only ``clear`` sets a field to null."""
     data, nulls = _data(view, arguments, settings)
     fields = settable(view, view.writable(), creating=False)
     nullable = [name for name, field in fields.items() if clearable(field)]
@@ -124,25 +139,7 @@ def run_update(view: CallerView, arguments: Arguments, settings: Settings) -> Re
             " a field to null, name it in 'clear'."
         )
 
-    version = arguments.get("expected_version")
-
-    if view.entity.declared.kind == "globals":
-        return update_global(view, data, version)
-
-    # Only a step of a batch takes 'where'.
-    if "where" in arguments:
-        return update_matching(
-            view, arguments["where"], arguments["expected_count"], data
-        )
-
-    return update_record(view, arguments["id"], data, version)
-
-
-def run_delete(view: CallerView, arguments: Arguments, settings: Settings) -> Record:
-    if "where" in arguments:
-        return delete_matching(view, arguments["where"], arguments["expected_count"])
-
-    return delete_record(view, arguments["id"], arguments.get("expected_version"))
+    return data
 
 
 def _data(

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from ...context import Context
 from ...release_operations import COLLECTION_OPERATIONS
-from ...settings import Settings
-from ..operation import Arguments, Operation, Result
-from ..tool_results import render, structured
+from ..operation import Arguments, Operation
 from ..tools import Tool
-from . import calls
-from .calls import check_names, normalize
+from .calls import check_names, normalize, render_record, run_tool
+from .confirmation import confirm
 from .released import ReleasedEntity, ReleaseIndex
-from .result_descriptions import DESCRIBERS, DESCRIPTION_KEY, Description
+from .steps import Step
 from .tool_definitions import define, describes_fields
 from .tool_view import ToolView
 
@@ -23,15 +21,7 @@ from .tool_view import ToolView
 _MAX_DEFINITIONS = 16
 
 
-def crud_tools(releases: ReleaseIndex, settings: Settings) -> Iterator[Tool]:
-    for released in releases.entities.values():
-        for verb in released.access:
-            yield _tool(releases, released, verb, settings)
-
-
-def _tool(
-    releases: ReleaseIndex, released: ReleasedEntity, verb: str, settings: Settings
-) -> Tool:
+def single_tool(releases: ReleaseIndex, released: ReleasedEntity, verb: str) -> Tool:
     exposure, declared = released.exposure, COLLECTION_OPERATIONS[verb]
     entity, fields = exposure.entity, exposure.fields
     everything = ToolView(
@@ -55,13 +45,16 @@ def _tool(
     ):
         known = [name for name in known if name != "search"]
 
-    known, call = list(dict.fromkeys(known)), getattr(calls, f"run_{verb}")
-    describe = DESCRIBERS.get(verb) if settings.views else None
+    known = list(dict.fromkeys(known))
 
     def load(arguments: Arguments, ctx: Context) -> Arguments:
         # The operation decides whether this caller may search.
         searching = "search" in arguments and "search" in declared.arguments
         check_names(arguments, [*known, "search"] if searching else known, required)
+
+        if not declared.read_only:
+            confirm([Step(0, released, verb, arguments)], releases, ctx)
+
         return arguments
 
     def handler(arguments: Arguments, ctx: Context, rows: Any = None) -> Any:
@@ -70,9 +63,7 @@ def _tool(
         if rows is not None:
             view.assume("read", rows)
 
-        record = call(view, arguments, settings)
-        description = describe(view, arguments) if describe else None
-        return NotedResult(record, " ".join(view.notes), description)
+        return run_tool(view, verb, arguments, releases.settings)
 
     return Tool(
         operation=Operation(
@@ -93,32 +84,6 @@ def _tool(
         entity=entity.name,
         verb=verb,
     )
-
-
-class NotedResult(dict[str, Any]):
-    """A result that is JSON already. It is a dict, as a workload's handoff sees it."""
-
-    def __init__(
-        self,
-        record: Mapping[str, Any],
-        note: str,
-        description: Description | None = None,
-    ) -> None:
-        super().__init__(record)
-        self.note = note
-        self.description = description
-
-
-def render_record(value: Any, settings: Settings) -> Result:
-    if not isinstance(value, NotedResult):
-        return render(value, settings)
-
-    result = structured(value, settings, value.note)
-
-    if value.description is not None:
-        result["_meta"] = {DESCRIPTION_KEY: value.description}
-
-    return result
 
 
 def _varies(shown: ToolView, verb: str) -> bool:

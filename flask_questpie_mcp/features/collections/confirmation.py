@@ -2,41 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from typing import Any
 
 from ...context import Context
 from ...data.mapping.entities import Entity
+from ...data.writing.bulk_writes import lock_matching
 from ...errors import ToolError
 from ...schema.json_schema import JSONSchema
-from ..operation import Arguments
-from ..tools import Tool
+from .released import ReleaseIndex
+from .step_references import resolve_references
+from .steps import Step, step_errors
 
 _NO_FIELDS = JSONSchema({"type": "object", "properties": {}})
 
 
-@dataclass(frozen=True)
-class Change:
-    entity: Entity
-    operation: str
-    count: int = 1
+def confirm(steps: Sequence[Step], releases: ReleaseIndex, ctx: Context) -> None:
+    """Ask one question about all the steps that need it. Raise unless accepted.
 
-
-def confirm(changes: Iterable[Change], ctx: Context, rows: object = None) -> None:
-    """Ask one question about all the changes that need it. Raise unless accepted.
-
-    :param rows: Identifies the rows that the call's arguments don't name themselves.
+    Every write by a tool comes here first. A single tool's call is one step.
     """
     counts: dict[tuple[Entity, str], int] = {}
 
-    for change in changes:
-        if change.count and needs_confirmation(change.entity, change.operation):
-            key = change.entity, change.operation
-            counts[key] = counts.get(key, 0) + change.count
+    for step in steps:
+        if step.count and _needs_confirmation(step):
+            key = step.entity, step.operation
+            counts[key] = counts.get(key, 0) + step.count
 
     if not counts:
         return
 
+    rows = [_lock_matches(step, releases, ctx) for step in steps]
     # None of the caller's text goes into this, since the user must be able to trust it.
     text = ", and ".join(_describe(*key, count) for key, count in counts.items())
     answer = ctx.ask("confirm", f"{text[0].upper()}{text[1:]}?", _NO_FIELDS, about=rows)
@@ -48,23 +44,26 @@ def confirm(changes: Iterable[Change], ctx: Context, rows: object = None) -> Non
         )
 
 
-def needs_confirmation(entity: Entity, operation: str) -> bool:
-    listed = entity.declared.confirm
-    is_update = operation in ("link", "unlink")
-    return operation in listed or (is_update and "update" in listed)
+def _needs_confirmation(step: Step) -> bool:
+    listed = step.entity.declared.confirm
+    return step.operation in listed or step.verb in listed
 
 
-def with_confirmation(tool: Tool, entity: Entity) -> Tool:
-    """Return a single tool that asks first, if its operation needs that."""
-    if not needs_confirmation(entity, tool.verb):
-        return tool
+def _lock_matches(step: Step, releases: ReleaseIndex, ctx: Context) -> list[Any] | None:
+    """Return the rows that a ``where`` matches, and keep them from changing."""
+    if "where" not in step.arguments or not _needs_confirmation(step):
+        return None
 
-    def load(arguments: Arguments, ctx: Context) -> object:
-        loaded = tool.operation.load(arguments, ctx)
-        confirm([Change(entity, tool.verb)], ctx)
-        return loaded
+    view = releases.view(step.released, step.verb, ctx)
 
-    return replace(tool, operation=replace(tool.operation, load=load))
+    try:
+        where = resolve_references(view, {"where": step.arguments["where"]}, {})
+    except ToolError:
+        return None  # It names a row that an earlier step has yet to create.
+
+    # Earlier steps may change which rows match, so the count is checked later.
+    with step_errors(step.index):
+        return lock_matching(view, where["where"], releases.settings.max_write_rows)
 
 
 def _describe(entity: Entity, operation: str, count: int) -> str:

@@ -1,25 +1,27 @@
-"""``collections_describe``, which replaces the single tools' definitions."""
+"""Describe a collection or a global to one caller.
+
+``collections_describe``, which replaces the single tools' definitions, and the schema
+resources tell the same facts. The tool's reader is a model, so it gets them in brief.
+"""
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Collection
 from typing import Any
 
-from ...context import Context
+from ...data.access.visibility import CallerView
 from ...data.input_errors import unknown
 from ...data.mapping.fields import Field
 from ...data.name_lists import read_names
 from ...data.writing.many_to_many import linkable_relations
 from ...data.writing.write_data import clearable
 from ...release_operations import COLLECTION_OPERATIONS
-from ...settings import Settings
-from ..operation import Arguments, MemberDenied, Operation
-from ..tool_results import render
+from ..operation import Arguments, MemberDenied
 from ..tools import Tool
 from ..wire_format import without_none
 from .calls import check_names
-from .members import CallerMembers, Members
-from .resource_contents import any_takes, describe_relations, search_fields
+from .members import Caller, members_for, shared_tool
+from .released import ReleaseIndex
 from .shared_tools import READS
 from .tool_definitions import about
 
@@ -39,27 +41,68 @@ _DEFINITION = {
 }
 
 
-def describe_tool(members: Members, settings: Settings) -> Tool:
-    return Tool(
-        operation=Operation(
-            name="collections_describe",
-            access=members.access(COLLECTION_OPERATIONS),
-            handler=partial(_run, members, settings),
-            render=render,
-            read_only=True,
-            workload=members.workload(COLLECTION_OPERATIONS),
-        ),
-        definition=_DEFINITION,
-        kind="collection",
-        verb="describe",
+def describe_tool(releases: ReleaseIndex) -> Tool:
+    members = members_for(releases, COLLECTION_OPERATIONS)
+    return shared_tool(
+        releases, "describe", members=members, definition=_DEFINITION, handler=_run
     )
 
 
-def _run(
-    members: Members, settings: Settings, arguments: Arguments, ctx: Context
-) -> dict[str, Any]:
+def describe(view: CallerView, verbs: Collection[str], brief: bool) -> dict[str, Any]:
+    """Return the fields and relations, for a caller who may use these operations."""
+    reads, queried = not set(READS).isdisjoint(verbs), _any_takes("where", verbs)
+    readable = view.readable if reads else {}
+    writable = view.writable() if _any_takes("data", verbs) else {}
+    references = view.references() if reads else {}
+    relations = view.relations() if reads else {}
+    key = [field.name for field in view.entity.key]
+    search = [field.name for field in view.searchable()]
+    fields = {}
+
+    for name, field in ({**readable, **writable} if brief else readable).items():
+        facts = without_none(
+            type=field.kind.name,
+            description=field.description,
+            references=references.get(name),
+            schema=field.json_schema,
+            nullable=field.nullable if name in readable else clearable(field),
+            writable=name in writable,
+            required=field.required if name in writable else None,
+            operators=list(field.operators) if queried else None,
+            sortable=field.sortable if queried else None,
+        )
+        fields[name] = _in_brief(facts, field, name in readable) if brief else facts
+
+    return without_none(
+        key=key if view.entity.declared.kind == "collections" else None,
+        fields=fields,
+        search=search if search and _any_takes("search", verbs) else None,
+        relations={
+            name: {"collection": target.entity.name, "many": relation.many}
+            for name, (relation, target) in relations.items()
+        },
+    )
+
+
+def _in_brief(facts: dict[str, Any], field: Field, readable: bool) -> dict[str, Any]:
+    """Leave out what is false, and what the field's type implies."""
+    is_opaque = readable and "eq" not in field.operators
+    has_schema = facts["writable"] or "enum" in field.json_schema
+    facts = facts | {
+        "schema": has_schema and field.json_schema,
+        "operators": is_opaque and list(field.operators),
+        "sortable": False,
+        "writeOnly": not readable,
+    }
+    return {name: value for name, value in facts.items() if value is not False}
+
+
+def _any_takes(argument: str, verbs: Collection[str]) -> bool:
+    return any(argument in COLLECTION_OPERATIONS[verb].arguments for verb in verbs)
+
+
+def _run(caller: Caller, arguments: Arguments) -> dict[str, Any]:
     check_names(arguments, ["names"], ())
-    caller = CallerMembers(members, ctx)
     names = read_names(arguments.get("names"), "names")
 
     if not names:
@@ -71,58 +114,27 @@ def _run(
             known = caller.collections(COLLECTION_OPERATIONS)
             raise MemberDenied(unknown("collection", name, known, "names"), ())
 
-    return {"collections": [_describe(caller, name, settings) for name in names]}
+    return {"collections": [_details(caller, name) for name in names]}
 
 
-def _summary(caller: CallerMembers, name: str) -> dict[str, Any]:
+def _summary(caller: Caller, name: str) -> dict[str, Any]:
     return without_none(
         name=name,
-        description=about(caller.members.released(name)),
+        description=about(caller.releases.named(name)),
         operations=caller.operations(name),
     )
 
 
-def _describe(caller: CallerMembers, name: str, settings: Settings) -> dict[str, Any]:
-    usable = caller.operations(name)
-    view = caller.members.view(name, usable[0], caller.ctx)
-    entity, reads = view.entity, not set(READS).isdisjoint(usable)
-    readable = view.readable if reads else {}
-    writable = view.writable() if any_takes("data", usable) else {}
-    references = view.references() if reads else {}
-    relations = describe_relations(view) if reads else {}
+def _details(caller: Caller, name: str) -> dict[str, Any]:
+    releases, verbs = caller.releases, caller.operations(name)
+    view = releases.view(releases.named(name), verbs[0], caller.ctx)
+    described = _summary(caller, name) | describe(view, verbs, brief=True)
 
-    if settings.batch_writes and "update" in usable:
+    if releases.settings.batch_writes and "update" in verbs:
         for each in linkable_relations(view):
-            relations.setdefault(each, {"many": True})["linkable"] = True
+            described["relations"].setdefault(each, {"many": True})["linkable"] = True
 
-    described = _summary(caller, name) | without_none(
-        key=[field.name for field in entity.key],
-        fields={
-            each: _field(field, each in readable, each in writable)
-            | without_none(references=references.get(each))
-            for each, field in {**readable, **writable}.items()
-        },
-        relations=relations,
-        search=search_fields(view, usable),
-    )
-
-    if entity.version is not None and any_takes("expected_version", usable):
-        described["version"] = entity.version.name
+    if view.entity.version is not None and _any_takes("expected_version", verbs):
+        described["version"] = view.entity.version.name
 
     return described
-
-
-def _field(field: Field, readable: bool, writable: bool) -> dict[str, Any]:
-    """Describe a field. False values are omitted, to save the model's tokens."""
-    has_choices = "enum" in field.json_schema
-    is_opaque = readable and "eq" not in field.operators
-    return without_none(
-        type=field.kind.name,
-        description=field.description,
-        schema=field.json_schema if writable or has_choices else None,
-        operators=list(field.operators) if is_opaque else None,
-        nullable=(field.nullable if readable else clearable(field)) or None,
-        writable=writable or None,
-        required=(writable and field.required) or None,
-        writeOnly=not readable or None,
-    )

@@ -1,25 +1,24 @@
-"""The single tools, as the members that shared tools and batches run.
+"""Tools that take a ``collection``, and the single tools that they run: their members.
 
-A tool that takes a ``collection`` has no access of its own. Each use of a member needs
-all that a call of that tool would: its release, rules, scopes and workload policy.
+Such a tool has no access of its own. Each use of a member is authorized as a call of
+that tool would be, by ``Call.authorize``: with its rules, scopes and workload policy.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...auth.rules import Access
 from ...context import Context, call_of
-from ...data.access.visibility import CallerView
 from ...data.input_errors import invalid, unknown
 from ...errors import ToolError
-from ...policy import Phase, Scopes, WorkloadPolicy
-from ..operation import MemberDenied
-from ..tool_flags import ToolFlags
+from ...policy import Phase, Rule, Scopes, WorkloadPolicy
+from ..operation import Arguments, MemberDenied, Operation, Permission, unchanged
 from ..tools import Tool
-from .released import ReleasedEntity, ReleaseIndex
+from .calls import render_record
+from .released import ReleaseIndex
 
 
 def runs_members(tool: Tool) -> bool:
@@ -27,72 +26,81 @@ def runs_members(tool: Tool) -> bool:
     return tool.kind == "collection" and tool.entity is None
 
 
-@dataclass(frozen=True, eq=False)
-class Members:
+def members_for(releases: ReleaseIndex, verbs: Collection[str]) -> list[Tool]:
+    """Return the single tools for these operations that some caller may use."""
+    return [
+        tool
+        for tools in releases.tools.values()
+        for verb, tool in tools.items()
+        if verb in verbs and tool.operation.access.rule is not False
+    ]
+
+
+def shared_tool(
+    releases: ReleaseIndex,
+    verb: str,
+    *,
+    members: Sequence[Tool],
+    definition: dict[str, Any],
+    handler: Callable[[Caller, Arguments], Any],
+    normalize: Callable[[Arguments], Arguments] = unchanged,
+) -> Tool:
+    """Build a tool that any caller may use who may use one of its members."""
+    # It needs no capability, since each member needs its own.
+    for_workloads = any(tool.operation.workload for tool in members)
+    operation = Operation(
+        name=definition["name"],
+        access=_SharedAccess(releases=releases, members=members),
+        normalize=normalize,
+        handler=lambda arguments, ctx: handler(Caller(releases, ctx), arguments),
+        render=render_record,
+        read_only=verb != "write",
+        workload=WorkloadPolicy(()) if for_workloads else None,
+    )
+    return Tool(
+        operation=operation, definition=definition, kind="collection", verb=verb
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SharedAccess(Access):
     releases: ReleaseIndex
-    flags: ToolFlags
-    #: By collection, then by operation.
-    tools: Mapping[str, Mapping[str, Tool]]
+    members: Sequence[Tool]
+    rule: Rule = True
+    scopes: Scopes = field(default_factory=Scopes)
 
-    def released(self, name: str) -> ReleasedEntity:
-        registry = self.releases.registry
-        return self.releases.entities[registry.entities["collections"][name]]
+    def rules_allow(self, ctx: Context) -> bool:
+        """Leave scopes to the member, so that an HTTP client learns which it needs."""
+        if ctx.transport != "http" or ctx.principal is None:
+            return self.allows(ctx)
 
-    def view(self, name: str, verb: str, ctx: Context) -> CallerView:
-        return self.releases.view(self.released(name), verb, ctx)
+        offered = ctx._flags.select(self.members)
+        return any(tool.operation.access.rules_allow(ctx) for tool in offered)
 
-    def select(self, verbs: Collection[str]) -> list[Tool]:
-        return [
-            tool
-            for tools in self.tools.values()
-            for verb, tool in tools.items()
-            if verb in verbs and tool.operation.access.rule is not False
-        ]
-
-    def access(self, verbs: Collection[str]) -> Access:
-        """Return the access for a tool that allows any caller who may use a member."""
-        return _AnyMember(True, Scopes(), True, self, self.select(verbs))
-
-    def workload(self, verbs: Collection[str]) -> WorkloadPolicy | None:
-        """Such a tool needs no capability, since each member needs its own."""
-        is_open = any(tool.operation.workload for tool in self.select(verbs))
-        return WorkloadPolicy(()) if is_open else None
+    def allows(self, ctx: Context) -> bool:
+        return any(map(Caller(self.releases, ctx).can_use, self.members))
 
 
-class CallerMembers:
-    """The members that one caller may use, in one call."""
+class Caller:
+    """The members that one caller may use. Each is asked about once in each phase."""
 
-    def __init__(self, members: Members, ctx: Context) -> None:
-        self.members = members
+    def __init__(self, releases: ReleaseIndex, ctx: Context) -> None:
+        self.releases = releases
         self.ctx = ctx
-        self.flags = ctx._flags
-        self._call = call_of(ctx)
-        self._decisions: dict[tuple[str, Phase], bool] = {}
-        #: By member, the rows that its last check found.
-        self.rows: dict[str, Any] = {}
+        self._permissions: dict[tuple[str, Phase], Permission] = {}
 
-    def can_use(self, tool: Tool | None, phase: Phase = "discovery") -> bool:
-        if tool is None or not self.flags.offers(tool.name):
-            return False
-
-        if (tool.name, phase) not in self._decisions:
-            denied_by, self.rows[tool.name] = tool.operation.access.check(self.ctx)
-            allowed = self._call.client.authorize_member(
-                self._call, tool, phase, denied_by
-            )
-            self._decisions[tool.name, phase] = allowed and denied_by is None
-
-        return self._decisions[tool.name, phase]
+    def can_use(self, tool: Tool | None) -> bool:
+        return self._authorize(tool, "discovery").granted
 
     def operations(self, name: str) -> list[str]:
-        tools = self.members.tools.get(name, {})
+        tools = self.releases.tools.get(name, {})
         return [verb for verb, tool in tools.items() if self.can_use(tool)]
 
     def collections(self, verbs: Iterable[str]) -> list[str]:
         """Return the collections on which the caller may use any of these."""
         return [
             name
-            for name, tools in self.members.tools.items()
+            for name, tools in self.releases.tools.items()
             if any(self.can_use(tools.get(verb)) for verb in verbs)
         ]
 
@@ -101,9 +109,10 @@ class CallerMembers:
         if not isinstance(name, str):
             raise invalid("collection", "Give the name of a collection.")
 
-        tool = self.members.tools.get(name, {}).get(verb)
+        tool = self.releases.tools.get(name, {}).get(verb)
+        permission = self._authorize(tool, "call")
 
-        if tool is not None and self.can_use(tool, "call"):
+        if tool is not None and permission.granted:
             return tool
 
         if allowed := [each for each in self.operations(name) if each != verb]:
@@ -115,37 +124,18 @@ class CallerMembers:
             known = [each for each in self.collections([verb]) if each != name]
             error = unknown("collection", name, known, "collection")
 
-        raise MemberDenied(error, self.missing_scopes(name, verb))
+        raise MemberDenied(error, permission.missing_scopes)
 
-    def missing_scopes(self, name: str, verb: str) -> tuple[str, ...]:
-        """Return a member's scopes, if nothing else keeps the caller from it."""
-        tool = self.members.tools.get(name, {}).get(verb)
+    def invoke(self, tool: Tool, handler: Callable[..., Any], arguments: Any) -> Any:
+        """Call ``handler`` as a member that :meth:`require` has returned."""
+        return self._authorize(tool, "call").invoke(handler, arguments, self.ctx)
 
-        if tool is None or not self.flags.offers(tool.name):
-            return ()
+    def _authorize(self, tool: Tool | None, phase: Phase) -> Permission:
+        if tool is None or not self.ctx._flags.offers(tool.name):
+            return Permission()
 
-        access = tool.operation.access
-        return access.scopes.needed if access.check(self.ctx)[0] == "scopes" else ()
+        if (key := (tool.name, phase)) not in self._permissions:
+            call = call_of(self.ctx)
+            self._permissions[key] = call.authorize(tool.operation.access, tool, phase)
 
-    def invoke(self, tool: Tool, handler: Callable[[], Any]) -> Any:
-        """Run ``handler`` as a member that :meth:`require` has returned."""
-        self.ctx.signal.check()
-        return self._call.client.invoke_member(self._call, tool, handler)
-
-
-@dataclass(frozen=True)
-class _AnyMember(Access):
-    members: Members | None = None
-    tools: Sequence[Tool] = ()
-
-    def rules_allow(self, ctx: Context) -> bool:
-        """Leave scopes to the member, so that an HTTP client learns which it needs."""
-        if ctx.transport != "http" or ctx.principal is None:
-            return self.allows(ctx)
-
-        offered = ctx._flags.select(self.tools)
-        return any(tool.operation.access.rules_allow(ctx) for tool in offered)
-
-    def allows(self, ctx: Context) -> bool:
-        assert self.members is not None
-        return any(map(CallerMembers(self.members, ctx).can_use, self.tools))
+        return self._permissions[key]

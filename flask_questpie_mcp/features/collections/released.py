@@ -19,6 +19,7 @@ from ...policy import Scopes, WorkloadPolicy
 from ...release import Entry
 from ...release_operations import COLLECTION_OPERATIONS, tool_name
 from ...settings import Settings
+from ..tools import Tool
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +35,18 @@ class ReleaseIndex:
 
     def __init__(self, registry: Registry, settings: Settings) -> None:
         self.registry = registry
+        self.settings = settings
         self.entities = {
             entity: release(entity, entry, settings)
             for kind, declared in registry.entities.items()
             for name, entry in settings.release.entries[kind].items()
             if (entity := declared.get(name)) is not None
         }
+        #: The single tools of the collections, listed or not: by name, then operation.
+        self.tools: dict[str, dict[str, Tool]] = {}
+
+    def named(self, name: str, kind: str = "collections") -> ReleasedEntity:
+        return self.entities[self.registry.entities[kind][name]]
 
     def view(self, released: ReleasedEntity, verb: str, ctx: Context) -> CallerView:
         reach = partial(self._reach, released.entry.workload.get(verb))

@@ -9,14 +9,13 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ...context import Context
 from ...release_operations import COLLECTION_OPERATIONS, shared_tool_name
-from ..operation import Arguments, Operation
+from ..operation import Arguments
 from ..tools import Tool
 from .calls import normalize
-from .collection_tools import render_record
 from .input_schemas import input_schema
-from .members import CallerMembers, Members
+from .members import Caller, members_for, shared_tool
+from .released import ReleaseIndex
 from .tool_view import ToolView
 from .write_tool import KEY_SCHEMA
 
@@ -41,40 +40,30 @@ _GENERIC: Mapping[str, Mapping[str, Any]] = {
 }
 
 
-def shared_read_tools(members: Members) -> Iterator[Tool]:
+def read_tools(releases: ReleaseIndex) -> Iterator[Tool]:
     for verb in READS:
-        if members.select([verb]):
-            definition = _define(members, verb)
-            yield Tool(
-                operation=Operation(
-                    name=definition["name"],
-                    access=members.access([verb]),
-                    normalize=normalize,
-                    handler=partial(_run, members, verb),
-                    render=render_record,
-                    read_only=True,
-                    workload=members.workload([verb]),
-                ),
-                definition=definition,
-                kind="collection",
-                verb=verb,
+        if members := members_for(releases, [verb]):
+            yield shared_tool(
+                releases,
+                verb,
+                members=members,
+                definition=_define(releases, members, verb),
+                handler=partial(_run, verb),
+                normalize=normalize,
             )
 
 
-def _run(members: Members, verb: str, given: Arguments, ctx: Context) -> Any:
-    caller, arguments = CallerMembers(members, ctx), dict(given)
-
+def _run(verb: str, caller: Caller, given: Arguments) -> Any:
+    arguments = dict(given)
     tool = caller.require(arguments.pop("collection", None), verb)
-    loaded = tool.operation.load(arguments, ctx)
-    rows = caller.rows[tool.name]
-    return caller.invoke(tool, partial(tool.operation.handler, loaded, ctx, rows))
+    loaded = tool.operation.load(arguments, caller.ctx)
+    return caller.invoke(tool, tool.operation.handler, loaded)
 
 
-def _define(members: Members, verb: str) -> dict[str, Any]:
+def _define(releases: ReleaseIndex, tools: list[Tool], verb: str) -> dict[str, Any]:
     declared = COLLECTION_OPERATIONS[verb]
-    tools = members.select([verb])
     # Any member will do: with no fields or relations, nothing of its own is left.
-    blank = ToolView(members.released(str(tools[0].entity)), {}, {}, (), [verb])
+    blank = ToolView(releases.named(str(tools[0].entity)), {}, {}, (), [verb])
     schema = input_schema(blank, verb)
     used = {name for t in tools for name in t.definition["inputSchema"]["properties"]}
     known = {**schema["properties"], **_GENERIC}

@@ -20,7 +20,8 @@ from ...schema.json_values import decode_text
 from ..operation import Arguments, MemberDenied
 from ..tools import Tool
 from .calls import check_names, normalize
-from .members import CallerMembers
+from .members import Caller
+from .released import ReleasedEntity
 
 WRITES = tuple(n for n, each in COLLECTION_OPERATIONS.items() if not each.read_only)
 LINKS = ("link", "unlink")
@@ -31,14 +32,27 @@ _BULK_ARGUMENTS = ("where", "expected_count")
 
 @dataclass(frozen=True)
 class Step:
+    """One write that a tool is about to make."""
+
     index: int
-    entity: Entity
+    released: ReleasedEntity
     operation: str
-    #: The single tool whose access it needs. For a link, that is ``update``.
-    tool: Tool
     arguments: Arguments
     #: How many rows it writes.
-    count: int
+    count: int = 1
+
+    @property
+    def entity(self) -> Entity:
+        return self.released.exposure.entity
+
+    @property
+    def verb(self) -> str:
+        """The operation whose access it needs."""
+        return _verb(self.operation)
+
+
+def _verb(operation: str) -> str:
+    return "update" if operation in LINKS else operation
 
 
 def normalize_step(given: Any) -> Any:
@@ -50,11 +64,10 @@ def normalize_step(given: Any) -> Any:
     return step | {"ids": decode_text(step["ids"])} if "ids" in step else step
 
 
-def read_steps(given: Any, caller: CallerMembers, is_batch: bool) -> list[Step]:
-    """Return the steps, each one authorized.
+def read_steps(given: Any, caller: Caller) -> list[Step]:
+    """Return the steps, each one authorized."""
+    is_batch = caller.releases.settings.batch_writes
 
-    :param is_batch: Whether ``MCP_BATCH_WRITES`` is set.
-    """
     if not isinstance(given, list) or not given:
         raise invalid("steps", "Must be a list of at least one step.")
 
@@ -107,7 +120,7 @@ def step_errors(index: int) -> Iterator[None]:
         raise named(failure(STATUS_CODES[error.code])) from error
 
 
-def _read_step(index: int, given: Any, caller: CallerMembers, is_batch: bool) -> Step:
+def _read_step(index: int, given: Any, caller: Caller, is_batch: bool) -> Step:
     if not isinstance(given, Mapping):
         raise ToolError(
             "A step is an object with 'collection' and 'operation'.", "invalid_input"
@@ -126,8 +139,8 @@ def _read_step(index: int, given: Any, caller: CallerMembers, is_batch: bool) ->
     if operation not in operations:
         raise unknown("operation", operation, operations, "operation")
 
-    tool = caller.require(name, "update" if operation in LINKS else operation)
-    entity = caller.members.released(name).exposure.entity
+    tool = caller.require(name, _verb(operation))
+    released = caller.releases.named(name)
     known, required = _argument_names(tool, operation, is_batch)
     # Some hosts make a model fill in every property of the schema.
     arguments = {
@@ -149,7 +162,7 @@ def _read_step(index: int, given: Any, caller: CallerMembers, is_batch: bool) ->
         raise invalid("expected_count", "Goes with 'where', in place of 'id'.")
 
     if is_batch and operation not in LINKS:
-        _explain_misuse(caller, entity, operation, arguments)
+        _explain_misuse(caller, released, operation, arguments)
 
     check_names(arguments, known, required)
 
@@ -160,11 +173,11 @@ def _read_step(index: int, given: Any, caller: CallerMembers, is_batch: bool) ->
         if not (count := len(arguments["ids"])):
             raise invalid("ids", "Give at least one key.")
 
-    return Step(index, entity, operation, tool, arguments, count)
+    return Step(index, released, operation, arguments, count)
 
 
 def _explain_misuse(
-    caller: CallerMembers, entity: Entity, operation: str, arguments: Arguments
+    caller: Caller, released: ReleasedEntity, operation: str, arguments: Arguments
 ) -> None:
     """Point two common first attempts to the step that does what they mean."""
     if "ids" in arguments and operation != "create":
@@ -174,18 +187,18 @@ def _explain_misuse(
             " 'expected_count'.",
         )
 
-    data = arguments.get("data")
+    data, entity = arguments.get("data"), released.exposure.entity
 
     for name in entity.declared.linkable if isinstance(data, Mapping) else ():
         if name in arguments["data"]:
-            view = caller.members.view(entity.name, operation, caller.ctx)
+            view = caller.releases.view(released, operation, caller.ctx)
 
             if "update" in caller.operations(entity.name):
                 if name in linkable_relations(view):
                     raise invalid(f"data.{name}", "Use a 'link' or an 'unlink' step.")
 
 
-def _require_list(caller: CallerMembers, name: str, tool: Tool) -> None:
+def _require_list(caller: Caller, name: str, tool: Tool) -> None:
     """A count of matches is a read, so it needs all that ``list`` needs."""
     needed, own = (
         caller.require(name, "list").operation.workload,

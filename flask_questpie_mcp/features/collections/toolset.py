@@ -5,16 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...release_operations import COLLECTION_OPERATIONS
-from ...settings import Settings
 from ...tables.storage import Tables
-from ..tool_flags import ToolFlags
 from ..tools import Tool
-from .collection_tools import crud_tools
-from .confirmation import with_confirmation
+from .collection_tools import single_tool
 from .describe_tool import describe_tool
-from .members import Members
+from .members import members_for
 from .released import ReleaseIndex
-from .shared_tools import shared_read_tools
+from .shared_tools import read_tools
 from .steps import WRITES
 from .write_tool import write_tool
 
@@ -26,30 +23,27 @@ class Toolset:
     replaced: list[Tool]
 
 
-def build_toolset(
-    releases: ReleaseIndex, settings: Settings, flags: ToolFlags, tables: Tables
-) -> Toolset:
-    by_collection: dict[str, dict[str, Tool]] = {}
-    listed, replaced = [], []
+def build_toolset(releases: ReleaseIndex, tables: Tables) -> Toolset:
+    settings = releases.settings
+    listed, replaced = list[Tool](), list[Tool]()
 
-    for tool in crud_tools(releases, settings):
-        name = str(tool.entity)
+    for entity, released in releases.entities.items():
+        tools = {
+            verb: single_tool(releases, released, verb) for verb in released.access
+        }
 
-        if tool.kind == "collection":
-            by_collection.setdefault(name, {})[tool.verb] = tool
-
-        if tool.kind == "collection" and settings.shared_tools:
-            replaced.append(tool)
+        if entity.declared.kind == "globals":
+            listed += tools.values()
         else:
-            entity = releases.registry.entities[f"{tool.kind}s"][name]
-            listed.append(with_confirmation(tool, entity))
+            releases.tools[entity.name] = tools
+            (replaced if settings.shared_tools else listed).extend(tools.values())
 
-    members = Members(releases, flags, by_collection)
+    if settings.shared_tools and members_for(releases, COLLECTION_OPERATIONS):
+        listed += [describe_tool(releases), *read_tools(releases)]
 
-    if settings.shared_tools and members.select(COLLECTION_OPERATIONS):
-        listed += [describe_tool(members, settings), *shared_read_tools(members)]
-
-    if (settings.shared_tools or settings.batch_writes) and members.select(WRITES):
-        listed.append(write_tool(members, settings, tables))
+    if (settings.shared_tools or settings.batch_writes) and members_for(
+        releases, WRITES
+    ):
+        listed.append(write_tool(releases, tables))
 
     return Toolset(listed, replaced)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +11,11 @@ from ...context import Context
 from ...data.writing.many_to_many import linkable_relations
 from ...settings import Settings
 from ...tables.storage import Tables
-from ..operation import Operation
 from ..tools import Tool
-from .batches import Batches, normalize_batch
-from .collection_tools import render_record
+from .batches import normalize_batch, run_batch
 from .input_schemas import object_schema
-from .members import CallerMembers, Members
+from .members import Caller, members_for, shared_tool
+from .released import ReleaseIndex
 from .steps import LINKS, WRITES
 
 NAME = "collections_write"
@@ -26,41 +26,38 @@ _MAX_NAMES_LENGTH = 2_000
 _MAX_LINKS_LENGTH = 800
 
 
-def write_tool(members: Members, settings: Settings, tables: Tables) -> Tool:
+def write_tool(releases: ReleaseIndex, tables: Tables) -> Tool:
     everything = {
-        name: list(members.released(name).exposure.entity.declared.linkable)
-        for name, tools in members.tools.items()
+        name: list(releases.named(name).exposure.entity.declared.linkable)
+        for name, tools in releases.tools.items()
         if tools.keys() & set(WRITES)
     }
-    return Tool(
-        operation=Operation(
-            name=NAME,
-            access=members.access(WRITES),
-            normalize=normalize_batch,
-            handler=Batches(members, settings, tables).run,
-            render=render_record,
-            workload=members.workload(WRITES),
-        ),
-        definition=_define(settings, everything),
-        definition_for=None
-        if settings.shared_tools
-        else partial(_definition_for, members, settings),
-        kind="collection",
-        verb="write",
+    tool = shared_tool(
+        releases,
+        "write",
+        members=members_for(releases, WRITES),
+        definition=_define(releases.settings, everything),
+        handler=partial(run_batch, tables),
+        normalize=normalize_batch,
     )
 
+    if releases.settings.shared_tools:
+        return tool
 
-def _definition_for(
-    members: Members, settings: Settings, ctx: Context
-) -> Mapping[str, Any]:
-    caller = CallerMembers(members, ctx)
+    return replace(tool, definition_for=partial(_definition_for, releases))
+
+
+def _definition_for(releases: ReleaseIndex, ctx: Context) -> Mapping[str, Any]:
+    caller = Caller(releases, ctx)
     links = {
-        name: list(linkable_relations(members.view(name, "update", ctx)))
-        if caller.can_use(members.tools[name].get("update"))
+        name: list(
+            linkable_relations(releases.view(releases.named(name), "update", ctx))
+        )
+        if caller.can_use(releases.tools[name].get("update"))
         else []
         for name in caller.collections(WRITES)
     }
-    return _define(settings, links)
+    return _define(releases.settings, links)
 
 
 def _define(settings: Settings, links: Mapping[str, Sequence[str]]) -> dict[str, Any]:
@@ -69,9 +66,10 @@ def _define(settings: Settings, links: Mapping[str, Sequence[str]]) -> dict[str,
     relations = [f"{each} of {name}" for name in links for each in links[name]]
     has_links = is_batch and (is_shared or bool(relations))
     fields = "collections_describe" if is_shared else "the collection's own tools"
+    operations = WRITES + LINKS if has_links else WRITES
     step: dict[str, Any] = {
         "collection": {"type": "string"},
-        "operation": {"type": "string", "enum": [*WRITES, *(LINKS * has_links)]},
+        "operation": {"type": "string", "enum": list(operations)},
         "id": KEY_SCHEMA | {"description": "The record's key. Not for create."},
         "data": {
             "type": "object",

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
-from typing import Any
 
 from flask import Request, Response, after_this_request
 
 from ...context import Context, Identity, Principal
 from ...errors import ToolError, logger
+from ...features.operation import HandOff
 from ...features.tool_flags import Flags
 from ...features.tools import Tool
 from ...policy import Phase
@@ -55,8 +55,6 @@ class WorkloadClient(InProcessClient):
         }
         #: For each call that is in a request, the authorization of its tool.
         self._authorizations: dict[Call, Authorization] = {}
-        #: Likewise, those of the members that its tool is going to run, by name.
-        self._members: dict[Call, dict[str, Authorization]] = {}
 
     def run(self, call: Call) -> Outcome:
         call.identify(self.endpoint.callers.anonymous(), self._bucket)
@@ -90,40 +88,28 @@ class WorkloadClient(InProcessClient):
     def owner(self, ctx: Context) -> str:
         return f"workload:{ctx.principal.id if ctx.principal else ''}"
 
-    def authorize(self, call: Call, denied_by: str | None) -> bool:
-        if denied_by is None:
-            return self._authorizations[call].allow()
+    def authorize(
+        self, call: Call, denied_by: str | None, member: Tool | None, phase: Phase
+    ) -> HandOff | None:
+        if member is None:
+            authorization = self._authorizations[call]
+        elif member.operation.workload is None:
+            return None
+        else:
+            authorization = Authorization(self._workload, _facts(member), phase, call)
 
-        self._authorizations[call].deny(denied_by)
-        return False
+            if (principal := authorization.authenticate()) is None:
+                return None
 
-    def invoke(self, call: Call, handler: Callable[..., Any], arguments: Any) -> Any:
-        run_handler = partial(handler, arguments, call.context)
-        return self._authorizations[call].hand_off(run_handler)
+            # One request, and one transaction, can't act for two principals.
+            if principal != call.context.principal:
+                denied_by = "binder"
 
-    def authorize_member(
-        self, call: Call, tool: Tool, phase: Phase, denied_by: str | None
-    ) -> bool:
-        if tool.operation.workload is None:
-            return False
+        if denied_by is not None:
+            authorization.deny(denied_by)
+            return None
 
-        authorization = Authorization(self._workload, _facts(tool), phase, call)
-
-        if (principal := authorization.authenticate()) is None:
-            return False
-
-        # One request, and one transaction, can't act for two principals.
-        if reason := denied_by if principal == call.context.principal else "binder":
-            authorization.deny(reason)
-            return False
-
-        if phase == "call":
-            self._members.setdefault(call, {})[tool.name] = authorization
-
-        return authorization.allow()
-
-    def invoke_member(self, call: Call, tool: Tool, handler: Callable[[], Any]) -> Any:
-        return self._members[call][tool.name].hand_off(handler)
+        return authorization.hand_off if authorization.allow() else None
 
     def _call_tool(self, call: Call) -> Outcome:
         check_rate_limit(call)
@@ -180,7 +166,6 @@ class WorkloadClient(InProcessClient):
             return call.fail(authorization.refusal)
         finally:
             del self._authorizations[call]
-            self._members.pop(call, None)
             authorization.deny("request")
 
 
