@@ -20,7 +20,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cache, partial
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy import Connection, Engine, ExceptionContext, event
@@ -35,6 +35,9 @@ from ...workers import spawn
 from .drivers import MYSQL
 from .error_codes import public_failure
 from .interrupts import Watch, end_watch, end_watch_at_checkin, get_watch
+
+if TYPE_CHECKING:
+    from .database import Database
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -60,10 +63,6 @@ _current: ContextVar[Guard | None] = ContextVar("guard", default=None)
 #: Whether engines need to dispatch events to us. SQLAlchemy asks several times for each
 #: statement in the process, so the answer must not take a Python function.
 _enabled = ContextVar("guard_enabled", default=False)
-
-
-class Sessions(Protocol):
-    def existing_session(self) -> Session | None: ...
 
 
 class Phase(Enum):
@@ -107,7 +106,7 @@ class Guard:
     _forbidden: tuple[Session, Exception] | None = None
     #: The connection whose commit was last counted in ``stores``, while it may fail.
     _storing: Connection | None = None
-    _database: Sessions
+    _database: Database
 
     def __init__(self, deadline: Deadline) -> None:
         self._deadline = deadline
@@ -142,7 +141,7 @@ class Guard:
             self._lenient = True
 
     @contextmanager
-    def transaction(self, database: Sessions, read_only: bool) -> Iterator[None]:
+    def transaction(self, database: Database, read_only: bool) -> Iterator[None]:
         """Run a handler's work, and roll it back unless :meth:`commit` is called."""
         self._database, self._read_only, self.phase = database, read_only, Phase.WORK
         self._succeeded = self.committing = False
