@@ -50,7 +50,7 @@ def route_arguments(endpoint: Endpoint) -> Iterator[Finding]:
         ):
             yield Finding(
                 # An app that converts the response may want only a part of the view.
-                "warning" if declared.result is None else "ok",
+                "warning" if options.get("result") is None else "ok",
                 "form",
                 f"The view of {declared.label!r} validates {form.__name__}, whose"
                 " fields its tool lacks.",

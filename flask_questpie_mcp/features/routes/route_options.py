@@ -41,10 +41,8 @@ class RouteDeclaration:
     label: str
     access: Rule
     scopes: Scopes | None
+    #: In upper case.
     method: str | None
-    rule: str | None
-    path_values: Callable[[Context], Mapping[str, Any]] | None
-    result: Callable[[Any], Any] | Literal["file"] | None
     output: Output | None
     options: RouteOptions
 
@@ -66,7 +64,6 @@ def declare_route(
 
     label = name or str(getattr(target, "__name__", target))
     check_tool_options("route" if name is None else name, options)
-    method, rule = options.get("method"), options.get("rule")
     path_values, result = options.get("path_values"), options.get("result")
 
     for key in ("method", "rule", "form_page", "form_prefix"):
@@ -105,10 +102,7 @@ def declare_route(
         label=label,
         access=check_rule(access, f"'access' of {label!r}"),
         scopes=None if scopes is None else Scopes.parse(scopes, where),
-        method=method.upper() if method else None,
-        rule=rule,
-        path_values=path_values,
-        result=result,
+        method=(options.get("method") or "").upper() or None,
         output=output,
         options=options,
     )

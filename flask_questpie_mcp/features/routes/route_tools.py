@@ -106,9 +106,9 @@ class _Route:
         self._dispatcher = dispatcher
         self._builders = path_builders(view.rule)
         self._variables = path_fields(self._builders)
-        self._max_file_bytes = (
-            settings.max_output_bytes if declared.result == "file" else None
-        )
+        self._path_values = declared.options.get("path_values")
+        self._result = result = declared.options.get("result")
+        self._max_file_bytes = settings.max_output_bytes if result == "file" else None
         self._poster = None
         schemas = declared_schemas(view.function, name)
 
@@ -191,7 +191,7 @@ class _Route:
                 workload=entry.workload.get("execute", workload_policy(name, options)),
             ),
             definition=definition,
-            definition_for=None if declared.path_values is None else definition_for,
+            definition_for=None if self._path_values is None else definition_for,
             kind="route",
             entity=name,
         )
@@ -199,10 +199,10 @@ class _Route:
 
     def _fixed(self, ctx: Context) -> Mapping[str, Any]:
         """Return the path variables that the app fills for this caller."""
-        if self._declared.path_values is None:
+        if self._path_values is None:
             return {}
 
-        fixed = self._declared.path_values(ctx)
+        fixed = self._path_values(ctx)
 
         for key in fixed:
             # A typo here would leave the real variable for the caller to choose.
@@ -271,7 +271,7 @@ class _Route:
 
         warn = partial(warn_of_bare_400, self._name, ctx, self._layout.content)
         has_form = poster is not None
-        return read_response(response, self._declared.result, warn, method, has_form)
+        return read_response(response, self._result, warn, method, has_form)
 
     def _content(self, parts: RequestParts) -> tuple[str, bytes] | None:
         if self._layout.content is None or self._poster is not None:

@@ -53,7 +53,7 @@ def find_view(app: Flask, declared: RouteDeclaration) -> View | None:
     chosen = [
         view
         for view in views
-        if declared.rule in (None, view.rule.rule)
+        if declared.options.get("rule") in (None, view.rule.rule)
         and declared.method in (None, view.method)
     ]
     chosen = _explicit(chosen)
