@@ -366,7 +366,10 @@ class Signal:
             raise self._error()
 
     def wait(self, seconds: float | None = None) -> bool:
-        """Sleep, but wake as soon as the work should stop. Return ``cancelled``."""
+        """Sleep, but wake as soon as the work should stop. Return ``cancelled``.
+
+        :param seconds: The longest time to sleep. The default is no limit.
+        """
         until = min(self._expires, inf if seconds is None else monotonic() + seconds)
         wakeup = Event()
         unwatch = watch(self, wakeup.set)

@@ -46,14 +46,31 @@ class Declarer:
     ) -> Callable[[F], F]:
         """Register ``handler(args, ctx)``, or a function with type hints, as a tool.
 
+        :param name: Up to 128 letters, digits, ``_``, ``-`` and ``.``. The default is
+            the function's name.
         :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
         :param scopes: The required scopes: one, a list, or ``False`` for none.
         :param input_schema: The schema of ``args``. The default is built from the
             function's type hints.
-        :param output_schema: The schema that the result is dumped through.
+        :param output_schema: The schema that the result is dumped through. The default
+            is built from the return type.
         :param task: Whether it may run in the background, or ``"required"`` if it must.
         :param before_task: Called with ``(args, ctx)`` in the request, before a task is
             stored. It can refuse the call, or ask the user first.
+        :param title: The name that people see.
+        :param description: The text that the agent reads. The default is the docstring.
+        :param read_only: Tells clients that the tool changes nothing. Its call is
+            rolled back.
+        :param destructive: Tells clients whether the tool can destroy data.
+        :param idempotent: Tells clients whether a call is safe to repeat.
+        :param open_world: Tells clients whether the tool reaches outside the app.
+        :param icons: A list of ``mcp_types.Icon``, or of dicts with its wire names.
+        :param meta: Sent as the tool's ``_meta``.
+        :param ui: The ``ui://`` resource that shows the result as a page in the chat.
+        :param timeout_ms: Replaces ``MCP_TIMEOUT_MS`` for this tool, up to 300,000. A
+            task's default is ten minutes, and it may have up to a day.
+        :param workload: Opts in to workloads: a dict with ``capabilities``, and
+            optionally ``handoff``.
         """
         _require("tool", access=access, scopes=scopes)
         check_keys(options, ToolOptions.__annotations__, "'mcp.tool'")
@@ -98,13 +115,31 @@ class Declarer:
     ) -> None:
         """Declare a model as a collection. ``MCP_COLLECTIONS`` releases its tools.
 
-        :param access: One rule, or one each for ``read``, ``create``, ``update`` and
-            ``delete``. Here a rule may also return a filter or a SQL condition.
+        :param name: Names it in the config, and begins the names of its tools.
+        :param model: A mapped SQLAlchemy class.
+        :param access: One rule, or a dict with one each for ``read``, ``create``,
+            ``update`` and ``delete``, where a missing key denies. Here a rule may also
+            return a filter or a SQL condition.
         :param fields: The columns and hybrids to expose. Pass this or ``schema``.
         :param schema: A marshmallow schema, instead of ``fields``.
         :param writable: The fields that callers may write.
-        :param assign: A function of ``ctx`` that returns values for a new row.
+        :param assign: A function of ``ctx`` that returns values for a new row. Callers
+            can't write those fields.
+        :param field_access: Maps fields to a dict of their ``read`` and ``write``
+            rules.
         :param relations: Maps relationships to the names of declared collections.
+        :param search: The text fields that the argument ``search`` looks in.
+        :param linkable: Maps many-to-many relations to the rule for the rows that
+            callers may link and unlink.
+        :param confirm: The operations that the user must agree to first.
+        :param perform: Maps ``create``, ``update`` or ``delete`` to your own
+            ``function(row, ctx)`` that does it.
+        :param before_write: Called with ``(row, operation, ctx)`` before the rule's
+            last check. It may change the row, or raise.
+        :param after_commit: Called with ``(row, operation, ctx)`` once the write is
+            stored. A failure is only logged.
+        :param description: The text that agents read. The default is the first
+            paragraph of the model's docstring.
         """
         _require("collection", access=access)
         check_keys(options, CollectionOptions.__annotations__, "'mcp.collection'")
@@ -121,7 +156,13 @@ class Declarer:
         access: Any = _REQUIRED,
         **options: Unpack[CollectionOptions],
     ) -> None:
-        """Like :meth:`collection`, for a one-row table. ``MCP_GLOBALS`` releases it."""
+        """Like :meth:`collection`, for a one-row table. ``MCP_GLOBALS`` releases it.
+
+        :param name: Names it in the config, and begins the names of its tools.
+        :param model: A mapped SQLAlchemy class.
+        :param access: One rule, or a dict with one each for ``read`` and ``update``.
+        :param options: Those of :meth:`collection`, except ``search`` and ``linkable``.
+        """
         _require("global_", access=access)
         check_keys(options, CollectionOptions.__annotations__, "'mcp.global_'")
         declared = declare("globals", _plain_str(name), model, access=access, **options)
@@ -137,15 +178,28 @@ class Declarer:
     ) -> Callable[[F], F]:
         """Declare a view or ``MethodView`` method as a tool, for ``MCP_ROUTES``.
 
+        :param name: The tool's name. The default is the function's, or for a class
+            ``<endpoint>_<method>``.
         :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
         :param scopes: The required scopes. The default is ``routes:<name>:invoke``.
+        :param method: The HTTP method, if the view has several.
+        :param rule: The URL rule, if the view has several.
         :param query: The schema of the query string.
         :param body: The schema of the JSON body.
         :param form: The schema of the form data, or a WTForms class.
+        :param infer: Whether to read those schemas from the view's API framework.
         :param prefill: Whether to read the form's current values from its page. By
             default they are read if the URL answers GET.
         :param form_page: The endpoint of the form's page, if that is at another URL.
-        :param result: A function that converts the response, or ``"file"``.
+        :param form_prefix: The prefix of the WTForms form to fill, if the view builds
+            the class with several.
+        :param path_values: A function of ``ctx`` that returns the path variables that
+            the agent must not choose.
+        :param result: A function that converts a 2xx or 3xx response to the tool's
+            result, or ``"file"``.
+        :param output_schema: The schema that the view's JSON must match. A value from
+            ``result`` is dumped through it.
+        :param options: Those of :meth:`tool`, from ``title`` on.
         """
         _require("expose", access=access)
 
@@ -165,7 +219,14 @@ class Declarer:
         scopes: ScopeSpec | None = None,
         **options: Unpack[RouteOptions],
     ) -> None:
-        """Like :meth:`expose`, for a view that you can't edit."""
+        """Like :meth:`expose`, for a view that you can't edit.
+
+        :param endpoint: The view's endpoint, as ``url_for`` takes it.
+        :param name: The tool's name. The default is made from the endpoint.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes. The default is ``routes:<name>:invoke``.
+        :param options: Those of :meth:`expose`.
+        """
         _require("expose_endpoint", access=access)
         declared = declare_route(endpoint, name, access, scopes, options)
         self._declarations().routes.append(declared)
@@ -182,7 +243,20 @@ class Declarer:
         meta: Mapping[str, Any] | None = None,
         complete: Completers | None = None,
     ) -> Callable[[F], F]:
-        """Register ``handler(args, ctx)`` as a resource. ``uri`` may be a template."""
+        """Register ``handler(args, ctx)`` as a resource.
+
+        :param uri: A fixed URI, or an RFC 6570 template whose variables arrive in
+            ``args``.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes: one, a list, or ``False`` for none.
+        :param name: The name in the listing. The default is the function's.
+        :param description: The text in the listing. The default is the docstring.
+        :param mime_type: The type of the contents. The default depends on what the
+            handler returns.
+        :param meta: Sent as ``_meta``, in the listing and with the contents.
+        :param complete: Maps the template's variables to ``function(prefix, ctx)``,
+            which suggests values while the user types.
+        """
         _require("resource", access=access, scopes=scopes)
 
         def decorator(handler: F) -> F:
@@ -211,7 +285,17 @@ class Declarer:
         arguments: Any = None,
         complete: Completers | None = None,
     ) -> Callable[[F], F]:
-        """Register ``handler(args, ctx)`` as a prompt. ``arguments`` is a schema."""
+        """Register ``handler(args, ctx)`` as a prompt.
+
+        :param name: The default is the function's name.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes: one, a list, or ``False`` for none.
+        :param description: The text in the listing. The default is the docstring.
+        :param arguments: The schema of ``args``. The default is built from the
+            function's type hints.
+        :param complete: Maps arguments to ``function(prefix, ctx)``, which suggests
+            values while the user types.
+        """
         _require("prompt", access=access, scopes=scopes)
 
         def decorator(handler: F) -> F:
@@ -238,7 +322,16 @@ class Declarer:
         list: Callable[[Context], Iterable[Mapping[str, Any]]],
         get: Callable[[str, dict[str, Any], Context], Any],
     ) -> None:
-        """Register dynamic prompts, which ``list`` and ``get`` find on each request."""
+        """Register dynamic prompts, which ``list`` and ``get`` find on each request.
+
+        :param name: Names the provider in logs and diagnostics.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes: one, a list, or ``False`` for none.
+        :param list: A function of ``ctx`` that returns the caller's prompts, as
+            ``prompts/list`` shows them.
+        :param get: A function of ``(name, args, ctx)`` that returns a prompt's
+            messages, or ``None`` if it has no such prompt.
+        """
         _require("prompts", access=access, scopes=scopes)
         provider = Provider(name, declared_access(access, scopes, name), list, get)
         add_unique(self._declarations().providers, name, provider, "prompt providers")
@@ -246,7 +339,11 @@ class Declarer:
     def token_loader(
         self, function: Callable[[str], Principal | None]
     ) -> Callable[[str], Principal | None]:
-        """Register a function that returns a bearer token's principal, or ``None``."""
+        """Register the function that finds the caller of a bearer token.
+
+        :param function: Takes the token, and returns a :class:`Principal`, or ``None``
+            to reject it.
+        """
         check_handler(function, "token_loader", "token")
         self._declarations().loaders.token = function
         return function
@@ -254,7 +351,11 @@ class Declarer:
     def principal_loader(
         self, function: Callable[[], Principal | None]
     ) -> Callable[[], Principal | None]:
-        """Register a function that returns the principal, after the app's hooks."""
+        """Register the function that finds the caller from the app's own login.
+
+        :param function: Takes nothing, and returns a :class:`Principal` or ``None``. It
+            runs after the app's ``before_request`` hooks.
+        """
         check_handler(function, "principal_loader")
         self._declarations().loaders.principal = function
         return function
@@ -262,7 +363,11 @@ class Declarer:
     def user_loader(
         self, function: Callable[[Principal], Any]
     ) -> Callable[[Principal], Any]:
-        """Register a function that returns a principal's user, for ``ctx.user``."""
+        """Register the function that loads ``ctx.user``.
+
+        :param function: Takes the :class:`Principal`, and returns the app's user or
+            ``None``.
+        """
         check_handler(function, "user_loader", "principal")
         self._declarations().loaders.user = function
         return function
@@ -280,18 +385,28 @@ class Declarer:
         return function
 
     def before_route(self, function: F) -> F:
-        """Register ``function(ctx)`` to run first in each route tool's request."""
+        """Register a function to run first in each route tool's request.
+
+        :param function: Takes ``ctx``. It can log the caller in as the view expects.
+        """
         check_handler(function, "before_route", "ctx")
         self._declarations().before_route.append(function)
         return function
 
     def on_diagnostic(self, sink: Sink) -> Sink:
-        """Register a function that receives a ``Diagnostic`` for each call."""
+        """Register a function that receives the outcome of each call.
+
+        :param sink: Takes a :class:`Diagnostic`.
+        """
         self._declared.sinks.append(sink)
         return sink
 
     def task_runner(self, function: F) -> F:
-        """Register ``function(task_id)``, which queues a call to :meth:`run_task`."""
+        """Register the function that sends tasks to the app's own queue.
+
+        :param function: Takes a task's id, and queues a call to :meth:`run_task` with
+            it.
+        """
         check_handler(function, "task_runner", "task_id")
         self._declared.task_runner = function
         return function

@@ -112,10 +112,10 @@ def _letters(name: str) -> str:
 
 
 def public_error_code(value: object) -> str | None:
-    """Return the public error code of a result or an exception.
+    """Return the public error code of a result or an exception, or ``None``.
 
-    Takes this package's exceptions, the official client's, ``mcp_types`` results and
-    errors, and the same as plain dicts. Returns ``None`` if there is no code.
+    :param value: One of this package's exceptions or the official client's, an
+        ``mcp_types`` result or error, or the same as a plain dict.
     """
     if isinstance(value, ToolError):
         return value.code

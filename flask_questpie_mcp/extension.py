@@ -47,7 +47,10 @@ class QuestpieMCP(Declarer):
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
-        """Read the app's config, and register the endpoint and ``flask mcp``."""
+        """Read the app's config, and register the endpoint and ``flask mcp``.
+
+        :param app: The app, with its ``MCP_*`` config keys already set.
+        """
         if EXTENSION_KEY in app.extensions:
             raise ConfigurationError(
                 f"The app {app.name!r} already has a QuestpieMCP. Use that one."
@@ -87,7 +90,10 @@ class QuestpieMCP(Declarer):
         return view_context(self._endpoint_of(current_app))
 
     def scopes(self, app: Flask | None = None) -> list[str]:
-        """Return every OAuth scope that the app's catalog uses."""
+        """Return every OAuth scope that the app's catalog uses.
+
+        :param app: The default is the current app, or else the extension's only one.
+        """
         endpoints = (
             self._current_endpoints() if app is None else [self._endpoint_of(app)]
         )
@@ -98,11 +104,17 @@ class QuestpieMCP(Declarer):
         return list(endpoints[0].catalog.scopes())
 
     def get_tool(self, name: str) -> ToolHandle:
-        """Return a handle to enable, disable, remove or update a tool."""
+        """Return a handle to enable, disable, remove or update a tool.
+
+        :param name: The name of a custom or generated tool, such as ``posts_delete``.
+        """
         return ToolHandle(name, self._declared, self._current_endpoints)
 
     def resource_updated(self, uri: str) -> None:
-        """Notify the subscribers who may read a resource that it has changed."""
+        """Notify the subscribers who may read a resource that it has changed.
+
+        :param uri: The URI exactly as subscribers named it, not a template.
+        """
         for endpoint in self._current_endpoints():
             notify_subscribers(endpoint, RESOURCES, uri.encode())
 
@@ -112,7 +124,10 @@ class QuestpieMCP(Declarer):
             notify_subscribers(endpoint, PROMPTS, b"")
 
     def run_task(self, task_id: str) -> None:
-        """Run a queued task. Needs an app context. Running it twice does nothing."""
+        """Run a queued task. Needs an app context. Running it twice does nothing.
+
+        :param task_id: The id that the :meth:`task_runner` was given.
+        """
         from .tasks.run import run_task
 
         endpoint = self._endpoint_of(current_app)
@@ -144,7 +159,11 @@ class QuestpieMCP(Declarer):
         return count
 
     def test_client(self, app: Flask, principal: Principal | None = None) -> TestClient:
-        """Return a test client that calls as ``principal``, or else anonymously."""
+        """Return a client for the app's tests.
+
+        :param app: An app that this extension was initialized on.
+        :param principal: The caller. The default is anonymous.
+        """
         if not (isinstance(app, Flask) and isinstance(principal, Principal | None)):
             raise ConfigurationError(
                 "The test client takes a Principal, after the app:"
@@ -156,13 +175,21 @@ class QuestpieMCP(Declarer):
         return TestClient(self._endpoint_of(app), principal)
 
     def workload_port(self, app: Flask, workload: Workload) -> WorkloadPort:
-        """Return a port for calling the custom tools that opt in to workloads."""
+        """Return a port for calling the custom tools that opt in to workloads.
+
+        :param app: An app that this extension was initialized on.
+        :param workload: The job, and the callbacks that authorize it.
+        """
         from .transports.workload.port import WorkloadPort
 
         return WorkloadPort(self._endpoint_of(app), workload)
 
     def workload_server(self, app: Flask, workload: Workload) -> WorkloadServer:
-        """Return an MCP server with every tool that opts in to workloads."""
+        """Return an MCP server with every tool that opts in to workloads.
+
+        :param app: An app that this extension was initialized on.
+        :param workload: The job, and the callbacks that authorize it.
+        """
         from .transports.workload.port import WorkloadServer
 
         return WorkloadServer(self._endpoint_of(app), workload)

@@ -57,36 +57,49 @@ class TestClient:
     ) -> Any:
         """Call a tool. One that needs an answer returns an ``InputRequiredResult``.
 
+        :param name: The tool's name.
+        :param arguments: Its arguments, as JSON values.
         :param input_responses: Answers to the tool's questions, by key. If this client
             has just been asked them, they count only for the questions as they were.
         """
         params: dict[str, Any] = {"name": name, "arguments": arguments or {}}
         call = msgspec.json.encode(params, enc_hook=enc_hook)
-        endpoint = self._waiting.pop(call, None)
+        state = self._waiting.pop(call, None)
 
         if input_responses is not None:
             params["inputResponses"] = input_responses
 
-            if endpoint is not None:
-                params["requestState"] = endpoint
+            if state is not None:
+                params["requestState"] = state
 
         result = self.request("tools/call", params)
 
-        if endpoint := getattr(result, "request_state", None):
-            self._waiting[call] = endpoint
+        if state := getattr(result, "request_state", None):
+            self._waiting[call] = state
 
         return result
 
     def read_resource(self, uri: str) -> Any:
-        """Read a resource."""
+        """Read a resource.
+
+        :param uri: Its URI, with any variables filled in.
+        """
         return self.request("resources/read", {"uri": uri})
 
     def get_prompt(self, name: str, arguments: Mapping[str, Any] | None = None) -> Any:
-        """Get a prompt's messages."""
+        """Get a prompt's messages.
+
+        :param name: The prompt's name.
+        :param arguments: Its arguments, as strings.
+        """
         return self.request("prompts/get", {"name": name, "arguments": arguments or {}})
 
     def request(self, method: str, params: Mapping[str, Any] | None = None) -> Any:
-        """Send any request of the newest revision."""
+        """Send any request of the newest revision.
+
+        :param method: The JSON-RPC method, such as ``"prompts/list"``.
+        :param params: Its parameters, with their wire names.
+        """
         sent = modern_request(
             next(self._ids), method, {**(params or {})}, _CAPABILITIES
         )

@@ -20,7 +20,10 @@ _UMBRELLA_VERBS = ("read", "write")
 
 
 def authenticated(ctx: Context) -> bool:
-    """A rule that allows any caller who has a principal."""
+    """A rule that allows any caller who has a principal.
+
+    :param ctx: The :class:`Context` that every rule is called with.
+    """
     return ctx.principal is not None
 
 

@@ -51,7 +51,11 @@ class ToolHandle:
     def update(
         self, *, title: str | None = None, description: str | None = None
     ) -> None:
-        """Change the text that clients see. ``None`` leaves a value unchanged."""
+        """Change the text that clients see. ``None`` leaves a value unchanged.
+
+        :param title: The name that people see.
+        :param description: The text that the agent reads.
+        """
         given = {"title": title, "description": description}
         texts = {key: text for key, text in given.items() if text is not None}
 

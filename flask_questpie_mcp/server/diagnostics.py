@@ -16,8 +16,15 @@ from .call import Call
 class Diagnostic:
     """The outcome of one call.
 
-    ``operation`` is the name of the tool, prompt or resource, or else the method.
-    ``code`` is the public error code, or ``None``.
+    :param correlation_id: The same as in the call's error and log records.
+    :param request_id: The JSON-RPC id, as the client sent it.
+    :param transport: ``"http"``, ``"stdio"`` or ``"workload"``.
+    :param operation: The name of the tool, prompt or resource, or else the method.
+    :param duration_ms: The time until the reply.
+    :param outcome: ``"ok"``, ``"error"`` or ``"input_required"``.
+    :param code: The public error code, or ``None``.
+    :param principal_id: The caller's id, or ``None``.
+    :param client_id: The caller's OAuth client, or ``None``.
     """
 
     correlation_id: str

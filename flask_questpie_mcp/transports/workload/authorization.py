@@ -20,7 +20,12 @@ from ...server.call import Call
 
 @dataclass(frozen=True)
 class Grant:
-    """Returned by an authorizer to allow one use of a tool. Both fields are opaque."""
+    """Returned by an authorizer to allow one use of a tool.
+
+    :param context: Anything that ``bind`` and ``handoff`` need. No reply or log shows
+        it.
+    :param attribution: Anything that ``audit`` should record. No reply or log shows it.
+    """
 
     context: Any = field(repr=False)
     attribution: Any = field(default=None, repr=False)

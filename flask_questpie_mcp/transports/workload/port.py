@@ -36,7 +36,10 @@ class WorkloadPort:
     def list_custom_tools(
         self, signal: Signal | None = None
     ) -> mcp_types.ListToolsResult:
-        """Return the tools that the workload may use now, or raise ``ToolError``."""
+        """Return the tools that the workload may use now, or raise ``ToolError``.
+
+        :param signal: Stops the request when it is cancelled.
+        """
         reply = self._request("tools/list", {}, signal, None)
 
         if "error" in reply:
@@ -52,7 +55,13 @@ class WorkloadPort:
         signal: Signal | None = None,
         request_id: RequestId | None = None,
     ) -> mcp_types.CallToolResult:
-        """Call a tool. Any failure is a result with ``is_error``."""
+        """Call a tool. Any failure is a result with ``is_error``.
+
+        :param name: The tool's name.
+        :param arguments: Its arguments, as JSON values.
+        :param signal: Stops the request when it is cancelled.
+        :param request_id: Becomes ``ctx.request_id``. The default is random.
+        """
         params = {"name": name, "arguments": arguments}
         reply = self._request("tools/call", params, signal, request_id)
 
@@ -91,7 +100,10 @@ class WorkloadServer:
         self._running: dict[Signal, object] = {}
 
     def handle(self, message: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Answer one JSON-RPC message. A notification returns ``None``."""
+        """Answer one JSON-RPC message. A notification returns ``None``.
+
+        :param message: The message, decoded.
+        """
         own = Signal()
 
         match message:
