@@ -219,7 +219,7 @@ def _fail(call: Call, error: BaseException) -> Reply:
 
 
 class _PlainResponse(Response):
-    """Skips Werkzeug's copying and wrapping, which cost as much as the pipeline.
+    """Skips Werkzeug's copying and wrapping, about a twentieth of a small request.
 
     They are needed only if the app's hooks replace the body, change the status, add a
     location or ask to be called on close.
