@@ -254,7 +254,11 @@ class Call:
             release()
 
     def authorize(
-        self, access: Access, member: Tool | None = None, phase: Phase = "call"
+        self,
+        access: Access,
+        ctx: Context,
+        member: Tool | None = None,
+        phase: Phase = "call",
     ) -> Permission:
         """Ask the rules, the scopes and the client, which must all allow.
 
@@ -262,7 +266,7 @@ class Call:
             is not about the call's own operation.
         :param phase: Whether that member is to be called, or only shown.
         """
-        denied_by, rows = access.check(self.context)
+        denied_by, rows = access.check(ctx)
         hand_off = self.client.authorize(self, denied_by, member, phase)
 
         if denied_by == "scopes":

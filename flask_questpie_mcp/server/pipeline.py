@@ -81,7 +81,7 @@ def check_access(call: Call, operation: Operation) -> Permission:
     """Raise ``Denied`` unless the rules, the scopes and the client all allow."""
     call.signal.check()
 
-    if not (permission := call.authorize(operation.access)).granted:
+    if not (permission := call.authorize(operation.access, call.context)).granted:
         raise Denied(permission.missing_scopes)
 
     return permission

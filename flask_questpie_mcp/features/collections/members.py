@@ -135,7 +135,7 @@ class Caller:
             return Permission()
 
         if (key := (tool.name, phase)) not in self._permissions:
-            call = call_of(self.ctx)
-            self._permissions[key] = call.authorize(tool.operation.access, tool, phase)
+            call, access = call_of(self.ctx), tool.operation.access
+            self._permissions[key] = call.authorize(access, self.ctx, tool, phase)
 
         return self._permissions[key]
