@@ -100,7 +100,9 @@ def test_versions(lite):
 
     assert "expected_version: Missing" in attempt(delete({"step": 0}))[1]
     assert attempt(delete({"step": 0}) | {"expected_version": 2})[0] == "conflict"
-    assert "have versions" in attempt(delete(where={"number": 1}, expected_count=1))[1]
+    by_where = delete(where={"number": 1}, expected_count=1)
+    assert "have versions" in attempt(by_where)[1]
+    assert "have versions" in attempt(by_where | {"expected_version": 1})[1]
 
 
 def test_cascade_and_json(site):
