@@ -91,6 +91,8 @@ class Reference:
     targets: tuple[tuple[Entity, tuple[Field, ...]], ...]
     #: The writable fields that set it, by attribute.
     set_by: frozenset[str]
+    #: If the key can name a row of several tables, the values that choose this one.
+    chosen_by: Mapping[str, Any]
 
     @property
     def how_to_declare(self) -> str:

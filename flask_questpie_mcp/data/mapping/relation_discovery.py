@@ -138,8 +138,11 @@ def _references(
     mapper, found = entity.mapper, {}
     writable = [field for field in entity.fields.values() if field.write_rule]
     sets = {field.attribute: _set_through(mapper, field) for field in writable}
+    keys = [
+        (key, _required_values(mapper, join)) for key, join in _foreign_keys(mapper)
+    ]
 
-    for pairs in _foreign_keys(mapper):
+    for pairs, values in keys:
         attributes = tuple(attributes_of(mapper, (local for local, _ in pairs)))
         referred = [remote for _, remote in pairs]
 
@@ -148,7 +151,15 @@ def _references(
             continue
 
         table = getattr(referred[0], "table", None)
-        set_by = frozenset(key for key, own in sets.items() if own & set(attributes))
+        # A generic key has several joins, which ask different values of one column.
+        is_generic = any(
+            other.keys() == values.keys() and other != values
+            for key, other in keys
+            if dict(key).keys() == dict(pairs).keys()
+        )
+        chosen_by = values if is_generic else {}
+        parts = {*attributes, *chosen_by}
+        set_by = frozenset(key for key, own in sets.items() if own & parts)
         targets = tuple(
             (target, tuple(map(target.field_for, names)))
             for target in by_table.get(table, ())
@@ -157,11 +168,16 @@ def _references(
 
         if (targets or set_by) and len(attributes) == len(pairs):
             name = str(getattr(table, "description", referred[0]))
-            found[attributes, table] = Reference(attributes, name, targets, set_by)
+            reference = Reference(attributes, name, targets, set_by, chosen_by)
+            found[attributes, table, repr(chosen_by)] = reference
 
     # A second relationship over one key, as to a view, needs no collection of its own.
     checked = {each.attributes for each in found.values() if each.targets}
-    return (r for r in found.values() if r.targets or r.attributes not in checked)
+    return (
+        each
+        for each in found.values()
+        if each.targets or each.chosen_by or each.attributes not in checked
+    )
 
 
 def _set_through(mapper: Mapper[Any], field: Field) -> set[str]:
@@ -175,36 +191,39 @@ def _set_through(mapper: Mapper[Any], field: Field) -> set[str]:
         return {*mapper.column_attrs.keys()}
 
 
-def _foreign_keys(mapper: Mapper[Any]) -> Iterator[list[tuple[Any, Any]]]:
-    """Yield the tables' foreign keys, and those that only a relationship defines."""
+def _foreign_keys(mapper: Mapper[Any]) -> Iterator[tuple[list[tuple[Any, Any]], Any]]:
+    """Yield the tables' foreign keys, and those that only a relationship defines.
+
+    Each is pairs of a column and the one that it refers to, with any join condition.
+    """
     for ancestor in mapper.iterate_to_root():
         if isinstance(table := ancestor.local_table, sa.Table):
             for constraint in table.foreign_key_constraints:
                 # No collection can be on a table that the app doesn't know.
                 with suppress(NoReferenceError):
-                    yield [(key.parent, key.column) for key in constraint.elements]
+                    keys = constraint.elements
+                    yield [(key.parent, key.column) for key in keys], None
 
-    for relationship in mapper.relationships:
-        if relationship.direction is MANYTOONE:
-            yield list(relationship.local_remote_pairs or ())
+    for each in mapper.relationships:
+        if each.direction is MANYTOONE:
+            yield list(each.local_remote_pairs or ()), each.primaryjoin
 
-    yield from _keys_set_by_parents(mapper)
-
-
-def _keys_set_by_parents(mapper: Mapper[Any]) -> Iterator[list[tuple[Any, Any]]]:
-    """Yield the keys that one-to-many relationships write, which may have no backref.
-
-    A key that several tables write is left out. It names a row of only one of them.
-    """
-    keys: dict[frozenset[Any], dict[Any, list[tuple[Any, Any]]]] = {}
-
+    # A one-to-many relationship writes a key too, and may have no backref.
     for parent in mapper.registry.mappers:
         for each in parent.relationships:
             if each.direction is ONETOMANY and mapper.common_parent(each.mapper):
                 if pairs := [(own, key) for key, own in each.synchronize_pairs]:
-                    tables = keys.setdefault(frozenset(dict(pairs)), {})
-                    tables[pairs[0][1].table] = pairs
+                    yield pairs, each.primaryjoin
 
-    for tables in keys.values():
-        if len(tables) == 1:
-            yield from tables.values()
+
+def _required_values(mapper: Mapper[Any], join: Any) -> dict[str, Any]:
+    """Return the values that a join asks of the row, as ``Comment.kind == "post"``."""
+    is_and = getattr(join, "operator", None) is operators.and_
+    return {
+        attribute: term.right.value
+        for term in (join.clauses if is_and else ())
+        if getattr(term, "operator", None) is operators.eq
+        and isinstance(term.right, sa.BindParameter)
+        and term.right.callable is None
+        for attribute in attributes_of(mapper, [term.left])
+    }

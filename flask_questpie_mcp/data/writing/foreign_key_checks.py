@@ -49,7 +49,11 @@ def check_references(
     incomplete = []
 
     for reference in references:
-        if not any(attribute in written for attribute in reference.attributes):
+        parts = (*reference.attributes, *reference.chosen_by)
+
+        if not any(each in written for each in parts) or _names_another_table(
+            view.entity, row, reference
+        ):
             continue
 
         values = [getattr(row, attribute) for attribute in reference.attributes]
@@ -69,6 +73,15 @@ def check_references(
             raise _missing_row_error(view, reference, written)
 
     return incomplete
+
+
+def _names_another_table(entity: Entity, row: Any, reference: Reference) -> bool:
+    """A key that the row directs to no known table is checked against all of them."""
+    values = {name: getattr(row, name) for name in reference.chosen_by}
+    return values != reference.chosen_by and any(
+        (other.attributes, other.chosen_by) == (reference.attributes, values)
+        for other in entity.references
+    )
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def columns_of(view: CallerView, row: Any) -> dict[str, Any]:
     return {
         attribute: getattr(row, attribute)
         for reference in view.entity.references
-        for attribute in reference.attributes
+        for attribute in (*reference.attributes, *reference.chosen_by)
     }
 
 

@@ -3,7 +3,7 @@
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
-from sqlalchemy.orm import DeclarativeBase, relationship
+from sqlalchemy.orm import DeclarativeBase, backref, foreign, relationship
 
 from tests.cli.running import invoke
 
@@ -48,6 +48,23 @@ class Note(Base):
     __tablename__ = "note"
     id = sa.Column(sa.Integer, primary_key=True)
     folder_id = sa.Column(sa.Integer)
+
+
+class Comment(Base):
+    __tablename__ = "comment"
+    id = sa.Column(sa.Integer, primary_key=True)
+    kind = sa.Column(sa.String(20))
+    on = sa.Column(sa.Integer)
+
+
+def comments_on(model, **options):
+    join = (foreign(Comment.on) == model.id) & (Comment.kind == model.__tablename__)
+    return relationship(Comment, primaryjoin=join, overlaps="__*", **options)
+
+
+Folder.comments = comments_on(Folder, backref=backref("folder", overlaps="__*"))
+Note.comments = comments_on(Note)
+Project.comments = comments_on(Project)
 
 
 def serve(site, **options):
@@ -116,3 +133,25 @@ def test_key_that_only_the_parent_declares(lite):
     assert wire.error("notes_create", {"data": {"folder_id": 1}})[0] == "invalid_input"
     wire.value("notes_create", {"data": {"folder_id": 2}})
     assert lite.sql("SELECT folder_id FROM note") == [(2,)]
+
+
+def test_generic_key_is_checked_in_the_table_that_it_names(lite):
+    """Folder 1 and note 2 are readable, and projects have no collection."""
+    lite.create(Base, Folder(), Folder(), Note(), Note(), Project())
+    mcp, names = lite.serve(["comments"]), ["kind", "on"]
+    fields = {"fields": ["id", *names], "writable": names}
+    mcp.collection("comments", Comment, access=True, **fields)
+    mcp.collection("folders", Folder, fields=["id"], access=lambda ctx: {"id": 1})
+    mcp.collection("notes", Note, fields=["id"], access=lambda ctx: {"id": 2})
+    wire = lite.wire()
+
+    for kind, on in [("folder", 1), ("note", 2)]:
+        wire.value("comments_create", {"data": {"kind": kind, "on": on}})
+
+    for kind, on in [("folder", 2), ("note", 1), ("project", 1), ("NOTE", 1)]:
+        data = {"kind": kind, "on": on}
+        assert wire.error("comments_create", {"data": data})[0] == "invalid_input"
+
+    moved = wire.error("comments_update", {"id": 1, "data": {"kind": "note"}})
+    assert moved[0] == "invalid_input"
+    assert lite.sql("SELECT kind FROM comment") == [("folder",), ("note",)]
