@@ -13,8 +13,8 @@ from examples.blog import create_app
 from examples.blog.models import db
 from examples.blog.seed import seed
 from tests.support.official import run
+from tests.support.waiting import eventually
 from tests.support.wire import Wire
-from tests.tasks.app import poll
 from tests.test_docs import FENCE, ROOT
 
 
@@ -83,7 +83,9 @@ def test_blog_counts_words_in_a_task(blog):
     """The task reads only the posts that its caller can."""
     bob = Wire(blog, seed(blog)["bob"])
     task = {"taskId": bob.value("common_words")["taskId"]}
-    result = poll(lambda: "words" in (got := bob.value("mcp_task_get", task)) and got)
+    result = eventually(
+        lambda: "words" in (got := bob.value("mcp_task_get", task)) and got
+    )
     assert result["posts"] == bob.value("posts_count")["count"]
     assert result["words"]["moths"] == 1
 

@@ -112,7 +112,7 @@ def site(dispose_engines):
 
 
 def listed(site, rule):
-    site.serve(["deals"]).collection("deals", Deal, fields=["id"], access=rule)
+    site.collection("deals", Deal, fields=["id"], access=rule)
 
     with site.context() as ctx:
         return ids(ctx.collections.deals.list())

@@ -249,7 +249,7 @@ def site(dispose_engines):
 
 
 def listed(site, rule):
-    site.serve(["notes"]).collection("notes", Note, fields=["id"], access=rule)
+    site.collection("notes", Note, fields=["id"], access=rule)
 
     with site.context() as ctx:
         return ids(ctx.collections.notes.list())

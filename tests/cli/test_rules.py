@@ -132,7 +132,7 @@ def add_criteria(query):
 @pytest.mark.parametrize("caller", [[], ["--anonymous"]])
 def test_check_reports_a_filter_that_is_not_applied(blog, query_class, caller):
     blog.sessions = sessionmaker(blog.engine, query_cls=query_class)
-    blog.serve(["posts"]).collection("posts", Post, fields=["id"], access=True)
+    blog.collection("posts", Post, fields=["id"], access=True)
     ran = invoke(blog.app, "check", "--json", *caller)
     finding = only(ran.json["findings"], "soft-delete")
     assert (ran.code, finding["level"]) == (1, "error")

@@ -40,6 +40,11 @@ class Site:
         self.mcp.principal_loader(from_header)
         return self.mcp
 
+    def collection(self, name, model, **options):
+        """Start a new app with just this collection, and return a client of it."""
+        self.serve([name]).collection(name, model, **options)
+        return self.wire()
+
     def wire(self, token="1"):
         return Wire(self.app, token)
 

@@ -44,7 +44,7 @@ class Event(Base):
 
 def serve(site, **options):
     site.create(Base, Event(owner="ann"), Event(owner="ann", parent_id=1))
-    site.serve(["events"]).collection(
+    return site.collection(
         "events",
         Event,
         fields=["id", "title", "ends", "state", "note", "share"],
@@ -53,7 +53,6 @@ def serve(site, **options):
         access=True,
         **options,
     )
-    return site.wire()
 
 
 def logged(wire, caplog, tool, arguments=None):
@@ -113,9 +112,7 @@ def test_operand_that_fails_is_still_the_callers(site):
         numbers = sa.Column(sa.ARRAY(sa.Integer))
 
     site.create(Base, Row(scaled=1, numbers=[1]))
-    site.serve(["rows"]).collection(
-        "rows", Row, fields=["scaled", "numbers"], access=True
-    )
+    site.collection("rows", Row, fields=["scaled", "numbers"], access=True)
 
     for where in ({"scaled": 2**40}, {"numbers": {"arrayOverlaps": [2**40]}}):
         for tool in ("rows_list", "rows_count"):

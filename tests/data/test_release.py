@@ -44,9 +44,7 @@ class Product(Base):
 def test_catalog_size(lite):
     """The six tools of a 12-column model take at most 4,500 bytes."""
     names = Product.__table__.columns.keys()
-    lite.serve(["products"]).collection(
-        "products", Product, fields=names, writable=names[1:], access=True
-    )
+    lite.collection("products", Product, fields=names, writable=names[1:], access=True)
     tools = list(lite.wire().tools().values())
     assert (len(names), len(tools)) == (12, 6)
     assert len(json.dumps(tools, separators=(",", ":")).encode()) <= 4500
@@ -72,7 +70,7 @@ def test_wide_model(lite):
     }
     key = {"__tablename__": "wide", "id": mapped_column(sa.Integer, primary_key=True)}
     model = type("Wide", (Base,), key | columns)
-    lite.serve(["wide"]).collection(
+    lite.collection(
         "wide", model, fields=list(columns), writable=list(columns), access=True
     )
     assert lite.wire().tools()

@@ -282,8 +282,7 @@ def collection(folder, *rows, **options):
     site.create(Base, *rows)
     options = options or {"fields": ["id", *TABLE], "writable": [*TABLE]}
     access = {"read": True, "create": True}
-    site.serve(["rows"]).collection("rows", Row, access=access, **options)
-    return site.wire()
+    return site.collection("rows", Row, access=access, **options)
 
 
 @kind

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import threading
-import time
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,12 +14,12 @@ from marshmallow import fields
 
 from flask_questpie_mcp import Principal, ToolError
 from tests.support.apps import bare_app
+from tests.support.waiting import PATIENCE, eventually
 from tests.support.wire import Wire
 
 TASKS = {"extensions": {"io.modelcontextprotocol/tasks": {}}, "elicitation": {}}
 SURE = {"sure": fields.Boolean(required=True)}
 YES = {"action": "accept", "content": {"sure": True}}
-PATIENCE = 60
 
 
 def make_site(url, *, queue=False, **config):
@@ -169,17 +168,7 @@ class TaskWire(Wire):
 
     def wait(self, task_id):
         """Poll until the task is no longer working."""
-        return poll(lambda: (t := self.get(task_id))["status"] != "working" and t)
-
-
-def poll(function):
-    until = time.monotonic() + PATIENCE
-
-    while not (value := function()):
-        assert time.monotonic() < until
-        time.sleep(0.02)
-
-    return value
+        return eventually(lambda: (t := self.get(task_id))["status"] != "working" and t)
 
 
 def details(task):

@@ -2,7 +2,9 @@ import threading
 
 import pytest
 
-from .app import make_site, poll
+from tests.support.waiting import eventually
+
+from .app import make_site
 
 
 @pytest.fixture
@@ -41,7 +43,7 @@ def new_site(request):
         unfinished = "SELECT id FROM mcp_tasks WHERE status IN ('queued', 'running')"
 
         if site.mcp._declared.task_runner is None:
-            poll(lambda: not site.sql(unfinished))  # noqa: B023
+            eventually(lambda: not site.sql(unfinished))  # noqa: B023
             # A worker still deletes its lease after its task has ended.
             pool = site.mcp._endpoint_of(site.app).tasks.pool.get()
-            poll(lambda: not pool._workers)  # noqa: B023
+            eventually(lambda: not pool._workers)  # noqa: B023

@@ -15,8 +15,9 @@ from markupsafe import Markup
 from marshmallow import fields
 
 from flask_questpie_mcp import Principal
+from tests.support.waiting import eventually
 
-from .app import TASKS, YES, details, poll
+from .app import TASKS, YES, details
 
 
 def test_only_its_owner_sees_it(new_site):
@@ -281,7 +282,7 @@ def test_database_reveals_nothing_that_was_sent_or_returned(new_site, key):
     def echo(args, ctx):
         answer = ctx.ask("word", "A secret?", {"word": fields.String()})
         ctx.progress(1, 2, "secret")
-        poll(lambda: site.sql("SELECT progress FROM mcp_task_leases")[0][0])
+        eventually(lambda: site.sql("SELECT progress FROM mcp_task_leases")[0][0])
         dump()
         return args | answer.data
 

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from .app import YES, details, poll
+from tests.support.waiting import eventually
+
+from .app import YES, details
 
 pytestmark = pytest.mark.usefixtures("database_url")
 
@@ -125,7 +127,9 @@ def test_heartbeat_under_snapshot_isolation(new_site):
     task_id = site.client().start("read flush pause")
     thread = site.run_in_background()
     [(first,)] = site.sql("SELECT ends_at FROM mcp_task_leases")
-    poll(lambda: site.sql("SELECT ends_at FROM mcp_task_leases")[0][0] > first + 400)
+    eventually(
+        lambda: site.sql("SELECT ends_at FROM mcp_task_leases")[0][0] > first + 400
+    )
     site.resume.set()
     thread.join()
     assert site.client().get(task_id)["status"] == "completed"
@@ -135,7 +139,7 @@ def test_progress(new_site):
     site = new_site(queue=True, MCP_TASK_LEASE_MS=1000)
     task_id = site.client().start("progress pause")
     site.run_in_background()
-    poll(lambda: site.sql("SELECT progress FROM mcp_task_leases")[0][0])
+    eventually(lambda: site.sql("SELECT progress FROM mcp_task_leases")[0][0])
     assert site.client().get(task_id)["statusMessage"] == "Reading  (1 of 3)"
 
 

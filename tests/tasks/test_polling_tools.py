@@ -10,9 +10,10 @@ from mcp.client.streamable_http import streamable_http_client
 
 from flask_questpie_mcp import Principal
 from tests.support.servers import serve
+from tests.support.waiting import eventually
 from tests.support.wire import REVISIONS, text_of
 
-from .app import YES, details, environment, poll
+from .app import YES, details, environment
 
 NOTE = {"text": "note"}
 
@@ -104,8 +105,8 @@ def test_question_is_asked_by_mcp_task_get(new_site):
             and result
         )
 
-    assert list(poll(get).input_requests) == ["confirm"]
-    result = poll(lambda: get(input_responses={"confirm": YES}))
+    assert list(eventually(get).input_requests) == ["confirm"]
+    result = eventually(lambda: get(input_responses={"confirm": YES}))
     assert result.structured_content == {"author": "ann"}
     assert site.notes() == ["note"]
 

@@ -12,10 +12,11 @@ import pytest
 
 from tests.support.redis import redis_server
 from tests.support.servers import ROOT, serve
+from tests.support.waiting import eventually
 from tests.support.wire import headers_for, message
 
 from . import queues
-from .app import TASKS, YES, details, environment, poll
+from .app import TASKS, YES, details, environment
 
 pytestmark = [
     pytest.mark.integration,
@@ -133,7 +134,9 @@ def test_web_process(new_site, database_url):
         "tests.tasks.app:create_app()", env=env, options=["--preload"]
     ) as server:
         asking, running, queued = map(start, ["ask", "flush stall", "read"])
-        poll(lambda: statuses() == [("input_required",), ("running",), ("queued",)])
+        eventually(
+            lambda: statuses() == [("input_required",), ("running",), ("queued",)]
+        )
         os.kill(server.workers[0], signal.SIGKILL)
 
         # The next worker takes over what had not started.
@@ -153,7 +156,7 @@ def test_web_process(new_site, database_url):
 
         for task_id in ids.values():
             waiting = statuses().count(("queued",))
-            poll(partial(is_taken, server, task_id, statuses, waiting))
+            eventually(partial(is_taken, server, task_id, statuses, waiting))
 
         check_stages(site, ids)
 

@@ -8,8 +8,9 @@ import pytest
 import sqlalchemy as sa
 
 from tests.support.relay import relay
+from tests.support.waiting import eventually
 
-from .app import TASKS, YES, poll
+from .app import TASKS, YES
 
 NOTE = {"text": "note"}
 TWO_RESULTS = {
@@ -214,7 +215,7 @@ def test_worker_outlasts_a_database_restart(new_site, database_url, caplog, mome
             (thread := threading.Thread(target=site.run)).start()
 
         site.resume.set()
-        poll(lambda: caplog.text.count("waits for the database") > 1)
+        eventually(lambda: caplog.text.count("waits for the database") > 1)
         database.start()
         thread.join()
         ended = site.client().get(task_id)["status"], site.notes()

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from flask_questpie_mcp import public_error_code
+from tests.support.waiting import PATIENCE, eventually
 
-from .app import PATIENCE, poll
 from .test_polling_tools import polling_client
 
 
@@ -92,4 +92,6 @@ def test_tasks_of_the_apps_own_runner_count_against_their_caller(new_site):
         for thread in threads:
             thread.join()
 
-    poll(lambda: site.sql("SELECT DISTINCT status FROM mcp_tasks") == [("completed",)])
+    eventually(
+        lambda: site.sql("SELECT DISTINCT status FROM mcp_tasks") == [("completed",)]
+    )

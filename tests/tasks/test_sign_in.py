@@ -8,8 +8,7 @@ import sqlalchemy as sa
 from flask_questpie_mcp import authenticated
 from tests.signin.flows import Browser, Client
 from tests.signin.site import create_site
-
-from .app import PATIENCE, poll
+from tests.support.waiting import PATIENCE, eventually
 
 pytestmark = pytest.mark.sign_in
 
@@ -43,7 +42,7 @@ def start_two(app):
     for _ in range(2):
         client.call(tokens["access_token"], "job")
 
-    poll(lambda: app.runs)
+    eventually(lambda: app.runs)
 
 
 def endings(app):
@@ -64,7 +63,7 @@ def test_ended_connection_stops_running_and_waiting_tasks(app, ending):
             app.db.session.execute(sa.text("UPDATE mcp_connections SET expires_at = 1"))
             app.db.session.commit()
 
-    for status, outcome in poll(lambda: endings(app)):
+    for status, outcome in eventually(lambda: endings(app)):
         assert status == "failed"
         assert "access_denied" in outcome
 
@@ -79,7 +78,9 @@ def test_expired_access_token_stops_nothing(app):
         app.db.session.commit()
 
     app.resume.set()
-    assert [status for status, _ in poll(lambda: endings(app))] == ["completed"] * 2
+    assert [status for status, _ in eventually(lambda: endings(app))] == [
+        "completed"
+    ] * 2
 
 
 def test_pages_name_the_polling_tools(app, caplog):

@@ -159,7 +159,7 @@ def test_query_in_place_of_a_filter(lite, caplog):
 
     site = open_blog(lite)
     rule = partial(query, Post)
-    site.serve(["rows"]).collection("rows", Post, fields=["id"], access=rule)
+    site.collection("rows", Post, fields=["id"], access=rule)
     assert not site.wire().tools()
     assert f"query ({__file__}:" in caplog.text
     assert "Select, not True, False, a filter or a SQL condition" in caplog.text

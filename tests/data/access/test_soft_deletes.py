@@ -34,14 +34,13 @@ def wire(site):
         alive = with_loader_criteria(Memo, Memo.deleted_at.is_(None))
         state.statement = state.statement.options(alive)
 
-    site.serve(["memos"]).collection(
+    return site.collection(
         "memos",
         Memo,
         fields=["id", "deleted_at"],
         writable=["deleted_at"],
         access=lambda ctx: {"id": 1},
     )
-    return site.wire()
 
 
 def test_delete_marks_the_row(site, wire):

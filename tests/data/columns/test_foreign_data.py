@@ -32,10 +32,9 @@ def wire(lite):
 
     base = automap_base()
     base.prepare(autoload_with=lite.engine)
-    lite.serve(["sales"]).collection(
+    return lite.collection(
         "sales", base.classes.Sale, fields=["id", "SoldAt", "Total"], access=True
     )
-    return lite.wire()
 
 
 def test_moments_compare_by_value(wire):

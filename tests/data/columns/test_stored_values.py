@@ -35,9 +35,7 @@ def serve(site, schema=False, access=True, **columns):
     source = (
         {"schema": auto_schema(model, columns)} if schema else {"fields": ["id", *body]}
     )
-    site.serve(["rows"]).collection(
-        "rows", model, writable=list(columns), access=access, **source
-    )
+    site.collection("rows", model, writable=list(columns), access=access, **source)
     return site.wire(), model
 
 
@@ -166,10 +164,9 @@ def test_timestamp_in_a_session_zone(database_url):
 
     site.create(Base)
     names = ["id", "seen"]
-    site.serve(["rows"]).collection(
+    wire = site.collection(
         "rows", Reading, fields=names, writable=names, access=lambda ctx: sa.true()
     )
-    wire = site.wire()
     first, second = (f"1970-01-02T0{hour}:00:00+00:00" for hour in (0, 1))
 
     for moment in (first, second):

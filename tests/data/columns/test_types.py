@@ -129,10 +129,9 @@ NO_OPERANDS = {"anything", "mapping", "encoded"}
 
 def serve(site):
     site.create(Base)
-    site.serve(["samples"]).collection(
+    return site.collection(
         "samples", Sample, fields=["id", *VALUES], writable=list(VALUES), access=True
     )
-    return site.wire()
 
 
 def test_both_ways(site):
@@ -287,10 +286,9 @@ def test_arrays(site):
 
     names = ["words", "days", "levels", "extra"]
     site.create(Base)
-    site.serve(["rows"]).collection(
+    wire = site.collection(
         "rows", Row, fields=["id", *names], writable=names, access=True
     )
-    wire = site.wire()
     data = dict(zip(names, [["a", "b"], [["2026-03-01"]], [2], {"a": 1}], strict=True))
     assert wire.value("rows_create", {"data": data}) == {"id": 1, **data}
     wire.value("rows_create", {"data": {"words": '["b"]'}})
@@ -325,9 +323,7 @@ def test_filters_on_a_set(site):
         sizes = mapped_column(mysql.SET("s", "m", "l"))
 
     site.create(Own, *(Shirt(sizes=set(each)) for each in ("sm", "l", "m")))
-    site.serve(["shirts"]).collection(
-        "shirts", Shirt, fields=["id", "sizes"], access=True
-    )
+    site.collection("shirts", Shirt, fields=["id", "sizes"], access=True)
 
     for test, expected in [
         ({"in": ["s,m", "l"]}, [1, 2]),

@@ -18,7 +18,7 @@ def blog(lite):
 
 
 def serve_tags(site):
-    site.serve(["tags"]).collection("tags", Tag, fields=["id", "label"], access=True)
+    site.collection("tags", Tag, fields=["id", "label"], access=True)
 
 
 @pytest.mark.parametrize("autoflush", [True, False])

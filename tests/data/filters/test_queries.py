@@ -192,7 +192,7 @@ def fill(site, rng):
         for id in range(1, 49)
     ]
     site.create(Base, *(Item(**row) for row in rng.sample(rows, len(rows))))
-    site.serve(["items"]).collection(
+    site.collection(
         "items", Item, fields=["id", *VALUES], access=lambda ctx: Item.owner == 1
     )
     return [row for row in rows if row["owner"] == 1]

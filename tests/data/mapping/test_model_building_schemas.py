@@ -96,8 +96,7 @@ def serve(site, schema, **options):
     hashed.clear()
     site.create(Base)
     options = {"writable": ["name", "pin", "password"], "access": True, **options}
-    site.serve(["users"]).collection("users", User, schema=schema, **options)
-    return site.wire()
+    return site.collection("users", User, schema=schema, **options)
 
 
 @SCHEMAS
@@ -199,8 +198,7 @@ def serve_members(site, build):
 
     site.create(Base, Member("Ann", "ann@a.example", "1"))
     options = {"writable": ["name", "email", "pin"], "access": True}
-    site.serve(["members"]).collection("members", Member, schema=Members, **options)
-    return site.wire()
+    return site.collection("members", Member, schema=Members, **options)
 
 
 @pytest.mark.parametrize(

@@ -232,9 +232,7 @@ def test_dataclass(lite):
 
     lite.create(Base)
     names = ["text", "late", "pages"]
-    lite.serve(["notes"]).collection(
-        "notes", Note, fields=names, writable=names, access=True
-    )
+    lite.collection("notes", Note, fields=names, writable=names, access=True)
     made = lite.wire().value("notes_create", {"data": {"text": "a", "late": 1}})
     assert made == {"id": 1, "text": "a", "late": 1, "pages": 3}
     assert "secret" not in str(lite.wire().tools())
@@ -251,7 +249,7 @@ def test_awkward_names(lite):
     key = {"__tablename__": "rows", "id": mapped_column(sa.Integer, primary_key=True)}
     model = type("Row", (Base,), key | columns)
     lite.create(Base)
-    lite.serve(["rows"]).collection(
+    lite.collection(
         "rows",
         model,
         fields=["id", *names],

@@ -63,10 +63,9 @@ class AccountSchema(ma.Schema):
 def serve(site, schema=AccountSchema):
     site.create(Base)
     writable = ["displayName", "plan", "card", "pin", "since"]
-    site.serve(["accounts"]).collection(
+    return site.collection(
         "accounts", Account, schema=schema, writable=writable, access=True
     )
-    return site.wire()
 
 
 def test_round_trip(site):

@@ -192,7 +192,7 @@ def test_hybrid_that_fails_without_a_request(lite, sql, needs_request):
         def value(self) -> bool:
             return sql(self)
 
-    lite.serve(["rows"]).collection("rows", Row, fields=["value"], access=True)
+    lite.collection("rows", Row, fields=["value"], access=True)
 
     if needs_request:
         assert "value (boolean)" in lite.wire().tools()["rows_list"]["description"]

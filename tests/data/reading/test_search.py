@@ -91,10 +91,9 @@ def test_words(site):
 def serve_texts(site, texts):
     """Return a function that gives the texts for which a listing has a record."""
     site.create(Texts, *(Text(id=i, body=text) for i, text in enumerate(texts, 1)))
-    site.serve(["texts"]).collection(
+    wire = site.collection(
         "texts", Text, fields=["id", "body"], search=["body"], access=True
     )
-    wire = site.wire()
     return lambda **arguments: [
         each["body"] for each in walk(wire, "texts_list", limit=100, **arguments)
     ]

@@ -77,14 +77,13 @@ def meeting(count):
 
 def serve_counters(site):
     site.create(Base, Counter())
-    site.serve(["counters"]).collection(
+    return site.collection(
         "counters",
         Counter,
         fields=["id", "value", "version"],
         writable=["value"],
         access=True,
     )
-    return site.wire()
 
 
 def test_expected_version(site):

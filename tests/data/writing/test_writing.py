@@ -147,7 +147,7 @@ def test_duplicate_names_its_writable_fields(site, data, start):
     site.create(Billing, first)
     site.sql("CREATE UNIQUE INDEX from_a_migration ON invoice (ref)")
     names = ["id", "number", "year", "ref", "code"]
-    site.serve(["invoices"]).collection(
+    site.collection(
         "invoices",
         Invoice,
         fields=[*names, "org"],
