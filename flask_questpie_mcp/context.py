@@ -99,7 +99,11 @@ def has_explicit_scopes(principal: Principal) -> bool:
 
 @dataclass(frozen=True)
 class Answer:
-    """The result of ``ctx.ask``. ``data`` is ``None`` unless the user accepted."""
+    """The result of ``ctx.ask``.
+
+    :param action: What the user did: ``"accept"``, ``"decline"`` or ``"cancel"``.
+    :param data: What the schema loaded, or ``None`` unless the user accepted.
+    """
 
     action: Literal["accept", "decline", "cancel"]
     data: Any = None
@@ -211,7 +215,10 @@ class Context:
         return self._endpoint.catalog.registry.globals(self)
 
     def after_commit(self, function: Callable[[], object]) -> None:
-        """Run ``function()`` after the call commits. It is skipped on a rollback."""
+        """Run ``function()`` after the call commits. It is skipped on a rollback.
+
+        :param function: Takes no arguments.
+        """
         if not callable(function):
             raise TypeError("'ctx.after_commit' takes a function with no parameters.")
 
@@ -220,12 +227,21 @@ class Context:
     def progress(
         self, done: float, total: float | None = None, message: str | None = None
     ) -> None:
-        """Report progress, if the client asked for it."""
+        """Report progress, if the client asked for it.
+
+        :param done: How much is done. It must grow with each report.
+        :param total: How much there is to do, if that is known.
+        :param message: Text for the user.
+        """
         if self._call:
             self._call.progress(done, total, message)
 
     def log(self, level: str, data: Any) -> None:
-        """Send a log message, if the client asked for that level."""
+        """Send a log message, if the client asked for that level.
+
+        :param level: One of the levels of MCP, such as ``"info"`` or ``"warning"``.
+        :param data: Any JSON value.
+        """
         if self._call:
             self._call.log(level, data)
 
@@ -236,13 +252,20 @@ class Context:
         the beginning once the user has answered. If the question has changed by then,
         the user is asked again.
 
+        :param key: Tells this question from the handler's others.
+        :param message: The text that the user reads.
+        :param schema: The schema of the form's fields.
         :param about: A JSON value that is part of the question without being shown,
             such as the ids of the rows that it counts. The client gets only a digest.
         """
         return call_of(self).questions().ask(key, message, schema, about)
 
     def request_input(self, requests: Mapping[str, Any]) -> dict[str, Any]:
-        """Like :meth:`ask`, for several ``mcp_types`` requests at once."""
+        """Like :meth:`ask`, for several ``mcp_types`` requests at once.
+
+        :param requests: Maps keys to an ``ElicitRequest``, a ``CreateMessageRequest``
+            or a ``ListRootsRequest``. The results have the same keys.
+        """
         return call_of(self).questions().request_input(requests)
 
     @property

@@ -1,6 +1,8 @@
 """The package's public names, which are imported on first use."""
 
 import ast
+import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +10,9 @@ from pathlib import Path
 import pytest
 
 import flask_questpie_mcp as package
+from flask_questpie_mcp.data.collection_options import CollectionOptions
+from flask_questpie_mcp.features.routes.route_options import RouteOptions
+from flask_questpie_mcp.features.tool_options import ToolOptions
 
 
 def test_star_import():
@@ -44,3 +49,31 @@ def test_type_checkers_see_the_same_objects():
     exec(compile(ast.Module(imports, []), package.__file__, "exec"), names)
     static = {name: value for name, value in names.items() if name[0] != "_"}
     assert static == {name: getattr(package, name) for name in package.__all__}
+
+
+def undocumented(thing, names):
+    return set(names) - set(re.findall(r":param (\w+):", thing.__doc__ or ""))
+
+
+@pytest.mark.parametrize("name", [*package.__all__, "testing"])
+def test_parameters_are_documented(name):
+    """A public function or method has a ``:param`` line for each of its parameters."""
+    thing = getattr(package, name) if name != "testing" else package.testing.TestClient
+    members = dict(inspect.getmembers(thing, inspect.isfunction))
+    functions = [each for key, each in members.items() if key[0] != "_"]
+
+    # Users don't create the others themselves.
+    if name not in ("ConfigurationError", "Context", "testing"):
+        functions.append(thing)
+
+    for function in functions:
+        parameters = inspect.signature(function).parameters.keys() - {"self", "options"}
+        assert not undocumented(function, parameters), function
+
+
+def test_options_are_documented():
+    """Each option is documented by the first declaration that takes it."""
+    mcp, shared = package.QuestpieMCP, ToolOptions.__annotations__
+    assert not undocumented(mcp.tool, shared)
+    assert not undocumented(mcp.expose, RouteOptions.__annotations__.keys() - shared)
+    assert not undocumented(mcp.collection, CollectionOptions.__annotations__)
