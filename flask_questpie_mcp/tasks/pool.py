@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextvars import Context
+import contextvars
 from functools import partial
 
 from ..concurrency import native_lock
@@ -57,7 +57,7 @@ class Pool:
             caller, job = taken
 
             try:
-                Context().run(job)
+                contextvars.Context().run(job)
             except Exception:
                 logger.exception("A task could not be run.")
             finally:
