@@ -13,9 +13,9 @@ if _t.TYPE_CHECKING:
     from .context import Answer, Context, Principal
     from .errors import ConfigurationError, ToolError, public_error_code
     from .extension import QuestpieMCP
-    from .schema.json_schema import JSONSchema
-    from .server.diagnostics import Diagnostic
-    from .transports.workload.authorization import Grant, Workload
+    from .schema.jsonschema import JSONSchema
+    from .server.observability import Diagnostic
+    from .workloads import Grant, Workload
 
 __all__ = [
     "Answer",
@@ -38,14 +38,14 @@ _MODULES = {
     "Answer": ".context",
     "ConfigurationError": ".errors",
     "Context": ".context",
-    "Diagnostic": ".server.diagnostics",
-    "Grant": ".transports.workload.authorization",
-    "JSONSchema": ".schema.json_schema",
+    "Diagnostic": ".server.observability",
+    "Grant": ".workloads",
+    "JSONSchema": ".schema.jsonschema",
     "Principal": ".context",
     "QuestpieMCP": ".extension",
     "Signal": ".concurrency",
     "ToolError": ".errors",
-    "Workload": ".transports.workload.authorization",
+    "Workload": ".workloads",
     "authenticated": ".auth.rules",
     "current_principal": ".auth.callers",
     "public_error_code": ".errors",

@@ -5,29 +5,30 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import MappingProxyType
+from typing import TYPE_CHECKING
 
 from flask import Flask
 
-from .auth.rule_source import check_rule_source
+from .auth.rule_lint import check_rule_source
 from .auth.rules import Access, umbrella
-from .data.db.database import Database
-from .data.registry import Registry
-from .declared import Declarations
+from .collections.api import Registry
+from .collections.calls import runs_members
+from .collections.describe import schema_resources
+from .collections.released import ReleaseIndex
+from .collections.tools import build_toolset
+from .config import Settings
+from .db.session import Database
+from .db.tables import Tables
 from .errors import ConfigurationError, suggest
-from .features.collections.members import runs_members
-from .features.collections.released import ReleaseIndex
-from .features.collections.toolset import build_toolset
-from .features.prompts import Prompt, Provider
-from .features.resources import Resource
-from .features.routes.route_tools import route_tools
-from .features.schema_resources import schema_resources
-from .features.tool_flags import ToolFlags
-from .features.tools import Tool
-from .features.ui_resources import view_resources, with_built_in_view
-from .policy import add_unique
-from .settings import Settings
-from .store.base import Store
-from .tables.storage import Tables
+from .handlers.apps import view_resources, with_built_in_view
+from .handlers.resources import Prompt, Provider, Resource
+from .operation import Tool, ToolFlags
+from .release import add_unique
+from .routes.tools import route_tools
+from .store.memory import Store
+
+if TYPE_CHECKING:
+    from .extension import Declarations
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,9 +13,10 @@ from .errors import ConfigurationError, new_correlation_id
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
-    from .features.tool_flags import Flags
+    from .operation import Flags
     from .server.call import Call
-    from .server.state import Endpoint
+    from .server.endpoint import Endpoint
+
 
 Transport = Literal["http", "stdio", "workload"]
 

@@ -1,32 +1,470 @@
-"""The extension object."""
+"""The extension object.
+
+The extension's decorators and declaration methods. They need no app.
+
+The declarations made on an extension, before config is applied.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from weakref import WeakSet
 
 from flask import Flask, current_app, has_app_context
 from sqlalchemy import MetaData
 
+from .auth.callers import Loaders
 from .cli import mcp as commands
+from .collections.declare import CollectionOptions, Declaration, declare
+from .config import EXTENSION_KEY
 from .context import Context, Principal
-from .data.db.forks import watch_connections
-from .declaring import Declarer
+from .db.drivers import watch_connections
+from .db.tables import metadata
 from .errors import ConfigurationError, ToolError
-from .server.blueprint import create_blueprint
-from .server.changes import ToolHandle, notify_subscribers
-from .server.pending_changes import PROMPTS, RESOURCES
-from .server.state import Endpoint, endpoint_of
-from .server.view_context import error_response, view_context
-from .settings import EXTENSION_KEY
+from .handlers.resources import Completers, Prompt, Provider, Resource, prompt, resource
+from .handlers.signatures import check_handler, declared_access, docstring
+from .handlers.tools import ToolOptions, custom_tool
+from .operation import Tool
+from .release import Rule, add_unique, check_keys
+from .routes.declare import RouteDeclaration, RouteOptions, declare_route
+from .server.endpoint import Endpoint, endpoint_of
+from .server.flask_request import create_blueprint, error_response, view_context
+from .server.observability import Sink
+from .server.streams import PROMPTS, RESOURCES
+from .server.subscriptions import ToolHandle, notify_subscribers
 from .subrequest import init_subrequests
-from .tables.definitions import metadata
 from .transports.http import MCPMiddleware
 
 if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from .server.observability import Diagnostic
+    from .tasks.queue import TaskTool
     from .testing import TestClient
-    from .transports.workload.authorization import Workload
-    from .transports.workload.port import WorkloadPort, WorkloadServer
+    from .workloads import Workload, WorkloadPort, WorkloadServer
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+ScopeSpec = str | Sequence[str] | Literal[False]
+
+_REQUIRED: Any = object()
+
+
+class Declarer:
+    def __init__(self) -> None:
+        self._declared = Declarations()
+
+    def tool(
+        self,
+        name: str | None = None,
+        *,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec = _REQUIRED,
+        input_schema: Any = None,
+        output_schema: Any = None,
+        task: bool | Literal["required"] = False,
+        before_task: Callable[[Any, Context], object] | None = None,
+        **options: Unpack[ToolOptions],
+    ) -> Callable[[F], F]:
+        """Register ``handler(args, ctx)``, or a function with type hints, as a tool.
+
+        :param name: Up to 128 letters, digits, ``_``, ``-`` and ``.``. The default is
+            the function's name.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes: one, a list, or ``False`` for none.
+        :param input_schema: The schema of ``args``. The default is built from the
+            function's type hints.
+        :param output_schema: The schema that the result is dumped through. The default
+            is built from the return type.
+        :param task: Whether it may run in the background, or ``"required"`` if it must.
+        :param before_task: Called with ``(args, ctx)`` in the request, before a task is
+            stored. It can refuse the call, or ask the user first.
+        :param title: The name that people see.
+        :param description: The text that the agent reads. The default is the docstring.
+        :param read_only: Tells clients that the tool changes nothing. Its call is
+            rolled back.
+        :param destructive: Tells clients whether the tool can destroy data.
+        :param idempotent: Tells clients whether a call is safe to repeat.
+        :param open_world: Tells clients whether the tool reaches outside the app.
+        :param icons: A list of ``mcp_types.Icon``, or of dicts with its wire names.
+        :param meta: Sent as the tool's ``_meta``.
+        :param ui: The ``ui://`` resource that shows the result as a page in the chat.
+        :param timeout_ms: Replaces ``MCP_TIMEOUT_MS`` for this tool, up to 300,000. A
+            task's default is ten minutes, and it may have up to a day.
+        :param workload: Opts in to workloads: a dict with ``capabilities``, and
+            optionally ``handoff``.
+        """
+        _require("tool", access=access, scopes=scopes)
+        check_keys(options, ToolOptions.__annotations__, "'mcp.tool'")
+        is_task = task is not False or before_task is not None
+        task_timeout_ms = options.pop("timeout_ms", None) if is_task else None
+
+        def decorator(handler: F) -> F:
+            named = _name(name, handler)
+            tool = custom_tool(
+                handler,
+                named,
+                declared_access(access, scopes, named),
+                input_schema,
+                output_schema,
+                options,
+            )
+
+            declared, as_task = self._declarations(), None
+
+            if is_task:
+                from .tasks.methods import task_tool
+
+                as_task = task_tool(tool, task, task_timeout_ms, before_task)
+
+            add_unique(declared.tools, named, tool, "tools")
+
+            if as_task is not None:
+                declared.tasks[named] = as_task
+                self._enable_tasks()
+
+            return handler
+
+        return decorator
+
+    def collection(
+        self,
+        name: str,
+        model: type,
+        *,
+        access: Any = _REQUIRED,
+        **options: Unpack[CollectionOptions],
+    ) -> None:
+        """Declare a model as a collection. ``MCP_COLLECTIONS`` releases its tools.
+
+        :param name: Names it in the config, and begins the names of its tools.
+        :param model: A mapped SQLAlchemy class.
+        :param access: One rule, or a dict with one each for ``read``, ``create``,
+            ``update`` and ``delete``, where a missing key denies. Here a rule may also
+            return a filter or a SQL condition.
+        :param fields: The columns and hybrids to expose. Pass this or ``schema``.
+        :param schema: A marshmallow schema, instead of ``fields``.
+        :param writable: The fields that callers may write.
+        :param assign: A function of ``ctx`` that returns values for a new row. Callers
+            can't write those fields.
+        :param field_access: Maps fields to a dict of their ``read`` and ``write``
+            rules.
+        :param relations: Maps relationships to the names of declared collections.
+        :param search: The text fields that the argument ``search`` looks in.
+        :param linkable: Maps many-to-many relations to the rule for the rows that
+            callers may link and unlink.
+        :param confirm: The operations that the user must agree to first.
+        :param perform: Maps ``create``, ``update`` or ``delete`` to your own
+            ``function(row, ctx)`` that does it.
+        :param before_write: Called with ``(row, operation, ctx)`` before the rule's
+            last check. It may change the row, or raise.
+        :param after_commit: Called with ``(row, operation, ctx)`` once the write is
+            stored. A failure is only logged.
+        :param description: The text that agents read. The default is the first
+            paragraph of the model's docstring.
+        """
+        _require("collection", access=access)
+        check_keys(options, CollectionOptions.__annotations__, "'mcp.collection'")
+        declared = declare(
+            "collections", _plain_str(name), model, access=access, **options
+        )
+        add_unique(self._declarations().collections, name, declared, "collections")
+
+    def global_(
+        self,
+        name: str,
+        model: type,
+        *,
+        access: Any = _REQUIRED,
+        **options: Unpack[CollectionOptions],
+    ) -> None:
+        """Like :meth:`collection`, for a one-row table. ``MCP_GLOBALS`` releases it.
+
+        :param name: Names it in the config, and begins the names of its tools.
+        :param model: A mapped SQLAlchemy class.
+        :param access: One rule, or a dict with one each for ``read`` and ``update``.
+        :param options: Those of :meth:`collection`, except ``search`` and ``linkable``.
+        """
+        _require("global_", access=access)
+        check_keys(options, CollectionOptions.__annotations__, "'mcp.global_'")
+        declared = declare("globals", _plain_str(name), model, access=access, **options)
+        add_unique(self._declarations().globals, name, declared, "globals")
+
+    def expose(
+        self,
+        name: str | None = None,
+        *,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec | None = None,
+        **options: Unpack[RouteOptions],
+    ) -> Callable[[F], F]:
+        """Declare a view or ``MethodView`` method as a tool, for ``MCP_ROUTES``.
+
+        :param name: The tool's name. The default is the function's, or for a class
+            ``<endpoint>_<method>``.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes. The default is ``routes:<name>:invoke``.
+        :param method: The HTTP method, if the view has several.
+        :param rule: The URL rule, if the view has several.
+        :param query: The schema of the query string.
+        :param body: The schema of the JSON body.
+        :param form: The schema of the form data, or a WTForms class.
+        :param infer: Whether to read those schemas from the view's API framework.
+        :param prefill: Whether to read the form's current values from its page. By
+            default they are read if the URL answers GET.
+        :param form_page: The endpoint of the form's page, if that is at another URL.
+        :param form_prefix: The prefix of the WTForms form to fill, if the view builds
+            the class with several.
+        :param path_values: A function of ``ctx`` that returns the path variables that
+            the agent must not choose.
+        :param result: A function that converts a 2xx or 3xx response to the tool's
+            result, or ``"file"``.
+        :param output_schema: The schema that the view's JSON must match. A value from
+            ``result`` is dumped through it.
+        :param options: Those of :meth:`tool`, from ``title`` on.
+        """
+        _require("expose", access=access)
+
+        def decorator(view: F) -> F:
+            declared = declare_route(view, name, access, scopes, options)
+            self._declarations().routes.append(declared)
+            return view
+
+        return decorator
+
+    def expose_endpoint(
+        self,
+        endpoint: str,
+        name: str | None = None,
+        *,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec | None = None,
+        **options: Unpack[RouteOptions],
+    ) -> None:
+        """Like :meth:`expose`, for a view that you can't edit.
+
+        :param endpoint: The view's endpoint, as ``url_for`` takes it.
+        :param name: The tool's name. The default is made from the endpoint.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes. The default is ``routes:<name>:invoke``.
+        :param options: Those of :meth:`expose`.
+        """
+        _require("expose_endpoint", access=access)
+        declared = declare_route(endpoint, name, access, scopes, options)
+        self._declarations().routes.append(declared)
+
+    def resource(
+        self,
+        uri: str,
+        *,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec = _REQUIRED,
+        name: str | None = None,
+        description: str | None = None,
+        mime_type: str | None = None,
+        meta: Mapping[str, Any] | None = None,
+        complete: Completers | None = None,
+    ) -> Callable[[F], F]:
+        """Register ``handler(args, ctx)`` as a resource.
+
+        :param uri: A fixed URI, or an RFC 6570 template whose variables arrive in
+            ``args``.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes: one, a list, or ``False`` for none.
+        :param name: The name in the listing. The default is the function's.
+        :param description: The text in the listing. The default is the docstring.
+        :param mime_type: The type of the contents. The default depends on what the
+            handler returns.
+        :param meta: Sent as ``_meta``, in the listing and with the contents.
+        :param complete: Maps the template's variables to ``function(prefix, ctx)``,
+            which suggests values while the user types.
+        """
+        _require("resource", access=access, scopes=scopes)
+
+        def decorator(handler: F) -> F:
+            declared = resource(
+                handler,
+                uri,
+                declared_access(access, scopes, uri),
+                name=_name(name, handler),
+                description=description or docstring(handler),
+                mime_type=mime_type,
+                meta=meta,
+                complete=complete,
+            )
+            add_unique(self._declarations().resources, uri, declared, "resources")
+            return handler
+
+        return decorator
+
+    def prompt(
+        self,
+        name: str | None = None,
+        *,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec = _REQUIRED,
+        description: str | None = None,
+        arguments: Any = None,
+        complete: Completers | None = None,
+    ) -> Callable[[F], F]:
+        """Register ``handler(args, ctx)`` as a prompt.
+
+        :param name: The default is the function's name.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes: one, a list, or ``False`` for none.
+        :param description: The text in the listing. The default is the docstring.
+        :param arguments: The schema of ``args``. The default is built from the
+            function's type hints.
+        :param complete: Maps arguments to ``function(prefix, ctx)``, which suggests
+            values while the user types.
+        """
+        _require("prompt", access=access, scopes=scopes)
+
+        def decorator(handler: F) -> F:
+            named = _name(name, handler)
+            declared = prompt(
+                handler,
+                named,
+                declared_access(access, scopes, named),
+                description=description or docstring(handler),
+                arguments=arguments,
+                complete=complete,
+            )
+            add_unique(self._declarations().prompts, named, declared, "prompts")
+            return handler
+
+        return decorator
+
+    def prompts(
+        self,
+        name: str,
+        *,
+        access: Rule = _REQUIRED,
+        scopes: ScopeSpec = _REQUIRED,
+        list: Callable[[Context], Iterable[Mapping[str, Any]]],
+        get: Callable[[str, dict[str, Any], Context], Any],
+    ) -> None:
+        """Register dynamic prompts, which ``list`` and ``get`` find on each request.
+
+        :param name: Names the provider in logs and diagnostics.
+        :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
+        :param scopes: The required scopes: one, a list, or ``False`` for none.
+        :param list: A function of ``ctx`` that returns the caller's prompts, as
+            ``prompts/list`` shows them.
+        :param get: A function of ``(name, args, ctx)`` that returns a prompt's
+            messages, or ``None`` if it has no such prompt.
+        """
+        _require("prompts", access=access, scopes=scopes)
+        provider = Provider(name, declared_access(access, scopes, name), list, get)
+        add_unique(self._declarations().providers, name, provider, "prompt providers")
+
+    def token_loader(
+        self, function: Callable[[str], Principal | None]
+    ) -> Callable[[str], Principal | None]:
+        """Register the function that finds the caller of a bearer token.
+
+        :param function: Takes the token, and returns a :class:`Principal`, or ``None``
+            to reject it.
+        """
+        check_handler(function, "token_loader", "token")
+        self._declarations().loaders.token = function
+        return function
+
+    def principal_loader(
+        self, function: Callable[[], Principal | None]
+    ) -> Callable[[], Principal | None]:
+        """Register the function that finds the caller from the app's own login.
+
+        :param function: Takes nothing, and returns a :class:`Principal` or ``None``. It
+            runs after the app's ``before_request`` hooks.
+        """
+        check_handler(function, "principal_loader")
+        self._declarations().loaders.principal = function
+        return function
+
+    def user_loader(
+        self, function: Callable[[Principal], Any]
+    ) -> Callable[[Principal], Any]:
+        """Register the function that loads ``ctx.user``.
+
+        :param function: Takes the :class:`Principal`, and returns the app's user or
+            ``None``.
+        """
+        check_handler(function, "user_loader", "principal")
+        self._declarations().loaders.user = function
+        return function
+
+    def credential_loader(self, function: Callable[[Any], str]) -> Callable[[Any], str]:
+        """Register a function that returns a user's credential, such as their hash.
+
+        A sign-in connection ends when that changes. The default reads the user's
+        ``password_hash``, ``hashed_password``, ``password`` or ``_password``.
+
+        :param function: Takes the user, or the principal in an app with no user loader.
+        """
+        check_handler(function, "credential_loader", "user")
+        self._declarations().loaders.credential = function
+        return function
+
+    def before_route(self, function: F) -> F:
+        """Register a function to run first in each route tool's request.
+
+        :param function: Takes ``ctx``. It can log the caller in as the view expects.
+        """
+        check_handler(function, "before_route", "ctx")
+        self._declarations().before_route.append(function)
+        return function
+
+    def on_diagnostic(self, sink: Sink) -> Sink:
+        """Register a function that receives the outcome of each call.
+
+        :param sink: Takes a :class:`Diagnostic`.
+        """
+        self._declared.sinks.append(sink)
+        return sink
+
+    def task_runner(self, function: F) -> F:
+        """Register the function that sends tasks to the app's own queue.
+
+        :param function: Takes a task's id, and queues a call to :meth:`run_task` with
+            it.
+        """
+        check_handler(function, "task_runner", "task_id")
+        self._declared.task_runner = function
+        return function
+
+    def _enable_tasks(self) -> None:
+        raise NotImplementedError
+
+    def _declarations(self) -> Declarations:
+        if self._declared.in_use:
+            raise ConfigurationError(
+                "The MCP catalog is already in use, so this would not be applied"
+                " consistently. Declare everything before the first request."
+            )
+
+        return self._declared
+
+
+def _require(method: str, **options: object) -> None:
+    """Raise unless these arguments were passed. Access has no default."""
+    if any(value is _REQUIRED for value in options.values()):
+        example = "access=authenticated" + (", scopes=False" * ("scopes" in options))
+        raise ConfigurationError(
+            f"'mcp.{method}' must state {' and '.join(map(repr, options))}, such as"
+            f" {example}."
+        )
+
+
+def _name(name: str | None, handler: object) -> str:
+    return getattr(handler, "__name__", "") if name is None else _plain_str(name)
+
+
+def _plain_str(name: str) -> str:
+    """Return a plain ``str`` for a subclass. Any other type is rejected later."""
+    return str.__str__(name) if isinstance(name, str) else name
 
 
 class QuestpieMCP(Declarer):
@@ -128,7 +566,7 @@ class QuestpieMCP(Declarer):
 
         :param task_id: The id that the :meth:`task_runner` was given.
         """
-        from .tasks.run import run_task
+        from .tasks.worker import run_task
 
         endpoint = self._endpoint_of(current_app)
         endpoint.resolve()
@@ -180,7 +618,7 @@ class QuestpieMCP(Declarer):
         :param app: An app that this extension was initialized on.
         :param workload: The job, and the callbacks that authorize it.
         """
-        from .transports.workload.port import WorkloadPort
+        from .workloads import WorkloadPort
 
         return WorkloadPort(self._endpoint_of(app), workload)
 
@@ -190,7 +628,7 @@ class QuestpieMCP(Declarer):
         :param app: An app that this extension was initialized on.
         :param workload: The job, and the callbacks that authorize it.
         """
-        from .transports.workload.port import WorkloadServer
+        from .workloads import WorkloadServer
 
         return WorkloadServer(self._endpoint_of(app), workload)
 
@@ -219,3 +657,25 @@ class QuestpieMCP(Declarer):
             if current and current in self._endpoints
             else list(self._endpoints)
         )
+
+
+@dataclass
+class Declarations:
+    """Everything declared on one extension, shared by all of its apps."""
+
+    tools: dict[str, Tool] = field(default_factory=dict)
+    collections: dict[str, Declaration] = field(default_factory=dict)
+    globals: dict[str, Declaration] = field(default_factory=dict)
+    routes: list[RouteDeclaration] = field(default_factory=list)
+    resources: dict[str, Resource] = field(default_factory=dict)
+    prompts: dict[str, Prompt] = field(default_factory=dict)
+    providers: dict[str, Provider] = field(default_factory=dict)
+    loaders: Loaders = field(default_factory=Loaders)
+    before_route: list[Callable[[Context], object]] = field(default_factory=list)
+    sinks: list[Callable[[Diagnostic], object]] = field(default_factory=list)
+    #: Those of the tools that may run as tasks.
+    tasks: dict[str, TaskTool] = field(default_factory=dict)
+    task_runner: Callable[[str], object] | None = None
+    #: Changes made through tool handles before there was an app. Applied to every app.
+    initial_flags: dict[str, str] = field(default_factory=dict)
+    in_use: bool = False

@@ -13,10 +13,10 @@ from mcp_types.methods import parse_server_result
 
 from .context import Principal
 from .errors import ERROR_KEY
-from .features.wire_format import enc_hook
+from .operation import enc_hook
 from .protocol.messages import modern_request
 from .protocol.revisions import VERSION_KEY
-from .server.state import Endpoint
+from .server.endpoint import Endpoint
 from .transports.http import TEST_CALLER_KEY, TestCaller
 from .transports.inprocess import base_url
 

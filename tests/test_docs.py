@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 import flask_questpie_mcp
-from flask_questpie_mcp.settings import KEYS
+from flask_questpie_mcp.config import KEYS
 from tests.support.forks import run_forked
 
 ROOT = Path(__file__).parents[1]

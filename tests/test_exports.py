@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 import flask_questpie_mcp as package
-from flask_questpie_mcp.data.collection_options import CollectionOptions
-from flask_questpie_mcp.features.routes.route_options import RouteOptions
-from flask_questpie_mcp.features.tool_options import ToolOptions
+from flask_questpie_mcp.collections.declare import CollectionOptions
+from flask_questpie_mcp.handlers.tools import ToolOptions
+from flask_questpie_mcp.routes.declare import RouteOptions
 
 
 def test_star_import():

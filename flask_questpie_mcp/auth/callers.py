@@ -1,15 +1,24 @@
-"""Identifies the caller, from a token, a logged-in request or a given principal."""
+"""Identifies the caller, from a token, a logged-in request or a given principal.
+
+Integration with Flask-Login, which is optional.
+
+Token verifiers: the one interface for every kind of bearer token.
+
+The ``WWW-Authenticate`` challenge (RFC 6750) and resource metadata (RFC 9728).
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
-from flask import Flask, has_request_context, request
+from flask import Flask, current_app, has_request_context, request
 
-from ..compat import set_session
+from ..compat import set_login_user, set_session, unproxied
+from ..config import Settings, origin_of
 from ..context import (
     CONTEXT_KEY,
     Context,
@@ -20,10 +29,7 @@ from ..context import (
     identity_of,
 )
 from ..errors import ConfigurationError, ToolError, logger
-from ..settings import Settings
 from ..subrequest import UnsavedSession
-from . import login
-from .token_verifiers import TokenLoader, TokenVerifier
 
 
 class Unauthenticated(ToolError):
@@ -62,10 +68,10 @@ class Callers:
     ) -> None:
         """:param verifiers: Tried before the app's ``token_loader`` or issuer."""
         self._loaders = loaders
-        self._has_login = login.manager_of(app) is not None
+        self._has_login = manager_of(app) is not None
         self._load_user = loaders.user
 
-        if loaders.user is None and (by_id := login.user_loader_of(app)):
+        if loaders.user is None and (by_id := user_loader_of(app)):
             self._load_user = lambda principal: by_id(principal.id)
 
         self._verifiers = [*verifiers, *_configured_verifiers(settings, loaders.token)]
@@ -116,7 +122,7 @@ class Callers:
             identity.pinned = principal is None or identity.load_user is not None
             return identity
 
-        user = login.logged_in_user() if self._has_login else None
+        user = logged_in_user() if self._has_login else None
 
         if user is None:
             return self.anonymous()
@@ -125,7 +131,7 @@ class Callers:
         _check_active(user, principal, by_token=False)
 
         if self._loaders.user is None:
-            return Identity(principal, login.logged_in_user, user, pinned=False)
+            return Identity(principal, logged_in_user, user, pinned=False)
 
         identity = _identify(principal, self._loaders.user)
         identity.pinned = False
@@ -170,7 +176,7 @@ def _set_current_user(ctx: Context) -> None:
     identity = identity_of(ctx)
 
     if identity.pinned:
-        login.set_current_user(ctx.user if identity.load_user else None)
+        set_current_user(ctx.user if identity.load_user else None)
 
 
 def _configured_verifiers(
@@ -234,3 +240,123 @@ def _check_active(user: Any, principal: Principal, *, by_token: bool) -> None:
     if not (active() if callable(active) else active):
         logger.warning("Refused %r: the user is missing or inactive.", principal.id)
         raise (UserMissing if missing else Unauthenticated)(bad_token=by_token)
+
+
+def manager_of(app: Flask) -> Any:
+    """Return the app's ``LoginManager``, or ``None``."""
+    return getattr(app, "login_manager", None)
+
+
+def user_loader_of(app: Flask) -> Callable[[str], Any] | None:
+    return getattr(manager_of(app), "user_callback", None)
+
+
+def logged_in_user() -> Any:
+    """Return the current request's logged-in user, or ``None``."""
+    from flask_login import current_user
+
+    user = unproxied(current_user)
+    return user if user is not None and user.is_authenticated else None
+
+
+def set_current_user(user: Any) -> None:
+    """Make ``current_user`` this user, or anonymous, for the current request only."""
+    if manager_of(current_app) is not None:
+        set_login_user(as_login_user(user))
+
+
+def as_login_user(user: Any) -> Any:
+    """Return the user, or the anonymous one if it is not a Flask-Login user."""
+    is_user = hasattr(user, "is_authenticated")
+    return user if is_user else manager_of(current_app).anonymous_user()
+
+
+TokenLoader = Callable[[str], Principal | None]
+
+
+@dataclass(frozen=True)
+class TokenVerifier:
+    """Checks one kind of bearer token. An app's verifiers are tried in order.
+
+    :param verify: Returns the token's principal or its whole identity, or ``None`` to
+        pass the token to the next verifier. It raises ``Unauthenticated`` to reject the
+        token outright, and a ``busy`` ``ToolError`` if it can't be checked now.
+    :param local_ids: Whether its principals' ids are the app's own user ids, which
+        Flask-Login's user loader can look up.
+    :param is_revoked: Whether the grant behind one of its principals has ended. It
+        returns ``False`` for any other principal, and needs no request or app context.
+    :param resume: Like ``verify``, for later work that has one of its principals.
+    :param verify_again: Whether only the token itself shows that it was revoked.
+    """
+
+    verify: Callable[[str], Principal | Identity | None]
+    local_ids: bool = True
+    is_revoked: Callable[[Principal], bool] | None = None
+    resume: Callable[[Principal], Identity | None] | None = None
+    verify_again: bool = False
+
+
+RESOURCE_METADATA_PATH = "/.well-known/oauth-protected-resource"
+
+#: By default, nginx allows 4 KB for all of a response's headers.
+_MAX_SCOPE_LENGTH = 2000
+
+
+def metadata_paths(settings: Settings) -> list[str]:
+    """Return the metadata's paths. Behind a path prefix, clients use the first."""
+    paths = (urlsplit(settings.public_url or "").path, settings.url_path)
+    return list(
+        dict.fromkeys(RESOURCE_METADATA_PATH + path.rstrip("/") for path in paths)
+    )
+
+
+def metadata(settings: Settings, scopes: Iterable[str]) -> dict[str, Any]:
+    document: dict[str, Any] = {
+        "resource": settings.public_url,
+        "resource_name": settings.name,
+        "authorization_servers": [settings.issuer],
+        "bearer_methods_supported": ["header"],
+    }
+
+    # Given an empty list, clients send "scope=", which issuers reject.
+    if supported := advertised_scopes(scopes):
+        document["scopes_supported"] = supported
+
+    return document
+
+
+def sign_in_scopes(scopes: Iterable[str]) -> list[str]:
+    """Return the scopes that a 401 names: the same ones as the public metadata.
+
+    A list too long for a header is left out, and clients then read the metadata.
+    """
+    names = advertised_scopes(scopes)
+    return names if len(" ".join(names)) <= _MAX_SCOPE_LENGTH else []
+
+
+def challenge(
+    settings: Settings, error: str | None = None, scopes: Sequence[str] = ()
+) -> tuple[str, str]:
+    """Return the ``WWW-Authenticate`` header."""
+    parameters = {"error": error, "scope": " ".join(scopes)}
+
+    if settings.issuer:
+        parameters["resource_metadata"] = _metadata_url(settings)
+
+    stated = ", ".join(f'{key}="{value}"' for key, value in parameters.items() if value)
+    return "WWW-Authenticate", "Bearer " + (stated or 'realm="mcp"')
+
+
+def advertised_scopes(scopes: Iterable[str]) -> list[str]:
+    # The specification keeps this one out: it is about refresh tokens, not resources.
+    return [scope for scope in scopes if scope != "offline_access"]
+
+
+def _metadata_url(settings: Settings) -> str:
+    paths = metadata_paths(settings)
+
+    # Below the app's own root URL, so that a path prefix needs no other proxy route.
+    if settings.sign_in:
+        return f"{settings.issuer}{paths[-1]}"
+
+    return origin_of(settings.public_url or "") + paths[0]

@@ -1,21 +1,34 @@
-"""Verifies JWT access tokens signed by the configured issuer."""
+"""Verifies JWT access tokens signed by the configured issuer.
+
+The issuer's public keys: cached, and refreshed at a limited rate.
+
+PyJWT parses the keys, but its ``PyJWKClient`` is not used: it drops expired keys while
+the issuer is down, and then fetches on every request.
+
+Discovers an issuer's key set URL (RFC 8414 or OpenID Discovery), and fetches it.
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from time import time
+from dataclasses import dataclass
+from http.client import HTTPException
+from math import inf
+from time import monotonic, time
 from typing import Any
+from urllib.error import HTTPError
 from urllib.parse import urlsplit
+from urllib.request import HTTPRedirectHandler, Request, build_opener
 
 import jwt
+import msgspec
 from jwt.algorithms import OKPAlgorithm
 
-from ..config_readers import origin_of
+from ..concurrency import Event, PerProcess, native_lock, spawn
+from ..config import Settings, origin_of
 from ..context import Principal
-from ..errors import logger
-from ..settings import Settings
-from .jwt_keys import ALGORITHMS, EDWARDS_CURVES, KeyRing
+from ..errors import ToolError, logger
 
 #: How far ahead of ours the issuer's clock may be. Expiry gets no leeway.
 _SKEW_SECONDS = 60
@@ -188,3 +201,233 @@ def _scopes(claims: Mapping[str, Any]) -> list[str]:
         return value.split()
 
     return [s for s in value if isinstance(s, str)] if isinstance(value, list) else []
+
+
+_RSA = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512")
+#: RFC 9864 names each EdDSA algorithm after its curve. PyJWT knows only "EdDSA".
+EDWARDS_CURVES = ("Ed25519", "Ed448")
+ALGORITHMS = (*_RSA, "ES256", "ES256K", "ES384", "ES512", "EdDSA", *EDWARDS_CURVES)
+
+#: How long a withdrawn key may still be trusted, unless the issuer is down.
+FRESH_SECONDS = 300
+
+#: A process fetches once per interval, with a small burst allowed for key rotation.
+FETCH_SECONDS = 5
+FETCH_BURST = 3
+
+_MIN_RSA_BITS = 2048
+
+
+@dataclass(frozen=True)
+class _Key:
+    id: str | None
+    algorithms: tuple[str, ...]
+    public: Any
+
+
+class _Fetch:
+    """The fetch in progress, shared by all of a process's requests."""
+
+    def __init__(self) -> None:
+        self.lock = native_lock()
+        self.waiting: list[Event] = []
+        self.deadline = -inf
+
+
+class KeyRing:
+    def __init__(self, issuer: str, url: str | None) -> None:
+        self._issuer = issuer
+        self._configured_url = self._url = url
+        self._keys: list[_Key] = []
+        self._stale_at = -inf
+        self._next_fetch_at = -inf
+        self._failing = False
+        self._fetch = PerProcess(_Fetch)
+
+    def find(self, id: object, algorithm: str) -> list[Any]:
+        """Return the keys that may have signed a token, or raise ``busy``."""
+        found = self._match(id, algorithm)
+
+        if found and monotonic() < self._stale_at:
+            return found
+
+        # While the issuer is down, a request that the cache can serve doesn't wait.
+        answered = self._refresh(wait=not (found and self._failing))
+        found = self._match(id, algorithm)
+
+        if not found and (self._failing or not answered):
+            raise ToolError("Tokens can't be checked now. Try again shortly.", "busy")
+
+        return found
+
+    def _match(self, id: object, algorithm: str) -> list[Any]:
+        return [
+            key.public
+            for key in self._keys
+            if algorithm in key.algorithms and (id is None or id == key.id)
+        ]
+
+    def _refresh(self, *, wait: bool) -> bool:
+        """Join or start a fetch, if the rate allows. False if it is unfinished."""
+        fetch, wakeup, now = self._fetch.get(), Event(), monotonic()
+
+        with fetch.lock:
+            start = now >= fetch.deadline
+
+            if start:
+                if now < self._next_fetch_at:
+                    return True
+
+                saved = now - (FETCH_BURST - 1) * FETCH_SECONDS
+                self._next_fetch_at = max(self._next_fetch_at, saved) + FETCH_SECONDS
+                # Discovery and the keys take four requests at most.
+                fetch.deadline = now + 4 * TIMEOUT_SECONDS
+
+            if wait:
+                fetch.waiting.append(wakeup)
+
+        if start:
+            spawn(lambda: self._load(fetch))
+
+        if wait:
+            wakeup.wait(TIMEOUT_SECONDS + 1)
+
+        return fetch.deadline == -inf
+
+    def _load(self, fetch: _Fetch) -> None:
+        try:
+            self._url = self._url or discover_keys_url(self._issuer)
+            keys = [key for data in fetch_keys(self._url) if (key := _read_key(data))]
+
+            if not keys:
+                logger.error("The issuer has no public key that can check a signature.")
+
+            self._keys, self._stale_at = keys, monotonic() + FRESH_SECONDS
+            self._failing = False
+        except IssuerError as error:
+            logger.error("Can't get the keys of %s: %s", self._issuer, error)
+            # The keys may have moved.
+            self._url, self._failing = self._configured_url, True
+        finally:
+            with fetch.lock:
+                waiting, fetch.waiting = fetch.waiting, []
+                fetch.deadline = -inf
+
+            for wakeup in waiting:
+                wakeup.set()
+
+
+def _read_key(data: Any) -> _Key | None:
+    """Parse one JWK. Return ``None`` if it can't be used to check signatures."""
+    # Anyone can sign with a key whose private part is published.
+    if not isinstance(data, dict) or data.get("use", "sig") != "sig" or "d" in data:
+        return None
+
+    curve = data.get("crv")
+    is_edwards = curve in EDWARDS_CURVES and data.get("alg") in (None, "EdDSA", curve)
+
+    try:
+        key = jwt.PyJWK(data, "EdDSA" if is_edwards else None)
+    except (jwt.PyJWTError, ValueError, TypeError, KeyError, NotImplementedError):
+        return None
+
+    if is_edwards:
+        algorithms: tuple[str, ...] = ("EdDSA", str(curve))
+    elif key.algorithm_name not in _RSA:
+        algorithms = (key.algorithm_name,)
+    elif key.key.key_size < _MIN_RSA_BITS:
+        return None
+    else:
+        algorithms = (key.algorithm_name,) if data.get("alg") else _RSA
+
+    return (
+        _Key(key.key_id, algorithms, key.key) if algorithms[0] in ALGORITHMS else None
+    )
+
+
+TIMEOUT_SECONDS = 3
+
+_MAX_BYTES = 1 << 20
+
+# Some firewalls block urllib's default User-Agent.
+_HEADERS = {"Accept": "application/json", "User-Agent": "flask-questpie-mcp"}
+
+
+class IssuerError(Exception):
+    """The issuer's response is unusable. The message is for the log."""
+
+
+class _Unreachable(IssuerError):
+    """The host did not answer, so its other paths aren't worth trying."""
+
+
+def discover_keys_url(issuer: str) -> str:
+    parts = urlsplit(issuer)
+    origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.rstrip("/")
+    candidates = (
+        f"{origin}/.well-known/oauth-authorization-server{path}",
+        f"{origin}/.well-known/openid-configuration{path}",
+        f"{origin}{path}/.well-known/openid-configuration",
+    )
+    problems = []
+
+    for url in dict.fromkeys(candidates):
+        try:
+            return _keys_url_in(url, issuer)
+        except _Unreachable:
+            raise
+        except IssuerError as error:
+            problems.append(str(error))
+
+    raise IssuerError(
+        f"{' '.join(problems)} Correct MCP_OAUTH_ISSUER, or set MCP_OAUTH_JWKS_URL."
+    )
+
+
+def fetch_keys(url: str) -> list[Any]:
+    keys = _get(url).get("keys")
+
+    if not isinstance(keys, list):
+        raise IssuerError(f"{url!r} is not a key set.")
+
+    return keys
+
+
+def _keys_url_in(url: str, issuer: str) -> str:
+    metadata = _get(url)
+    named, keys_url = metadata.get("issuer"), metadata.get("jwks_uri")
+
+    if named != issuer:
+        raise IssuerError(f"{url!r} names the issuer {named!r:.200}.")
+
+    schemes = ("https://", f"{urlsplit(issuer).scheme}://")
+
+    if not isinstance(keys_url, str) or not keys_url.startswith(schemes):
+        raise IssuerError(f"{url!r} has no 'jwks_uri' on HTTPS.")
+
+    return keys_url
+
+
+class _NoRedirects(HTTPRedirectHandler):
+    """A redirect could lead off HTTPS, or to an untrusted host."""
+
+    def redirect_request(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+def _get(url: str) -> dict[str, Any]:
+    try:
+        request = Request(url, headers=_HEADERS)
+
+        with build_opener(_NoRedirects).open(request, timeout=TIMEOUT_SECONDS) as reply:
+            body = reply.read(_MAX_BYTES)
+    except HTTPError as error:
+        error.close()
+        raise IssuerError(f"{url!r} answered {error.code}.") from None
+    except (OSError, HTTPException, ValueError) as error:
+        raise _Unreachable(f"{url!r} did not answer: {error!r}.") from None
+
+    try:
+        return msgspec.json.decode(body, type=dict[str, Any])
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        raise IssuerError(f"{url!r} is not a JSON object of under 1 MiB.") from None

@@ -1,19 +1,41 @@
-"""Apply rules and scopes to a caller. Anything not explicitly allowed is denied."""
+"""Apply rules and scopes to a caller. Anything not explicitly allowed is denied.
+
+Watch a running rule for two mistakes with SQL that its result doesn't show.
+
+SQLAlchemy gives ``a == b`` and mapped attributes a truth value. So
+``x == 1 and y == 2`` silently becomes ``x == 1``, and ``all([...])`` becomes ``True``.
+So the truth test itself is observed.
+
+It also turns ``column == value`` into ``IS NULL`` if the value is ``None``, and a user
+with no shop would match every row with no shop. Such a comparison is marked, unless its
+source spells out ``None``. The mark changes no SQL, so the queries that a rule runs
+are as anywhere else. Only in the rule's result does it become unknown.
+"""
 
 from __future__ import annotations
 
+import ast
+import dis
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, lru_cache, partial
+from itertools import pairwise
+from types import CodeType, FrameType
 from typing import Any
 
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.orm import QueryableAttribute
+from sqlalchemy.sql import visitors
+
+from .. import compat
 from ..context import Context
 from ..errors import logger
-from ..policy import Rule, Scopes
-from .truth_tests import FIX, TruthTestError, run_rule
+from ..release import Rule, Scopes
+from .rule_lint import definitions_of
 
 _UMBRELLA_KINDS = ("collections", "globals")
 _UMBRELLA_VERBS = ("read", "write")
@@ -177,3 +199,202 @@ def _name(rule: object) -> str:
     name = getattr(rule, "__qualname__", type(rule).__qualname__)
     code = getattr(rule, "__code__", None)
     return f"{name} ({code.co_filename}:{code.co_firstlineno})" if code else name
+
+
+FIX = (
+    "Join SQL conditions with '&', '|' and '~', each in parentheses, and use '.in_()'"
+    " and '.not_in()'. Python's 'and', 'or', 'not', 'if', 'in', 'all' and 'any' can't"
+    " evaluate SQL."
+)
+
+#: Code called from these modules is not the rule's own: the app's session events, its
+#: user loader, or a module that the rule imports.
+_BOUNDARIES = (
+    "sqlalchemy.event.",
+    "sqlalchemy.orm.mapper",
+    "sqlalchemy.orm.session",
+    "flask_login.login_manager",
+    "flask_questpie_mcp.",
+    "importlib.",
+)
+
+
+class TruthTestError(Exception):
+    """A rule tested the truth of SQL. The message says where."""
+
+
+class MissingValueTest(sa.UnaryExpression[bool]):
+    """Marks the comparison of a column with a value that turned out to be ``None``."""
+
+    inherit_cache = True
+
+
+@compiles(MissingValueTest)
+def _compile_missing_value_test(element: Any, compiler: Any, **options: Any) -> str:
+    return f"({compiler.process(element.element, **options)})"
+
+
+@dataclass(frozen=True)
+class _TruthTest:
+    location: str
+    #: Set if the test is harmless provided that the rule's result uses this attribute,
+    #: as in ``if column: return column == value``.
+    attribute: QueryableAttribute[Any] | None = None
+
+
+#: The truth tests of the rule that is running, if one is.
+_tests: ContextVar[list[_TruthTest] | None] = ContextVar("truth_tests", default=None)
+
+
+def run_rule(rule: Callable[[Any], Any], argument: Any) -> Any:
+    """Return the rule's result, or raise :class:`TruthTestError`."""
+    _install()
+    tests: list[_TruthTest] = []
+    token = _tests.set(tests)
+
+    try:
+        result = rule(argument)
+    except TypeError as error:
+        # SQLAlchemy refuses the other operators itself, but doesn't name the fix.
+        if str(error).startswith("Boolean value of this clause"):
+            raise TruthTestError("see the traceback") from error
+
+        raise
+    finally:
+        _tests.reset(token)
+
+    for test in tests:
+        if test.attribute is None or not _columns(test.attribute) & _columns(result):
+            raise TruthTestError(test.location)
+
+    return result
+
+
+@cache
+def _install() -> None:
+    compat.observe_truth_tests(_tests.get, _observe)
+    compat.observe_none_comparisons(_tests.get, _compare_with_none)
+
+
+def _compare_with_none(column: Any, compare: Any, frame: FrameType) -> Any:
+    # Attributes and comparators pass the comparison on, and only the first one counts.
+    token = _tests.set(None)
+
+    try:
+        test = compare(None)
+    finally:
+        _tests.reset(token)
+
+    if isinstance(test, sa.ColumnElement) and _value_is_missing(column, frame):
+        return MissingValueTest(test, type_=sa.Boolean())
+
+    return test
+
+
+def _value_is_missing(column: Any, frame: Any) -> bool:
+    """Whether the rule computed the ``None``, as opposed to spelling it out."""
+    if not _called_from_rule(frame):
+        return False
+
+    while frame.f_lasti not in _comparisons_with_none(frame.f_code):
+        # SQLAlchemy makes comparisons for the rule, as of 'filter_by(name=value)'.
+        if not _module(frame).startswith("sqlalchemy."):
+            return not _passes_none(frame, getattr(column, "key", None))
+
+        frame = frame.f_back
+
+    return False
+
+
+@lru_cache(maxsize=1024)
+def _comparisons_with_none(code: CodeType) -> set[int]:
+    """Return the offsets of ``== None``. A line may have it beside ``== value``.
+
+    The source won't do. Python 3.10 gives a frame no column to tell those two apart,
+    and a file that a deploy has replaced could pass a missing value off as spelled out.
+    """
+    steps = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    return {
+        op.offset
+        for before, op in pairwise(steps)
+        if op.opname == "COMPARE_OP"
+        and not op.is_jump_target
+        and (before.opname, before.argval) == ("LOAD_CONST", None)
+    }
+
+
+def _passes_none(frame: FrameType, name: str | None) -> bool:
+    """Whether the frame is making a call that has ``name=None``."""
+    if frame.f_code.co_code[frame.f_lasti] == dis.opmap["COMPARE_OP"]:
+        return False
+
+    values = [
+        keyword.value
+        for tree in definitions_of(frame.f_code)
+        for call in ast.walk(tree)
+        if isinstance(call, ast.Call)
+        and call.lineno <= frame.f_lineno <= (call.end_lineno or 0)
+        for keyword in call.keywords
+        if keyword.arg == name
+    ]
+    return {ast.unparse(value) for value in values} == {"None"}
+
+
+def _observe(tests: list[_TruthTest], tested: Any, frame: FrameType) -> None:
+    if _module(frame).startswith("sqlalchemy.") or not _called_from_rule(frame):
+        return
+
+    code = frame.f_code
+    location = f"{code.co_filename}:{frame.f_lineno}"
+
+    if isinstance(tested, QueryableAttribute):
+        named = tested.key in code.co_names
+        is_flag = isinstance(getattr(tested, "type", None), sa.Boolean)
+
+        # These ask whether there is a column at all: 'if order_by:', or
+        # 'if getattr(model, "tenant_id", None):' before 'model.tenant_id'.
+        if not (named or is_flag) or (named and tested.key in code.co_consts):
+            return
+
+        if not (named and is_flag):
+            tests.append(_TruthTest(location, tested))
+            return
+    elif _compares_column_objects(tested, code.co_names):
+        return
+
+    # Raised so that no cache keeps the wrong result, and recorded in case it is caught.
+    tests.append(_TruthTest(location))
+    raise TruthTestError(location)
+
+
+def _compares_column_objects(
+    comparison: sa.BinaryExpression[Any], names: tuple[str, ...]
+) -> bool:
+    """Whether this is Python looking for a column, as in ``column in columns``."""
+    left, right = sides = comparison.left, comparison.right
+    return hash(left) == hash(right) or (
+        all(isinstance(side, sa.ColumnClause) for side in sides)
+        and not all(compat.attribute_name(side) in names for side in sides)
+    )
+
+
+def _called_from_rule(frame: FrameType | None) -> bool:
+    while frame is not None and not _module(frame).startswith(_BOUNDARIES):
+        frame = frame.f_back
+
+    return frame is not None and frame.f_code is run_rule.__code__
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _columns(value: object) -> set[int]:
+    """Return the hashes of the columns in an expression, which annotation preserves."""
+    if isinstance(value, QueryableAttribute):
+        value = value.expression
+
+    if not isinstance(value, sa.ClauseElement):
+        return set()
+
+    return {hash(e) for e in visitors.iterate(value) if isinstance(e, sa.ColumnClause)}

@@ -15,16 +15,18 @@ from urllib.parse import urlsplit
 
 import click
 
-from ..config_readers import LOOPBACK_HOSTS
-from ..server.state import Endpoint
-from ._options import (
+from ..config import LOOPBACK_HOSTS
+from ..server.endpoint import Endpoint
+from .support import (
     CallerOptions,
     caller_options,
+    echo_err,
     endpoint_url,
+    format_json,
     load_endpoint,
+    result_writer,
     script_info,
 )
-from ._output import echo_err, format_json, result_writer
 
 
 @dataclass(frozen=True)
@@ -217,7 +219,7 @@ def _http_server(
         )
 
     if settings.sign_in:
-        from ..signin.urls import public_url
+        from ..signin.pages import public_url
 
         echo_err(
             "The client will open a browser for you to log in. Users can find these"

@@ -1,23 +1,32 @@
-"""``flask mcp scaffold``."""
+"""``flask mcp scaffold``.
+
+The names and imports that scaffolded code needs.
+
+Find the app's models.
+
+Draft ``mcp.collection`` for a model.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import json
+import re
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import click
 import sqlalchemy as sa
 from flask import Flask
-from sqlalchemy.orm import scoped_session, sessionmaker
+from sqlalchemy.orm import Mapper, scoped_session, sessionmaker
 
-from ..data.collection_options import Declaration
-from ..settings import EXTENSION_KEY
-from ._options import load_app
-from ._output import echo_err, result_writer
-from ._scaffold.collections import collection_name, draft_collection, is_usable
-from ._scaffold.models import NO_MODELS, find_models
-from ._scaffold.namespace import Namespace
-from ._scaffold.views import draft_views
+from ..collections.declare import Declaration, declare
+from ..collections.entities import Entity, resolve
+from ..config import EXTENSION_KEY
+from ..errors import ConfigurationError, suggest
+from .scaffold_views import draft_views
+from .support import LINE_WIDTH, echo_err, load_app, looks_secret, result_writer
 
 _ADVICE = """\
 # access=False denies every caller. To allow access, give it a rule that returns a
@@ -170,3 +179,263 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
 
     echo_err("Found no session. Add db_session=, a scoped_session or a sessionmaker.")
     return ""
+
+
+@dataclass
+class Namespace:
+    """The names defined in the module that creates the app, and the imports to add."""
+
+    module: str
+    names: dict[str, Any]
+    imports: list[str]
+
+    @classmethod
+    def of(cls, app: Flask) -> Namespace:
+        module = app.import_name
+
+        # An import name need not be a module's, so look for the app itself.
+        if not _globals(module).keys() & {"create_app", "make_app"}:
+            holders = (m for m in [module, *sys.modules] if _holds(m, app))
+            module = next(holders, module)
+
+        return cls(module, dict(_globals(module)), [])
+
+    def find(self, matches: Callable[[Any], bool], near: Iterable[str]) -> str | None:
+        """Name a matching value, importing it from a package in ``near`` if needed."""
+        for name, value in self.names.items():
+            if matches(value):
+                return name
+
+        packages = {module.partition(".")[0] for module in near}
+
+        for module in [*near, *sys.modules]:
+            if module.partition(".")[0] in packages:
+                for name, value in _globals(module).items():
+                    if matches(value):
+                        return self._import(module, name, value)
+
+        return None
+
+    def _import(self, module: str, name: str, value: Any) -> str:
+        alias = name
+
+        if name in self.names:
+            alias = f"{module.replace('.', '_')}_{name}"
+
+        self.names[alias] = value
+        renamed = f" as {alias}" if alias != name else ""
+        self.imports.append(f"from {module} import {name}{renamed}")
+        return alias
+
+
+def _globals(module: str) -> dict[str, Any]:
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
+def _holds(module: str, app: Flask) -> bool:
+    return any(value is app for value in list(_globals(module).values()))
+
+
+NO_MODELS = (
+    "Loading the app imported no SQLAlchemy model. If it has any, import them where the"
+    " app is created."
+)
+
+
+def find_models(names: Sequence[str]) -> list[type[Any]]:
+    """Return the models with these class or table names, or all if none are given."""
+    models = sorted(_mapped_classes(), key=lambda m: (m.__module__, m.__name__))
+
+    if names and not models:
+        raise click.ClickException(NO_MODELS)
+
+    chosen = [] if names else models
+
+    for name in names:
+        matches = [model for model in models if name.lower() in _aliases(model)]
+
+        if not matches:
+            known = [model.__name__ for model in models]
+            raise click.ClickException(
+                f"There is no model {name!r}.{suggest(name, known)} The app has:"
+                f" {', '.join(known)}."
+            )
+
+        chosen += matches
+
+    return list(dict.fromkeys(chosen))
+
+
+def table_of(model: type[Any]) -> str | None:
+    """Return the name of the model's table, unless it shares its parent's."""
+    mapper = sa.inspect(model)
+    table = mapper.local_table
+    return table.name if isinstance(table, sa.Table) and not mapper.single else None
+
+
+def _aliases(model: type[Any]) -> set[str]:
+    name = model.__name__
+    names = (name, f"{model.__module__}.{name}", table_of(model) or name)
+    return {each.lower() for each in names}
+
+
+def _mapped_classes() -> list[type[Any]]:
+    """SQLAlchemy has no public list of its registries, so inspect every class."""
+    seen: dict[int, type[Any]] = {}
+    pending: list[type[Any]] = [object]
+
+    while pending:
+        for child in type.__subclasses__(pending.pop()):
+            if id(child) not in seen:
+                seen[id(child)] = child
+                pending.append(child)
+
+    return [
+        each
+        for each in seen.values()
+        if "__mapper__" in vars(each)
+        and isinstance(sa.inspect(each, raiseerr=False), Mapper)
+    ]
+
+
+#: Leaves room for the longest operation within a portable tool name.
+_MAX_NAME_LENGTH = 30
+_MAX_SEARCH_FIELDS = 4
+#: Fields by which people usually look a record up.
+_SEARCH_FIELD_NAME = re.compile(
+    r"name|title|subject|label|e_?mail|company|headline|sku|^(first|last)$", re.I
+)
+
+
+def draft_collection(
+    mcp: str, model: type[Any], names: Mapping[Any, str], namespace: Namespace
+) -> str:
+    attributes = sa.inspect(model).column_attrs
+    secret = [key for key, each in attributes.items() if _is_secret(key, each.columns)]
+    unsupported = [key for key in attributes.keys() if _problem(model, [key])]
+    fields = [key for key in attributes.keys() if key not in (*secret, *unsupported)]
+    found = namespace.find(lambda value: value is model, [model.__module__])
+    lines = [
+        f"{mcp}.collection(",
+        f'    "{names[model]}",',
+        f"    {found or model.__name__},",
+    ]
+
+    if secret:
+        lines.append(f"    # Left out because they look secret: {', '.join(secret)}")
+
+    if unsupported:
+        lines.append(
+            f"    # Left out because they have no JSON form: {', '.join(unsupported)}"
+        )
+
+    lines += _option("fields", "[]", map(_quote, fields))
+
+    if search := _search_fields(model, fields):
+        lines += _option("search", "[]", map(_quote, search))
+
+    if relations := _relations(model, names):
+        pairs = (f"{_quote(key)}: {_quote(name)}" for key, name in relations.items())
+        lines += _option("relations", "{}", pairs)
+
+    if linkable := _linkable(model, relations):
+        lines.append("    # Replace False with a rule for the rows that may be linked.")
+        lines += _option(
+            "linkable", "{}", (f"{_quote(key)}: False" for key in linkable)
+        )
+
+    return "\n".join([*lines, "    access=False,", ")"])
+
+
+def is_usable(model: type[Any]) -> bool:
+    if problem := _problem(model, []):
+        echo_err(f"Left out {model.__name__} because of its primary key. {problem}")
+
+    return problem is None
+
+
+def collection_name(model: type[Any], taken: Collection[str]) -> str:
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", table_of(model) or model.__name__)
+    stem = re.sub(r"[^a-z0-9]+", "_", words.lower()).lstrip("_0123456789")
+    name = stem = stem[:_MAX_NAME_LENGTH].rstrip("_") or "rows"
+    number = 1
+
+    while name in taken:
+        number += 1
+        name = f"{stem}_{number}"
+
+    return name
+
+
+def _relations(model: type[Any], names: Mapping[Any, str]) -> dict[str, str]:
+    """Map each relationship that leads to a collection to that collection's name."""
+    mapper: Mapper[Any] = sa.inspect(model)
+    return {
+        each.key: names[each.mapper.class_]
+        for each in mapper.relationships
+        if each.entity is each.mapper and each.mapper.class_ in names
+    }
+
+
+def _linkable(model: type[Any], relations: Collection[str]) -> list[str]:
+    """Return the many-to-many relations that can be written."""
+    return [
+        each.key
+        for each in sa.inspect(model).relationships
+        if each.key in relations
+        and each.secondary is not None
+        and each.uselist
+        and not each.viewonly
+    ]
+
+
+def _search_fields(model: type[Any], fields: list[str]) -> list[str]:
+    """Return the text fields that look like names, or else the first few."""
+    entity = _resolve(model, fields)
+    texts = [
+        name
+        for name, field in entity.fields.items()
+        if field.kind.name == "text"
+        and "contains" in field.operators
+        and field.column is not None
+        and not field.column.foreign_keys
+        and field.column is not entity.mapper.polymorphic_on
+    ]
+    named = [name for name in texts if _SEARCH_FIELD_NAME.search(name)]
+    return (named or texts)[:_MAX_SEARCH_FIELDS]
+
+
+def _quote(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _option(name: str, brackets: str, items: Iterable[str]) -> list[str]:
+    start, end, items = f"    {name}={brackets[0]}", f"{brackets[1]},", list(items)
+
+    if len(line := f"{start}{', '.join(items)}{end}") <= LINE_WIDTH:
+        return [line]
+
+    return [start, *(f"        {each}," for each in items), f"    {end}"]
+
+
+def _is_secret(attribute: str, columns: Sequence[Any]) -> bool:
+    names = [column.name for column in columns if isinstance(column, sa.Column)]
+    # The class of a PasswordType or an EncryptedType says so, whatever the name.
+    types = [type(column.type).__name__ for column in columns]
+    return any(map(looks_secret, [attribute, *names, *types])) or any(
+        "Encrypted" in name for name in types
+    )
+
+
+def _problem(model: type[Any], fields: list[str]) -> str | None:
+    """Return the error that declaring these fields would raise, if any."""
+    try:
+        _resolve(model, fields)
+    except ConfigurationError as error:
+        return str(error)
+
+    return None
+
+
+def _resolve(model: type[Any], fields: list[str]) -> Entity:
+    return resolve(declare("collections", "model", model, access=False, fields=fields))

@@ -11,14 +11,23 @@ import msgspec
 
 from ..context import Principal
 from ..errors import suggest
-from ..server.state import Endpoint
+from ..server.endpoint import Endpoint
 from ..signin.clients import clean_name
 from ..signin.connections import list_connections, revoke_connection, revoke_user
-from ..signin.permissions import grantable_scopes
+from ..signin.consent import grantable_scopes
 from ..signin.tokens import MAX_PERSONAL_DAYS, create_personal_token
 from ..subrequest import call_in_context
-from ._options import CallerOptions, caller_option, json_option, load_endpoint
-from ._output import echo_err, format_json, format_table, pluralize, result_writer
+from .support import (
+    CallerOptions,
+    caller_option,
+    echo_err,
+    format_json,
+    format_table,
+    json_option,
+    load_endpoint,
+    pluralize,
+    result_writer,
+)
 
 _HEADINGS = ("ID", "USER", "KIND", "NAME", "LAST USED", "EXPIRES", "SCOPES")
 _NEEDS_SIGN_IN = """\

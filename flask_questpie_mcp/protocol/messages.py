@@ -1,25 +1,50 @@
-"""Parse the JSON-RPC messages that arrive, and encode the ones that leave."""
+"""Parse the JSON-RPC messages that arrive, and encode the ones that leave.
+
+The reply to a message, and how each failure is sent.
+
+The notifications that a server sends: progress, logs and changes.
+
+Find the id of a message that can't be parsed, so that its sender gets an answer.
+
+The message may be too long to keep, so it is scanned a piece at a time.
+
+Detect messages with far more values than any budget allows, without decoding.
+
+Two mebibytes can hold 700,000 empty lists. Building them would block the process for a
+second, before the caller is even authenticated. So the bytes are counted first.
+"""
 
 from __future__ import annotations
 
+import re
 from codecs import BOM_UTF8
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from math import isfinite
+from typing import Any, Literal, TypeGuard
 
 import msgspec
 
-from ..settings import MAX_MESSAGE_BYTES
-from .oversized import split_arguments, surely_exceeds
+from ..config import MAX_MESSAGE_BYTES, Settings
+from ..errors import DEFAULT_TEXTS, ERROR_KEY, ToolError, new_correlation_id
+from .errors import (
+    INTERNAL_ERROR,
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    PARSE_ERROR,
+    RPCError,
+)
 from .revisions import (
     CAPABILITIES_KEY,
     DEFAULT_VERSION,
     MODERN_VERSIONS,
     VERSION_KEY,
     GetHeader,
+    adapt_result,
     check_routing_headers,
     find_version,
 )
-from .rpc_errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, RPCError
 
 RequestId = str | int
 
@@ -210,3 +235,297 @@ def modern_request(
     }
     params = params | {"_meta": meta}
     return {"jsonrpc": "2.0", "id": id, "method": method, "params": params}
+
+
+MAY_HAVE_COMMITTED = "Some changes may have been committed. Check before you try again."
+
+_CALLER_ERRORS = {"access_denied", "invalid_input", "input_too_large", "not_found"}
+
+# However small the output budget is, the extension's own messages arrive whole.
+_MIN_ERROR_BYTES = 4096
+
+
+@dataclass(slots=True)
+class Reply:
+    """A response to send. ``body`` is empty if the message needs none."""
+
+    body: bytes = b""
+    status: int = 200
+    headers: Sequence[tuple[str, str]] = ()
+    outcome: Literal["ok", "error", "input_required"] = "ok"
+    code: str | None = None
+    rpc_code: int | None = None
+    #: A failure's ``result`` or ``error`` under that key, before a revision adapts it.
+    failure: dict[str, Any] | None = None
+    #: The status line, headers and body after the app's response hooks have run.
+    http_response: tuple[str, list[tuple[str, str]], bytes] | None = None
+    #: An exception that the app let through. The body says only ``internal``.
+    crash: Exception | None = None
+
+
+class InputRequired(BaseException):
+    """Stops a handler that needs answers. Its ``except Exception`` can't catch this."""
+
+    def __init__(self, requests: dict[str, Any], answers: dict[str, Any]) -> None:
+        self.requests = requests
+        #: The answers that the handler has used, and will need again.
+        self.answers = answers
+
+
+def error_reply(
+    error: ToolError,
+    message: Message,
+    settings: Settings,
+    correlation_id: str | None = None,
+    may_have_committed: bool = False,
+) -> Reply:
+    """Build the reply for a failure: an ``isError`` result, or a JSON-RPC error."""
+    text, details = describe_error(error, settings, correlation_id, may_have_committed)
+
+    if not isinstance(error, RPCError):
+        if message.method == "tools/call" and message.is_request:
+            result = {
+                "content": [{"type": "text", "text": text}],
+                "isError": True,
+                "_meta": {ERROR_KEY: details},
+            }
+            info = settings.server_info
+            adapted = adapt_result(result, message.method, message.version, info)
+            body = response(message.id, encode(adapted))
+            return Reply(
+                body, outcome="error", code=error.code, failure={"result": result}
+            )
+
+        error = _as_rpc_error(error, message)
+
+    data = error.data | {ERROR_KEY: details}
+    failure = {"error": {"code": error.rpc_code, "message": text, "data": data}}
+    body = encode({"jsonrpc": "2.0", "id": message.request_id, **failure})
+    return Reply(
+        body, error.status, error.headers, "error", error.code, error.rpc_code, failure
+    )
+
+
+def describe_error(
+    error: ToolError,
+    settings: Settings,
+    correlation_id: str | None,
+    may_have_committed: bool,
+) -> tuple[str, dict[str, Any]]:
+    """Return the text of a failure, and the details that go under ``ERROR_KEY``."""
+    correlation_id = correlation_id or new_correlation_id()
+    details: dict[str, Any] = {"code": error.code, "correlationId": correlation_id}
+    limit = max(settings.max_output_bytes, _MIN_ERROR_BYTES)
+    text = error.message.encode(errors="replace")[:limit].decode(errors="ignore")
+
+    if error.code == "internal":
+        text = f"{DEFAULT_TEXTS['internal']} The correlation id is {correlation_id}."
+
+    if may_have_committed:
+        details["mayHaveCommitted"] = True
+        text += "" if text.endswith((".", "!", "?", "…")) else "."
+        text += f" {MAY_HAVE_COMMITTED}"
+
+    return text, details
+
+
+def _as_rpc_error(error: ToolError, message: Message) -> RPCError:
+    rpc_code, status = (
+        (INVALID_PARAMS, 400) if error.code in _CALLER_ERRORS else (INTERNAL_ERROR, 503)
+    )
+    # Only a request has a reply to carry its failure. The rest have just the status.
+    status = 200 if message.is_request else status
+    return RPCError(rpc_code, error.message, error.code, status=status)
+
+
+LOG_LEVELS = (
+    "debug",
+    "info",
+    "notice",
+    "warning",
+    "error",
+    "critical",
+    "alert",
+    "emergency",
+)
+
+#: The key in ``subscriptions/listen`` that asks for changes to each list.
+LIST_FILTERS = {"tools": "toolsListChanged", "prompts": "promptsListChanged"}
+
+_SUBSCRIPTION_KEY = "io.modelcontextprotocol/subscriptionId"
+
+
+def check_log_level(level: object) -> str:
+    if level not in LOG_LEVELS:
+        raise RPCError(
+            INVALID_PARAMS, f"The log level must be one of: {', '.join(LOG_LEVELS)}."
+        )
+
+    return str(level)
+
+
+def progress_notification(
+    token: RequestId, done: float, total: float | None, message: str | None
+) -> bytes:
+    params = {"progressToken": token, "progress": _number(done)}
+
+    if total is not None and isfinite(total):
+        params["total"] = _number(total)
+
+    if message is not None:
+        params["message"] = message
+
+    return notification("notifications/progress", params)
+
+
+def _number(value: float) -> float:
+    """Convert a Decimal or a NumPy number to a JSON one."""
+    return value if type(value) is int else float(value)
+
+
+@dataclass(frozen=True)
+class Subscription:
+    """The changes that a client gets on a stream, in place of a reply."""
+
+    #: The request that opened it, or ``None`` for a legacy session's stream.
+    id: RequestId | None
+    lists: Collection[str]
+    uris: Collection[str]
+    #: When the caller's token expires, in seconds since the epoch.
+    expires: float
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """Return the ``_meta`` that marks a message as part of this subscription."""
+        return {} if self.id is None else {"_meta": {_SUBSCRIPTION_KEY: self.id}}
+
+    def acknowledgment(self) -> bytes:
+        agreed: dict[str, Any] = {LIST_FILTERS[name]: True for name in self.lists}
+
+        if self.uris:
+            agreed["resourceSubscriptions"] = list(self.uris)
+
+        return self._encode("subscriptions/acknowledged", {"notifications": agreed})
+
+    def list_changed(self, name: str) -> bytes:
+        return self._encode(f"{name}/list_changed", {})
+
+    def updated(self, uri: str) -> bytes:
+        return self._encode("resources/updated", {"uri": uri})
+
+    def _encode(self, method: str, params: dict[str, Any]) -> bytes:
+        return notification(f"notifications/{method}", params | self.meta)
+
+
+#: Enough for the longest valid id, with every character escaped.
+_MAX_MEMBER_BYTES = 16_384
+
+_TOKEN = re.compile(rb'[^"\\,{}\[\]]+|.', re.DOTALL)
+_RESPONSE_MEMBER = re.compile(rb'\s*"(result|error)"\s*:')
+
+
+class _IdMember(msgspec.Struct):
+    id: str | int | float
+
+
+def recover_message(pieces: Iterable[bytes], error: RPCError) -> Message:
+    """Return a request with ``error`` set, or an error response from the client."""
+    id, is_response = None, False
+
+    for member in _members(pieces):
+        is_response = is_response or bool(_RESPONSE_MEMBER.match(member))
+
+        with suppress(ValueError, msgspec.DecodeError, RecursionError):
+            id = msgspec.json.decode(b"{%b}" % member, type=_IdMember).id
+
+    if isinstance(id, float) and id.is_integer():
+        id = int(id)
+
+    if not is_id(id):
+        return Message(error=error)
+
+    return Message(id, None) if is_response else Message(id, error=error)
+
+
+def _members(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """Yield the start of each member of the outermost object."""
+    member, depth, in_string, escaped = b"", 0, False, False
+
+    for piece in pieces:
+        for match in _TOKEN.finditer(piece):
+            token = match[0]
+
+            if escaped:
+                escaped = False
+            elif in_string:
+                escaped, in_string = token == b"\\", token != b'"'
+            elif token == b'"':
+                in_string = True
+            elif depth == 1 and token in (b",", b"}"):
+                yield member
+                member = b""
+                depth -= token == b"}"
+                continue
+            elif token in (b"{", b"["):
+                depth += 1
+
+                if depth == 1:
+                    continue
+            elif token in (b"}", b"]"):
+                depth -= 1
+
+            if depth > 0 and len(member) < _MAX_MEMBER_BYTES:
+                member += token
+
+
+_ABSENT = msgspec.Raw(b"null")
+
+
+class _Params(msgspec.Struct):
+    arguments: msgspec.Raw = _ABSENT
+
+
+class _Envelope(msgspec.Struct):
+    id: str | int | None = None
+    params: _Params | None = None
+
+
+_decode_envelope = msgspec.json.Decoder(_Envelope).decode
+
+
+def split_arguments(data: bytes) -> tuple[str | int | None, bytes]:
+    """Return a message's id and its undecoded arguments. Raise if it isn't JSON."""
+    try:
+        envelope = _decode_envelope(data)
+    except msgspec.ValidationError:
+        return None, bytes(_ABSENT)
+
+    return envelope.id, bytes((envelope.params or _Params()).arguments)
+
+
+def surely_exceeds(data: bytes, values: int) -> bool:
+    """Return whether JSON exceeds this many values. If not, it has at most double."""
+    if len(data) <= values:
+        return False
+
+    # A flood of values is dense, so its start is usually enough to tell.
+    start = data[: 16 * values]
+    return _exceeds(start, values) or (start != data and _exceeds(data, values))
+
+
+def _exceeds(data: bytes, values: int) -> bool:
+    if _min_value_count(data) <= values:
+        return False
+
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+
+    # A value has at most two strings: its key and itself.
+    if unescaped.count(b'"') > 4 * values:
+        return True
+
+    # Punctuation inside strings doesn't count.
+    return _min_value_count(b"".join(unescaped.split(b'"')[::2])) > values
+
+
+def _min_value_count(data: bytes) -> int:
+    return max(data.count(b","), data.count(b"[") + data.count(b"{"))

@@ -12,7 +12,7 @@ from base64 import b64decode
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from .rpc_errors import (
+from .errors import (
     HEADER_MISMATCH,
     INVALID_PARAMS,
     UNSUPPORTED_PROTOCOL_VERSION,

@@ -1,22 +1,30 @@
 """Schemas: describe them as JSON Schema, load arguments and dump results.
 
 Each kind of schema has an :class:`Adapter`. ``Input`` and ``Output`` work with any.
+
+Normalize, validate and load the arguments of a call, for any kind of schema.
+
+Dump a handler's value through its output schema, and validate the result.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
+from math import inf
 from typing import Any, get_args, get_origin
 
+from ..errors import ConfigurationError
 from .adapter import Adapter
-from .coercion import Problem
-from .json_schema import JSONSchema, JSONSchemaAdapter
-from .json_values import is_pydantic_model
+from .coercion import Problem, Problems, input_error
+from .jsonschema import JSONSchema, JSONSchemaAdapter, ResultValidator
 from .marshmallow import MarshmallowAdapter
-from .marshmallow.introspection import has_own_init
+from .marshmallow.fields import has_own_init
+from .nodes import Node, portable_enums, types_of, with_references_under
+from .values import is_pydantic_model
 
 
 def adapt(spec: Any, where: str, *, for_view: bool = False) -> Adapter:
@@ -32,7 +40,7 @@ def adapt(spec: Any, where: str, *, for_view: bool = False) -> Adapter:
         return spec
 
     if is_form_class(spec):
-        from .wtforms import WTFormsAdapter
+        from ..routes.forms.wtforms import WTFormsAdapter
 
         return WTFormsAdapter(spec, where)
 
@@ -48,12 +56,12 @@ def adapt(spec: Any, where: str, *, for_view: bool = False) -> Adapter:
         item = spec[0] if isinstance(spec, list) and len(spec) == 1 else spec
 
         if isinstance(item, restx.model.ModelBase):
-            from .restx_models import ModelAdapter
+            from .restx import ModelAdapter
 
             return ModelAdapter(spec, where)
 
         if isinstance(spec, restx.reqparse.RequestParser):
-            from .restx_parsers import ParserAdapter
+            from .restx import ParserAdapter
 
             return ParserAdapter(spec.args, where)
 
@@ -101,3 +109,120 @@ def is_form_class(spec: object) -> bool:
     """Return whether this is a WTForms class, without importing WTForms."""
     form = getattr(sys.modules.get("wtforms"), "Form", ())
     return isinstance(spec, type) and issubclass(spec, form)
+
+
+class InvalidArguments(dict[str, Any]):
+    """Normalized arguments, with the problems that coercing them found.
+
+    They are reported when the arguments are loaded, together with the schema's own, so
+    that none of the app's code runs before the budgets and authorization are checked.
+    """
+
+    def __init__(self, arguments: dict[str, Any], problems: Problems) -> None:
+        super().__init__(arguments)
+        self.problems = problems
+
+
+class Input:
+    """The arguments of a tool, prompt, route or elicitation.
+
+    :param spec: Any kind of schema, or ``None`` for no arguments.
+    :param where: Starts the message of a :class:`ConfigurationError`.
+    """
+
+    def __init__(self, spec: Any, where: str) -> None:
+        self.where = where
+        self.adapter = adapt(spec, where)
+        #: The JSON Schema with every ``enum``, whether or not it is portable.
+        self.exact_schema = exact = self.adapter.describe("load")
+        #: The JSON Schema to advertise.
+        self.json_schema = exact if self.adapter.verbatim else portable_enums(exact)
+        self._coerce = self.adapter.coercer()
+
+        if exact.get("type") != "object":
+            raise ConfigurationError(
+                f"{where} must describe an object, since arguments have names. Put a"
+                ' list under a name, or state "type": "object" in a JSONSchema.'
+            )
+
+    def normalize(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Coerce arguments. Return the same object if nothing had to change."""
+        problems: Problems = []
+        arguments: dict[str, Any] = self._coerce(given, (), problems)
+        return InvalidArguments(arguments, problems) if problems else arguments
+
+    def load_normalized(self, arguments: dict[str, Any], ctx: object = None) -> Any:
+        """Load the object that ``normalize`` returned. Don't pass a copy.
+
+        It ignores ``ctx``, which it takes in order to serve as an operation's ``load``.
+        """
+        if isinstance(arguments, InvalidArguments):
+            raise input_error(self.problems(arguments, arguments.problems))
+
+        return self.adapter.load(arguments)
+
+    def load(self, given: dict[str, Any]) -> Any:
+        """Normalize and load arguments, or raise ``invalid_input``."""
+        return self.load_normalized(self.normalize(given))
+
+    def problems(self, arguments: dict[str, Any], known: Problems) -> Iterator[Problem]:
+        """Validate normalized arguments without loading them.
+
+        :param known: The problems that normalizing found. They are yielded first.
+        """
+        if not known:
+            yield from self.adapter.validate(arguments)
+            return
+
+        yield from known
+        paths = {path for path, _ in known}
+
+        # A value that could not be coerced may make the schema itself raise.
+        with suppress(ArithmeticError, TypeError, ValueError):
+            yield from (
+                p for p in self.adapter.validate(arguments) if p[0] not in paths
+            )
+
+
+class Output:
+    """A tool's output schema. It takes the same kinds of schema as :class:`.Input`."""
+
+    def __init__(self, spec: Any, where: str) -> None:
+        self._adapter = adapter = adapt(spec, where)
+        exact = adapter.describe("dump")
+        # Hosts assert formats, so it is better to fail here, where the log says why.
+        self._validator = ResultValidator(exact, where, formats=not adapter.verbatim)
+        self._wrapped = exact.get("type") != "object"
+        node = exact if adapter.verbatim else portable_enums(exact)
+        #: The JSON Schema to advertise.
+        self.json_schema = _under_value(node, where) if self._wrapped else node
+
+    def dump(self, value: Any, max_values: float = inf) -> Any:
+        """Return the value as valid JSON. A non-object is not put under ``value``."""
+        value = self._adapter.dump(value, max_values)
+        self._validator.check(value)
+        return value
+
+    def check(self, value: Any) -> None:
+        """Raise unless this JSON is valid, whether or not it is under ``value``."""
+        if self._wrapped and isinstance(value, dict) and value.keys() == {"value"}:
+            value = value["value"]
+
+        self._validator.check(value)
+
+
+def _under_value(node: Node, where: str) -> Node:
+    if not types_of(node) or "object" in types_of(node):
+        raise ConfigurationError(
+            f"{where} must have a 'type' at its root: either 'object', or only others."
+        )
+
+    # With an '$id' it is a document of its own, wherever it is put.
+    inner = dict(node) if "$id" in node else with_references_under("value", node)
+    dialect = {"$schema": inner.pop("$schema")} if "$schema" in inner else {}
+    return {
+        **dialect,
+        "type": "object",
+        "properties": {"value": inner},
+        "required": ["value"],
+    }

@@ -6,10 +6,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from .coercion import Coercer, Problem, json_schema_coercer
-from .input_problems import input_error
-from .json_values import to_json
-from .schema_nodes import Direction, Labels, Node
+from .coercion import Coercer, Problem, input_error, json_schema_coercer
+from .nodes import Direction, Labels, Node
+from .values import to_json
 
 
 class Adapter(ABC):

@@ -10,8 +10,8 @@ from typing import Any
 from werkzeug.datastructures import FileStorage
 
 from ..errors import suggest
-from .binary import decode_base64
-from .schema_nodes import Node
+from .nodes import Node
+from .values import decode_base64
 
 _KEYS = ("filename", "mime_type", "text", "base64")
 # Both go into headers. A browser sends a name without its folder.

@@ -1,25 +1,50 @@
-"""A ``Call``, and the ``Client`` that it is for."""
+"""A ``Call``, and the ``Client`` that it is for.
+
+Notifications on their way from a handler to its client.
+
+Turns exceptions into public errors. A hidden operation must look nonexistent.
+"""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from math import inf, isfinite
 from typing import TYPE_CHECKING, Any
 
 from flask import Request
+from werkzeug.exceptions import HTTPException
 
+from ..auth.callers import Unauthenticated, challenge
 from ..auth.rules import Access
-from ..concurrency import Deadline, Event, Permit, ReleasePermit, Signal
+from ..concurrency import Deadline, Event, Permit, ReleasePermit, Signal, native_lock
+from ..config import Settings
 from ..context import Context, Identity, Principal, Transport
-from ..data.db.transaction import Guard
-from ..errors import ConfigurationError, logger, new_correlation_id
-from ..features.operation import HandOff, Permission, Result
-from ..features.tools import Tool
-from ..policy import Phase
-from ..protocol.messages import Message, encode, is_id, notification, response
-from ..protocol.notifications import LOG_LEVELS, Subscription, progress_notification
-from ..protocol.replies import InputRequired, Reply, error_reply
+from ..db.transaction import Guard
+from ..errors import (
+    STATUS_CODES,
+    ConfigurationError,
+    ToolError,
+    failure,
+    logger,
+    new_correlation_id,
+)
+from ..operation import HandOff, Permission, Result, Tool
+from ..protocol.errors import INVALID_PARAMS, LEGACY_RESOURCE_NOT_FOUND, RPCError
+from ..protocol.messages import (
+    LOG_LEVELS,
+    InputRequired,
+    Message,
+    Reply,
+    Subscription,
+    encode,
+    error_reply,
+    is_id,
+    notification,
+    progress_notification,
+    response,
+)
 from ..protocol.revisions import (
     ALL_VERSIONS,
     CAPABILITIES_KEY,
@@ -28,16 +53,14 @@ from ..protocol.revisions import (
     GetHeader,
     adapt_result,
 )
-from ..schema.json_values import to_json
-from .failures import public_error
-from .legacy_sessions import Session
-from .limits import StreamLimits, ThreadLimits
-from .outbox import Outbox
-from .signing import Signer
-from .state import FEATURES, Endpoint
+from ..release import Phase
+from ..schema.values import to_json
+from .endpoint import FEATURES, Endpoint, Signer, StreamLimits, ThreadLimits
+from .sessions import Session
 
 if TYPE_CHECKING:
     from .elicitation import Questions
+
 
 #: A reply, or a subscription or questions that keep the request open until then.
 Outcome = Reply | Subscription | InputRequired
@@ -351,3 +374,114 @@ class Call:
 
 def _call_directly(handler: Callable[[], Any]) -> Any:
     return handler()
+
+
+_MAX_BYTES = 1 << 20
+
+
+class Outbox:
+    """A handler never waits for a slow client, and never fills memory either.
+
+    Past a mebibyte, the oldest notifications are dropped.
+    """
+
+    def __init__(self) -> None:
+        self._messages: deque[bytes] = deque()
+        self._size = 0
+        self._lock = native_lock()
+
+    def put(self, message: bytes) -> None:
+        with self._lock:
+            self._messages.append(message)
+            self._size += len(message)
+
+            while self._size > _MAX_BYTES and len(self._messages) > 1:
+                self._size -= len(self._messages.popleft())
+
+    def drain(self) -> deque[bytes]:
+        with self._lock:
+            messages, self._messages, self._size = self._messages, deque(), 0
+
+        return messages
+
+
+MAX_URI_LENGTH = 2048
+
+
+class Denied(ToolError):
+    """The caller may not use an operation. ``scopes`` is set if only they deny it."""
+
+    def __init__(self, scopes: tuple[str, ...] = ()) -> None:
+        super().__init__("Access denied.", "access_denied")
+        self.scopes = scopes
+
+
+class Unknown(RPCError):
+    """A tool, a prompt or a resource is missing, or hidden from this caller."""
+
+
+def public_error(
+    error: BaseException, settings: Settings, operation: str, correlation_id: str
+) -> ToolError:
+    """Return the error that the caller sees. Log an unexpected exception."""
+    if isinstance(error, Unauthenticated):
+        reason = "invalid_token" if error.bad_token else None
+        header = challenge(settings, reason, error.scopes)
+        return RPCError(
+            INVALID_PARAMS, error.message, error.code, status=401, headers=[header]
+        )
+
+    if isinstance(error, ToolError) and error.code != "internal":
+        return error
+
+    if isinstance(error, HTTPException) and error.code in STATUS_CODES:
+        return failure(STATUS_CODES[error.code])
+
+    logger.error(
+        "%s failed (correlation id %s).", operation, correlation_id, exc_info=error
+    )
+    return failure("internal")
+
+
+def error_code(error: BaseException) -> str:
+    """Return the public code of an exception."""
+    if isinstance(error, HTTPException):
+        return STATUS_CODES.get(error.code or 0, "internal")
+
+    return error.code if isinstance(error, ToolError) else "internal"
+
+
+def unknown(kind: str) -> RPCError:
+    """Return the error for a tool or a prompt that is missing or hidden."""
+    return Unknown(
+        INVALID_PARAMS, f"The {kind} is unknown, or not open to you.", "access_denied"
+    )
+
+
+def unknown_resource(uri: str, message: Message) -> RPCError:
+    return Unknown(
+        INVALID_PARAMS if message.modern else LEGACY_RESOURCE_NOT_FOUND,
+        "The resource is unknown, or not open to you.",
+        "not_found",
+        data={"uri": uri[:MAX_URI_LENGTH]},
+    )
+
+
+def scope_challenge(
+    denied: Denied, ctx: Context, settings: Settings
+) -> RPCError | None:
+    """Return the 403 for a caller whose token only needs more scopes.
+
+    This reveals that the operation exists, on purpose: the client has no other way to
+    learn which scopes to ask for.
+    """
+    if not denied.scopes or ctx.transport != "http" or ctx.principal is None:
+        return None
+
+    return RPCError(
+        INVALID_PARAMS,
+        f"This needs a token with these scopes: {' '.join(denied.scopes)}.",
+        "access_denied",
+        status=403,
+        headers=[challenge(settings, "insufficient_scope", denied.scopes)],
+    )

@@ -6,6 +6,10 @@ the top with all the answers so far.
 An answer counts only for the question that was shown, and by then the handler may have
 another one. So a digest of each question is kept among the answers, wherever those are
 held between runs. If it has changed, the answer is dropped and the client asked again.
+
+The form of an elicitation: a flat object of text, numbers, booleans and choices.
+
+Convert an elicitation's form for revision 2025-06-18, and its answer back.
 """
 
 from __future__ import annotations
@@ -22,16 +26,12 @@ from mcp_types.methods import parse_client_result
 
 from ..context import Answer
 from ..errors import ConfigurationError, ToolError, logger
-from ..features.wire_format import to_wire
-from ..protocol.messages import Message
-from ..protocol.replies import InputRequired
-from ..protocol.rpc_errors import (
-    missing_capabilities,
-)
-from ..schema.arguments import Input
-from ..schema.elicitation_forms import form_schema
-from ..schema.json_values import to_json
-from ..schema.legacy_elicitation_forms import legacy_answer, legacy_form
+from ..operation import to_wire
+from ..protocol.errors import missing_capabilities
+from ..protocol.messages import InputRequired, Message
+from ..schema import Input
+from ..schema.nodes import Labels, Node, describe_labels, pick, types_of
+from ..schema.values import decode_text, to_json
 
 _CAPABILITIES = {
     "elicitation/create": "elicitation",
@@ -202,3 +202,176 @@ def _required_capability(request: Mapping[str, Any]) -> tuple[str, str | None]:
         return name, params.get("mode", "form")
 
     return name, "tools" if params.keys() & {"tools", "toolChoice"} else None
+
+
+_COMMON = ("title", "description", "default")
+#: The keywords that a form allows for each type. The rest are enforced when the answer
+#: is loaded.
+_KEYWORDS = {
+    "number": ("minimum", "maximum"),
+    "integer": ("minimum", "maximum"),
+    "boolean": (),
+    "string": ("minLength", "maxLength", "format"),
+    "array": ("minItems", "maxItems"),
+}
+_FORMATS = ("email", "uri", "date", "date-time")
+
+
+def form_schema(form: Input) -> Node:
+    """Return the ``requestedSchema`` of an elicitation."""
+    schema = form.exact_schema
+    controls = schema.get("properties", {})
+
+    if not form.adapter.verbatim:
+        controls = {key: _control(form, key, node) for key, node in controls.items()}
+        schema = {"type": "object", "properties": {}, **pick(schema, ["required"])}
+
+    for key, control in controls.items():
+        if not _is_control(control):
+            raise _not_flat(form, key)
+
+    return {**schema, "properties": controls}
+
+
+def _is_control(node: Any) -> bool:
+    if not isinstance(node, dict) or node.get("type") not in list(_KEYWORDS):
+        return False
+
+    items = node.get("items")
+    choices = isinstance(items, dict) and bool(items.keys() & {"enum", "anyOf"})
+    return choices or node["type"] != "array"
+
+
+def _not_flat(form: Input, key: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{form.where} has the field {key!r}, which a form can't show. Use text, a"
+        " number, a boolean, a choice or a list of choices."
+    )
+
+
+def _control(form: Input, key: str, node: Node) -> Node:
+    kind = next((kind for kind in _KEYWORDS if kind in types_of(node)), None)
+
+    if kind is None:
+        return {}
+
+    control = {"type": kind, **pick(node, _COMMON + _KEYWORDS[kind])}
+
+    if control.get("format") not in _FORMATS:
+        control.pop("format", None)
+
+    if kind == "array":
+        items = node.get("items", {})
+
+        if "enum" in items:
+            control["items"] = _choices(items, form.adapter.labels(key, items), "anyOf")
+
+        if "default" in control:
+            control["default"] = [str(each) for each in control["default"]]
+    elif "enum" in node and kind != "boolean":
+        titles = form.adapter.labels(key, node)
+        control = {"type": "string", **pick(node, [*_COMMON, "enumNames"])}
+        control.update(_choices(node, titles, "oneOf"))
+
+        if "default" in control:
+            control["default"] = str(control["default"])
+
+        if titles:  # The export listed them in the description.
+            listed = describe_labels(titles)
+
+            if rest := control.pop("description", "").replace(listed, "").strip():
+                control["description"] = rest
+    elif kind == "number" and isinstance(control.get("default"), str):
+        control["default"] = float(control["default"])
+
+    return control
+
+
+def _choices(node: Node, titles: Labels, keyword: str) -> Node:
+    # A form's choices are strings. Coercion turns "1" back into 1.
+    values = [str(value) for value in node["enum"] if value is not None]
+
+    if titles:
+        return {keyword: [{"const": v, "title": titles.get(v, v)} for v in values]}
+
+    return {"type": "string", "enum": values}
+
+
+def legacy_form(schema: Node) -> Node:
+    """Convert a ``requestedSchema`` to the controls of revision 2025-06-18.
+
+    A multi-select becomes one boolean for each choice, and a choice with titles uses
+    ``enumNames``. Pass the answer through :func:`legacy_answer`.
+    """
+    controls, checkboxes = {}, _checkboxes(schema)
+
+    for key, control in schema.get("properties", {}).items():
+        if key in checkboxes:
+            titles = _titles(control["items"], "anyOf")
+
+            for name, value in checkboxes[key].items():
+                controls[name] = {
+                    "type": "boolean",
+                    "title": f"{control.get('title', key)}: {titles[value]}",
+                    **pick(control, ["description"]),
+                    "default": value in control.get("default", ()),
+                }
+        elif "oneOf" in control:
+            titles = _titles(control, "oneOf")
+            controls[key] = {k: v for k, v in control.items() if k != "oneOf"}
+            controls[key].update(enum=list(titles), enumNames=list(titles.values()))
+        else:
+            controls[key] = control
+
+    converted = {**schema, "properties": controls}
+
+    if "required" in schema:
+        converted["required"] = [k for k in schema["required"] if k not in checkboxes]
+
+    return converted
+
+
+def legacy_answer(schema: Node, content: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert an answer to ``legacy_form(schema)`` into an answer to ``schema``."""
+    answer = dict(content)
+
+    for key, names in _checkboxes(schema).items():
+        if answer.keys() & names.keys() or key in schema.get("required", ()):
+            default = schema["properties"][key].get("default", ())
+            ticked = [
+                value
+                for name, value in names.items()
+                if decode_text(answer.pop(name, value in default)) is True
+            ]
+            answer.setdefault(key, ticked)
+
+    return answer
+
+
+def _checkboxes(schema: Node) -> dict[str, dict[str, str]]:
+    """Return each multi-select's choices, by the names of their booleans."""
+    controls = schema.get("properties", {})
+    taken = set(controls)
+    found: dict[str, dict[str, str]] = {}
+
+    for key, control in controls.items():
+        if control.get("type") == "array":
+            found[key] = {}
+
+            for value in _titles(control["items"], "anyOf"):
+                name = f"{key}_{value}"
+
+                while name in taken:
+                    name += "_"
+
+                taken.add(name)
+                found[key][name] = value
+
+    return found
+
+
+def _titles(node: Node, keyword: str) -> dict[str, str]:
+    if keyword in node:
+        return {c["const"]: c.get("title", c["const"]) for c in node[keyword]}
+
+    return {value: value for value in node["enum"]}

@@ -2,6 +2,10 @@
 
 The hooks, the view and the teardown all run in the worker. So the app's hooks can
 refuse a call, and whatever they set up is there for its handler.
+
+Lets the app's ordinary views use the same collections and rules.
+
+The ``mcp`` blueprint: the endpoint and its OAuth metadata.
 """
 
 from __future__ import annotations
@@ -10,23 +14,29 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from io import BytesIO
 from typing import Any
+from urllib.parse import urlsplit
 
-from flask import Request, Response, abort
+from flask import Blueprint, Request, Response, abort, jsonify, request
 from sqlalchemy.exc import SQLAlchemyError
 from werkzeug.exceptions import HTTPException
 
-from ..auth.callers import Callers, Unauthenticated
-from ..auth.oauth_discovery import sign_in_scopes
+from ..auth.callers import (
+    Callers,
+    Unauthenticated,
+    metadata,
+    metadata_paths,
+    sign_in_scopes,
+)
 from ..compat import current_request
-from ..context import Identity
-from ..data.db.transaction import Guard
-from ..errors import ToolError, failure, logger
-from ..features.operation import MemberDenied
-from ..protocol.replies import Reply, error_reply
-from ..protocol.rpc_errors import INTERNAL_ERROR, RPCError
+from ..context import CONTEXT_KEY, Context, Identity
+from ..db.transaction import Guard
+from ..errors import DEFAULT_TEXTS, ConfigurationError, ToolError, failure, logger
+from ..operation import MemberDenied
+from ..protocol.errors import INTERNAL_ERROR, RPCError
+from ..protocol.messages import Reply, error_reply
 from ..subrequest import Environ, StartResponse, Subrequest, UnsavedSession
-from .call import Call, Handler, Outcome
-from .failures import Denied, Unknown
+from .call import Call, Denied, Handler, Outcome, Unknown
+from .endpoint import Endpoint
 
 _KEY = "questpie_mcp.call"
 
@@ -284,3 +294,77 @@ def _read_response(visit: _Visit, request: Subrequest) -> Outcome:
         outcome.http_response = (request.status, headers, bytes(request.body))
 
     return outcome
+
+
+_STATUSES = {
+    "access_denied": 403,
+    "not_found": 404,
+    "conflict": 409,
+    "input_too_large": 413,
+    "busy": 429,
+    "internal": 500,
+    "output_too_large": 500,
+    "cancelled": 503,
+    "timeout": 504,
+}
+
+
+def view_context(endpoint: Endpoint) -> Context:
+    """Return the running call's context, or else one for the logged-in user."""
+    ctx: Context | None = request.environ.get(CONTEXT_KEY)
+    return ctx or Context(endpoint, endpoint.callers.from_request())
+
+
+def error_response(error: ToolError) -> tuple[Response, int]:
+    """The error handler for a ``ToolError`` that a view doesn't catch."""
+    text = DEFAULT_TEXTS["internal"] if error.code == "internal" else error.message
+    return jsonify(code=error.code, message=text), _STATUSES.get(error.code, 400)
+
+
+def create_blueprint(endpoint: Endpoint) -> Blueprint:
+    settings = endpoint.settings
+    blueprint = Blueprint("mcp", __name__, cli_group=None)
+    placement = rule_placement(endpoint)
+    blueprint.add_url_rule(
+        settings.url_path,
+        "endpoint",
+        endpoint_view,
+        methods=["GET", "POST", "DELETE"],
+        strict_slashes=False,
+        **placement,
+    )
+    blueprint.register_error_handler(ToolError, error_view)
+
+    def describe() -> Response:
+        response = jsonify(metadata(settings, endpoint.catalog.scopes()))
+        # It is public, and a client in a browser reads it before it has any token.
+        response.access_control_allow_origin = "*"
+        response.headers["Access-Control-Allow-Headers"] = "*"
+        return response
+
+    if settings.issuer and settings.http:
+        for path in metadata_paths(settings):
+            blueprint.add_url_rule(path, "metadata", describe, **placement)
+
+    return blueprint
+
+
+def rule_placement(endpoint: Endpoint) -> dict[str, Any]:
+    """The options that put a rule on the public host, if the app routes by host."""
+    app, host = endpoint.app, urlsplit(endpoint.settings.public_url or "").netloc
+
+    if app.url_map.host_matching:
+        if not host:
+            raise ConfigurationError(
+                "An app with 'host_matching' needs MCP_PUBLIC_URL, to say on which host"
+                " the endpoint is."
+            )
+
+        return {"host": host.lower()}
+
+    domain = f".{app.config['SERVER_NAME']}"
+
+    if app.subdomain_matching and host.endswith(domain):
+        return {"subdomain": host.removesuffix(domain)}
+
+    return {}

@@ -14,19 +14,18 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 import msgspec
 
 from ..auth.rules import Access
+from ..config import Settings
 from ..context import Context
 from ..errors import ToolError
-from ..features.budgets import check_output_bytes
-from ..features.operation import Operation, Result
-from ..features.prompts import Prompt
-from ..features.resources import Resource
-from ..features.tools import Tool
-from ..policy import Scopes
+from ..handlers.resources import Prompt, Resource
+from ..operation import Operation, Result, Tool, check_output_bytes
 from ..protocol.messages import encode
-from ..settings import Settings
+from ..release import Scopes
 
 if TYPE_CHECKING:
     from ..catalog import Catalog
+    from .call import Call
+
 
 _ANY_CALLER = Access(True, Scopes())
 
@@ -160,3 +159,8 @@ def provided_prompts(catalog: Catalog, ctx: Context) -> Iterator[Mapping[str, An
 
 def _list_resources(key: str, resources: _ByAccess[Resource], ctx: Context) -> Result:
     return {key: [resource.definition for resource in resources.visible(ctx)]}
+
+
+def matching_resources(call: Call, uri: str) -> Iterator[Resource]:
+    resources = call.endpoint.catalog.resources
+    return (each for each in resources if each.match(uri) is not None)

@@ -2,26 +2,31 @@
 
 A call that gets here has a process permit and a deadline, its caller is known, and the
 app's hooks have let it through.
+
+Questions to a modern client, which repeats its request with the answers.
+
+Earlier answers travel through the client as ``requestState``, signed for one caller
+and one request.
+
+Arguments marked ``x-mcp-header``, which a modern client repeats in headers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import ceil
 from typing import Any, TypeVar
 
 from ..context import Context
 from ..errors import ToolError
-from ..features.budgets import check_input
-from ..features.operation import Arguments, Operation, Permission, Result
-from ..protocol.rpc_errors import INVALID_PARAMS, RPCError
-from ..schema.json_values import decode_text
-from . import audit
-from .call import Call
-from .failures import Denied
+from ..operation import Arguments, Operation, Permission, Result, Tool, check_input
+from ..protocol.errors import INVALID_PARAMS, RPCError
+from ..protocol.messages import InputRequired, Reply
+from ..protocol.revisions import HANDLER_METHODS, GetHeader
+from ..schema.values import decode_text
+from . import observability
+from .call import Call, Denied
 from .listings import open_operation
-from .param_headers import check_param_headers
-from .request_state import read_answers
 
 T = TypeVar("T")
 
@@ -39,7 +44,7 @@ def run_operation(call: Call, operation: Operation, given: Any = None) -> bytes:
     ):
         return _execute(call, operation, given, permission)
 
-    with audit.record(call, dry_run=operation.read_only):
+    with observability.record(call, dry_run=operation.read_only):
         return _execute(call, operation, given, permission)
 
 
@@ -178,3 +183,72 @@ def _read_arguments(call: Call, operation: Operation, given: Any) -> Arguments:
             call.answers = read_answers(call)
 
     return arguments
+
+
+_PURPOSE = "request-state.v1"
+_MAX_AGE_SECONDS = 600
+
+
+def input_required_reply(call: Call, needed: InputRequired) -> Reply:
+    state = call.client.signer.sign(needed.answers, _PURPOSE, _subject(call))
+    reply = call.reply(
+        {
+            "resultType": "input_required",
+            "inputRequests": needed.requests,
+            "requestState": state,
+        }
+    )
+    reply.outcome = "input_required"
+    return reply
+
+
+def read_answers(call: Call) -> Mapping[str, Any]:
+    """Return the request's new answers together with the signed, earlier ones."""
+    params, signer = call.message.params, call.client.signer
+    new, state = params.get("inputResponses"), params.get("requestState")
+    earlier = {}
+
+    if not isinstance(new, dict | None):
+        raise RPCError(INVALID_PARAMS, "'inputResponses' must be an object.")
+
+    if state is not None:
+        earlier = signer.read(state, _PURPOSE, _subject(call), _MAX_AGE_SECONDS)
+
+    if earlier is None:
+        raise RPCError(
+            INVALID_PARAMS,
+            "'requestState' is not valid for this call, or has expired. Start again"
+            " without it.",
+        )
+
+    answers = (new or {}) | earlier
+    check_input(answers, call.endpoint.settings)
+    return answers
+
+
+def _subject(call: Call) -> list[Any]:
+    params, owner = call.message.params, call.client.owner(call.context)
+    target = params.get(HANDLER_METHODS.get(call.method, "name"))
+    return [owner, call.method, target, params.get("arguments") or {}]
+
+
+def check_param_headers(
+    tool: Tool, given: Any, normalized: Arguments, header: GetHeader
+) -> None:
+    """Raise unless each such argument has the same value in its header."""
+    from mcp.shared import inbound
+
+    schema = tool.definition["inputSchema"]
+    sent = {
+        name: value
+        for name in tool.mirrored_headers
+        if (value := header(name)) is not None
+    }
+    expected = inbound.mcp_param_headers(inbound.x_mcp_header_map(schema), normalized)
+    # A value inside an object that came as text must not slip past a proxy unseen.
+    complete = expected.keys() <= sent.keys()
+    arguments = (decode_text(given) or {}) if complete else normalized
+    rejection = inbound.validate_mcp_param_headers(schema, arguments, sent)
+
+    if rejection is not None:
+        raise RPCError(rejection.code, rejection.message, status=400)

@@ -42,10 +42,9 @@ from ..auth.rules import Access
 from ..compat import unproxied
 from ..context import Context, Identity, Principal, Transport, identity_of
 from ..subrequest import UnsavedSession
-from .call import Call, Client, Outcome
-from .failures import Denied
+from .call import Call, Client, Denied, Outcome
+from .endpoint import Endpoint
 from .flask_request import entry_environ, run_flask_request, set_caller
-from .state import Endpoint
 
 #: The objects that servers put under these keys are about the connection, which ends.
 _SERVER_KEYS = (

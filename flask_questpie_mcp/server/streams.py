@@ -1,26 +1,34 @@
-"""Streams: open requests that run nothing, so hold no call permit or connection."""
+"""Streams: open requests that run nothing, so hold no call permit or connection.
+
+Collects changes from the store's topics, for one subscriber.
+
+Questions to a legacy client, which answers in a request of its own.
+
+That request may reach any worker, so the answer comes back through the store.
+"""
 
 from __future__ import annotations
 
 import random
 import secrets
-from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic, time
+from typing import Any
 
-from ..concurrency import ReleasePermit, Signal, watch
+import msgspec
+
+from ..concurrency import Event, ReleasePermit, Signal, native_lock, watch
 from ..errors import ToolError, failure
-from ..protocol.notifications import Subscription
-from ..protocol.replies import Reply
-from ..protocol.rpc_errors import INVALID_REQUEST, RPCError
-from ..store.base import Store
+from ..protocol.errors import INVALID_REQUEST, RPCError
+from ..protocol.messages import Reply, Subscription, encode
+from ..store.memory import Store
 from .call import Call
-from .legacy_sessions import Session
-from .limits import most_of
-from .pending_changes import RESOURCES, PendingChanges
+from .endpoint import most_of
 from .pipeline import claim_thread
+from .sessions import QUESTION_SECONDS, Session
 
 #: How long a stream may be silent before the client gets a keep-alive.
 KEEP_ALIVE_SECONDS = 5.0
@@ -188,3 +196,166 @@ def _replace_older_stream(
         stack.callback(store.subscribe(topic, listener))
         store.publish(topic, claim)
         return stack.pop_all().close
+
+
+#: Topics. A message on the second is the URI of the resource that changed.
+PROMPTS = "prompts"
+RESOURCES = "resources"
+
+
+class PendingChanges:
+    """The changes that a subscriber has not been sent yet.
+
+    Each list or URI is recorded once, however often it changes, so a subscriber that
+    doesn't read takes no more memory than one that does.
+    """
+
+    def __init__(self, subscription: Subscription) -> None:
+        self.wakeup = Event()
+        #: Whether the session's subscriptions in the store may differ from these.
+        self.stale = False
+        self._lock = native_lock()
+        self._watched = set(subscription.uris)
+        self._lists: set[str] = set()
+        self._uris: set[str] = set()
+
+    def on_list(self, topic: str, message: bytes | None) -> None:
+        with self._lock:
+            self._lists.add(topic)
+
+        self.wakeup.set()
+
+    def on_resource(self, message: bytes | None) -> None:
+        with self._lock:
+            # After a gap, anything may have changed.
+            changed = self._watched & (
+                self._watched if message is None else {message.decode()}
+            )
+            self._uris |= changed
+
+        if changed:
+            self.wakeup.set()
+
+    def on_session(self, message: bytes | None) -> None:
+        # Watched at once, since its first change may come before the reload.
+        with self._lock:
+            if message:
+                self._watched.add(message.decode())
+
+        self.stale = True
+        self.wakeup.set()
+
+    def reload(self, read: Callable[[], set[str]]) -> None:
+        with self._lock:
+            self.stale, before = False, set(self._watched)
+
+        try:
+            current = read()
+        except ToolError:
+            self.stale = True
+            raise
+
+        with self._lock:
+            self._watched = (self._watched - before) | current
+            self._uris &= self._watched
+
+    @contextmanager
+    def take(self) -> Iterator[tuple[list[str], list[str]]]:
+        """Take the lists and URIs that changed. They are put back on a failure."""
+        with self._lock:
+            lists, uris = sorted(self._lists), sorted(self._uris)
+            self._lists, self._uris = set(), set()
+
+        try:
+            yield lists, uris
+        except ToolError:
+            with self._lock:
+                self._lists.update(lists)
+                self._uris.update(uris)
+
+            raise
+
+
+@contextmanager
+def cancellable_by_client(call: Call) -> Iterator[None]:
+    """Cancel the call if its client does, or ends the session, between two runs too."""
+    session, id = call.client.session, call.request_id
+    assert session is not None and id is not None
+    stop_listening = call.endpoint.sessions.on_cancel(session, id, call.cancel)
+
+    try:
+        yield
+    finally:
+        stop_listening()
+
+
+def ask_legacy_client(
+    call: Call, requests: Mapping[str, Any]
+) -> Generator[bytes | None, None, dict[str, Any]]:
+    """Yield the requests, and return their answers under the same keys."""
+    session, sessions, stop = call.client.session, call.endpoint.sessions, call.waiting
+    assert session is not None
+    ids = {key: secrets.token_urlsafe(12) for key in requests}
+    received: dict[str, bytes] = {}
+    #: Questions whose answer may have been published while the store was unreachable.
+    maybe_missed: set[str] = set()
+    wakeup = Event()
+
+    def listener(id: str, answer: bytes | None) -> None:
+        if answer is None:
+            maybe_missed.add(id)
+        else:
+            received.setdefault(id, answer)
+
+        wakeup.set()
+
+    _check_not_retiring(call)
+
+    with hold_open(call, "questions"), ExitStack() as stack:
+        stack.callback(watch(stop, wakeup.set))
+
+        for id in ids.values():
+            stack.enter_context(sessions.question(session, id, partial(listener, id)))
+
+        for key, id in ids.items():
+            yield encode({"jsonrpc": "2.0", "id": id, **requests[key]})
+
+        expires = monotonic() + QUESTION_SECONDS
+
+        while len(received) < len(ids) and not stop.cancelled:
+            if (left := expires - monotonic()) <= 0:
+                raise ToolError(
+                    f"The question was not answered within {QUESTION_SECONDS} seconds."
+                    " Call again when the user is ready to answer.",
+                    "timeout",
+                )
+
+            if call.endpoint.callers.is_revoked(call.principal):
+                raise failure("access_denied")
+
+            yield None
+            wakeup.wait(min(left, KEEP_ALIVE_SECONDS))
+
+            for id in maybe_missed.copy():
+                with suppress(ToolError):
+                    if answer := sessions.stored_answer(session, id):
+                        received.setdefault(id, answer)
+
+    if stop.cancelled and len(received) < len(ids):
+        _check_not_retiring(call)
+        raise failure("cancelled")
+
+    answers = {key: msgspec.json.decode(received[id]) for key, id in ids.items()}
+
+    if None in answers.values():
+        raise ToolError("The client could not answer the question.")
+
+    return answers
+
+
+def _check_not_retiring(call: Call) -> None:
+    if call.client.is_retiring():
+        raise ToolError(
+            "The server is restarting, and can't wait for an answer. Call again.",
+            "busy",
+        )

@@ -13,21 +13,25 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
-from ..concurrency import Event, ReleasePermit, Signal, watch
-from ..data.db.transaction import detach
+from ..concurrency import Event, Job, ReleasePermit, Signal, spawn, switch_to, watch
+from ..db.transaction import detach
 from ..errors import ToolError, failure, logger
-from ..protocol.notifications import Subscription
-from ..protocol.replies import InputRequired, Reply
-from ..workers import Job, spawn, switch_to
-from . import tracing
+from ..protocol.messages import InputRequired, Reply, Subscription
+from . import observability
 from .call import Call, Outcome
-from .diagnostics import report
-from .legacy_elicitation import ask_legacy_client, cancellable_by_client
-from .streams import KEEP_ALIVE_SECONDS, stream_changes, wait_for_turn
-from .subscription_methods import keep_readable
+from .observability import report
+from .streams import (
+    KEEP_ALIVE_SECONDS,
+    ask_legacy_client,
+    cancellable_by_client,
+    stream_changes,
+    wait_for_turn,
+)
+from .subscriptions import keep_readable
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span
+
 
 T = TypeVar("T")
 
@@ -52,7 +56,7 @@ def supervise(call: Call, permit: ReleasePermit | None = None) -> Events[Reply]:
 
     # An app that has not imported OpenTelemetry has no tracer.
     if call.message.is_request and "opentelemetry.trace" in sys.modules:
-        span = tracing.start_span(call)
+        span = observability.start_span(call)
 
     try:
         outcome = yield from _run_in_worker(call, permit or _acquire_permit(call), span)
@@ -70,7 +74,7 @@ def supervise(call: Call, permit: ReleasePermit | None = None) -> Events[Reply]:
         report(call, outcome, monotonic() - started)
 
     if span is not None:
-        tracing.end_span(span, call, outcome)
+        observability.end_span(span, call, outcome)
 
     return outcome
 
@@ -157,7 +161,7 @@ def _work(call: Call, span: Span | None) -> None:
         if span is None:
             call.outcome = call.client.run(call)
         else:
-            with tracing.use_span(span):
+            with observability.use_span(span):
                 call.outcome = call.client.run(call)
     except BaseException as error:
         call.error = error

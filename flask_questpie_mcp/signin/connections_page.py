@@ -10,10 +10,9 @@ from typing import Any
 from flask import redirect, request
 from flask.typing import ResponseReturnValue
 
-from ..server.state import Endpoint
-from ..tables.audit_records import AuditRecord, has_other_apps, read_audit
-from .client_documents import known_client
-from .clients import MAX_NAME_LENGTH, clean_name, publisher_of
+from ..server.endpoint import Endpoint
+from ..server.observability import AuditRecord, has_other_apps, read_audit
+from .clients import MAX_NAME_LENGTH, clean_name, known_client, publisher_of
 from .connections import (
     MAX_CONNECTIONS,
     PERSONAL,
@@ -23,17 +22,20 @@ from .connections import (
     list_connections,
     revoke_connection,
 )
-from .csrf import check_form_token, new_form_token
-from .pages import PageError, page, render
-from .people import Person, current_person, logged_out, send_to_login
-from .permissions import (
-    describe_scopes,
-    describe_unscoped,
-    grantable_scopes,
-    usable_tools,
+from .consent import describe_scopes, describe_unscoped, grantable_scopes, usable_tools
+from .pages import (
+    PageError,
+    Person,
+    check_form_token,
+    current_person,
+    logged_out,
+    new_form_token,
+    page,
+    public_path,
+    render,
+    send_to_login,
 )
 from .tokens import MAX_PERSONAL_DAYS, create_personal_token
-from .urls import public_path
 
 _FORM = "connections"
 _MAX_ACTIVITY = 20

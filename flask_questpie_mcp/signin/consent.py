@@ -1,30 +1,43 @@
-"""The authorization endpoint, where a user allows or denies a client."""
+"""The authorization endpoint, where a user allows or denies a client.
+
+Which scopes a person can grant, and how to put them in plain words.
+"""
 
 from __future__ import annotations
 
+import re
 import secrets
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from urllib.parse import urlencode
 
 from flask import Response, redirect, request
 from flask.typing import ResponseReturnValue
 
-from ..context import Principal
-from ..server.state import Endpoint
-from . import redirect_uris
-from .client_documents import DocumentUnavailable, current_client
-from .clients import InvalidMetadata, OAuthClient, publisher_of
-from .connections import MAX_CONNECTIONS, below_connection_limit
-from .csrf import check_form_token, new_form_token
-from .pages import PageError, page, render
-from .people import current_person, logged_out, send_to_login
-from .permissions import (
-    consented_scopes,
-    describe_scopes,
-    describe_unscoped,
-    grantable_scopes,
-    usable_tools,
+from ..auth.rules import umbrella
+from ..context import Context, Principal
+from ..operation import Tool
+from ..server.endpoint import Endpoint
+from . import clients
+from .clients import (
+    DocumentUnavailable,
+    InvalidMetadata,
+    OAuthClient,
+    current_client,
+    publisher_of,
 )
-from .urls import public_path
+from .connections import MAX_CONNECTIONS, below_connection_limit
+from .pages import (
+    PageError,
+    check_form_token,
+    current_person,
+    logged_out,
+    new_form_token,
+    page,
+    public_path,
+    render,
+    send_to_login,
+)
 
 _RESUME_SECONDS = 3600
 #: A browser keeps cookies of up to 4 KB, and a server takes a header of up to 8.
@@ -46,7 +59,7 @@ def authorize(endpoint: Endpoint) -> ResponseReturnValue:
 
         return _save_for_after_login(endpoint, query)
 
-    from .authorization_server import Authorization, AuthorizationRefused
+    from .oauth import Authorization, AuthorizationRefused
 
     principal = person.principal
 
@@ -76,8 +89,8 @@ def authorize(endpoint: Endpoint) -> ResponseReturnValue:
             user_name=person.name,
             client_name=client.name,
             publisher=publisher_of(client.id),
-            destination=redirect_uris.destination(uri),
-            is_local=redirect_uris.is_local(uri),
+            destination=clients.destination(uri),
+            is_local=clients.is_local(uri),
             permissions=describe_scopes(endpoint, offered, tools),
             unscoped=describe_unscoped(tools),
             form_action=own_url,
@@ -209,7 +222,7 @@ def _refuse(detail: str, location: str | None) -> ResponseReturnValue:
     if not _is_navigation():
         return redirect(location, 303)
 
-    link = (f"Return to {redirect_uris.destination(location)}", location)
+    link = (f"Return to {clients.destination(location)}", location)
     raise PageError(400, _INVALID_REQUEST, _NOTHING_SHARED, detail=detail, link=link)
 
 
@@ -237,3 +250,123 @@ def _return_to_client(
 
 def _is_navigation() -> bool:
     return request.headers.get("Sec-Fetch-Mode") == "navigate"
+
+
+_VERBS = {"read": "Read", "write": "Create and change", "delete": "Delete"}
+_WRITE_VERBS: dict[tuple[str, ...], str] = {
+    ("create",): "Create",
+    ("update",): "Change",
+}
+_UMBRELLAS = {
+    "collections:read": "Read every kind of record",
+    "collections:write": "Create and change every kind of record",
+    "globals:read": "Read all settings",
+    "globals:write": "Change all settings",
+}
+
+
+@dataclass(frozen=True)
+class Permission:
+    """A scope, as a page shows it."""
+
+    scope: str
+    description: str
+    #: The tools that need it, of those that the person may use.
+    tools: Sequence[str]
+    #: Whether a tool that needs it may change data.
+    writes: bool
+    #: Whether it covers narrower scopes, including future ones.
+    broad: bool
+
+
+def grantable_scopes(
+    endpoint: Endpoint, principal: Principal, asked: str = ""
+) -> list[str]:
+    """Return the scopes that were asked for, or else all, that the person holds."""
+    known = endpoint.catalog.scopes()
+    wanted = set(asked.split()).intersection(known) or known
+    held = principal.scopes
+    return [
+        scope
+        for scope in known
+        if scope in wanted and (held is False or {scope, umbrella(scope)} & held)
+    ]
+
+
+def consented_scopes(offered: Sequence[str], ticked: Collection[str]) -> list[str]:
+    """Return the ticked scopes, without any broad one that covers an unticked one."""
+    withheld = {umbrella(scope) for scope in offered if scope not in ticked}
+    return [scope for scope in offered if scope in ticked and scope not in withheld]
+
+
+def usable_tools(endpoint: Endpoint, principal: Principal) -> list[Tool]:
+    """Return the tools that the rules allow. A page must not reveal the others."""
+    ctx = Context(endpoint, endpoint.callers.from_principal(principal))
+    tools = ctx._flags.select(endpoint.catalog.single_tools())
+    return [tool for tool in tools if tool.operation.access.rules_allow(ctx)]
+
+
+def describe_unscoped(usable: Iterable[Tool]) -> Permission | None:
+    """Describe the tools that need no scope, which every token can use."""
+    tools = [tool for tool in usable if not tool.operation.access.scopes.needed]
+
+    if not tools:
+        return None
+
+    return Permission(
+        "",
+        "Tools that need no permission",
+        tools=[tool.name for tool in tools],
+        writes=any(not tool.operation.read_only for tool in tools),
+        broad=False,
+    )
+
+
+def describe_scopes(
+    endpoint: Endpoint, scopes: Iterable[str], usable: Iterable[Tool]
+) -> list[Permission]:
+    """Describe scopes, from the mildest to the most far-reaching."""
+    catalog, visible = endpoint.catalog, {tool.name for tool in usable}
+    by_name = {tool.name: tool for tool in catalog.single_tools()}
+    uses, permissions = catalog.scopes(), []
+
+    for scope in scopes:
+        tools = [by_name[name] for name in uses.get(scope, ()) if name in by_name]
+        shown = [tool for tool in tools if tool.name in visible]
+        broad = scope in _UMBRELLAS
+        permissions.append(
+            Permission(
+                scope,
+                endpoint.settings.scope_descriptions.get(scope)
+                or _generate_description(scope, tools, shown),
+                tools=[] if broad else [tool.name for tool in shown],
+                writes=any(not tool.operation.read_only for tool in tools),
+                broad=broad,
+            )
+        )
+
+    return sorted(
+        permissions, key=lambda p: (p.broad, p.writes, p.scope.endswith(":delete"))
+    )
+
+
+def _generate_description(scope: str, tools: list[Tool], shown: list[Tool]) -> str:
+    verbs = tuple(sorted({tool.verb for tool in tools}))
+
+    match scope.split(":"):
+        case _ if scope in _UMBRELLAS:
+            return _UMBRELLAS[scope]
+        case ["globals", name, "read" | "write" as verb]:
+            noun = f"{_words(name).removesuffix('settings').strip()} settings"
+            return f"{'Read' if verb == 'read' else 'Change'} {noun.strip()}"
+        case ["collections", name, verb] | [name, verb] if verb in _VERBS:
+            return f"{_WRITE_VERBS.get(verbs, _VERBS[verb])} {_words(name)}"
+        case ["routes", name, "invoke"]:
+            title = shown[0].definition.get("title") if shown else None
+            return f"Use “{title or _words(name)}”"
+
+    return _words(scope).capitalize() or scope
+
+
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[A-Za-z0-9]+", name))

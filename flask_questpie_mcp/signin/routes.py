@@ -1,20 +1,50 @@
-"""Adds sign-in's pages, endpoints and token verifier to an app."""
+"""Adds sign-in's pages, endpoints and token verifier to an app.
+
+The views that clients call. They read no cookie, so any origin may call them.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import wraps
 from importlib.metadata import PackageNotFoundError, version
+from math import ceil
 from typing import Any
 
-from flask import Blueprint, abort, request, request_finished
+from flask import (
+    Blueprint,
+    Response,
+    abort,
+    current_app,
+    jsonify,
+    request,
+    request_finished,
+)
+from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
-from ..errors import ConfigurationError
-from ..server.blueprint import rule_placement
-from ..server.state import Endpoint
-from . import connections_page, consent, endpoints, pages
-from .client_documents import check_pinned_documents
-from .urls import check_public_host, metadata_paths, rule_path
-from .users import watch_users
-from .verifier import token_verifier
+from ..auth.callers import advertised_scopes
+from ..errors import ConfigurationError, ToolError, logger, new_correlation_id
+from ..server.endpoint import Endpoint, endpoint_of
+from ..server.flask_request import rule_placement
+from ..store.memory import Rate
+from . import connections_page, consent, pages
+from .clients import (
+    AUTH_METHODS,
+    GRANT_TYPES,
+    InvalidMetadata,
+    check_pinned_documents,
+    parse_metadata,
+    register_client,
+)
+from .connections import watch_users
+from .pages import (
+    OPENID_METADATA,
+    check_public_host,
+    metadata_paths,
+    public_url,
+    rule_path,
+)
+from .tokens import token_verifier
 
 #: Room for every scope of a large catalog.
 _MAX_BODY_BYTES = 65_536
@@ -52,14 +82,14 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
         return rule_path(settings, name)
 
     for each in metadata_paths(settings):
-        add(mcp_blueprint, each, endpoints.server_metadata, "GET")
+        add(mcp_blueprint, each, server_metadata, "GET")
 
     if settings.path_prefix:
-        add(mcp_blueprint, path("keys"), endpoints.keys, "GET")
+        add(mcp_blueprint, path("keys"), keys, "GET")
 
-    add(mcp_blueprint, path("register"), endpoints.register, "POST")
-    add(mcp_blueprint, path("token"), endpoints.token, "POST")
-    add(mcp_blueprint, path("revoke"), endpoints.revoke, "POST")
+    add(mcp_blueprint, path("register"), register, "POST")
+    add(mcp_blueprint, path("token"), token, "POST")
+    add(mcp_blueprint, path("revoke"), revoke, "POST")
     add(mcp_blueprint, path("stylesheet"), pages.stylesheet, "GET")
     add(pages_blueprint, path("authorize"), consent.authorize, "GET", "POST")
     add(pages_blueprint, f"{path('resume')}/<key>", consent.resume, "GET")
@@ -114,3 +144,120 @@ def _check_requirements(endpoint: Endpoint) -> None:
         )
 
     check_pinned_documents(endpoint.settings)
+
+
+#: For each address. A hosted client registers for all of its users from a few.
+REGISTRATION_RATES = [Rate(60, 60), Rate(600, 3600)]
+
+
+def _endpoint(view: Callable[[Endpoint], Response]) -> Callable[[], Response]:
+    @wraps(view)
+    def wrapper() -> Response:
+        try:
+            if request.method == "OPTIONS":
+                response = Response(status=204)
+            else:
+                response = view(endpoint_of(current_app))
+        except RequestEntityTooLarge:
+            response = _error(413, "invalid_request", "The request is too large.")
+        except HTTPException:
+            raise
+        except Exception as error:
+            response = _unexpected_error(error)
+
+        response.headers["Cache-Control"] = "no-store"
+        response.headers["Access-Control-Allow-Origin"] = "*"
+        # The wildcard doesn't cover this header.
+        response.headers["Access-Control-Allow-Headers"] = "Authorization, *"
+        return response
+
+    # Flask would answer a preflight itself, without these headers.
+    wrapper.provide_automatic_options = False  # type: ignore[attr-defined]
+    wrapper.required_methods = {"OPTIONS"}  # type: ignore[attr-defined]
+    return wrapper
+
+
+@_endpoint
+def server_metadata(endpoint: Endpoint) -> Response:
+    settings = endpoint.settings
+    document: dict[str, Any] = {
+        "issuer": settings.issuer,
+        "authorization_endpoint": public_url(settings, "authorize"),
+        "token_endpoint": public_url(settings, "token"),
+        "registration_endpoint": public_url(settings, "register"),
+        "revocation_endpoint": public_url(settings, "revoke"),
+        "response_types_supported": ["code"],
+        "response_modes_supported": ["query"],
+        "grant_types_supported": GRANT_TYPES,
+        "code_challenge_methods_supported": ["S256"],
+        "token_endpoint_auth_methods_supported": AUTH_METHODS,
+        "revocation_endpoint_auth_methods_supported": AUTH_METHODS,
+        "authorization_response_iss_parameter_supported": True,
+        "client_id_metadata_document_supported": settings.client_documents is not None,
+    }
+
+    if scopes := advertised_scopes(endpoint.catalog.scopes()):
+        document["scopes_supported"] = scopes
+
+    if request.path == OPENID_METADATA:  # Clients require these members there.
+        document["jwks_uri"] = public_url(settings, "keys")
+        document["subject_types_supported"] = ["public"]
+        document["id_token_signing_alg_values_supported"] = []
+
+    return jsonify(document)
+
+
+@_endpoint
+def keys(endpoint: Endpoint) -> Response:
+    """Return an empty key set. Tokens are opaque, so nothing is signed."""
+    return jsonify(keys=[])
+
+
+@_endpoint
+def register(endpoint: Endpoint) -> Response:
+    bucket = f"sign-in:registrations:{request.remote_addr}"
+
+    if (seconds := endpoint.store.throttle(bucket, REGISTRATION_RATES)) is not None:
+        response = _error(429, "temporarily_unavailable", "Too many registrations.")
+        response.headers["Retry-After"] = str(ceil(seconds))
+        return response
+
+    try:
+        response = jsonify(
+            register_client(endpoint, parse_metadata(request.get_data()))
+        )
+    except InvalidMetadata as error:
+        return _error(400, error.error, str(error))
+
+    response.status_code = 201
+    return response
+
+
+@_endpoint
+def token(endpoint: Endpoint) -> Response:
+    from .oauth import token_response
+
+    return token_response(endpoint)
+
+
+@_endpoint
+def revoke(endpoint: Endpoint) -> Response:
+    from .oauth import revocation_response
+
+    return revocation_response(endpoint)
+
+
+def _unexpected_error(error: Exception) -> Response:
+    """Return an OAuth error, since a client can't read the app's error page."""
+    if isinstance(error, ToolError) and error.code == "busy":
+        return _error(503, "temporarily_unavailable", error.message)
+
+    id = new_correlation_id()
+    logger.error("%s failed (correlation id %s).", request.endpoint, id, exc_info=error)
+    return _error(500, "server_error", f"The server failed (correlation id {id}).")
+
+
+def _error(status: int, error: str, description: str) -> Response:
+    response = jsonify(error=error, error_description=description)
+    response.status_code = status
+    return response

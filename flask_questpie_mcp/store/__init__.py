@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
+from ..config import Settings
 from ..errors import ConfigurationError
-from ..settings import Settings
-from .base import Store
-from .memory import MemoryStore
+from .memory import MemoryStore, Store
 
 
 def open_store(settings: Settings) -> Store:

@@ -9,12 +9,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ..config import Settings
 from ..errors import ToolError
-from ..features.budgets import check_input, check_output_bytes
-from ..protocol.messages import encode
-from ..protocol.replies import InputRequired
+from ..operation import check_input, check_output_bytes
+from ..protocol.messages import InputRequired, encode
 from ..server.call import Call
-from ..settings import Settings
 from .rows import Task
 
 _MAX_QUESTIONS = 256

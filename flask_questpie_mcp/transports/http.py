@@ -1,12 +1,17 @@
-"""Streamable HTTP: WSGI middleware that serves the MCP path and passes the rest on."""
+"""Streamable HTTP: WSGI middleware that serves the MCP path and passes the rest on.
+
+Which web pages may call the endpoint.
+"""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
+from urllib.parse import urlsplit
 
 from flask import Flask
 from werkzeug.exceptions import HTTPException, NotFound
@@ -15,25 +20,27 @@ from werkzeug.wsgi import get_content_length
 from ..auth.callers import Unauthenticated
 from ..compat import gunicorn_worker, server_threads
 from ..concurrency import in_greenlet
+from ..config import LOOPBACK_HOSTS, MAX_MESSAGE_BYTES, Settings, origin_of
 from ..context import Identity, Principal
-from ..data.db.forks import check_process
+from ..db.drivers import check_process
 from ..errors import ToolError
-from ..protocol.messages import Message, parse_message, too_large
-from ..protocol.replies import Reply, error_reply
-from ..protocol.revisions import HTTP_VERSIONS
-from ..protocol.rpc_errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError
+from ..protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError
+from ..protocol.messages import Message, Reply, error_reply, parse_message, too_large
+from ..protocol.revisions import HTTP_VERSIONS, SESSION_HEADER
 from ..server.call import Call, Client, Handler, Outcome
+from ..server.endpoint import FEATURES, Endpoint, StreamLimits, ThreadLimits
 from ..server.flask_request import run_flask_request
-from ..server.limits import StreamLimits, ThreadLimits
-from ..server.methods import dispatch
-from ..server.session_methods import end_session, open_session_stream
-from ..server.state import FEATURES, Endpoint
+from ..server.methods import dispatch, end_session, open_session_stream
 from ..server.supervisor import drain, supervise
-from ..settings import MAX_MESSAGE_BYTES
-from ..subrequest import Environ, StartResponse
-from .origins import check_origin
-from .response_body import SMALL_REPLY_BYTES, STREAM_HEADERS, event_stream, large_reply
-from .sockets import discard_body_after, is_disconnected
+from ..subrequest import Environ, Headers, StartResponse
+from .streaming import (
+    SMALL_REPLY_BYTES,
+    STREAM_HEADERS,
+    discard_body_after,
+    event_stream,
+    is_disconnected,
+    large_reply,
+)
 
 #: The environ key under which the test client puts a ``TestCaller``.
 TEST_CALLER_KEY = "questpie_mcp.test_caller"
@@ -268,3 +275,68 @@ def _send(reply: Reply, start_response: StartResponse) -> list[bytes]:
 
     start_response(status, headers)
     return [body]
+
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9_-]+")
+
+
+def check_origin(
+    environ: Environ, start_response: StartResponse, settings: Settings
+) -> StartResponse:
+    """Raise if the origin isn't allowed. Return ``start_response`` with CORS added."""
+    origin, host = environ["HTTP_ORIGIN"].strip(), environ.get("HTTP_HOST", "").strip()
+    cors = _cors_headers(origin, host, settings)
+
+    if cors is None:
+        raise RPCError(
+            INVALID_REQUEST,
+            "This origin may not call the server (MCP_ALLOWED_ORIGINS).",
+            "access_denied",
+            status=403,
+        )
+
+    if not cors:
+        return start_response
+
+    if environ["REQUEST_METHOD"] == "OPTIONS":
+        requested = environ.get("HTTP_ACCESS_CONTROL_REQUEST_HEADERS", "")
+        cors += _preflight_headers(requested)
+
+    def start_with_cors(status: str, headers: Headers) -> object:
+        # A browser refuses repeated CORS headers, and the app may have set its own.
+        others = [h for h in headers if not h[0].lower().startswith("access-control-")]
+        return start_response(status, others + cors)
+
+    return start_with_cors
+
+
+def _cors_headers(origin: str, host: str, settings: Settings) -> Headers | None:
+    """Return the CORS headers for an origin, or ``None`` if it isn't allowed.
+
+    An origin that matches ``Host`` proves nothing: under DNS rebinding, both are the
+    attacker's. Credentials are never allowed, so other origins must bring a token.
+    """
+    try:
+        origin = origin_of(origin)
+        hostnames = {urlsplit(origin).hostname, urlsplit(f"//{host}").hostname}
+    except ValueError:
+        return None
+
+    if origin in settings.allowed_origins:
+        return [
+            ("Access-Control-Allow-Origin", origin),
+            ("Access-Control-Expose-Headers", f"{SESSION_HEADER}, WWW-Authenticate"),
+            ("Vary", "Origin"),
+        ]
+
+    is_own = settings.public_url and origin == origin_of(settings.public_url)
+    return [] if is_own or hostnames <= LOOPBACK_HOSTS else None
+
+
+def _preflight_headers(requested: str) -> Headers:
+    # Tools name headers of their own, so no fixed list would do.
+    return [
+        ("Access-Control-Allow-Methods", "GET, POST, DELETE"),
+        ("Access-Control-Allow-Headers", ", ".join(_HEADER_NAME.findall(requested))),
+        ("Access-Control-Max-Age", "600"),
+    ]

@@ -10,9 +10,9 @@ from flask.testing import EnvironBuilder
 from ..context import Identity, Principal
 from ..protocol.revisions import DEFAULT_VERSION
 from ..server.call import Call, Client, Outcome
+from ..server.endpoint import Endpoint
 from ..server.flask_request import run_flask_request
-from ..server.legacy_sessions import Session
-from ..server.state import Endpoint
+from ..server.sessions import Session
 from ..subrequest import call_in_context
 
 

@@ -1,23 +1,33 @@
-"""The stdio transport: MCP on a pair of byte streams, one message per line."""
+"""The stdio transport: MCP on a pair of byte streams, one message per line.
+
+Reserves stdin and stdout for the protocol, whatever the app prints or runs.
+"""
 
 from __future__ import annotations
 
+import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
+from io import BufferedReader
 from typing import BinaryIO
 
-from ..concurrency import Event, is_patched
+from ..concurrency import Event, is_patched, spawn
+from ..config import MAX_MESSAGE_BYTES
 from ..errors import ToolError
-from ..protocol.id_recovery import recover_message
-from ..protocol.messages import Message, parse_message, too_large
-from ..protocol.replies import Reply, error_reply
+from ..protocol.messages import (
+    Message,
+    Reply,
+    error_reply,
+    parse_message,
+    recover_message,
+    too_large,
+)
 from ..server.call import Call, Client
-from ..server.methods import dispatch
-from ..server.session_methods import open_session_stream
+from ..server.methods import dispatch, open_session_stream
 from ..server.supervisor import Events, supervise
-from ..settings import MAX_MESSAGE_BYTES
-from ..workers import spawn
 
 # These must take effect before the next line is read.
 _IN_ORDER = (
@@ -174,3 +184,41 @@ def _long_line(piece: bytes, read: Callable[[], bytes]) -> Iterator[bytes]:
 
     while not piece.endswith(b"\n") and (piece := read()):
         yield piece
+
+
+@contextmanager
+def claim_stdout() -> Iterator[BinaryIO]:
+    """Yield the real stdout, and redirect all other output to stderr."""
+    stdout = sys.stdout
+    stdout.flush()
+
+    with redirect_stdout(sys.stderr):
+        if stdout is not sys.__stdout__:  # Captured, as by Click's test runner.
+            yield stdout.buffer
+            return
+
+        # Descriptor 1 itself moves, for C libraries and for child processes. It never
+        # moves back, since work that outlives its deadline may still print.
+        output = open(os.dup(1), "wb")
+        os.dup2(2, 1)
+
+        try:
+            yield output
+        finally:
+            with suppress(BrokenPipeError):
+                output.close()
+
+
+@contextmanager
+def claim_stdin() -> Iterator[BinaryIO]:
+    """Yield the real stdin, and keep child processes from reading it."""
+    if sys.stdin is not sys.__stdin__:
+        yield sys.stdin.buffer
+        return
+
+    # Only the raw file is closed: a buffer would first wait for a read in progress.
+    with open(os.dup(0), "rb", buffering=0) as source:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+
+        yield BufferedReader(source)

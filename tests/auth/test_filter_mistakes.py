@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase
 
 from flask_questpie_mcp import ConfigurationError
-from tests.data.site import Site, ids
+from tests.collections.site import Site, ids
 
 
 class Base(DeclarativeBase):

@@ -11,7 +11,7 @@ from sqlalchemy.orm import DeclarativeBase, aliased
 from werkzeug.local import LocalProxy
 
 from flask_questpie_mcp import ConfigurationError, ToolError, authenticated
-from tests.data.site import Site, ids
+from tests.collections.site import Site, ids
 
 
 class Base(DeclarativeBase):

@@ -4,9 +4,13 @@ import pytest
 from flask import Flask
 
 from flask_questpie_mcp import Principal
-from flask_questpie_mcp.auth.callers import Callers, Loaders, Unauthenticated
-from flask_questpie_mcp.auth.token_verifiers import TokenVerifier
-from flask_questpie_mcp.settings import Settings
+from flask_questpie_mcp.auth.callers import (
+    Callers,
+    Loaders,
+    TokenVerifier,
+    Unauthenticated,
+)
+from flask_questpie_mcp.config import Settings
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ import argparse
 import sys
 import time
 
-from tests.data.shop import Base, serve_shop
-from tests.data.site import Site
+from tests.collections.shop import Base, serve_shop
+from tests.collections.site import Site
 
 from .paging import empty_database, peak_kib
 

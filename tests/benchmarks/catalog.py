@@ -14,7 +14,7 @@ from sqlalchemy.orm import (
 )
 
 from flask_questpie_mcp import authenticated
-from flask_questpie_mcp.release_operations import OPERATIONS
+from flask_questpie_mcp.release import OPERATIONS
 from tests.support.apps import make_app
 
 from .scaling import request

@@ -18,7 +18,7 @@ from flask_questpie_mcp import (
     authenticated,
     current_principal,
 )
-from flask_questpie_mcp.server.state import EXTENSION_KEY
+from flask_questpie_mcp.config import EXTENSION_KEY
 from flask_questpie_mcp.signin.tokens import create_personal_token
 
 from .load_memory import measure_memory

@@ -21,7 +21,7 @@ from contextlib import contextmanager
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
-from tests.data.site import Site
+from tests.collections.site import Site
 from tests.support import databases
 from tests.support.wire import headers_for, message
 

@@ -1,7 +1,9 @@
 """The ``flask mcp`` group, which Flask imports for every command."""
 
 import pkgutil
+from importlib import import_module
 
+import click
 import pytest
 
 from flask_questpie_mcp import cli
@@ -39,22 +41,30 @@ def test_other_commands_import_only_the_group(tmp_path, command):
 
 
 def test_command_imports_only_itself(tmp_path):
-    """Running one command imports no other command, and no HTTP or MCP client."""
+    """Running one command imports only its own module, and no HTTP or MCP client."""
     loaded = imported_by(tmp_path, "mcp", "scopes", "--help")
-    names = {name for name in cli.COMMANDS if f"{cli.__name__}.{name}" in loaded}
-    assert names == {"scopes"}
+    modules = {f"{cli.__name__}.{module}" for module, _ in cli.COMMANDS.values()}
+    assert modules & loaded == {f"{cli.__name__}.tools"}
     assert not loaded & {"mcp", "httpx2", "jwt"}
 
 
 def test_help_lists_every_command():
-    """Every module without an underscore is a command in the group's help."""
-    modules = [module.name for module in pkgutil.iter_modules(cli.__path__)]
+    """Every command that a module defines is in the group's help."""
+    found = [
+        value
+        for module in pkgutil.iter_modules(cli.__path__)
+        for value in vars(import_module(f"{cli.__name__}.{module.name}")).values()
+        if isinstance(value, click.Command)
+    ]
+    nested = {
+        each for group in found for each in getattr(group, "commands", {}).values()
+    }
     rows = invoke(None, "--help").rows
     listed = [row.split()[0] for row in rows[rows.index("Commands:") + 1 :]]
-    assert listed == [name.replace("_", "-") for name in modules if name[0] != "_"]
+    assert listed == sorted(each.name for each in found if each not in nested)
 
 
-@pytest.mark.parametrize(("name", "summary"), cli.COMMANDS.items(), ids=cli.COMMANDS)
-def test_summary_matches_the_command(name, summary):
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_summary_matches_the_command(name):
     """The group's help has the first line of each command's own help."""
-    assert summary in invoke(None, name, "--help").rows
+    assert cli.COMMANDS[name][1] in invoke(None, name, "--help").rows

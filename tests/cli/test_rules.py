@@ -4,8 +4,8 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Query, sessionmaker, with_loader_criteria
 
-from tests.data.blog import Post, open_blog, own, serve_blog
-from tests.data.site import Site
+from tests.collections.blog import Post, open_blog, own, serve_blog
+from tests.collections.site import Site
 
 from .running import invoke, only
 

@@ -5,11 +5,11 @@ from typing import get_args
 import mcp_types
 from mcp_types import methods, version
 
-from flask_questpie_mcp.protocol import notifications, revisions, rpc_errors
+from flask_questpie_mcp.protocol import errors, messages, revisions
 
 
 def test_error_codes():
-    ours = {name: v for name, v in vars(rpc_errors).items() if type(v) is int}
+    ours = {name: v for name, v in vars(errors).items() if type(v) is int}
     del ours["LEGACY_RESOURCE_NOT_FOUND"]
     assert ours == {name: getattr(mcp_types, name) for name in ours}
 
@@ -31,4 +31,4 @@ def test_keys():
     assert revisions.CAPABILITIES_KEY == mcp_types.CLIENT_CAPABILITIES_META_KEY
     assert revisions.LOG_LEVEL_KEY == mcp_types.LOG_LEVEL_META_KEY
     assert revisions.SERVER_INFO_KEY == mcp_types.SERVER_INFO_META_KEY
-    assert notifications.LOG_LEVELS == get_args(mcp_types.LoggingLevel)
+    assert messages.LOG_LEVELS == get_args(mcp_types.LoggingLevel)

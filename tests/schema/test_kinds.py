@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 
 from flask_questpie_mcp import QuestpieMCP
-from flask_questpie_mcp.schema.json_values import to_json
-from flask_questpie_mcp.schema.portable_profile import portability_problems
+from flask_questpie_mcp.schema.nodes import portability_problems
+from flask_questpie_mcp.schema.values import to_json
 from tests.support.wire import Wire
 
 from .kinds import KINDS

@@ -9,7 +9,7 @@ from marshmallow import Schema, fields, post_load
 from marshmallow_oneofschema import OneOfSchema
 
 from flask_questpie_mcp import ConfigurationError
-from flask_questpie_mcp.schema.portable_profile import portability_problems
+from flask_questpie_mcp.schema.nodes import portability_problems
 
 from .probe import Probe, takes
 

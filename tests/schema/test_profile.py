@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from marshmallow import Schema, fields, validate
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, sessionmaker
 
-from flask_questpie_mcp.schema.portable_profile import portability_problems
+from flask_questpie_mcp.schema.nodes import portability_problems
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 

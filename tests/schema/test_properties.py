@@ -9,9 +9,8 @@ import pytest
 from jsonschema import Draft7Validator, Draft202012Validator, FormatChecker
 
 from flask_questpie_mcp import ToolError
-from flask_questpie_mcp.schema.arguments import Input
-from flask_questpie_mcp.schema.output import Output
-from flask_questpie_mcp.schema.portable_profile import portability_problems
+from flask_questpie_mcp.schema import Input, Output
+from flask_questpie_mcp.schema.nodes import portability_problems
 
 from . import generate
 

@@ -15,7 +15,7 @@ from sqlalchemy import Column, Integer
 from sqlalchemy.orm import DeclarativeBase
 
 from flask_questpie_mcp import ConfigurationError
-from flask_questpie_mcp.schema.portable_profile import portability_problems
+from flask_questpie_mcp.schema.nodes import portability_problems
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 

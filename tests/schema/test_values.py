@@ -21,8 +21,8 @@ from sqlalchemy.orm import DeclarativeBase
 from wtforms.validators import Optional
 
 from flask_questpie_mcp import JSONSchema
-from flask_questpie_mcp.schema.json_values import to_json
-from tests.data.site import Site
+from flask_questpie_mcp.schema.values import to_json
+from tests.collections.site import Site
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 

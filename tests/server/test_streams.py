@@ -6,7 +6,7 @@ from flask import abort
 from sqlalchemy import create_engine, text
 from sqlalchemy.orm import scoped_session, sessionmaker
 
-from flask_questpie_mcp.server import legacy_elicitation
+from flask_questpie_mcp.server import streams
 from tests.support.apps import make_app
 from tests.support.wire import LEGACY, Wire, headers_for, message, messages_in
 
@@ -120,7 +120,7 @@ def test_checks_take_turns():
 
 def test_unanswered_question(storage_uri, monkeypatch):
     """A question that is never answered ends its call with ``timeout``."""
-    monkeypatch.setattr(legacy_elicitation, "QUESTION_SECONDS", 0.05)
+    monkeypatch.setattr(streams, "QUESTION_SECONDS", 0.05)
     app, mcp = make_app(MCP_STORAGE_URI=storage_uri)
     mcp.tool("ask", access=True, scopes=False)(lambda a, ctx: ctx.ask("k", "Sure?", {}))
     wire = Wire(app, version=LEGACY)

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sa
 
-from flask_questpie_mcp.signin import document_fetcher
-from flask_questpie_mcp.tables import definitions
+from flask_questpie_mcp.db import tables
+from flask_questpie_mcp.signin import clients
 
 from .flows import Browser, Client
 from .site import create_site
@@ -31,7 +31,7 @@ def fetcher_sockets(monkeypatch):
         SOCK_STREAM=socket.SOCK_STREAM,
         socket=socket.socket,
     )
-    monkeypatch.setattr(document_fetcher, "socket", stub)
+    monkeypatch.setattr(clients, "socket", stub)
     return stub
 
 
@@ -88,5 +88,5 @@ def advance(monkeypatch):
         offset += seconds
 
     clock = SimpleNamespace(time=lambda: time.time() + offset)
-    monkeypatch.setattr(definitions, "time", clock)
+    monkeypatch.setattr(tables, "time", clock)
     return advance

@@ -7,8 +7,8 @@ import pytest
 from marshmallow import fields
 
 from flask_questpie_mcp import Principal
-from flask_questpie_mcp.server import legacy_elicitation, streams
-from flask_questpie_mcp.server.state import endpoint_of
+from flask_questpie_mcp.server import streams
+from flask_questpie_mcp.server.endpoint import endpoint_of
 from tests.support.wire import LEGACY, headers_for, message
 
 from .flows import Browser, Client, Page
@@ -180,7 +180,7 @@ def test_revocation_ends_a_stream_on_another_worker(
 
 @pytest.mark.parametrize("config", [{"MCP_STORAGE_URI": "memory://"}])
 def test_revocation_ends_a_waiting_question(app, client, ann, monkeypatch):
-    monkeypatch.setattr(legacy_elicitation, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.01)
 
     @app.mcp.tool(access=True, scopes=False)
     def ask(args, ctx):

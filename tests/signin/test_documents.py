@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from flask_questpie_mcp import ConfigurationError
-from flask_questpie_mcp.signin import document_fetcher
+from flask_questpie_mcp.signin import clients
 
 from .flows import CALLBACK, Browser, Client, error_of
 from .site import create_site
@@ -91,7 +91,7 @@ def publisher(certificate, fetcher_sockets, monkeypatch):
 @pytest.fixture
 def public(publisher, monkeypatch):
     """The publisher, with its address counted as a public one."""
-    monkeypatch.setattr(document_fetcher, "is_public", "127.0.0.1".__eq__)
+    monkeypatch.setattr(clients, "is_public", "127.0.0.1".__eq__)
     return publisher
 
 
@@ -162,8 +162,8 @@ def test_which_addresses_are_public():
         192.88.99.1 192.168.0.1 198.18.0.1 224.0.0.1 240.0.0.1 :: ::1 ::10.0.0.1
         ::ffff:10.0.0.1 64:ff9b::a00:1 2001::1 2001:db8::1 2002:a00:1:: 3fff::1 fc00::1
         fe80::1%1 fec0::1 ff0e::1"""
-    assert list(filter(document_fetcher.is_public, special.split())) == []
-    assert all(map(document_fetcher.is_public, ["11.0.0.1", "2600::1"]))
+    assert list(filter(clients.is_public, special.split())) == []
+    assert all(map(clients.is_public, ["11.0.0.1", "2600::1"]))
 
 
 def test_certificate_must_match_the_name(public, client, ann):
@@ -214,7 +214,7 @@ def test_unusable_response(public, client, ann, sent, status):
     ids=["slow header", "slow body", "endless"],
 )
 def test_whole_fetch_is_bounded(public, client, ann, monkeypatch, start, drip, seconds):
-    monkeypatch.setattr(document_fetcher, "TIMEOUT_SECONDS", seconds)
+    monkeypatch.setattr(clients, "TIMEOUT_SECONDS", seconds)
     public.response, public.drip = start, drip
     assert ann.get(client.url()).status_code == 502
 
@@ -222,7 +222,7 @@ def test_whole_fetch_is_bounded(public, client, ann, monkeypatch, start, drip, s
 def test_slow_resolver_is_not_awaited(
     public, fetcher_sockets, client, ann, monkeypatch
 ):
-    monkeypatch.setattr(document_fetcher, "TIMEOUT_SECONDS", 0.05)
+    monkeypatch.setattr(clients, "TIMEOUT_SECONDS", 0.05)
     fetcher_sockets.getaddrinfo = lambda *args: public.closing.wait()
     assert ann.get(client.url()).status_code == 502
 

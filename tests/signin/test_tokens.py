@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 from flask_questpie_mcp import Principal
-from flask_questpie_mcp.store.rates import Rate
+from flask_questpie_mcp.store.memory import Rate
 from tests.cli.running import invoke
 
 from .flows import VERIFIER, Browser, Client, error_of
@@ -143,7 +143,7 @@ def test_refresh_narrows_and_never_widens(client, ann):
 
 def test_refreshes_are_limited(client, ann, advance, monkeypatch):
     """The limit neither signs the user out nor hides a late reuse."""
-    rates = "flask_questpie_mcp.signin.authorization_server._EXCHANGE_RATES"
+    rates = "flask_questpie_mcp.signin.oauth._EXCHANGE_RATES"
     monkeypatch.setattr(rates, [Rate(2, 3600)])
     first = client.connect(ann)
     second = client.refresh(first).json

@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from flask_questpie_mcp.settings import Settings
+from flask_questpie_mcp.config import Settings
 from flask_questpie_mcp.store import open_store
-from flask_questpie_mcp.store.rates import parse_rates
+from flask_questpie_mcp.store.memory import parse_rates
 from tests.support.waiting import PATIENCE, eventually
 
 ODD_TEXT = "é \r\n\0*{}:'\"\ud800"

@@ -8,7 +8,7 @@ from itertools import accumulate
 
 import pytest
 
-from flask_questpie_mcp.store.leases import LEASE_SECONDS
+from flask_questpie_mcp.store.redis import LEASE_SECONDS
 from tests.support.waiting import eventually
 
 from .remote import Remote, serve_app

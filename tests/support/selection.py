@@ -14,7 +14,8 @@ _PARAMETERS = {"postgresql", "mariadb", "redis"}
 #: can change that. The other folders reach their servers through the same code.
 _VERSION_SENSITIVE = {
     # SQLAlchemy's dialects and drivers
-    *("data/columns", "data/db", "data/reading", "data/writing", "tables"),
+    *("collections/columns", "collections/reading", "collections/writing"),
+    *("db", "db/tables"),
     # The Redis client, gevent and the WSGI servers
     *("availability", "store", "transports"),
 }

@@ -77,7 +77,7 @@ def test_callers_take_turns_in_the_pool(new_site):
 
 
 def test_cancelled_tasks_cannot_fill_the_pool(new_site, monkeypatch):
-    monkeypatch.setattr("flask_questpie_mcp.tasks.lifecycle._MAX_STALE_JOBS", 1)
+    monkeypatch.setattr("flask_questpie_mcp.tasks.queue._MAX_STALE_JOBS", 1)
     site = new_site(MCP_MAX_TASK_WORKERS=1, MCP_MAX_TASKS_PER_PRINCIPAL=2)
     ann = site.client()
     ann.start("pause")

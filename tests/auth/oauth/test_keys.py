@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from flask import redirect, request
 from jwt.algorithms import RSAAlgorithm
 
-from flask_questpie_mcp.auth import jwt_issuer, jwt_keys
+from flask_questpie_mcp.auth import jwt as verifier
 from tests.support.issuer import (
     OPENID,
     RFC_8414,
@@ -33,7 +33,7 @@ def app(issuer):
 def advance(monkeypatch):
     """Stops the key cache's clock, and gives the function that moves it on."""
     passed = [time.monotonic() // 1]
-    monkeypatch.setattr(jwt_keys, "monotonic", lambda: sum(passed))
+    monkeypatch.setattr(verifier, "monotonic", lambda: sum(passed))
     return passed.append
 
 
@@ -170,7 +170,7 @@ def test_down_later(issuer, app, advance):
 
 def test_hanging(issuer, app, monkeypatch, caplog):
     """An issuer that never answers is given up on."""
-    monkeypatch.setattr(jwt_issuer, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(verifier, "TIMEOUT_SECONDS", 0.2)
     done = threading.Event()
     issuer.fault = lambda: str(done.wait(30))
 

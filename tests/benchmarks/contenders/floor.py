@@ -4,8 +4,7 @@ import msgspec
 from flask import Flask, Response, request
 from flask_sqlalchemy import SQLAlchemy
 
-from flask_questpie_mcp.concurrency import Event
-from flask_questpie_mcp.workers import switch_to
+from flask_questpie_mcp.concurrency import Event, switch_to
 
 from . import FILLER_TEXT, FILLERS, database_path
 from .models import as_dicts, page

@@ -1,1 +1,0 @@
-"""The checks of ``flask mcp check``. Each yields its findings."""

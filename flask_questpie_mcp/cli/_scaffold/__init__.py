@@ -1,1 +1,0 @@
-"""The parts of ``flask mcp scaffold``, which reads an app and drafts code for it."""

@@ -1,1 +1,0 @@
-"""Row rules, and the rows and fields that one caller can use."""

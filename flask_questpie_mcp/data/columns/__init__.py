@@ -1,1 +1,0 @@
-"""Column types: how each one's values are parsed, shown and compared."""

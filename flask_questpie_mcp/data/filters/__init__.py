@@ -1,1 +1,0 @@
-"""The filter grammar that ``where`` and rules share, and its SQL."""

@@ -1,1 +1,0 @@
-"""Resolves a declaration against its model, once: fields and relations."""

@@ -1,1 +1,0 @@
-"""``list``, ``count``, ``get`` and ``aggregate``."""

@@ -1,1 +1,0 @@
-"""``create``, ``update``, ``delete``, ``link`` and ``unlink``."""

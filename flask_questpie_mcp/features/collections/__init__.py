@@ -1,1 +1,0 @@
-"""The tools that collections and globals generate."""

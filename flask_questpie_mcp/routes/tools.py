@@ -1,0 +1,294 @@
+"""Build each released route into a tool."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from flask import Flask
+
+from ..auth.rules import Access
+from ..config import Settings
+from ..context import Context
+from ..db.session import Database
+from ..errors import ConfigurationError, failure, logger, suggest
+from ..handlers.apps import with_view
+from ..handlers.tools import check_tool_options, tool_definition, workload_policy
+from ..operation import Arguments, Operation, Tool
+from ..release import Entry, Scopes, add_unique
+from ..schema import is_form_class
+from ..store.memory import Store
+from .arguments import ArgumentLayout, RequestParts
+from .declare import RouteDeclaration
+from .dispatch import (
+    FORM,
+    JSON,
+    PREFER_JSON,
+    Dispatcher,
+    Hook,
+    Misrouted,
+    RouteRequest,
+    url_encoded,
+)
+from .frameworks import (
+    declared_schemas,
+    inferred_schemas,
+    inferred_variables,
+    reads_form,
+    view_description,
+)
+from .responses import read_response, render_response, warn_of_bare_400
+from .urls import (
+    View,
+    choose_builder,
+    find_view,
+    invalid_path,
+    path_builders,
+    path_fields,
+)
+
+
+def route_tools(
+    app: Flask,
+    declarations: Iterable[RouteDeclaration],
+    settings: Settings,
+    database: Database,
+    store: Store,
+    before_route: Sequence[Hook],
+) -> tuple[list[Tool], list[str]]:
+    """Return the released routes' tools, and the names of all the app's routes."""
+    entries = settings.release.entries["routes"]
+    found: dict[str, tuple[RouteDeclaration, View]] = {}
+    elsewhere: list[RouteDeclaration] = []
+
+    for declared in declarations:
+        if (view := find_view(app, declared)) is None:
+            elsewhere.append(declared)
+            continue
+
+        name = declared.name or view.default_name(declared.target)
+        add_unique(found, name, (declared, view), "routes")
+
+    for declared in elsewhere:
+        if declared.label in entries and declared.label not in found:
+            raise _not_routed(app, declared)
+
+    released = [n for n in found if n in entries and entries[n].operations]
+
+    if not released:
+        return [], list(found)
+
+    dispatcher = Dispatcher(app, database, tuple(before_route))
+    tools = [
+        _Route(n, *found[n], dispatcher, settings, store).tool(entries[n])
+        for n in released
+    ]
+    return tools, list(found)
+
+
+def _not_routed(app: Flask, declared: RouteDeclaration) -> ConfigurationError:
+    if isinstance(declared.target, str):
+        return ConfigurationError(
+            f"The app has no endpoint {declared.target!r} to expose."
+            f"{suggest(declared.target, app.view_functions)}"
+        )
+
+    return ConfigurationError(
+        f"No route of the app leads to {declared.label!r}. Register its blueprint. If"
+        " one of its decorators lacks 'functools.wraps', use 'mcp.expose_endpoint'."
+    )
+
+
+class _Route:
+    def __init__(
+        self,
+        name: str,
+        declared: RouteDeclaration,
+        view: View,
+        dispatcher: Dispatcher,
+        settings: Settings,
+        store: Store,
+    ) -> None:
+        self._name = name
+        self._declared = declared
+        self._view = view
+        self._dispatcher = dispatcher
+        self._builders = path_builders(view.rule)
+        self._variables = path_fields(self._builders)
+        self._path_values = declared.options.get("path_values")
+        self._result = result = declared.options.get("result")
+        self._max_file_bytes = settings.max_output_bytes if result == "file" else None
+        self._poster = None
+        schemas = declared_schemas(view.function, name)
+
+        if declared.options.get("infer"):
+            stated = any(declared.options.get(k) is not None for k in ("body", "form"))
+            schemas |= inferred_schemas(dispatcher.app, view, name, has_body=stated)
+            self._variables = inferred_variables(view, self._variables)
+
+        if (query := declared.options.get("query")) is not None:
+            schemas["query"] = [query]
+
+        if (body := declared.options.get("body")) is not None:
+            schemas.update(body=[body], form=[])
+        elif (form := declared.options.get("form")) is not None:
+            is_api = "form" in schemas or reads_form(dispatcher.app, view, form)
+
+            # A framework reads its form as it reads a query, and not as a browser's.
+            if is_form_class(form) or not (is_api or view.method == "GET"):
+                from .forms.submit import FormPoster
+
+                self._poster = FormPoster(
+                    name, view, declared.options, dispatcher, store
+                )
+                form = self._poster.adapter
+
+            schemas.update(body=[], form=[form])
+
+        bodies = [*schemas.get("body", ()), *schemas.get("form", ())]
+
+        if len(bodies) > 1:
+            raise ConfigurationError(
+                f"The view of {name!r} declares several bodies. State one, with 'body='"
+                " or 'form='."
+            )
+
+        self._layout = ArgumentLayout(
+            name,
+            self._variables,
+            schemas.get("query", ()),
+            bodies[0] if bodies else None,
+            as_json=not schemas.get("form"),
+        )
+
+    def tool(self, entry: Entry) -> Tool:
+        name, declared = self._name, self._declared
+        description = (
+            entry.description
+            or declared.options.get("description")
+            or view_description(self._view)
+        )
+        options = declared.options | {"description": description}
+        check_tool_options(name, options)
+        default = declared.scopes or Scopes.default(f"routes:{name}:invoke")
+        output = declared.output
+        definition = tool_definition(
+            name,
+            options,
+            self._layout.json_schema(),
+            output.json_schema if output else None,
+        )
+
+        def definition_for(ctx: Context) -> Mapping[str, Any]:
+            schema = self._layout.json_schema(self._fixed_in_listing(ctx))
+            return definition | {"inputSchema": schema}
+
+        tool = Tool(
+            operation=Operation(
+                name=name,
+                access=Access(
+                    declared.access,
+                    entry.scopes.get("execute", default),
+                    entry.operations["execute"],
+                ),
+                normalize=self._layout.normalize,
+                load=self._load,
+                handler=self._call,
+                render=partial(render_response, output=output),
+                read_only=bool(options.get("read_only")),
+                timeout_ms=options.get("timeout_ms"),
+                workload=entry.workload.get("execute", workload_policy(name, options)),
+            ),
+            definition=definition,
+            definition_for=None if self._path_values is None else definition_for,
+            kind="route",
+            entity=name,
+        )
+        return with_view(tool, options.get("ui"))
+
+    def _fixed(self, ctx: Context) -> Mapping[str, Any]:
+        """Return the path variables that the app fills for this caller."""
+        if self._path_values is None:
+            return {}
+
+        fixed = self._path_values(ctx)
+
+        for key in fixed:
+            # A typo here would leave the real variable for the caller to choose.
+            if key not in self._variables:
+                raise ConfigurationError(
+                    f"'path_values' of {self._name!r} gave {key!r}, which is not in"
+                    f" {self._view.rule.rule!r}.{suggest(key, self._variables)}"
+                )
+
+        return fixed
+
+    def _fixed_in_listing(self, ctx: Context) -> Mapping[str, Any]:
+        try:
+            return self._fixed(ctx)
+        except Exception:
+            # One failing route must not break the whole listing.
+            logger.exception(
+                "'path_values' of %r raised (correlation id %s).",
+                self._name,
+                ctx.correlation_id,
+            )
+            return self._variables
+
+    def _load(
+        self, given: Arguments, ctx: Context
+    ) -> tuple[RequestParts, Mapping[str, Any]]:
+        fixed = self._fixed(ctx)
+
+        if any(value is None for value in fixed.values()):
+            raise failure("access_denied")
+
+        return self._layout.split(given, fixed), fixed
+
+    def _call(
+        self, loaded: tuple[RequestParts, Mapping[str, Any]], ctx: Context
+    ) -> Any:
+        parts, fixed = loaded
+        method, poster = self._view.method, self._poster
+        builder = choose_builder(self._builders, method, {**parts.path, **fixed})
+        domain, path = builder.build(parts.path, fixed)
+        sent = RouteRequest(
+            builder.rule,
+            method,
+            domain,
+            path,
+            url_encoded(parts.query),
+            self._content(parts),
+            accept=PREFER_JSON if self._max_file_bytes is None else "*/*",
+            max_file_bytes=self._max_file_bytes,
+        )
+
+        try:
+            if poster is None:
+                response = self._dispatcher.send(self._name, sent, ctx)
+            else:
+                response = poster.submit(
+                    sent, parts, fixed, self._layout.body_path, ctx
+                )
+        except Misrouted:
+            if parts.path:
+                raise invalid_path(", ".join(parts.path)) from None
+
+            raise ConfigurationError(
+                f"The path of {self._name!r} leads to another of the app's routes."
+            ) from None
+
+        warn = partial(warn_of_bare_400, self._name, ctx, self._layout.content)
+        has_form = poster is not None
+        return read_response(response, self._result, warn, method, has_form)
+
+    def _content(self, parts: RequestParts) -> tuple[str, bytes] | None:
+        if self._layout.content is None or self._poster is not None:
+            return None
+
+        if self._layout.content == "body":
+            return JSON, json.dumps(parts.body).encode()
+
+        return FORM, url_encoded(parts.body).encode()

@@ -1,0 +1,372 @@
+"""The OAuth protocol, on Authlib: authorization code, refresh and revocation.
+
+This uses Authlib's core rather than its Flask integration, which reads the app's
+``OAUTH2_*`` keys and refuses requests that a TLS proxy forwards over HTTP.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from hmac import compare_digest
+from typing import Any
+
+import msgspec
+from authlib.oauth2 import OAuth2Error, rfc6749
+from authlib.oauth2.rfc6749.requests import BasicOAuth2Payload
+from authlib.oauth2.rfc7009 import RevocationEndpoint
+from authlib.oauth2.rfc7636 import CodeChallenge
+from authlib.oauth2.rfc9207 import IssuerParameter
+from flask import Response, request
+from werkzeug.datastructures import MultiDict
+
+from ..auth.callers import Unauthenticated
+from ..context import Principal
+from ..db import tables
+from ..server.endpoint import Endpoint
+from ..store.memory import Rate
+from . import clients, tokens
+from .clients import AUTH_METHODS, OAuthClient, known_client
+from .connections import begin, revoke_connection
+from .pages import canonical_resource, resource_of
+from .tokens import identify, principal_of
+
+_S256_CHALLENGE = re.compile(r"[A-Za-z0-9_-]{43}")
+#: Each exchange adds two rows. Clients send bursts, but far fewer than this.
+_EXCHANGE_RATES = [Rate(120, 60), Rate(2000, 86_400)]
+
+
+class AuthorizationRefused(Exception):
+    """An authorization request is invalid.
+
+    :param location: Where to report that to the client. ``None`` if the redirect URI
+        can't be trusted.
+    """
+
+    def __init__(self, description: str, location: str | None) -> None:
+        super().__init__(description)
+        self.location = location
+
+
+class Authorization:
+    """The current request's query, as a valid authorization request of a user."""
+
+    def __init__(
+        self, endpoint: Endpoint, client: OAuthClient, principal: Principal
+    ) -> None:
+        self._server = server = _Server(endpoint, request.args, client)
+        self._principal = principal
+
+        try:
+            self._grant = server.get_consent_grant(end_user=principal)
+        except OAuth2Error as error:
+            location = server.handle_error_response(None, error).location
+            description = error.get_error_description() or "The request is not valid."
+
+            # Authlib's text quotes the request, which would put untrusted text on the
+            # app's page.
+            if isinstance(error, rfc6749.UnsupportedResponseTypeError):
+                description = "The 'response_type' must be 'code'."
+
+            raise AuthorizationRefused(description, location) from None
+
+        self.redirect_uri = str(self._grant.redirect_uri)
+
+    def allow(self, scopes: Sequence[str]) -> str:
+        """Issue a code, and return the URL that delivers it."""
+        self._server.consented_scopes = scopes
+        return self._respond(self._principal)
+
+    def deny(self) -> str:
+        return self._respond(None)
+
+    def _respond(self, user: Principal | None) -> str:
+        server, grant = self._server, self._grant
+        return str(server.create_authorization_response(None, user, grant).location)
+
+
+def token_response(endpoint: Endpoint) -> Response:
+    return _Server(endpoint, request.form).create_token_response()
+
+
+def revocation_response(endpoint: Endpoint) -> Response:
+    return _Server(endpoint, request.form).create_endpoint_response("revocation")
+
+
+@dataclass(frozen=True)
+class _AuthlibClient(rfc6749.ClientMixin):
+    client: OAuthClient
+
+    def get_client_id(self) -> str:
+        return self.client.id
+
+    def get_default_redirect_uri(self) -> str | None:
+        uris = self.client.redirect_uris
+        return uris[0] if len(uris) == 1 else None
+
+    def check_redirect_uri(self, redirect_uri: str) -> bool:
+        registered = self.client.redirect_uris
+        return any(clients.matches(redirect_uri, each) for each in registered)
+
+    def check_client_secret(self, client_secret: str) -> bool:
+        expected = self.client.secret_hash or ""
+        return compare_digest(tables.digest(client_secret), expected)
+
+    def check_endpoint_auth_method(self, method: str, endpoint: str) -> bool:
+        # A secret may come by either method, whichever was registered.
+        return (method == "none") == (self.client.secret_hash is None)
+
+    def get_allowed_scope(self, scope: str | None) -> str:
+        return ""
+
+    def check_response_type(self, response_type: str) -> bool:
+        return True
+
+    def check_grant_type(self, grant_type: str) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class _Token(rfc6749.AuthorizationCodeMixin, rfc6749.TokenMixin):
+    token: tokens.Token
+
+    def check_client(self, client: _AuthlibClient) -> bool:
+        return self.token.client_id == client.get_client_id()
+
+    def get_redirect_uri(self) -> str | None:
+        return self.token.redirect_uri
+
+    def get_scope(self) -> str:
+        return self.token.scopes
+
+
+class _IssuedTokens(dict[str, Any]):
+    """A token response. Authlib logs it at DEBUG, so its ``repr`` has no tokens."""
+
+    def __repr__(self) -> str:
+        return "<tokens>"
+
+
+class _Request(rfc6749.OAuth2Request[_AuthlibClient, Principal]):
+    def __init__(self, url: str, parameters: MultiDict[str, str]) -> None:
+        super().__init__(request.method, url, headers=request.headers)
+        # Authlib refuses scopes that should be dropped, so it never sees them.
+        self._parameters = {k: v for k, v in parameters.items() if v and k != "scope"}
+        self.payload = BasicOAuth2Payload(self._parameters)
+
+    @property
+    def form(self) -> Mapping[str, str]:
+        return self._parameters
+
+
+class _Server(rfc6749.AuthorizationServer[_AuthlibClient, Principal, Response]):
+    """Serves one request.
+
+    :param client: The client of an authorization request, which is already looked up.
+    """
+
+    consented_scopes: Sequence[str] = ()
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        parameters: MultiDict[str, str],
+        client: OAuthClient | None = None,
+    ) -> None:
+        super().__init__()
+        self.endpoint = endpoint
+        self.parameters = parameters
+        self._client = client
+        self.register_grant(_CodeGrant, [_RequiredS256()])
+        self.register_grant(_RefreshGrant)
+        self.register_endpoint(_Revocation(self))
+        self.register_extension(_Issuer(endpoint.settings.issuer))
+        self.register_token_generator("default", self._generate_tokens)
+
+    def create_oauth2_request(self, request: Any) -> _Request:
+        for name, values in self.parameters.lists():
+            if len(values) > 1 and name not in ("resource", "scope"):
+                raise rfc6749.InvalidRequestError("A parameter is repeated.")
+
+        return _Request(str(self.endpoint.settings.public_url), self.parameters)
+
+    def query_client(self, client_id: str) -> _AuthlibClient | None:
+        client = self._client or known_client(self.endpoint, client_id)
+        return _AuthlibClient(client) if client and client.id == client_id else None
+
+    def find_token(self, token: str, kind: str) -> _Token | None:
+        resource = resource_of(self.endpoint.settings)
+
+        with begin(self.endpoint, tables.tokens, tables.connections) as database:
+            found = tokens.find_token(database, resource, token)
+
+        return _Token(found) if found and found.kind == kind else None
+
+    def check_resource(self) -> None:
+        """Apply RFC 8707. A missing ``resource`` means this one."""
+        for url in filter(None, self.parameters.getlist("resource")):
+            if canonical_resource(url) != resource_of(self.endpoint.settings):
+                raise OAuth2Error(
+                    "The 'resource' is not this server.", error="invalid_target"
+                )
+
+    def active_user(self, token: _Token) -> Principal:
+        principal = principal_of(token.token)
+
+        try:
+            identity = identify(self.endpoint, principal, token.token.login)
+        except Unauthenticated:
+            raise rfc6749.InvalidGrantError("The user is no longer active.") from None
+
+        # Or the app's hooks could send the client a cookie that logs the user in.
+        identity.session.clear()
+        return principal
+
+    def _generate_tokens(self, scope: str, **others: Any) -> _IssuedTokens:
+        granted = scope.split()
+        asked = " ".join(self.parameters.getlist("scope")).split()
+        return _IssuedTokens(
+            token_type="Bearer",
+            access_token=tokens.new_token(tokens.ACCESS),
+            expires_in=tokens.ACCESS_LIFETIME // 1000,
+            refresh_token=tokens.new_token(tokens.REFRESH),
+            scope=" ".join([each for each in granted if each in asked] or granted),
+        )
+
+    def save_token(
+        self,
+        token: dict[str, Any],
+        request: rfc6749.OAuth2Request[_AuthlibClient, Principal],
+    ) -> None:
+        self.check_resource()
+        spent = (request.authorization_code or request.refresh_token).token
+        bucket = f"sign-in:exchanges:{spent.connection_id}"
+
+        # A thief must not escape revocation by using up the rate.
+        if (
+            not tokens.is_past_grace(self.endpoint, spent)
+            and self.endpoint.store.throttle(bucket, _EXCHANGE_RATES) is not None
+            and spent.kind == tokens.REFRESH
+        ):
+            # Not 'invalid_grant', which would make the client discard its tokens.
+            raise OAuth2Error(
+                "Too many refreshes.", status_code=429, error="temporarily_unavailable"
+            )
+
+        access, refresh = token["access_token"], token["refresh_token"]
+        scopes = token["scope"].split()
+
+        if not tokens.exchange(self.endpoint, spent, access, refresh, scopes):
+            raise rfc6749.InvalidGrantError("The grant was already used, or revoked.")
+
+    def handle_error_response(self, request: Any, error: OAuth2Error) -> Response:
+        if isinstance(error, rfc6749.InvalidClientError):
+            error.status_code = 401  # This makes a client register again.
+
+        return super().handle_error_response(request, error)
+
+    def handle_response(
+        self, status: int | None, body: Any, headers: list[tuple[str, str]]
+    ) -> Response:
+        return Response(msgspec.json.encode(body), status, headers)
+
+    def send_signal(self, name: str, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+class _CodeGrant(rfc6749.AuthorizationCodeGrant[_AuthlibClient, Principal, _Token]):
+    TOKEN_ENDPOINT_AUTH_METHODS = list(AUTH_METHODS)
+    server: _Server
+
+    def validate_authorization_request_payload(self, redirect_uri: str) -> None:
+        self.server.check_resource()
+
+    def generate_authorization_code(self) -> str:
+        return tokens.new_token(tokens.CODE)
+
+    def save_authorization_code(
+        self, code: str, request: rfc6749.OAuth2Request[_AuthlibClient, Principal]
+    ) -> None:
+        tokens.save_code(
+            self.server.endpoint,
+            code,
+            principal=request.user,
+            client=request.client.client,
+            scopes=self.server.consented_scopes,
+            code_challenge=request.payload.data["code_challenge"],
+            redirect_uri=request.payload.redirect_uri,
+        )
+
+    def query_authorization_code(
+        self, code: str, client: _AuthlibClient
+    ) -> _Token | None:
+        found = self.server.find_token(code, tokens.CODE)
+        return found if found and found.check_client(client) else None
+
+    def authenticate_user(self, authorization_code: _Token) -> Principal:
+        return self.server.active_user(authorization_code)
+
+    def delete_authorization_code(self, authorization_code: _Token) -> None:
+        """Do nothing: ``save_token`` has spent it, in the same transaction."""
+
+
+class _RefreshGrant(rfc6749.RefreshTokenGrant[_AuthlibClient, Principal, _Token]):
+    TOKEN_ENDPOINT_AUTH_METHODS = list(AUTH_METHODS)
+    INCLUDE_NEW_REFRESH_TOKEN = True
+    server: _Server
+
+    def authenticate_refresh_token(self, refresh_token: str) -> _Token | None:
+        return self.server.find_token(refresh_token, tokens.REFRESH)
+
+    def authenticate_user(self, refresh_token: _Token) -> Principal:
+        return self.server.active_user(refresh_token)
+
+    def revoke_old_credential(self, refresh_token: _Token) -> None:
+        """Do nothing: ``save_token`` has spent it, in the same transaction."""
+
+
+class _Revocation(RevocationEndpoint[_AuthlibClient, Principal, _Token]):
+    """Revoking either token ends the whole connection."""
+
+    def __init__(self, server: _Server) -> None:
+        super().__init__(server)
+        self._server = server
+
+    def query_token(self, token_string: str, token_type_hint: str) -> _Token | None:
+        kind = tokens.REFRESH if token_type_hint == "refresh_token" else tokens.ACCESS
+        return self._server.find_token(token_string, kind)
+
+    def revoke_token(self, token: _Token, request: Any) -> None:
+        revoke_connection(self._server.endpoint, token.token.connection_id, None)
+
+
+class _RequiredS256(CodeChallenge):
+    """PKCE for every client. Authlib's exempts confidential ones, and allows plain."""
+
+    SUPPORTED_CODE_CHALLENGE_METHOD = ["S256"]
+
+    def is_code_challenge_required(self, request: Any) -> bool:
+        return True
+
+    def validate_code_challenge(self, grant: Any, redirect_uri: str) -> None:
+        super().validate_code_challenge(grant, redirect_uri)
+
+        if not _S256_CHALLENGE.fullmatch(grant.request.payload.data["code_challenge"]):
+            raise rfc6749.InvalidRequestError("Invalid 'code_challenge'")
+
+    def get_authorization_code_challenge(
+        self, authorization_code: _Token
+    ) -> str | None:
+        return authorization_code.token.code_challenge
+
+    def get_authorization_code_challenge_method(self, authorization_code: Any) -> str:
+        return "S256"
+
+
+class _Issuer(IssuerParameter):
+    def __init__(self, issuer: str | None) -> None:
+        self._issuer = issuer
+
+    def get_issuer(self) -> str | None:
+        return self._issuer

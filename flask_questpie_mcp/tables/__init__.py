@@ -1,1 +1,0 @@
-"""The extension's own tables, which live in the app's database."""

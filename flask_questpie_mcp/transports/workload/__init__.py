@@ -1,1 +1,0 @@
-"""Remote jobs, whose authority comes only from their authorizer."""

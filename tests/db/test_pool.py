@@ -1,0 +1,54 @@
+"""The pool's size, from which the default number of permits follows."""
+
+import pytest
+import sqlalchemy as sa
+from flask import Flask
+from sqlalchemy import orm
+
+from flask_questpie_mcp.db.session import Database
+from tests.support.apps import make_app
+from tests.support.wire import Wire
+
+from .site import STYLES, Base, Note, Site
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("size", "overflow", "capacity"),
+    [(5, 10, 15), (3, 0, 3), (5, -1, None), (0, 5, None)],
+)
+def test_capacity(sqlite_url, style, size, overflow, capacity):
+    """The capacity is the size and the overflow, unless either is unlimited."""
+    site = Site(sqlite_url, style, pool={"pool_size": size, "max_overflow": overflow})
+
+    with site.app.app_context():
+        assert site.app.extensions["questpie_mcp"].database.pool_capacity() == capacity
+
+
+def test_capacity_of_several_pools(sqlite_url):
+    """Of a session's several engines, the smallest bounded pool counts."""
+    engines = [
+        sa.create_engine(sqlite_url, **options)
+        for options in ({}, {"max_overflow": 1}, {"poolclass": sa.NullPool})
+    ]
+    maker = orm.sessionmaker(engines[0], binds={Note: engines[1], Base: engines[2]})
+    assert Database(Flask("demo"), maker).pool_capacity() == 6
+    assert Database(Flask("demo")).pool_capacity() is None
+
+
+def test_in_memory_database(dispose_engines):
+    """Flask-SQLAlchemy's in-memory SQLite, one shared connection, works in a worker."""
+    app, mcp = make_app(database="sqlite://")
+    db = app.db
+
+    with app.app_context():
+        Base.metadata.create_all(db.engine)
+
+    @mcp.tool(access=True, scopes=False)
+    def add(args, ctx):
+        db.session.add(Note(text="a"))
+
+    assert not Wire(app).call("add").get("isError")
+
+    with app.app_context():
+        assert db.session.scalar(sa.select(Note.text)) == "a"
