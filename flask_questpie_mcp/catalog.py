@@ -1,4 +1,9 @@
-"""Build one app's catalog from its declarations and its config."""
+"""Resolve an extension's declarations and an app's config into what the app offers.
+
+Declarations are shared by all of an extension's apps. :meth:`Catalog.resolve` builds
+one app's catalog from them, once. It is the same for every caller, and access is
+checked later, on each request.
+"""
 
 from __future__ import annotations
 

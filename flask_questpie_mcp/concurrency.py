@@ -1,11 +1,24 @@
-"""Synchronization primitives that work on threads and on gevent alike.
+"""Permits, signals and workers that behave the same on threads and on gevent.
 
 Nothing here patches anything or imports gevent first. Each choice is made when it is
-needed, because a server may fork or patch after the app was imported.
+needed, because a server may fork or patch after the app was imported. Locks are the
+operating system's own, so nothing may wait or do I/O while it holds one.
 
-Runs jobs in the background: in greenlets if gevent has patched, else in threads.
+**The commit race.** A call's :class:`Deadline` is stopped by one thread while another
+may be about to commit. ``cancel()`` and ``allow_commit()`` take the same lock, so one
+of them comes first. Either the commit is refused, or ``may_have_committed`` is set
+before ``cancel()`` returns. So a call that is reported as stopped without that flag
+can't commit later.
 
-Both kinds are reused, since a new one's stack costs more than a small call.
+**Permits.** :class:`FairSemaphore` limits the calls in a process, and each caller's
+share of them. A request takes a permit before anyone knows whose it is, and claims it
+once the caller is known. A request that finds an unclaimed permit in its way waits a
+moment, since the holder may turn out to have a bad token or to be over its share.
+Releasing a permit twice does nothing.
+
+**Workers.** :func:`spawn` runs a job in a greenlet if gevent has patched the process,
+and otherwise in a daemon thread. Both kinds are reused, since a new one's stack costs
+more than a small call. A worker is never killed: a :class:`Signal` asks it to stop.
 """
 
 from __future__ import annotations

@@ -1,8 +1,7 @@
-"""The ``MCP_*`` config keys, read and checked once.
+"""The ``MCP_*`` keys, read and checked once for each app.
 
-Read and validate single config values, such as flags, URLs and origins.
-
-A reader takes the value and its key, which an error names.
+Each field of :class:`Settings` is a key, with its default and the function that reads
+it. A reader takes the value and its key, which an error names.
 """
 
 from __future__ import annotations

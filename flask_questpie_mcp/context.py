@@ -1,4 +1,4 @@
-"""The ``Context`` that rules and handlers receive, and the caller's identity."""
+"""The ``ctx`` that rules and handlers receive, and the caller's identity."""
 
 from __future__ import annotations
 

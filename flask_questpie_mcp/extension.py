@@ -1,8 +1,7 @@
-"""The extension object.
+""":class:`QuestpieMCP`, with its decorators and other declarations.
 
-The extension's decorators and declaration methods. They need no app.
-
-The declarations made on an extension, before config is applied.
+Declaring needs no app. ``init_app`` reads an app's config and adds the endpoint, and on
+first use the two resolve into that app's catalog. Nothing can be declared after that.
 """
 
 from __future__ import annotations

@@ -1,14 +1,12 @@
 """The form in which the pipeline runs every tool, resource and prompt.
 
-The catalog's entry for a tool.
+An :class:`Operation` holds the steps of one, in the order that they run, and a
+:class:`Tool` adds what ``tools/list`` shows. Their arguments and results are held to
+the limits on size and depth by :func:`check_input` and :func:`encode_output`.
 
-Limits on the size and depth of arguments and results.
-
-Convert definitions and ``mcp_types`` models to the JSON that clients get.
-
-Changes to tools at run time: title, description, and being enabled or removed.
-
-Changes live in the store, one field each, so that racing ones don't undo each other.
+:class:`ToolFlags` has the changes to tools at run time: title, description, and being
+enabled or removed. They live in the store, one field each, so that racing changes don't
+undo each other.
 """
 
 from __future__ import annotations

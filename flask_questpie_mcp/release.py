@@ -1,8 +1,8 @@
-"""Parse the config keys that release collections, globals, routes and resources.
+"""Parse the config that says which collections, globals and routes agents get.
 
-The operations that config can release, and the names of their tools.
-
-Validate the names, rules, scopes and policies in declarations and config.
+Code declares, config releases, and what config leaves out is not exposed. The
+operations that can be released are listed here, with the names of their tools. So are
+the checks of names, rules, scopes and policies that config shares with declarations.
 """
 
 from __future__ import annotations

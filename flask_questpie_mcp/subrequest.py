@@ -1,7 +1,8 @@
 """Make a request of a Flask app from inside the process.
 
-This is the only way that the extension enters Flask: for an MCP message on any
-transport, and for the view behind a route tool.
+This is the only way that a call enters Flask: for an MCP message on any transport, and
+for the view behind a route tool. Each request gets an app context of its own, so it
+shares no ``g`` with a request around it.
 """
 
 from __future__ import annotations

@@ -1,10 +1,15 @@
-"""The port and the server through which a workload reaches its tools.
+"""Serve tools to a remote job, whose authority comes only from its authorizer.
 
-Authorization of workloads, whose authority comes only from their authorizer.
+A job reaches its tools through a :class:`WorkloadPort`, as method calls, or through a
+:class:`WorkloadServer`, as MCP. Both use a :class:`WorkloadClient` and the usual
+pipeline. What must stay true:
 
-Every step fails closed, and no envelope or grant reaches a reply.
-
-A workload as a client: each tool is authorized separately, before the hooks.
+- Each tool is authorized separately, before the app's hooks. It gets a request of its
+  own, even in a listing, since each may run as another principal.
+- Every step fails closed. An ``authorize``, ``bind`` or ``audit`` that raises denies
+  the tool, and a denied tool looks like an unknown one.
+- No envelope or grant reaches a reply.
+- A handoff runs the handler at most once, and can't swallow its failure.
 """
 
 from __future__ import annotations

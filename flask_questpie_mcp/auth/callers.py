@@ -1,10 +1,12 @@
-"""Identifies the caller, from a token, a logged-in request or a given principal.
+"""Identify who is calling, from a bearer token, the app's login or a given principal.
 
-Integration with Flask-Login, which is optional.
+Start at :class:`Callers`. Every kind of bearer token is checked by a
+:class:`TokenVerifier`, and the first verifier that accepts a token decides. A user who
+is missing or inactive is refused, and the reason goes only to the log. Flask-Login is
+optional. Where the app has it, ``current_user`` is the caller for the request.
 
-Token verifiers: the one interface for every kind of bearer token.
-
-The ``WWW-Authenticate`` challenge (RFC 6750) and resource metadata (RFC 9728).
+The ``WWW-Authenticate`` challenge (RFC 6750) and the resource metadata (RFC 9728),
+which tell a client where to get a token, are here too.
 """
 
 from __future__ import annotations

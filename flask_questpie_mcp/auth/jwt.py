@@ -1,11 +1,21 @@
-"""Verifies JWT access tokens signed by the configured issuer.
+"""Verify an OAuth issuer's access tokens, and keep its public keys.
 
-The issuer's public keys: cached, and refreshed at a limited rate.
+:meth:`JWTVerifier.verify` checks the claims before the signature, so that a token for
+another server causes no fetch. It accepts only asymmetric algorithms, and refuses the
+ID, refresh and logout tokens that an issuer signs with the same keys.
+
+:class:`KeyRing` finds the key set by RFC 8414 or OpenID Discovery, unless its URL is
+configured, and follows no redirect. It fetches when the keys are stale, or when a token
+names one that it lacks. What must stay true:
+
+- Anyone can send a token with an unknown key, so fetches are limited by rate, and a
+  process's requests share the one in progress.
+- The last keys still serve while the issuer is down. Once a fetch has failed, a token
+  that they match doesn't wait for the next one.
+- A token that can't be checked gets ``busy``, not a 401, since it may well be valid.
 
 PyJWT parses the keys, but its ``PyJWKClient`` is not used: it drops expired keys while
 the issuer is down, and then fetches on every request.
-
-Discovers an issuer's key set URL (RFC 8414 or OpenID Discovery), and fetches it.
 """
 
 from __future__ import annotations

@@ -1,19 +1,20 @@
-"""Read a rule's source for the mistakes with SQL that leave no trace when it runs.
+"""Read a rule's source for the mistakes that leave no trace when it runs.
 
-``Post.published_at is not None`` and ``Post.status not in {...}`` are plain ``True``,
-and call nothing that could be observed. A module's constants are built before any rule
-runs. :mod:`.filter_source` does the same for filters, and :mod:`.truth_tests` catches
-the rest. None of the app's code is run here, and a name whose value can't be determined
-is assumed not to be SQL.
+Each of them gives a valid result that admits other rows than its author meant:
 
-Find the places in a rule's source where Python drops a filter, or a part of one.
+- ``Post.published_at is not None`` and ``Post.status not in {...}`` are plain ``True``,
+  and call nothing that could be observed.
+- A module's constants are built before any rule runs.
+- A filter is a dict, so ``a and b`` is just ``b``, and a repeated key replaces the
+  first. :class:`FilterSource` finds these.
 
-A filter is a dict, so ``a and b`` is just ``b``, and a repeated key replaces the first.
-The result is a valid filter that admits more rows than its author meant.
+:func:`check_rule_source` runs when the catalog is built, and follows the rule's calls
+into the app's other functions. :mod:`.rules` catches the mistakes that show at run
+time.
 
-Find a function's source, and what its names refer to, without running any of it.
-
-``None`` stands for a value that can't be determined.
+None of the app's code is run here, not even a property or a proxy. A finding is a
+``ConfigurationError``, so a name whose value can't be determined is assumed to be
+neither SQL nor a filter. ``None`` stands for such a value.
 """
 
 from __future__ import annotations

@@ -1,15 +1,21 @@
 """Apply rules and scopes to a caller. Anything not explicitly allowed is denied.
 
-Watch a running rule for two mistakes with SQL that its result doesn't show.
+Start at :meth:`Access.check` and :func:`evaluate`. A rule that raises, or returns a
+value of the wrong type, denies, and the reason is logged.
 
-SQLAlchemy gives ``a == b`` and mapped attributes a truth value. So
-``x == 1 and y == 2`` silently becomes ``x == 1``, and ``all([...])`` becomes ``True``.
-So the truth test itself is observed.
+:func:`run_rule` watches a running rule for two mistakes with SQL that its result
+doesn't show:
 
-It also turns ``column == value`` into ``IS NULL`` if the value is ``None``, and a user
-with no shop would match every row with no shop. Such a comparison is marked, unless its
-source spells out ``None``. The mark changes no SQL, so the queries that a rule runs
-are as anywhere else. Only in the rule's result does it become unknown.
+- SQLAlchemy gives ``a == b`` and mapped attributes a truth value. So
+  ``x == 1 and y == 2`` silently becomes ``x == 1``, and ``all([...])`` becomes
+  ``True``. The truth test itself is observed, and the rule denies.
+- SQLAlchemy turns ``column == value`` into ``IS NULL`` if the value is ``None``, so a
+  user with no shop would match every row with no shop. Such a comparison is marked,
+  unless its source spells out ``None``. The mark changes no SQL, so the queries that a
+  rule runs are as anywhere else. Only in the rule's result does it become unknown.
+
+Only the rule's own code is watched, and not the session events, the user loader or the
+imports that it sets off.
 """
 
 from __future__ import annotations

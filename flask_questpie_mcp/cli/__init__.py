@@ -1,10 +1,17 @@
 """The ``flask mcp`` commands.
 
-``COMMANDS`` names each command's module, which is imported only when it runs.
+- ``support``: what the commands share.
+- ``tools``: ``tools``, ``call``, ``rules``, ``scopes`` and ``stdio``.
+- ``check``, with ``check_live`` and ``check_sign_in``: finds mistakes in the setup.
+- ``doctor``: checks a running server from outside.
+- ``scaffold``, with ``scaffold_views``: drafts declarations.
+- ``config`` and ``token``: connect a client.
+- ``admin``: ``audit``, ``init-db`` and ``prune``.
 
-The group is a ``flask.commands`` entry point, so it runs before the app is imported and
-can keep the app's output off stdout. Flask imports entry points for every command, so
-this module must import nothing but Click.
+The group is a ``flask.commands`` entry point, so it runs before the app is imported
+and can keep the app's output off stdout. Flask imports entry points for every command,
+so this module must import nothing but Click. Each command is listed in ``COMMANDS``,
+and imported when it runs.
 """
 
 from __future__ import annotations

@@ -1,9 +1,4 @@
-"""``flask mcp audit``.
-
-``flask mcp init-db``.
-
-``flask mcp prune``.
-"""
+"""``flask mcp audit``, ``init-db`` and ``prune``, for the extension's own tables."""
 
 from __future__ import annotations
 

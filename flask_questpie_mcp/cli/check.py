@@ -1,10 +1,8 @@
-"""``flask mcp check``.
+"""``flask mcp check``, and the checks that only read the config and the catalog.
 
-The checks of ``flask mcp check`` that only read the config and the catalog.
-
-The parts of ``flask mcp check`` that find arguments which a tool lacks.
-
-They guess from the app's code, so they warn only where a call could hardly work.
+A check is a function that takes the endpoint and yields findings, and is listed in
+``STATIC_CHECKS``. Those that look for arguments which a tool lacks guess from the app's
+code, so they warn only where a call could hardly work.
 """
 
 from __future__ import annotations

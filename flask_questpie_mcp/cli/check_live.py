@@ -1,8 +1,8 @@
-"""The checks of ``flask mcp check`` that send requests. No handler runs.
+"""The checks of ``flask mcp check`` that send requests, query rows or run rules.
 
-The parts of ``flask mcp check`` that find rows which are exposed by mistake.
-
-The part of ``flask mcp check`` that runs every rule as one caller.
+No handler runs. Given a caller, :func:`check_rules` runs every rule as that caller. A
+broken rule only denies access, so the check collects the faults that a real call would
+log.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""``flask mcp config``."""
+"""``flask mcp config``, which prints the settings that connect a client to the app."""
 
 from __future__ import annotations
 

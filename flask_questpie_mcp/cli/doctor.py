@@ -1,17 +1,12 @@
-"""``flask mcp doctor``.
+"""``flask mcp doctor``, which connects to a running server as a client would.
 
-The checks of ``flask mcp doctor``, in the order in which a client connects.
+:func:`run_checks` goes in a client's order: the URL, OAuth discovery, the allowed
+origins and the token. Then the official client lists the tools, by the modern and the
+legacy protocol.
 
-The HTTP client for the server being checked.
-
-Every request has a deadline and a size limit, no redirect is followed, the token is
-sent only to the endpoint's origin, and response text is printed through ``quote``.
-
-Check that the URL reaches the endpoint, and which origins it allows.
-
-Check OAuth discovery, and diagnose a refused token.
-
-List tools with the official client, using the modern and legacy protocols.
+The server may be anyone's, so requests go through :class:`Target`. Each has a deadline
+and a size limit, no redirect is followed, and the token is sent only to the endpoint's
+origin. Text from a response must be printed through :meth:`Target.quote`.
 """
 
 from __future__ import annotations

@@ -1,10 +1,7 @@
-"""``flask mcp scaffold``.
+"""``flask mcp scaffold``, which drafts declarations for the app's models.
 
-The names and imports that scaffolded code needs.
-
-Find the app's models.
-
-Draft ``mcp.collection`` for a model.
+A draft uses the names in the module that creates the app, and adds the imports that it
+needs. It denies every caller until someone gives it a rule.
 """
 
 from __future__ import annotations

@@ -1,11 +1,8 @@
-"""Draft ``expose_endpoint`` for each of an app's views.
+"""Draft ``expose_endpoint`` for each of an app's views, for ``flask mcp scaffold``.
 
-Guess what a view reads, from the names in its source. The view is never run.
-
-Draft the fields of a form that is written by hand, from its view and its template.
-
-The view's source has the names that it reads, and the template has their types. Neither
-is run, so all of this is a guess, for a person to check.
+What a view reads is taken from the names in its source. For a form that is written by
+hand, the source has the fields' names and the template has their types. Neither is run,
+so all of this is a guess, for a person to check.
 """
 
 from __future__ import annotations

@@ -1,14 +1,8 @@
-"""What commands share on the command line: the app, the caller and common options.
+"""What the commands share: the caller, output, requests to the app and findings.
 
-Command output: results go to stdout, and everything else to stderr.
-
-In-process MCP requests from a command to the app.
-
-What ``check`` and ``doctor`` report, and how it is printed.
-
-Redirect the extension's log while a command runs.
-
-Guess from its name whether a field holds a secret.
+Results go to stdout, and everything else to stderr, including whatever the app prints.
+:func:`send` makes an MCP request inside the process, through the same supervisor as any
+other.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""``flask mcp token``."""
+"""``flask mcp token``: create personal tokens, and list and revoke connections."""
 
 from __future__ import annotations
 

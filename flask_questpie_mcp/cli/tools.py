@@ -1,14 +1,7 @@
-"""``flask mcp tools``.
+"""``flask mcp tools``, ``call``, ``rules``, ``scopes`` and ``stdio``.
 
-Explain why a tool is hidden from a caller. Clients never see these reasons.
-
-``flask mcp call``.
-
-``flask mcp rules``.
-
-``flask mcp scopes``.
-
-``flask mcp stdio``.
+They show what the app offers, and use it as a given caller. They also say why a tool is
+hidden, which clients are never told.
 """
 
 from __future__ import annotations

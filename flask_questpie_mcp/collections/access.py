@@ -1,9 +1,17 @@
-"""The rows, fields and relations of a collection or global that one caller can use.
+"""Decide which rows, fields and relations of a collection one caller can use.
 
-Reads and writes take a :class:`CallerView` and know only its fields, so a hidden
-field is indistinguishable from one that doesn't exist.
+Start at :class:`CallerView`. Config's release narrows an entity to an
+:class:`Exposure`, and the caller's rules narrow that to a view. Reads and writes take a
+view and know nothing else, so that hidden data changes no answer:
 
-Run a collection's or a global's rule, and turn its result into a SQL condition.
+- A hidden field is indistinguishable from one that doesn't exist.
+- A row rule admits all rows, none, or those that meet a filter or a SQL condition. That
+  becomes part of the statement, so a hidden row is a missing one. A rule that raises,
+  or returns something unsafe, admits none.
+- Through a tool, related rows and the result of a write show only what a read tool of
+  their own collection would. A relation is hidden if a field that it joins by is.
+
+A view keeps its rules' results for one operation, and no longer.
 """
 
 from __future__ import annotations

@@ -1,13 +1,14 @@
-"""``aggregate``: groups of the readable rows, and measures of each, in one statement.
+"""Group the readable rows and measure each group, in one statement.
+
+Start at :func:`aggregate_records`. A term such as ``sum(price * quantity)`` is parsed
+into fields, and a function from a fixed list. None of its text reaches SQL.
 
 A subquery computes each row's values, under the rules and filters. The outer query
 groups by its columns, so no expression with parameters has to be repeated there.
 
-Parses the terms of an aggregate, such as ``sum(price * quantity)``.
-
-A term yields a function from a fixed list, and fields. None of its text reaches SQL.
-
-Arithmetic and calendar periods that behave the same on all three databases.
+Arithmetic and calendar periods must give the same answer on SQLite, PostgreSQL and
+MariaDB. SQLite has no decimals, so there they are summed as whole units of their last
+place (see :class:`Number`). A period is a day, a week or longer in the app's time zone.
 """
 
 from __future__ import annotations

@@ -1,11 +1,9 @@
-"""Run an operation by its name, for a tool, ``ctx.collections`` or ``ctx.globals``.
+"""Run a collection's operations, for the app's own code and for the generated tools.
 
-Only the caller's view applies here. For the app's own code that has the declared rules
-and fields, but not the release and scopes, since the calling tool or view has its own.
-
-The collections and globals of one app, resolved against their models.
-
-Read and update globals: tables with one row, which may not exist yet.
+Start at :func:`dispatch`. :class:`Registry` holds one app's entities, and gives
+``ctx.collections`` and ``ctx.globals`` a :class:`Collection` or a :class:`Global`. The
+declared rules and fields apply there. The release and scopes don't, since the calling
+tool or view has its own. A global is a table with one row, which may not exist yet.
 """
 
 from __future__ import annotations

@@ -1,10 +1,12 @@
-"""Read and authorize the steps of ``collections_write``, before any of them runs.
+"""Run the steps of ``collections_write``, so that all of them are stored or none.
 
-Replace ``{"step": n}`` with the key of the row that an earlier step created.
+Every step is read and authorized as its single tool would be, and the user is asked
+about them, before any of them runs. They then run in order, in the call's transaction,
+which a hook's commit can't end early. ``{"step": n}`` is replaced with the key of the
+row that an earlier step created.
 
-Ask the user before the operations that a collection lists in ``confirm``.
-
-Run ``collections_write``: all of its steps are stored, or none.
+With an ``idempotency_key``, a repeat of the same steps gets the first result and writes
+nothing.
 """
 
 from __future__ import annotations

@@ -1,18 +1,18 @@
 """Run an operation with a model's arguments, for a single, shared or batch tool.
 
-Tools that take a ``collection``, and the single tools that they run: their members.
+Start at :func:`run_tool`. Arguments are read as models send them: a null changes
+nothing, and ``clear`` names the fields to empty, while in Python ``None`` sets NULL.
 
-Such a tool has no access of its own. Each use of a member is authorized as a call of
-that tool would be, by ``Call.authorize``: with its rules, scopes and workload policy.
+A shared tool or a batch has no access of its own. It runs the single tools as its
+*members*, and each use of one needs all that a call of that tool would: its release,
+rules, scopes and workload policy.
 
-Tells the page of ``MCP_VIEWS`` what a result holds, so that it guesses nothing.
-
-JSON can't tell a decimal from a postal code, nor a top ten from a first page. So the
-results of ``list`` and ``aggregate`` get a description in ``_meta``, which hosts keep
-from the model. It is read from the arguments by the parsers that have just accepted
-them, under the same view, and so names only what the caller may read.
-
-Hosts cache ``view.html``, so a key may be added here, but never change its meaning.
+The page of ``MCP_VIEWS`` must guess nothing, and JSON can't tell a decimal from a
+postal code, nor a top ten from a first page. So the results of ``list`` and
+``aggregate`` get a description in ``_meta``, which hosts keep from the model. It is
+read from the arguments by the parsers that have just accepted them, under the same
+view. Hosts cache ``view.html``, so the description may gain a key, but a key must never
+change its meaning.
 """
 
 from __future__ import annotations

@@ -1,14 +1,15 @@
-"""Kinds for an app's own column types.
+"""Choose the kind for a ``TypeDecorator``, the app's own or from SQLAlchemy-Utils.
 
-A type can describe itself with ``mcp_field``. Otherwise its Python class is taken from
-``python_type``, the attribute's annotation, or what the type does to sample values.
+A type can describe itself with ``mcp_field``. Otherwise :func:`decorator_kind` takes
+its Python class from ``python_type``, the attribute's annotation, or what its methods
+do to sample values. The samples also show which operators would be wrong on what is
+stored, as when it is encrypted, and the kind goes without those.
 
-Learn what a ``TypeDecorator`` does, by trying its methods on sample values.
+Only these fixed samples are ever loaded. A caller's input must never reach the
+``process_result_value`` of an app's type, which may unpickle or evaluate what it
+assumes was stored.
 
-Only these fixed samples are ever loaded. A caller's input must never reach
-``process_result_value``, which may unpickle or evaluate what it assumes was stored.
-
-Kinds for the column types of SQLAlchemy-Utils, which is never imported here.
+The types of SQLAlchemy-Utils are known by name, and the library is never imported here.
 """
 
 from __future__ import annotations

@@ -1,11 +1,7 @@
-"""The generated tools as ``tools/list`` shows them.
+"""Build the generated tools' descriptions and input schemas, for ``tools/list``.
 
 Every word here is sent with every request that a model makes, for each collection, so
 only one tool of a collection explains each thing, and the others refer to it.
-
-What a generated tool's definition is built from.
-
-The JSON Schemas of the generated tools' arguments.
 """
 
 from __future__ import annotations

@@ -1,9 +1,8 @@
-"""Describe a collection or a global to one caller.
+"""Describe a collection to one caller, naming only what they may use.
 
-``collections_describe``, which replaces the single tools' definitions, and the schema
-resources tell the same facts. The tool's reader is a model, so it gets them in brief.
-
-The ``questpie://schema/`` resources, which describe what a caller can reach.
+``collections_describe`` replaces the single tools' definitions under
+``MCP_SHARED_TOOLS``. The ``questpie://schema/`` resources describe what a caller can
+reach.
 """
 
 from __future__ import annotations

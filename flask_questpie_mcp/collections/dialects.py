@@ -1,36 +1,30 @@
-"""Comparisons that mean the same on SQLite, PostgreSQL and MariaDB.
+"""SQL that means the same on SQLite, PostgreSQL and MariaDB.
 
-Finds a word in a text, ignoring case and accents, whatever the collation.
+**Comparisons** allow for each database's collation, and for how it stores a value.
 
-A word is found if its :func:`fold` is part of the text's. Folding follows Unicode's
-tables, and can make several letters of one character: ``ß`` is ``ss``, and ``ﬁ`` is
-``fi``. No database folds that way, so each gets there differently:
+**Search** finds a word if its :func:`fold` is part of the text's, so case and accents
+don't matter. Folding follows Unicode's tables, and can make several letters of one
+character: ``ß`` is ``ss``, and ``ﬁ`` is ``fi``. No database folds that way, so each
+gets there differently. On each, a text must be found by any of its own words.
 
 - SQLite calls :func:`fold` itself, which takes time linear in the text.
-- PostgreSQL strips the text's accents, and matches a regular expression that lists
-  each letter's other variants. A trigram index can serve that, since they are few.
+- PostgreSQL strips the text's accents, and matches a regular expression that lists each
+  letter's other variants. A trigram index can serve that, since they are few.
 - MariaDB can't normalize. Its expression also lists the accented letters, and the
   decomposed spellings.
 
-On each of them, a text is found by any of its own words.
+**Time zones.** A naive column holds the time of ``MCP_TIMEZONE``, and any other holds
+UTC. Values and filters are converted in Python, so SQL converts only to name the period
+of a value in UTC. Neither SQLite nor, as usually installed, MariaDB knows any zone by
+name. MySQL's ``TIMESTAMP`` is read and written in the session's zone. That belongs to
+the app and is never changed, so the server converts those values, in SQL.
 
-Time zones in the database: which clock a column is on, and converting in SQL.
+**Sizes.** Drivers buffer a whole result, so a value that must not be read must not be
+sent. :func:`capped` measures it in SQL, and gives NULL for one that is too large.
 
-A naive column holds the time of ``MCP_TIMEZONE``, and any other holds UTC. Values and
-filters are converted in Python, so SQL converts only to name the period of a value in
-UTC. Neither SQLite nor, as usually installed, MariaDB knows any zone by name.
-
-MySQL's ``TIMESTAMP`` is read and written in the session's time zone. That belongs to
-the app and is never changed, so those values are converted in SQL, by the server.
-
-SQL that measures a value, and withholds one that is too large.
-
-Drivers buffer a whole result, so a value that must not be read must not be sent.
-
-Keeps PostgreSQL from compiling a query that follows many relations.
-
-Nested subqueries inflate its estimate of the cost, even on tiny tables. Its JIT
-compiler then takes seconds for each relation, and ignores a cancel request meanwhile.
+**JIT.** Nested subqueries inflate PostgreSQL's estimate of the cost, even on tiny
+tables. Its JIT compiler then takes seconds for each relation, and ignores a cancel
+request meanwhile. :func:`limit_jit` turns it off for such a query.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
-"""A declaration resolved against its model, once, for the catalog.
+"""Resolve an app's collections and globals against their models, once.
 
-Find the relationships and foreign keys between collections, for the catalog.
+Each declaration becomes an :class:`Entity`, and :func:`link` then finds the
+relationships and foreign keys between them. Entities live as long as the app, and are
+the same for every caller.
 """
 
 from __future__ import annotations

@@ -1,11 +1,10 @@
-"""Errors in a call that are caused by the app or its stored data, not the caller.
+"""Errors that say whose fault a failed operation is, the caller's or the app's.
 
-They must reach the caller as ``internal``, and the log with the field's name. The
-database's own error would look like a rejection of the caller's input.
+A caller's mistake is ``invalid_input``, and names the argument. A fault of the app or
+of its stored data must reach the caller as ``internal``, and the log with the field's
+name. The database's own error would look like a rejection of the caller's input.
 
-Errors that name the argument at fault.
-
-Arguments that are lists of names, such as ``columns``, ``sort`` and ``with``.
+:func:`read_names` reads the arguments that are lists of names, such as ``sort``.
 """
 
 from __future__ import annotations

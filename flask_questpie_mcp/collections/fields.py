@@ -1,12 +1,13 @@
-"""A collection's field, and how one is built from an attribute of the model.
+"""Build a collection's fields, from the model's attributes or a marshmallow schema.
+
+Start at :func:`declared_fields`, which also gives each its read and write rules.
 
 A field lives as long as the app. A hybrid is the app's code, and its SQL may hold the
 current user or the time. So a field keeps only a hybrid's type, and asks for the SQL on
 each use, as the app's own queries do.
 
-The fields that a declaration exposes, with their read and write rules.
-
-A collection's fields, from the app's marshmallow schema.
+A schema's field that dumps in its own way may be masking the stored value, which
+sorting or comparing would reveal. So it can only be tested for null.
 """
 
 from __future__ import annotations

@@ -1,22 +1,20 @@
-"""A parsed filter, and the SQL condition that it compiles to.
+"""Compile a parsed filter to a SQL condition. Start at :func:`compile_filter`.
 
 For a given row, a node is true, false or unknown. The condition holds exactly where the
 node is true. Negation is pushed down to the leaves, because ``EXISTS`` has no unknown:
 ``NOT EXISTS`` around an unknown test would be true.
 
-One step of a filter across a relationship, as an ``EXISTS`` subquery.
+A :class:`Hop` is one step across a relationship, as an ``EXISTS`` subquery, in which a
+hidden row counts as absent. It selects the related model under its own name. On an
+alias, a rule's condition would cross-join, and the app's ``with_loader_criteria`` would
+be skipped. Where the join needs an alias, that is matched to the model by its key.
 
-Each hop selects the related model under its own name. On an alias, a rule's condition
-would cross-join, and the app's ``with_loader_criteria`` would be skipped. Where the
-join needs an alias, that alias is matched to the model by its key.
-
-The filters that an app adds to its queries of a model, for tenants or soft deletes.
-
-A query class or a ``before_compile`` listener affects only the legacy ``Query``, and
-collections use ``select()``. A ``do_orm_execute`` listener often acts only on the
-models that a statement selects, which leaves out those that it joins or has in a
-subquery. So the app's plain query of the model is built, but never run, and its filter
-is copied. That happens on each use, since the filter may depend on the request.
+The filters that an app adds to its own queries, for tenants or soft deletes, must hold
+here too. A query class or a ``before_compile`` listener affects only the legacy
+``Query``, and collections use ``select()``. A ``do_orm_execute`` listener often acts
+only on the models that a statement selects, which leaves out those that it joins or has
+in a subquery. So the app's plain query of the model is built, but never run, and its
+filter is copied. That happens on each use, since the filter may depend on the request.
 """
 
 from __future__ import annotations

@@ -1,7 +1,16 @@
-"""The grammar of filters, which a caller's ``where`` and a rule share.
+"""The grammar that a caller's ``where`` and a rule's filter share.
 
-The two differ in the names they see, in how they read values, and in what null means.
-A subclass supplies each of those.
+:meth:`FilterParser.parse` turns a dict into the nodes that :mod:`.filter_sql` compiles.
+The two uses differ in the names they see, in how they read values, and in what null
+means. A subclass supplies each of those, in :mod:`.where` and :mod:`.rule_results`.
+
+Every negation goes through :meth:`FilterParser.negate`. ``ne`` is the negation of
+``eq``, ``none`` that of ``some``, and ``every`` means that no related row passes the
+negated test. So that one method decides what all of them do with a null: a caller's
+negation keeps the row, and a rule's stays unknown and admits nothing.
+
+An empty group under ``AND``, ``OR`` or ``NOT`` is refused, since it could as well mean
+every row as no row.
 """
 
 from __future__ import annotations

@@ -1,11 +1,10 @@
-"""Kinds of value: how each is parsed from JSON, shown as JSON, and compared.
+"""How each type of value is parsed from JSON, checked, shown and compared.
 
-``column_types.py`` chooses the kind for a SQLAlchemy type.
+:mod:`.types` chooses the :class:`Kind` for a SQLAlchemy type.
 
-Checks and conversions that make every database treat a value alike.
-
-SQLite stores nearly anything, and the others round, truncate or fail each in their own
-way. Each function here returns the value to send, or raises ``ValidationError``.
+A value is stored as it was meant, or refused. SQLite stores nearly anything, and the
+other databases round, truncate or fail each in their own way. So a kind checks a value
+first, with functions that return the value to send or raise ``ValidationError``.
 """
 
 from __future__ import annotations

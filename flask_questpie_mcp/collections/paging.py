@@ -1,12 +1,19 @@
-"""Sort orders, and the conditions for keyset pagination.
+"""Sort orders, keyset pagination and its cursors.
 
-A position is made of values exactly as the database compares them, which may not be
-as results show them: a type can round, convert, or read several spellings as one.
+Every order ends in the primary key, so no two rows tie. A *position* is the sort values
+of a page's last row, and :func:`ranges_after` gives the conditions for the rows after
+it, in the form that each database can seek to in an index. Each database keeps its own
+place for NULL.
 
-Encode and decode pagination cursors.
+A position is made of values exactly as the database compares them, which may not be as
+results show them: a type can round, convert, or read several spellings as one. Where a
+position is too long for a cursor, or wouldn't come back from one unchanged, the cursor
+keeps the previous position and counts the rows to skip.
 
-A cursor holds only values that its caller has the right to read, and reveals no more
-than a ``where`` could. So it needs no secret, and a forged one gains nothing.
+A cursor is MessagePack in base64: a version, a checksum of the listing's order and
+filter, the position and that count. It holds only values that its caller has the right
+to read, and reveals no more than a ``where`` could. So it needs no secret, and a forged
+one gains nothing. A caller who can't read the key gets no position, and can send none.
 """
 
 from __future__ import annotations

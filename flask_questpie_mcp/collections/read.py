@@ -1,9 +1,8 @@
-"""``list``, ``count`` and ``get``.
+"""``list``, ``count`` and ``get``. Start at :func:`list_records`.
 
-Columns are selected in the app's session, so that its own filters apply, and no
-instance is loaded, so that nothing comes from the identity map unchecked.
-
-The SELECT behind a page of records: build it once, and run it from a position.
+Columns are selected in the app's session, so that its own filters apply. No instance is
+loaded, so that nothing comes from the identity map unchecked. A :class:`Plan` is a
+page's SELECT without its conditions, built once where it can be.
 """
 
 from __future__ import annotations

@@ -1,12 +1,10 @@
-"""Selects fields, and converts the rows to records, which are plain JSON.
+"""Turn selected rows into records, which are plain JSON, and name a row by its key.
 
-A row's primary key: parse it from ``id``, show it, and select by it.
-
-Limits the bytes that one operation reads from the database.
-
-A query selects each row's size, and NULL in place of any value over a cap. The cap is
-low enough for the whole result to be small, so an ordinary page takes one query. If a
-value was withheld and the sizes fit the budget, the query runs again with a higher cap.
+:class:`ReadBudget` limits the bytes that one operation reads from the database. A query
+selects each row's size, and NULL in place of any value over a cap. The cap is low
+enough for the whole result to be small, so an ordinary page takes one query. If a value
+was withheld and the sizes fit the budget, the query runs again with a higher cap. If
+they don't, the call fails. A withheld value never reaches a record as a null.
 """
 
 from __future__ import annotations

@@ -1,9 +1,13 @@
-"""Dotted names, as values: each follows to-one relations and ends in a field.
+"""Read across relations, by dotted names and by ``with``.
 
-A relation is an outer join to an alias. The join admits a row only if the unaliased
-model has it among the caller's rows, so a hidden row gives NULL, like a missing one.
+A dotted name follows to-one relations and ends in a field. :class:`Paths` makes each
+relation an outer join to an alias. The join admits a row only if the unaliased model
+has it among the caller's rows, so a hidden row gives NULL, like a missing one.
 
-Loads the related rows that ``with`` asks for, in one query for each relation.
+:func:`attach` loads the rows that ``with`` asks for, in one query for each relation and
+not for each record. The query ranks each record's related rows and keeps a page of
+them, under the target's own read rule. They count against the same budget of bytes as
+the records, and the query runs again if it withheld a value that fits.
 """
 
 from __future__ import annotations

@@ -1,14 +1,20 @@
-"""A filter that a rule returned, as a tree of nodes.
+"""Check what a row rule returned, so that it admits only the rows that it meant to.
 
-It sees the whole model, takes Python values as they are, and follows SQL's logic: a
-missing value is unknown, and only true admits a row.
+A **filter** goes through :func:`parse_rule_filter`. It sees the whole model, takes
+Python values as they are, and follows SQL's logic: a missing value is unknown, and only
+true admits a row. Each value must have its column's Python type, since databases
+convert a mismatch each in their own way: on MariaDB, ``name = 0`` is true of nearly
+every row.
 
-Check that a value in a rule's filter has its column's Python type.
+A **SQL condition** goes through :func:`checked_condition`, which isolates it from the
+statement that it will be part of:
 
-Databases convert a mismatch each in their own way: on MariaDB, ``name = 0`` is true of
-nearly every row.
-
-Check the SQL condition that a rule returned, and isolate it from its statement.
+- It can't name another table outside a subquery. That table would be joined to every
+  row, and one match would admit them all.
+- It can't have an empty ``or_()`` or ``and_()``, which SQLAlchemy leaves out.
+- A comparison with a value that turned out to be ``None`` becomes unknown.
+- Literal SQL gets parentheses, so that an ``OR`` in it can't reach other conditions.
+- The app's loader criteria are applied to its subqueries.
 """
 
 from __future__ import annotations

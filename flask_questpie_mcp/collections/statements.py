@@ -1,17 +1,19 @@
-"""Keeps a collection's statements, so that SQLAlchemy need not build and hash them.
+"""Keep a collection's statements, so that SQLAlchemy need not build and hash them.
 
-A statement is built from the *shape* of its filters: their fields, operators and logic.
-The values are bound when it runs, and rules still run for every request.
+Start at :func:`filtered`. A statement is built from the *shape* of its filters: their
+fields, operators and logic. The values are bound when it runs, and rules still run for
+every request.
 
 Nothing that is kept may depend on a caller or on the time. So a statement is built anew
 if it holds any SQL that the app's code made: a rule's condition, a query's filter, a
-hybrid, or a comparator's test.
+hybrid, or a comparator's test. The same goes for a session with a ``do_orm_execute``
+listener, which may read the values off the statement.
 
-Runs each SELECT that a caller's arguments or a rule have a part in.
-
-Each gets the loader criteria that the app has for any model in it, and is compiled into
-the collections' own cache. The engine's is limited by count, so callers could fill it
-with large statements, and push out those of the site.
+Each SELECT that a caller's arguments or a rule have a part in runs through
+:func:`execute` or :func:`select_columns`. It gets the loader criteria that the app has
+for any model in it, and is compiled into the collections' own cache, which is limited
+in bytes. The engine's is limited by count, so callers could fill it with large
+statements, and push out those of the site.
 
 A SELECT of columns skips the ORM's loading, where that changes nothing.
 ``Session.execute`` takes each row apart and builds it again, which for a page of plain

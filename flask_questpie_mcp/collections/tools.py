@@ -1,12 +1,8 @@
-"""Choose the tools for an app's collections and globals, according to its config.
+"""Build the tools for an app's released collections and globals.
 
-One tool for each released operation of a collection or a global.
-
-The read tools of ``MCP_SHARED_TOOLS``, which take the collection as an argument.
-
-Their definitions name no collection, so their size doesn't grow with the app.
-
-``collections_write`` as ``tools/list`` shows it.
+Start at :func:`build_toolset`. Each released operation has a *single* tool. Under
+``MCP_SHARED_TOOLS``, tools that take the collection as an argument are listed in their
+place. Those name no collection, so their size doesn't grow with the app.
 """
 
 from __future__ import annotations

@@ -1,9 +1,10 @@
-"""A caller's ``where``, as SQL conditions.
+"""Turn a caller's ``where`` and ``search`` into SQL conditions.
 
-Here a filter is true or false for a row, never unknown: a test of a null is false, so
-its negation holds. That is why ``ne``, ``notIn`` and ``NOT`` keep nulls.
+A ``where`` sees only the fields and relations that the caller can read. It is true or
+false for a row, never unknown: a test of a null is false, so its negation holds. That
+is why ``ne``, ``notIn`` and ``NOT`` keep nulls.
 
-The argument ``search``: words that must each occur in a searchable field.
+Each word of a ``search`` must occur in one of the searchable fields.
 """
 
 from __future__ import annotations

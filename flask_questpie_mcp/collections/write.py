@@ -1,22 +1,20 @@
 """``create``, ``update`` and ``delete``, through the ORM.
 
-Each locks its row while it checks the rule, so that the result is still valid at the
-flush. It checks again after the flush, so that no write moves a row outside its rule.
+Start at :func:`update_record`. Every write runs in :func:`atomic`, under a savepoint,
+so that it is stored whole or fails with a reason. A handler may catch the error and go
+on to commit, and a row that its rule refused must not be stored then. A collection's
+``perform`` function replaces only the ORM's operation, and none of these checks:
 
-What surrounds every write, so that it is stored whole or fails with a reason.
-
-The locks that keep a write safe from concurrent writes.
-
-A write locks only rows that its caller can read. InnoDB locks every row that a locking
-read scans, and the gaps between them, whether they match or not. So there the rows are
-first found without a lock, and then locked by their keys and checked again.
-
-A foreign key that a caller writes must name a row that the caller can read.
-
-A collection's read rule says which rows those are. So a key into a table that has no
-collection can be left as it is, emptied, or set by the app's own code, and no more.
-
-Run a collection's ``perform`` function in place of the plain ORM operation.
+- The row is locked while its rule is checked, so that the result still holds at the
+  flush. The rule is checked again afterwards, so that no write moves a row outside it.
+- A write locks only rows that its caller can read. InnoDB locks every row that a
+  locking read scans, and the gaps between them, whether they match or not. So there the
+  rows are first found without a lock, and then locked by their keys and checked again.
+  SQLite has no row locks, so its one write lock is taken before anything is read.
+- A foreign key that a caller writes must name a row that the caller can read, by the
+  read rule of that table's collection. It is checked before the flush, since the
+  database's error would tell a missing row from a hidden one. A key into a table with
+  no collection can be left as it is, emptied, or set by the app's code, and no more.
 """
 
 from __future__ import annotations

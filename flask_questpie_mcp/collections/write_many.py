@@ -1,6 +1,9 @@
-"""Update or delete all the rows that match a ``where``, one row at a time.
+"""Writes of several rows: update or delete by ``where``, and ``link`` and ``unlink``.
 
-``link`` and ``unlink``: change a many-to-many relation of one row.
+A write by ``where`` locks the matching rows, and checks their number and the rule of
+each before it changes any. It then writes them one at a time, as it would by ``id``. A
+change to a many-to-many relation is an update of the row that has it. Both go through
+the ORM, so that the app's events run.
 """
 
 from __future__ import annotations

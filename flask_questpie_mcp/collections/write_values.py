@@ -1,10 +1,15 @@
-"""Validate the ``data`` of a write, and turn it into values for the model.
+"""Validate a write's ``data``, and set it on an instance of the model.
 
-Load a write's ``data`` through the app's schema, with its validators and hooks.
+:func:`read_data` checks that the caller may write each field, and loads the values by
+their kinds, or through the app's schema with its validators and hooks. :func:`build`
+then makes a new row of them, and :func:`put` changes a stored one. What must stay true:
 
-Set values on an instance of a model, running the model's own code once.
-
-Writing a JSON column: text that holds JSON, and values that are written back.
+- A field that an update doesn't name doesn't change. The schema is loaded as partial,
+  so its defaults don't apply.
+- The model's own code converts a value once. A ``post_load`` hook may have built an
+  instance already, and a password that it hashed must not be hashed again.
+- A part of a JSON document that a caller only sent back keeps its stored type, though a
+  result shows a large integer as a string.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
-"""Makes a collection's writes part of the app's session, as if the app had made them.
+"""Make a collection's writes part of the app's session, as if the app had made them.
 
-A write flushes at once, under a savepoint, so that its rule can be checked against what
-is stored. The app must not be able to tell:
+A write flushes at once, under :func:`savepoint`, so that its rule can be checked
+against what is stored. The app must not be able to tell:
 
 - Its ``before_commit`` and ``after_commit`` listeners run for a real commit, and not
   for our savepoint. The former find the rows in ``session.new``, ``dirty`` and

@@ -1,12 +1,11 @@
-"""Facts about database drivers: their dialect names, and when they block.
-
-Keeps a forked process off the database connections that its parent opened.
+"""Keep a forked process off its parent's connections, and know when a driver blocks.
 
 Two processes that share a socket read each other's results. An app gets there just by
-querying at import, under ``gunicorn --preload``, Celery or RQ. So every connection of
-every SQLAlchemy pool is noted when it opens, and a child swaps each one that it has
-inherited for one that opens on first use. Engines, sessions and the objects that they
-have loaded stay as they are, and a process that never forks pays only when it connects.
+querying at import, under ``gunicorn --preload``, Celery or RQ. So
+:func:`watch_connections` notes every connection of every SQLAlchemy pool when it opens,
+and a child swaps each one that it has inherited for one that opens on first use.
+Engines, sessions and the objects that they have loaded stay as they are, and a process
+that never forks pays only when it connects.
 
 What must stay true: the child neither reads, writes nor closes an inherited connection,
 since even closing tells the server to end the parent's session. That rules out a

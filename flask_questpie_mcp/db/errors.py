@@ -1,4 +1,4 @@
-"""Maps database errors to the error codes and messages that callers get.
+"""Map database errors to the error codes and messages that callers get.
 
 Every message is fixed, since a driver's may quote SQL, or another row's values.
 """

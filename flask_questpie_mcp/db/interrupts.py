@@ -1,8 +1,13 @@
-"""How each database interrupts a running statement.
+"""Stop a running SQL statement when its call times out or is cancelled.
 
-An interrupt must never reach a later request on the same connection. So a connection is
-watched only from a call's first statement to the end of that database transaction, and
-ending the watch waits for an interrupt that is already on its way.
+Start at :class:`Watch`. SQLite polls the call's signal from a progress handler.
+PostgreSQL gets a cancel request. MySQL gets ``KILL QUERY`` on a connection from a
+separate pool, since slow statements may hold all of the app's. A server ignores a
+request that overtakes its statement, so it is repeated while the statement runs.
+
+An interrupt must never reach a later request on the same connection. So a connection
+is watched only from a call's first statement to the end of that database transaction,
+and ending the watch waits for an interrupt that is already on its way.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Finds an app's SQLAlchemy session, and closes it after a call."""
+"""Find an app's SQLAlchemy session and engines, and close the session after a call."""
 
 from __future__ import annotations
 

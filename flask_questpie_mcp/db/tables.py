@@ -1,22 +1,20 @@
-"""Every ``mcp_*`` table.
+"""The extension's ``mcp_*`` tables: their definitions, connections and upgrade.
 
-These definitions are copied into apps' migrations, so they use only SQLAlchemy's own
+The definitions are copied into apps' migrations, so they use only SQLAlchemy's own
 types, name every index and have no foreign keys. Times are Unix milliseconds. MySQL
 ignores case in text, so anything from outside is looked up by its :func:`digest`.
 
-A new format only adds tables, indexes and nullable columns. So the release before it
-runs on the new tables during a deploy, and an upgrade is whatever a database lacks.
-
-Where one app's ``mcp_*`` tables are, how to connect to them, and their upgrade.
-
-No version of the schema is stored. An upgrade compares the definitions with the
-database and adds each missing part in a step of its own, so it can be repeated, or
-resumed after any step, whether or not the database can roll DDL back.
+A new format only adds tables, indexes and nullable columns, so the release before it
+runs on the new tables during a deploy. Each row has a version, but the schema has none.
+:meth:`Tables.upgrade` compares the definitions with the database and adds each missing
+part in a step of its own. So it can be repeated, or resumed after any step, whether or
+not the database can roll DDL back.
 
 Several apps may share the tables, with different users under the same ids. Each row
 therefore has its app's key, except those that format 1 wrote.
 
-Idempotency keys, each stored in the transaction of the call that used it.
+An :class:`IdempotencyKey` is stored in the transaction of the call that used it, so it
+is kept exactly if that call's writes are.
 """
 
 from __future__ import annotations

@@ -6,6 +6,12 @@
   SQLAlchemy carries on, so that a commit would store only what came afterwards. If that
   cost the call a write, the commit is refused, unless the app has rolled back itself.
 
+Start at :meth:`Guard.transaction`. The app's code may commit at any point, so every
+commit passes ``_admit_commit``, and the :class:`Phase` says whose it is. A refused one
+is rolled back in the driver, or the connection's next user would commit its rows. The
+app's hooks get a short grace period after the deadline, so that they can record a call
+that has timed out.
+
 The listeners are on every engine, not on a session, because a session's events miss
 ``engine.begin()`` and fire for savepoints. They find the guard through a context
 variable, so they do nothing for other requests.

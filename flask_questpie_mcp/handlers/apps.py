@@ -1,6 +1,7 @@
-"""The resources of MCP Apps: an app's own views, and the one of ``MCP_VIEWS``.
+"""MCP Apps: point a tool at the page that shows its result, and serve that page.
 
-A tool's ``ui`` option, which names the MCP App that shows its result.
+The page is one of the app's resources, named by the tool's ``ui`` option, or the
+built-in one of ``MCP_VIEWS``.
 """
 
 from __future__ import annotations

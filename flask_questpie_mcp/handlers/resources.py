@@ -1,9 +1,4 @@
-"""Resources and URI templates, with ``@mcp.resource``.
-
-Prompts, with ``@mcp.prompt``, and providers of them, with ``mcp.prompts``.
-
-Suggestions for a prompt's argument or a URI template's variable.
-"""
+"""Build resources, URI templates and prompts, and complete their arguments."""
 
 from __future__ import annotations
 

@@ -1,13 +1,11 @@
-"""Handlers that declare their arguments and result with type hints.
+"""Read a handler's arguments and result from its parameters and type hints.
 
-Read what an app declares about any handler: its access, parameters and docstring.
-
-Look through the decorators, partials and bound methods around a handler.
-
+Start at :func:`typed_handler`, which tells such a handler from one that takes
+``(args, ctx)``. It looks through decorators, partials and bound methods.
 ``functools.wraps`` is trusted: a wrapper of ``(*args, **kwargs)`` has the signature of
 the function that it wraps. One that names its own parameters has those.
 
-Evaluate a function's annotations one by one, since some may not be defined.
+Annotations are evaluated one by one, since some may not be defined.
 """
 
 from __future__ import annotations

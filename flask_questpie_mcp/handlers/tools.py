@@ -1,10 +1,7 @@
-"""Tools that the app writes itself, with ``@mcp.tool``.
+"""Build a tool from an ``@mcp.tool`` function, and a result from what it returns.
 
-The options that declared tools share, and the definition that they give.
-
-Convert a handler's return value to the result of ``tools/call``.
-
-The kind of result is decided by the value's type, never by a dict's keys.
+Route tools take the same options, and get their definition here too. The kind of result
+is decided by the value's type, never by a dict's keys.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""JSON-RPC errors and their codes."""
+"""Failures that are sent as JSON-RPC errors, and their codes."""
 
 from __future__ import annotations
 

@@ -1,17 +1,16 @@
-"""Parse the JSON-RPC messages that arrive, and encode the ones that leave.
+"""Parse the JSON-RPC messages that arrive, and encode the replies and notifications.
 
-The reply to a message, and how each failure is sent.
+:func:`parse_message` leaves a failure in ``Message.error``, beside whatever could still
+be read. :func:`error_reply` decides how each failure is sent: as an ``isError`` result
+or as a JSON-RPC error.
 
-The notifications that a server sends: progress, logs and changes.
+A message is parsed before its caller is authenticated, so that must be cheap. Two
+mebibytes can hold 700,000 empty lists, and building them would block the process for a
+second. So the bytes are counted first, and a message with far more values than any
+budget allows is refused without building them.
 
-Find the id of a message that can't be parsed, so that its sender gets an answer.
-
-The message may be too long to keep, so it is scanned a piece at a time.
-
-Detect messages with far more values than any budget allows, without decoding.
-
-Two mebibytes can hold 700,000 empty lists. Building them would block the process for a
-second, before the caller is even authenticated. So the bytes are counted first.
+The sender of a message that can't be parsed still needs an answer with its id. The
+message may be too long to keep, so :func:`recover_message` scans it a piece at a time.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""How the MCP revisions differ.
+"""Find which MCP revision a message uses, and adapt a result to it.
 
 A *modern* request carries its revision and the client's capabilities in ``_meta``. A
 *legacy* one is from a revision that began with ``initialize``, which is optional here.

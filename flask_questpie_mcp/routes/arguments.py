@@ -1,11 +1,9 @@
-"""One flat object of arguments, made from a route's path, query and body.
+"""Merge a route's path, query and body into one flat object, and split it again.
 
-Arguments are validated, then sent on as JSON. They are not loaded, because the view
-will load them itself, and no transform may run twice.
-
-Put a route's whole body under the one argument ``body``.
-
-That is done if it is not an object, or if a field has the name of another argument.
+Start at :class:`ArgumentLayout`. Arguments are validated, then sent on as JSON. They
+are not loaded, because the view will load them itself, and no transform may run twice.
+The whole body goes under the one argument ``body`` if it is not an object, or if one of
+its fields has the name of another argument.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The arguments of ``mcp.expose``, validated as far as possible without an app."""
+"""Check the options of ``mcp.expose``, as far as that is possible without an app."""
 
 from __future__ import annotations
 

@@ -1,13 +1,17 @@
 """Run a route's request through the app, inside the call that asked for it.
 
-Build the WSGI environ of a route tool's request from the MCP request's.
+Start at :meth:`Dispatcher.send`. The environ is a copy of the MCP request's, with the
+view's method, path and body. The app's hooks run, but not its WSGI middleware, which
+has seen that environ already. What must stay true:
 
-Let a route tool's request pass Flask-WTF's CSRF check, if the app uses it.
-
-The MCP endpoint has already ruled out a forged request, by its content type and
-origin. The view stays protected for every other request.
-
-Detect a response that asks the user to log in.
+- Only the tool's own view runs. A path that resolves to another one ends the request
+  before any hook.
+- The view's commits are the call's. Those of the hooks around it, such as a "last seen"
+  time, are not.
+- A response that asks the user to log in is ``access_denied``, never a success.
+- The request passes Flask-WTF's CSRF check, since the MCP endpoint has already ruled
+  out a forged request by its content type and origin. The view stays protected for
+  every other request.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
-"""Read the arguments that a view declares to an API framework, for ``infer=True``.
+"""Read the schemas that a view already declares to an API framework.
 
-Read the schemas that flask-smorest views already declare.
+Those of flask-smorest are always used. Those of APIFlask, Flask-RESTX and
+flask-openapi3 need ``infer=True``.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
-"""Convert a view's response to a tool result or a tool error.
+"""Convert a view's response to a tool's result or error.
 
-Convert a view's response to text, an image or an embedded resource.
-
-Log the likely cause when a view rejects a call without explaining why.
+Start at :func:`read_response`. JSON becomes structured content, and a file becomes
+text, an image or an embedded resource. A form's post gives its redirect and flashed
+messages, and not its page, which holds prefilled values. When a view rejects a call
+without saying why, the likely cause is logged.
 """
 
 from __future__ import annotations

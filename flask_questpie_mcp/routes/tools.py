@@ -1,4 +1,4 @@
-"""Build each released route into a tool."""
+"""Build each released route into a tool that calls its view."""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
-"""Find the URL rule and method that a declaration refers to.
+"""Find the URL rule that a declaration refers to, and build a path from arguments.
 
-Describe a URL rule's variables as arguments, and build a path from them.
+:class:`PathBuilder` fills in the rule's variables, and matches the path against the
+rule again. Each value must come back as it went in, so that no part of one is read as
+another, such as a tenant that the app chose.
 """
 
 from __future__ import annotations

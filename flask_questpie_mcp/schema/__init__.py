@@ -1,10 +1,15 @@
-"""Schemas: describe them as JSON Schema, load arguments and dump results.
+"""Describe any kind of schema as JSON Schema, load arguments and dump results.
 
-Each kind of schema has an :class:`Adapter`. ``Input`` and ``Output`` work with any.
+:func:`adapt` chooses the :class:`.Adapter` for a schema. :class:`Input` and
+:class:`Output` work with any of them.
 
-Normalize, validate and load the arguments of a call, for any kind of schema.
-
-Dump a handler's value through its output schema, and validate the result.
+- ``adapter``: the interface.
+- ``coercion``: reads arguments as models send them, and words their errors.
+- ``values``: Python values as plain JSON.
+- ``nodes``: builds JSON Schema that every host accepts.
+- ``marshmallow``, ``jsonschema``, ``pydantic`` and ``restx``: the adapters.
+- ``generated``: adjusts the JSON Schema that the last two libraries generate.
+- ``uploads``: a file as an argument.
 """
 
 from __future__ import annotations

@@ -1,22 +1,19 @@
-"""Coercers, which convert arguments as models send them to the expected JSON types.
+"""Convert arguments as models send them to the JSON that a schema expects.
 
-A coercer is built once for a schema. It returns the same object when nothing has to
-change, its result is still JSON, and coercing that result again changes nothing.
+A *coercer* is built once for a schema, as by :func:`json_schema_coercer`. It returns
+the same object when nothing has to change, its result is still JSON, and coercing that
+result again changes nothing.
 
-Dates, times and numbers are read by ``parsers.py``, and passed on in their standard
-spelling. What it can't read is a problem only if the schema's library would take it.
+Dates, times and numbers have one reading, in the ``parse_*`` functions. Libraries
+disagree about text that is nearly right: to one ``14.30`` is 0.3 seconds past two, and
+to another ``2025`` is a moment in 1970. So every kind of schema, column and filter
+reads such values here, and its library only ever gets the standard spelling. A text is
+accepted if it has one meaning. Anything else raises ``ValueError``, with a message for
+the caller that doesn't quote the value.
+
+What a coercer can't read is a problem only if the schema's library would take it.
 Otherwise it is passed on as it is, for the app's own hooks and error messages.
-
-The one reading of dates, times and numbers, as people and models type them.
-
-Libraries disagree about text that is nearly right: to one ``14.30`` is 0.3 seconds past
-two, and to another ``2025`` is a moment in 1970. So every kind of schema, column and
-filter reads such values here, and its library only ever gets the standard spelling.
-
-A text is accepted if it has one meaning. Anything else raises ``ValueError``, with a
-message for the caller that doesn't quote the value.
-
-The ``invalid_input`` error, as short ``path: message`` lines.
+:func:`input_error` reports problems as short ``path: message`` lines.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The JSON Schema that another library generates, made to work like our own.
+"""Make the JSON Schema from another library work like our own.
 
 :func:`inline` rewrites it for the portable profile. :func:`generated_coercer` gives its
 values the coercion that marshmallow fields of the same types get.

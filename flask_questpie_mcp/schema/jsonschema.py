@@ -1,10 +1,9 @@
-"""The adapter for schemas that are written in JSON Schema.
+"""Validate values against JSON Schema, and adapt the schemas that are written in it.
 
-Validate values against a JSON Schema. No remote reference is ever fetched.
-
-``jsonschema`` validates arguments, because it yields errors lazily and its keywords can
-be replaced. ``jsonschema-rs`` is much faster, but builds every error before it returns
-one, so it is only used to accept results. Both are imported on first use.
+No remote reference is ever fetched. ``jsonschema`` validates arguments, because it
+yields errors lazily and its keywords can be replaced. ``jsonschema-rs`` is much faster,
+but builds every error before it returns one, so it is only used to accept results. Both
+are imported on first use.
 """
 
 from __future__ import annotations

@@ -1,12 +1,9 @@
-"""Small functions on JSON Schema nodes, which every kind of schema shares.
+"""Build JSON Schema within the portable profile: what every host accepts of a tool.
 
-The portable profile: what every host accepts of a tool.
-
-A host that rejects one tool often disables the whole server.
-
-Advertise a regular expression as a ``pattern``, or else in the description.
-
-A pattern that JavaScript can't compile makes some hosts drop the whole server.
+A host that rejects one tool often disables the whole server. So what some host can't
+take goes in the description, such as an ``enum`` of numbers, or a regular expression
+that JavaScript can't compile. :func:`portability_problems` lists what is outside the
+profile in a finished tool.
 """
 
 from __future__ import annotations

@@ -1,8 +1,7 @@
-"""The adapter for pydantic models, and for the other types that pydantic validates.
+"""The adapter for pydantic models, dataclasses, typed dicts and annotated parameters.
 
-Convert annotations and parameters to types that pydantic accepts.
-
-Make pydantic describe values as the matching marshmallow fields are described.
+pydantic validates them all. It is made to describe and coerce each value as the
+matching marshmallow field does.
 """
 
 from __future__ import annotations

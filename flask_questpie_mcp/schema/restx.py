@@ -1,7 +1,4 @@
-"""The adapter for Flask-RESTX's models.
-
-The adapter for Flask-RESTX's request parsers.
-"""
+"""The adapters for Flask-RESTX's models and request parsers."""
 
 from __future__ import annotations
 

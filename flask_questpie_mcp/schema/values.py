@@ -1,10 +1,9 @@
-"""Python values as plain JSON that survives a JavaScript host.
+"""Convert Python values to plain JSON that survives a JavaScript host.
 
-Carry ``bytes`` as base64, inside pydantic's types too.
-
-pydantic takes and gives them as UTF-8 text, unless the class that holds them says
-otherwise. A class that does, and a field with a serializer of its own such as
-``Base64Bytes``, is left as it is.
+Start at :func:`to_json`. ``bytes`` are carried as base64, inside pydantic's types too,
+which would otherwise take and give them as UTF-8 text. A class that chooses its own
+encoding, and a field with a serializer of its own such as ``Base64Bytes``, is left as
+it is.
 """
 
 from __future__ import annotations

@@ -1,8 +1,12 @@
-"""A ``Call``, and the ``Client`` that it is for.
+"""One message being served, the client that sent it, and the error if it fails.
 
-Notifications on their way from a handler to its client.
+The supervisor and the worker share a :class:`Call`. Its permits are released once both
+its work and its response have ended, in either order. A handler's notifications wait in
+an :class:`Outbox`, so it never waits for a slow client.
 
-Turns exceptions into public errors. A hidden operation must look nonexistent.
+:func:`public_error` decides what a caller is told of an exception. An unexpected one is
+logged, and sent as ``internal``. A hidden operation must look like one that doesn't
+exist, except to a caller whose token lacks only scopes.
 """
 
 from __future__ import annotations

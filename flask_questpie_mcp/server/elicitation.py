@@ -1,15 +1,18 @@
-"""Elicitation, sampling and roots: a handler's questions to the client.
+"""Put a handler's questions to the client: forms, sampling and roots.
 
-A handler never waits for an answer. It is stopped and rolled back, and run again from
-the top with all the answers so far.
+Start at :class:`Questions`. A handler never waits for an answer. It is stopped and
+rolled back, and run again from the top with all the answers so far.
 
 An answer counts only for the question that was shown, and by then the handler may have
 another one. So a digest of each question is kept among the answers, wherever those are
 held between runs. If it has changed, the answer is dropped and the client asked again.
 
-The form of an elicitation: a flat object of text, numbers, booleans and choices.
+- A modern client repeats its request with the answers. Earlier ones travel through it
+  as ``requestState``, signed for one caller and one request.
+- A legacy client answers in a request of its own, while the first stays open.
 
-Convert an elicitation's form for revision 2025-06-18, and its answer back.
+A form is a flat object of text, numbers, booleans and choices. Revision 2025-06-18 has
+fewer controls, so a form is converted for it, and its answer converted back.
 """
 
 from __future__ import annotations

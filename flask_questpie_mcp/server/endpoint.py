@@ -1,8 +1,7 @@
-"""The ``Endpoint``: all that the extension keeps for one app.
+"""All that the extension keeps for one app, and the limits on its calls and streams.
 
-How many calls and streams may be open at once, given the config and the server.
-
-Agents use two things that the site needs too, and each has a limit in every process:
+Start at :class:`Endpoint`. Agents use two things that the site needs too, and each has
+a limit in every process:
 
 - A *permit* stands for a worker and its database connection. A call holds one until its
   handler has returned and its reply is written, and a task holds one while it runs.
@@ -12,7 +11,8 @@ Agents use two things that the site needs too, and each has a limit in every pro
 By default agents leave some of each for the site, and a caller has a share that leaves
 some for other callers. A limit that the config sets is never lowered.
 
-Signs state that travels through the client, so that any worker can trust it.
+:class:`Signer` signs state that travels through the client, so that any worker can
+trust it.
 """
 
 from __future__ import annotations

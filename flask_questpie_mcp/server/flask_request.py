@@ -1,11 +1,16 @@
-"""Takes a call through the Flask app as one whole request, on any transport.
+"""Take a call through the Flask app as one whole request, on any transport.
 
-The hooks, the view and the teardown all run in the worker. So the app's hooks can
-refuse a call, and whatever they set up is there for its handler.
+Start at :func:`run_flask_request`. The hooks, the view and the teardown all run in the
+worker. So the app's hooks can refuse a call, and whatever they set up is there for its
+handler.
 
-Lets the app's ordinary views use the same collections and rules.
+A caller with credentials, such as a token, is identified before the hooks, and no
+session cookie counts or is set. Any other is found after them, by the app's own login.
+The hooks run even if authentication fails, because the app's ``after_request``
+functions may rely on its ``before_request`` ones. They can't override the refusal.
 
-The ``mcp`` blueprint: the endpoint and its OAuth metadata.
+The ``mcp`` blueprint has the endpoint and its OAuth metadata. :func:`view_context` lets
+the app's ordinary views use the same collections and rules.
 """
 
 from __future__ import annotations

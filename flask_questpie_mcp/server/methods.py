@@ -1,10 +1,6 @@
-"""Finds the MCP method that a message asks for, and runs it.
+"""Find the MCP method that a message asks for, and run it.
 
-``initialize``, ``server/discover`` and the methods of a legacy session.
-
-``prompts/get`` and ``completion/complete``.
-
-``resources/read``.
+Start at :func:`dispatch`.
 """
 
 from __future__ import annotations

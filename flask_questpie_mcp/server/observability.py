@@ -1,10 +1,11 @@
-"""A record of each call for operators. It holds no arguments or results.
+"""Record each call for operators, as a diagnostic, a span and an audit record.
 
-One OpenTelemetry span per call, by the MCP semantic conventions.
+None of them holds arguments or results. Spans follow OpenTelemetry's semantic
+conventions for MCP.
 
-Records each call that may change data, for ``MCP_AUDIT``.
-
-Reads the audit trail.
+Under ``MCP_AUDIT``, each call that may change data gets a row, with the keys of the
+records that it wrote. A success is recorded in the call's own transaction, so that both
+are stored or neither. A failure is recorded after its rollback.
 """
 
 from __future__ import annotations

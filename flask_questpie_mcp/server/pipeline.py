@@ -1,14 +1,12 @@
 """The steps that every operation takes, of every kind and on every transport.
 
 A call that gets here has a process permit and a deadline, its caller is known, and the
-app's hooks have let it through.
+app's hooks have let it through. :func:`run_operation` checks its access, takes the
+caller's permit, and measures and coerces the arguments.
 
-Questions to a modern client, which repeats its request with the answers.
-
-Earlier answers travel through the client as ``requestState``, signed for one caller
-and one request.
-
-Arguments marked ``x-mcp-header``, which a modern client repeats in headers.
+Inside one transaction the operation then loads them, runs its handler and renders the
+result, which is encoded and measured. The commit comes last, so a result that is
+invalid or too large rolls the work back.
 """
 
 from __future__ import annotations

@@ -1,5 +1,6 @@
-"""Saved requests, for work that acts after the request that asked for it has ended.
+"""Save a request for work that acts after it has ended, and restore it then.
 
+:class:`SavedRequest` is what is stored, and :class:`SavedClient` runs a call from it.
 Later work sees what the first request saw, or doesn't run. An app's hook that finds no
 tenant or no restriction may show everything, so nothing may be silently absent:
 

@@ -1,9 +1,12 @@
-"""Sessions, which legacy clients need when one of their requests depends on another.
+"""The session of a legacy client, which any worker can serve.
 
-The id is signed, bound to the caller, and holds the parameters of ``initialize``, so
-any worker accepts it and starting one stores nothing. The log level and the
-subscriptions are records in the store, which expire, and each caller has a limited
-number of them.
+A legacy client needs a session when one of its requests depends on another. The id is
+signed, bound to the caller, and holds the parameters of ``initialize``, so any worker
+accepts it and starting one stores nothing. The log level and the subscriptions are
+records in the store, which expire, and each caller has a limited number of them.
+
+An answer or a cancellation may reach any worker. It is passed to the one that has the
+call, over a topic that belongs to the session.
 """
 
 from __future__ import annotations

@@ -1,10 +1,17 @@
-"""Streams: open requests that run nothing, so hold no call permit or connection.
+"""Hold a request open while it only waits: for changes, an answer or a task.
 
-Collects changes from the store's topics, for one subscriber.
+Such a *stream* runs nothing, so it holds no call permit or database connection, and has
+limits of its own. :func:`stream_changes` serves a subscriber. What must stay true:
 
-Questions to a legacy client, which answers in a request of its own.
+- Access is checked when a change is sent, and not only on subscribing. The subscriber's
+  request runs again for that. One change can wake a thousand, so they take turns.
+- A stream ends when its token expires or its connection is revoked.
+- A subscriber that doesn't read takes no more memory than one that does, since each
+  list or URI is recorded once, however often it changes.
+- If the store may have lost messages, all that a subscriber watches counts as changed.
 
-That request may reach any worker, so the answer comes back through the store.
+:func:`ask_legacy_client` waits for an answer, which comes in a request of its own. That
+may reach any worker, so the answer comes back through the store.
 """
 
 from __future__ import annotations

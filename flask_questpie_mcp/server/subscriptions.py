@@ -1,6 +1,7 @@
-"""``subscriptions/listen``, ``resources/subscribe`` and ``resources/unsubscribe``.
+"""Subscribe to lists and resources, and publish their changes.
 
-Changes that the app makes while it runs, and their notifications.
+The app publishes a change to the store, so that every worker sees it. Inside a call,
+:func:`notify_subscribers` waits for the commit. ``streams`` sends it on.
 """
 
 from __future__ import annotations

@@ -1,7 +1,19 @@
-"""Runs a call in a worker, so that the server's thread can reply at the deadline.
+"""Run a call in a worker, so that the server's thread can reply at the deadline.
 
-A worker is never killed. It keeps its permits until it ends, which bounds the number of
-workers, and releases them before it wakes the supervisor.
+Start at :func:`supervise`. It takes a process permit or answers ``busy``, and starts a
+worker: a thread or a greenlet. Then it waits for the worker's outcome, for a
+notification to pass on, or for the call's signal. The whole Flask request moves to the
+worker, since a handler alone would lose a thread-local session, ``g``, or the single
+teardown after its work. What must stay true:
+
+- A worker is never killed. It keeps its permits until it ends, which bounds the number
+  of workers. If it ends in time, they are free before its client has the whole reply.
+- If the supervisor stops waiting, for any reason, the signal has fired. So the worker
+  can't begin a commit that no reply would report.
+- The signal fires on time even while the supervisor is stuck writing to its client.
+- No call permit is held while the client is awaited. A question ends the run, and a
+  subscription is held open here with nothing running.
+- Answers and cancellations have reserved permits, so they get through when calls don't.
 """
 
 from __future__ import annotations

@@ -1,6 +1,11 @@
-"""Sign-in: the app as its own OAuth authorization server, under ``MCP_SIGN_IN``.
+"""The app as its own OAuth authorization server, under ``MCP_SIGN_IN``.
 
-``routes`` lists the URLs. ``consent`` and ``connections_page`` serve people, and
-``endpoints`` serves clients. Only ``authorization_server`` imports Authlib, and it is
-not imported until a client signs in.
+- ``routes``: lists the URLs, and has the views that clients call.
+- ``consent``: the page where a user allows a client.
+- ``oauth``: the protocol. Only it imports Authlib, and not until a client signs in.
+- ``tokens``: issues tokens, and finds the caller behind one.
+- ``connections``: lists and revokes grants, and ends them with their user.
+- ``connections_page``: where a user sees them.
+- ``clients``: registration, metadata documents and redirect URIs.
+- ``pages``: what the pages share.
 """

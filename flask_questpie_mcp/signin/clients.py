@@ -1,10 +1,14 @@
-"""OAuth clients: their metadata, and dynamic registration (RFC 7591).
+"""Identify an OAuth client, and decide where its codes may be sent.
 
-Which redirect URIs a client may register, and how a request's is matched.
+A client either registers (RFC 7591), or has the URL of a metadata document as its id.
+Anyone can do either, so its name proves nothing, and a client that no user has allowed
+expires. A redirect URI must match a registered one exactly, but for a loopback port.
 
-Clients whose id is the URL of a client ID metadata document.
-
-Fetches an untrusted URL, without letting it reach the private network.
+A document's URL is untrusted, and must not reach the private network.
+:func:`current_client` fetches one only for a logged-in user, at a limited rate.
+:func:`fetch_document` looks the host up once, requires all of its addresses to be
+public, and connects to those very addresses. It follows no redirect, and limits the
+time and size of the whole response.
 """
 
 from __future__ import annotations

@@ -1,19 +1,17 @@
-"""Lists and revokes connections. Each is a user's grant to a client, or a token.
+"""List and revoke users' grants to clients, and end them when their user changes.
 
-Ties a connection to one user, and not just to an id that another may get.
-
-Two things end a connection, and each covers what the other can't see:
+A connection is one such grant, or one personal token. It belongs to one user, and not
+just to an id that another may get. Two things end it, and each covers what the other
+can't see:
 
 - It holds a digest of the user's credential, which every request compares. That sees a
   change by any means, and a new user under the same id, but needs a password.
 - It names the user's row. When the ORM deletes that row, inserts another with its key,
   or changes its password, the connection is deleted after the commit. That needs no
-  password, and also stops open streams and running tasks.
+  password, and also stops open streams and running tasks. See :func:`watch_users`.
 
 The second follows the app's own writes, so it must never fail them or lock anything
 inside their transaction, and must cost nothing for a model that isn't a user.
-
-Transactions on sign-in's tables, for its own views.
 """
 
 from __future__ import annotations

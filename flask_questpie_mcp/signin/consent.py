@@ -1,6 +1,7 @@
 """The authorization endpoint, where a user allows or denies a client.
 
-Which scopes a person can grant, and how to put them in plain words.
+Start at :func:`authorize`. A person can grant only scopes that they hold. The page puts
+each in plain words, and names only the tools that their rules allow.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The OAuth protocol, on Authlib: authorization code, refresh and revocation.
+"""The authorization code grant, refresh and revocation, on Authlib.
 
 This uses Authlib's core rather than its Flask integration, which reads the app's
 ``OAUTH2_*`` keys and refuses requests that a TLS proxy forwards over HTTP.

@@ -1,10 +1,8 @@
-"""What the pages share: rendering, error pages and security headers.
+"""What sign-in's views share: URLs, the logged-in person, CSRF tokens and rendering.
 
-Finds the person at the browser, or sends them to the app's own login.
-
-CSRF tokens for the pages' forms. They work with or without Flask-WTF.
-
-Sign-in's URLs. All come from ``MCP_PUBLIC_URL``, never from a request's headers.
+Every URL comes from ``MCP_PUBLIC_URL``, never from a request's headers. The person at
+the browser is found by the app's own login, and never by a token or an API key, which
+must not be able to grant more. The forms' CSRF tokens work with or without Flask-WTF.
 """
 
 from __future__ import annotations

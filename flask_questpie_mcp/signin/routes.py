@@ -1,6 +1,7 @@
-"""Adds sign-in's pages, endpoints and token verifier to an app.
+"""Add sign-in's pages, endpoints and token verifier to an app.
 
-The views that clients call. They read no cookie, so any origin may call them.
+:func:`init_sign_in` lists the URLs. The views here are those that clients call. They
+read no cookie, so any origin may call them.
 """
 
 from __future__ import annotations

@@ -1,9 +1,12 @@
-"""Issues codes and tokens. Only their hashes are stored.
+"""Issue codes and tokens, and find the caller behind one.
 
-A token is valid only while its connection's row exists. So revoking is one DELETE, and
-no token survives it, even one that is being issued at that moment.
+A token is random, and only its hash is stored. It is valid only while its connection's
+row exists. So revoking is one DELETE, and no token survives it, even one that is being
+issued at that moment.
 
-Finds the caller behind a token that sign-in issued.
+:func:`exchange` spends a code or a refresh token and stores its successors, in one
+transaction that locks the connection. If a code is used again, or a refresh token after
+its grace period, one of the two who have it may be a thief, so the connection ends.
 
 A connection is the login that granted it, narrowed by its scopes. Whatever uses one (a
 request, a refresh or a task) goes through :func:`identify`. That restores the login's

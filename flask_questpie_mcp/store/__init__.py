@@ -1,4 +1,8 @@
-"""Permits, counters, records and messages that calls share, in memory or Redis."""
+"""Permits, counters, records and messages that calls share.
+
+- ``memory``: the ``Store`` interface, and the store for a single process.
+- ``redis``: the store for several, under ``MCP_STORAGE_URI``.
+"""
 
 from __future__ import annotations
 

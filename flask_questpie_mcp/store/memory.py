@@ -1,10 +1,7 @@
-"""The store interface. Any method may raise ``ToolError`` with the code ``busy``.
+"""The :class:`Store` interface, and the store that serves a single process.
 
-The in-memory store, for a single process.
-
-The listeners of each topic, within one process.
-
-Rate limits, counted in fixed windows that open at a bucket's first call.
+Any method of a store may raise ``ToolError`` with the code ``busy``. Rate limits are
+counted in fixed windows, which open at a bucket's first call.
 """
 
 from __future__ import annotations

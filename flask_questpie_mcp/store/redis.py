@@ -1,20 +1,20 @@
-"""The Redis store, shared between processes.
+"""The store that processes share, which fails fast whatever state Redis is in.
 
-A Redis client whose commands fail fast, whatever state Redis is in.
+:class:`RedisClient` uses only redis-py's connections. Its pool takes locks that are
+wrong for a process that forks or is patched after it was created, and its client
+retries for many seconds. A command that fails raises ``busy``. For a moment afterwards
+others fail without being sent, and then one caller finds out whether Redis is back. A
+command may be sent twice, if Redis has closed an idle connection.
 
-redis-py's pool takes locks that are wrong for a process that forks or is patched after
-it was created, and its client retries for many seconds. So only its connections are
-used.
+:class:`Leases` are permits that hold across processes, and expire when their process
+dies. A bucket is a sorted set of lease ids, scored by expiry. Only Redis's clock is
+read, so the workers' clocks needn't agree. A native thread renews them even on gevent,
+where a handler that never yields would stop a greenlet from doing so.
 
-Permits that hold across processes, and expire when their process dies.
-
-A bucket is a sorted set of lease ids, scored by expiry. Only Redis's clock is read, so
-the workers' clocks needn't agree.
-
-Every topic of an app, over one Redis channel and one connection for each process.
-
-Listening to a topic then costs no round trip, which matters because each call of a
-legacy session listens for its cancellation.
+:class:`Channel` carries every topic of an app, over one Redis channel and one
+connection for each process. Listening to a topic then costs no round trip, which
+matters because each call of a legacy session listens for its cancellation. After a
+reconnect, listeners are told that messages may have been lost.
 """
 
 from __future__ import annotations

@@ -1,5 +1,7 @@
 """A task's questions to its client, and their answers.
 
+A question ends the run, and the task is queued again once it has its answers.
+
 The row holds ``open`` (by the key that the client sees, the handler's key and the
 request), ``answers`` (by the handler's key) and ``keys`` (all that were ever shown).
 """

@@ -1,8 +1,8 @@
-"""``tools/call`` of a task tool, and the methods of the Tasks extension.
+"""How a call starts a task, and how its client follows it.
 
-``MCP_TASK_TOOLS``: tasks for clients that don't have the extension.
-
-Validates the task options of ``mcp.tool``.
+Start at :class:`TaskService`. A client with the Tasks extension uses its ``tasks/*``
+methods. Under ``MCP_TASK_TOOLS``, any other gets two ordinary tools that do the same.
+Every check that could refuse a call runs before its task is stored.
 """
 
 from __future__ import annotations

@@ -1,8 +1,8 @@
-"""What a caller can do with a task: start, find, answer and cancel it.
+"""Start a task, and let its caller find, answer and cancel it.
 
-A tool that runs as a task, and the clients that can follow one.
-
-The embedded runner: a few workers, and the ids of the tasks that wait for them.
+A task's id goes to the app's ``task_runner``, or else to the :class:`Pool` in this
+process. It may be queued twice, since only one run can claim it. A task that is
+another caller's, or whose tool the caller may no longer use, looks like an unknown one.
 """
 
 from __future__ import annotations

@@ -1,13 +1,17 @@
-"""A task's row, and every change to it.
+"""A task's row and every change to it, and the lease of the run that owns it.
 
-Each change names the revision that it read, so of two that race only one is made.
-A run therefore owns its task for as long as the row keeps the revision of its claim.
+Each change names the revision that it read, so of two that race only one is made. A run
+therefore owns its task for as long as the row keeps the revision of its :func:`claim`.
+
+A :class:`Heartbeat` renews the run's lease, which is a row of its own. There is no
+daemon: whoever reads a task whose lease or time has run out fails it, and it is not run
+again. In an app on SQLite, a task's write would block its own heartbeat, so there only
+its time counts.
 
 A copy of the database reveals nothing that was sent or returned. The saved request is
 encrypted under ``SECRET_KEY``. The questions, answers, progress and result need only
 the task's id, which is not stored, so a caller can fetch them after a change of key.
-
-A run's lease on its task, and the heartbeat that renews it.
+A failed task's error is left plain, for an operator to see, and so are format 1's rows.
 """
 
 from __future__ import annotations

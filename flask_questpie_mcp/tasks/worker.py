@@ -1,10 +1,11 @@
-"""One run of a task: claim it, take it through the pipeline, and store the outcome.
+"""Run a task once: claim it, take it through the pipeline, and store the outcome.
 
-The ``Call`` that takes one run of a task through the pipeline.
+Start at :func:`run_task`. A :class:`TaskCall` goes through the same supervisor, hooks
+and rules as any call, with a client that is rebuilt from the request that started it.
 
-The ``Client`` of a task, rebuilt from the request that started it.
-
-Stores how a run ended, unless the run's own transaction already has.
+A tool that may write completes its task in the call's own transaction, so that both
+commit or neither. If the task was cancelled meanwhile, that update fails, and the work
+is rolled back. Any other ending is stored afterwards, by :func:`store_outcome`.
 """
 
 from __future__ import annotations

@@ -1,6 +1,8 @@
-"""Streamable HTTP: WSGI middleware that serves the MCP path and passes the rest on.
+"""WSGI middleware that serves MCP's Streamable HTTP, and passes other paths on.
 
-Which web pages may call the endpoint.
+:class:`MCPMiddleware` runs on the server's own thread, before any of Flask. It checks
+which web page is calling, reads the bounded body, and hands a ``Call`` to the
+supervisor. The reply is JSON, or an event stream if something comes before it.
 """
 
 from __future__ import annotations

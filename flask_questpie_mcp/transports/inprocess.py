@@ -1,4 +1,4 @@
-"""In-process clients. Their messages still enter the app as requests."""
+"""Clients inside the process, whose messages still enter the app as requests."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""The stdio transport: MCP on a pair of byte streams, one message per line.
+"""Serve MCP on a pair of byte streams, one message per line.
 
-Reserves stdin and stdout for the protocol, whatever the app prints or runs.
+:func:`claim_stdin` and :func:`claim_stdout` reserve the standard streams for the
+protocol, whatever the app prints or runs.
 """
 
 from __future__ import annotations

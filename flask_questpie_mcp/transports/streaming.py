@@ -1,15 +1,15 @@
-"""WSGI bodies that a client may be slow to read: event streams and large replies.
+"""Write the bodies that a client may be slow to read: event streams and large replies.
 
 Writing one holds a server's thread, so the call keeps its permits meanwhile. They are
 released just before the last bytes: a caller who awaits each reply is never ``busy``.
 
-The client's connection. WSGI hides it, but gunicorn and Werkzeug expose it.
-
-Ends responses that would otherwise hold a server thread indefinitely.
-
 A WSGI server blocks in a write for as long as the client doesn't read, and a gunicorn
 worker that is retiring waits for every open stream before it is replaced. So each
-process has one background job that checks its streams and large replies.
+process has one background job that checks its open responses. It drops a client that
+has stalled, and ends a stream's wait if the client has gone or the worker is retiring.
+
+That takes the client's socket. WSGI hides it, but gunicorn and Werkzeug expose it. On
+other servers :func:`watch_response` does nothing.
 """
 
 from __future__ import annotations

@@ -1,23 +1,21 @@
-"""Read the forms of an HTML page, and what a browser would submit from each.
+"""Read the forms of an HTML page as a browser does, and fill one in as a user could.
 
-Lexbor builds the tree that a browser builds, and this module follows the standard's
-rules for which form owns a control and what the control submits. No script runs.
-
-It departs from a browser only where a browser would change a value that nobody touched:
+:func:`read_forms` finds what a browser would submit from each form. Lexbor builds the
+tree that a browser builds, and this module follows the standard's rules for which form
+owns a control and what the control submits. No script runs. It departs from a browser
+only where a browser would change a value that nobody touched:
 
 - Text keeps its line breaks as they were written.
 - A value that its input can't show, such as ``1,5`` in a number input, is not blanked.
 - Where a browser makes a value up, as for a drop-down with nothing selected, the input
   is ``undecided`` and has none.
 
-Fill in a page's form with a call's arguments, as its user could.
-
 :class:`Filling` holds the rules for every kind of form. Whatever the call doesn't name
 is sent as the page has it. What a user couldn't enter there is refused. No choice is
 made and no button is pressed for the caller, but for the button that plainly saves.
 
-The rest of the module serves forms that are written by hand, whose arguments a schema
-describes. WTForms has its own subclass, in ``wtforms.form_submission``.
+:class:`HTMLFilling` serves forms that are written by hand, whose arguments a schema
+describes. WTForms has its own subclass, in :mod:`.wtforms`.
 """
 
 from __future__ import annotations

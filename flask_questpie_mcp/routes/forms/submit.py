@@ -1,17 +1,22 @@
-"""Submit a form as its user would: get the page, fill the form in, and post it.
+"""Get a form's page, fill the form in and post it, as its user would.
 
 A view stores all that it is posted, so a call must post the fields that it doesn't name
 too, with their stored values. Those come from a GET of the form's page, called the
-prefill. WTForms classes and forms that are written by hand take the same steps here,
-and differ only in their ``Filling``. What must stay true:
+prefill. WTForms classes and forms that are written by hand take the same steps in
+:meth:`FormPoster.submit`, and differ only in their ``Filling``.
+
+What must stay true:
 
 - If the page doesn't show which form to post, or a value to keep, nothing is posted.
-- No other call posts to the URL between a call's GET and its post.
-- A prefilled value reaches the view, and not the caller.
+- The prefill's view stores nothing. The guard turns its commits into rollbacks.
+- No other call posts to the URL between a call's GET and its post, or each would undo
+  the other's change. The URL is locked in the store, and on the host too, since the
+  store may not be shared.
+- A prefilled value reaches the view, and not the caller. :class:`Redactor` masks it in
+  the errors, flashes and redirect that come back.
 
-Follow a form through one request: the page's, or the post's.
-
-For WTForms, that means finding the instance of the class that the view builds.
+A :class:`FormWatch` follows the form through one request, the page's or the post's. For
+WTForms, that means finding the instance of the class that the view builds.
 """
 
 from __future__ import annotations

@@ -1,6 +1,9 @@
-"""The adapter for WTForms classes.
+"""Fill in a WTForms form without changing the fields that the call doesn't name.
 
-Fill in a WTForms form: the data to post, and the values that text can't carry.
+Two things tell what is stored. The form that the page's view built has exact Python
+values, but only if the view gave it any. The page has whatever its template wrote, as
+text that may be rounded. So in :meth:`ShownForm.on` the form's value counts unless the
+page shows a different one, and only the page says what a user may change.
 
 A post is text, and text loses things: seconds, decimal places, the difference between
 ``None`` and ``""``. So :class:`Submission` works in two steps. It builds the post that
@@ -8,12 +11,7 @@ a browser would send, which validators and ``request.form`` see. Then, once the 
 form has read that post, :meth:`Submission.complete` gives each field that the call
 didn't name its exact Python value back.
 
-Read a form that a view has built: the values that it shows, and its errors.
-
-Two things tell what is stored. The form has exact Python values, but only if the view
-gave it any. The page has whatever its template wrote, as text that may be rounded. So
-the form's value counts unless the page shows a different one, and only the page says
-what a user may change.
+:class:`WTFormsAdapter` lets a form class serve as a schema.
 """
 
 from __future__ import annotations

@@ -1,8 +1,6 @@
-"""Read the fields of a WTForms class, without building the form.
+"""Describe a WTForms class as JSON Schema, without building the form.
 
 A form's ``__init__`` may need arguments or a request, so each field is bound alone.
-
-The JSON Schema of a WTForms class's fields and validators.
 """
 
 from __future__ import annotations

@@ -1,17 +1,15 @@
-"""The adapter for marshmallow schemas.
+"""Load, validate and dump values through a marshmallow schema.
 
-Adjusted copies of an app's schema. The original is never changed.
+Start at :class:`MarshmallowAdapter`. The app's schema is never changed: validating
+without hooks, for example, uses an adjusted copy.
 
-Dump a value through a marshmallow schema, as JSON that hosts accept.
+Arguments that are plain strings, integers and booleans are loaded without marshmallow,
+which saves more than a twentieth of a small tool's call. :func:`load_flat` rejects
+nothing and converts nothing: what it can't accept as it is goes through marshmallow.
 
-Flatten marshmallow's nested error messages into ``(path, message)`` pairs.
-
-Coerce and load one value by a marshmallow field, outside any schema.
-
-Load arguments that are plain strings, integers and booleans without marshmallow.
-
-This saves more than a twentieth of a small tool's call. It rejects nothing and converts
-nothing: whatever it can't accept as it is goes through marshmallow.
+- ``fields``: inspects schemas and fields.
+- ``export``: describes them as JSON Schema.
+- ``coercion``: the coercer for each kind of field.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""The coercer for each kind of marshmallow field."""
+"""Build the coercer for a marshmallow schema, from the class of each field."""
 
 from __future__ import annotations
 

@@ -1,8 +1,7 @@
-"""marshmallow schemas as JSON Schema, for loading or for dumping.
+"""Describe a marshmallow schema as JSON Schema, for loading or for dumping.
 
-The JSON Schema of each marshmallow field that holds no other field.
-
-Describe marshmallow's validators as JSON Schema keywords, or else in words.
+Start at :func:`export_schema`. marshmallow's own validators become keywords, or else
+words in the description.
 """
 
 from __future__ import annotations

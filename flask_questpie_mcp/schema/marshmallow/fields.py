@@ -1,6 +1,6 @@
-"""Inspect schemas and fields, in the same way on marshmallow 3 and 4.
+"""Inspect schemas and their fields, in the same way on marshmallow 3 and 4.
 
-Support for marshmallow-oneofschema, whose ``OneOfSchema`` picks a schema by type.
+That includes marshmallow-oneofschema's ``OneOfSchema``, which picks a schema by type.
 """
 
 from __future__ import annotations
