@@ -35,7 +35,7 @@ from ..release import Rule
 from ..schema.coercion import InputError
 from ..schema.marshmallow import load_field
 from ..schema.marshmallow.export import as_schema, export_field
-from ..schema.marshmallow.fields import serialize
+from ..schema.marshmallow.introspection import serialize
 from ..schema.values import to_json
 from .declare import Declaration
 from .kinds import BY_CLASS, NULL_TESTS, Kind

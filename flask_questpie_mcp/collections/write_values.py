@@ -32,7 +32,7 @@ from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..schema import Input
 from ..schema.coercion import MAX_PROBLEMS, InputError, input_error
 from ..schema.marshmallow import load_field
-from ..schema.marshmallow.fields import has_own_init
+from ..schema.marshmallow.introspection import has_own_init
 from ..schema.values import MAX_SAFE_INTEGER, to_json
 from .access import CallerView
 from .dialects import UTCTimestamp, from_session_zone, to_session_zone

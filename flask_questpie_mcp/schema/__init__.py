@@ -27,7 +27,7 @@ from .adapter import Adapter
 from .coercion import Problem, Problems, input_error
 from .jsonschema import JSONSchema, JSONSchemaAdapter, ResultValidator
 from .marshmallow import MarshmallowAdapter
-from .marshmallow.fields import has_own_init
+from .marshmallow.introspection import has_own_init
 from .nodes import Node, portable_enums, types_of, with_references_under
 from .values import is_pydantic_model
 

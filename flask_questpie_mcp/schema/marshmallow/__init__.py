@@ -7,7 +7,7 @@ Arguments that are plain strings, integers and booleans are loaded without marsh
 which saves more than a twentieth of a small tool's call. :func:`load_flat` rejects
 nothing and converts nothing: what it can't accept as it is goes through marshmallow.
 
-- ``fields``: inspects schemas and fields.
+- ``introspection``: inspects schemas and fields.
 - ``export``: describes them as JSON Schema.
 - ``coercion``: the coercer for each kind of field.
 """
@@ -48,7 +48,7 @@ from ..nodes import Direction, Labels, Node
 from ..values import to_json, too_large, too_many
 from .coercion import field_coercer, schema_coercer
 from .export import as_schema, choice_labels, export_schema
-from .fields import (
+from .introspection import (
     Field,
     is_iso_datetime,
     is_many,

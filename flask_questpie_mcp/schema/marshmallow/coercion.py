@@ -43,7 +43,7 @@ from ..coercion import (
 )
 from ..values import decode_text, to_json
 from .export import stated_schema
-from .fields import (
+from .introspection import (
     Field,
     Partial,
     assumed_zone,

@@ -41,7 +41,7 @@ from ..nodes import (
     types_of,
 )
 from ..values import to_json
-from .fields import (
+from .introspection import (
     Field,
     Member,
     Partial,
