@@ -80,7 +80,8 @@ COMPARISONS = [
 GUNICORN = {
     "gevent": ["--worker-class=gevent", "--http-parser=python"],
     "gevent, fast": ["--worker-class=gevent", "--http-parser=fast"],
-    "gthread": ["--worker-class=gthread", "--http-parser=python", "--threads=8"],
+    # By default, one caller may have nine of these. The client opens eight connections.
+    "gthread": ["--worker-class=gthread", "--http-parser=python", "--threads=16"],
 }
 CLIENT_CORE, *_, SERVER_CORE = sorted(os.sched_getaffinity(0)) * 2
 
