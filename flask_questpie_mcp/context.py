@@ -37,12 +37,14 @@ class Principal:
         this caller. A ``token_loader`` must pass it explicitly.
     :param client_id: The OAuth client that holds the token.
     :param claims: Any other data that rules need.
+    :param tenant: The organisation that the caller acts in.
     """
 
     id: str
     scopes: frozenset[str] | Literal[False]
     client_id: str | None
     claims: Mapping[str, Any] = field(repr=False, hash=False)
+    tenant: str | None = None
     _explicit_scopes: bool = field(init=False, repr=False, compare=False)
 
     def __init__(
@@ -52,11 +54,18 @@ class Principal:
         scopes: Iterable[str] | Literal[False] | None = None,
         client_id: str | None = None,
         claims: Mapping[str, Any] | None = None,
+        tenant: str | None = None,
     ) -> None:
         if not isinstance(id, str) or not id:
             raise ConfigurationError(
                 "A Principal's id must be a string that is not empty, such as"
                 " Principal(str(user.id))."
+            )
+
+        if tenant is not None and not (isinstance(tenant, str) and tenant):
+            raise ConfigurationError(
+                "A Principal's tenant must be a string that is not empty, such as"
+                " tenant=str(org.id)."
             )
 
         held: frozenset[str] | Literal[False] = False
@@ -69,6 +78,7 @@ class Principal:
             scopes=held,
             client_id=client_id,
             claims=MappingProxyType(dict(claims)) if claims else _NO_CLAIMS,
+            tenant=tenant,
             _explicit_scopes=scopes is not None,
         )
 
@@ -91,6 +101,22 @@ def _read_scopes(scopes: object) -> frozenset[str]:
         )
 
     return frozenset(scopes)
+
+
+def with_tenant(principal: Principal, tenant: str | None) -> Principal:
+    """Return the same caller in this tenant. Their claims are not read."""
+    if tenant == principal.tenant:
+        return principal
+
+    copy = object.__new__(type(principal))
+    vars(copy).update(vars(principal), tenant=tenant)
+    return copy
+
+
+def owner_of(principal: Principal) -> list[str | None]:
+    """Return what a caller's stored work belongs to: the user, client and tenant."""
+    tenant = [] if principal.tenant is None else [principal.tenant]
+    return [principal.id, principal.client_id, *tenant]
 
 
 def has_explicit_scopes(principal: Principal) -> bool:
@@ -153,6 +179,12 @@ class Context:
     def principal(self) -> Principal | None:
         """The authenticated caller, or ``None`` if anonymous or in maintenance mode."""
         return self._identity.principal
+
+    @property
+    def tenant(self) -> str | None:
+        """The organisation that the caller acts in, or ``None`` if there is none."""
+        principal = self._identity.principal
+        return None if principal is None else principal.tenant
 
     @property
     def user(self) -> Any:

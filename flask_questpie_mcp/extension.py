@@ -395,6 +395,18 @@ class Declarer:
         self._declarations().loaders.user = function
         return function
 
+    def tenant_loader(self, function: F) -> F:
+        """Register the function that lists the organisations that a user is in.
+
+        It runs on every request. A caller acts in one of them, which is ``ctx.tenant``.
+
+        :param function: Takes the user, or the principal in an app with no user loader.
+            Returns a dict of each tenant, a string, to the name that people see.
+        """
+        check_handler(function, "tenant_loader", "user")
+        self._declarations().loaders.tenants = function
+        return function
+
     def credential_loader(self, function: Callable[[Any], str]) -> Callable[[Any], str]:
         """Register a function that returns a user's credential, such as their hash.
 

@@ -509,7 +509,7 @@ class WorkloadClient(InProcessClient):
         return self._bucket
 
     def owner(self, ctx: Context) -> str:
-        return f"workload:{ctx.principal.id if ctx.principal else ''}"
+        return f"workload:{super().owner(ctx)}"
 
     def authorize(
         self, call: Call, denied_by: str | None, member: Tool | None, phase: Phase

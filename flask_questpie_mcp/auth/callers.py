@@ -11,7 +11,7 @@ which tell a client where to get a token, are here too.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -29,6 +29,7 @@ from ..context import (
     for_inner_request,
     has_explicit_scopes,
     identity_of,
+    with_tenant,
 )
 from ..errors import ConfigurationError, ToolError, logger
 from ..subrequest import UnsavedSession
@@ -37,15 +38,33 @@ from ..subrequest import UnsavedSession
 class Unauthenticated(ToolError):
     """The caller is not authenticated. The reason is logged, never sent."""
 
+    text = "Authentication is required."
+
     def __init__(self, *, bad_token: bool = False, scopes: Sequence[str] = ()) -> None:
         """:param scopes: The scopes that the client should ask for."""
-        super().__init__("Authentication is required.", "access_denied")
+        super().__init__(self.text, "access_denied")
         self.bad_token = bad_token
         self.scopes = scopes
 
 
 class UserMissing(Unauthenticated):
     """The user loader found nobody. An inactive user may come back, unlike this one."""
+
+
+class TenantRefused(Unauthenticated):
+    """The caller can't act in this tenant. It must not show whether that exists."""
+
+    text = "You have no access to this organisation, or it doesn't exist."
+
+
+class TenantLeft(TenantRefused):
+    """The tenant loader doesn't list the tenant that the principal itself names."""
+
+
+class TenantMissing(TenantRefused):
+    """Nothing names a tenant, and the user doesn't have exactly one."""
+
+    text = "No organisation is chosen. Connect again, and choose one that you are in."
 
 
 @dataclass
@@ -56,6 +75,7 @@ class Loaders:
     principal: Callable[[], Principal | None] | None = None
     user: Callable[[Principal], Any] | None = None
     credential: Callable[[Any], str] | None = None
+    tenants: Callable[[Any], Mapping[str, str]] | None = None
 
 
 class Callers:
@@ -84,7 +104,7 @@ class Callers:
         for verifier in self._verifiers if token else ():
             if isinstance(found := verifier.verify(token), Principal):
                 load = self._load_user if verifier.local_ids else self._loaders.user
-                found = _identify(found, load, by_token=True)
+                found = self._admit(found, load, by_token=True)
                 found.verify_again = verifier.verify_again
 
             if found is not None:
@@ -98,7 +118,7 @@ class Callers:
             if verifier.resume and (identity := verifier.resume(principal)):
                 return identity
 
-        return _identify(principal, self._load_user if has_user else None)
+        return self._admit(principal, self._load_user if has_user else None)
 
     def is_revoked(self, principal: Principal | None) -> bool:
         """Whether work that outlasts its request must stop. This needs no request.
@@ -114,14 +134,22 @@ class Callers:
         if principal is None:
             return self.anonymous()
 
-        return _identify(principal, self._load_user)
+        return self._admit(principal, self._load_user)
 
     def from_request(self) -> Identity:
         """Identify the caller by the app's own login. Call it after the app's hooks."""
+        return self._enter_tenant(self.from_login())
+
+    def from_login(self) -> Identity:
+        """Like :meth:`from_request`, for a page: no tenant is chosen or checked yet."""
         if self._loaders.principal is not None:
             principal = _check_principal(self._loaders.principal(), "principal_loader")
-            identity = self.from_principal(principal)
-            identity.pinned = principal is None or identity.load_user is not None
+
+            if principal is None:
+                return self.anonymous()
+
+            identity = _identify(principal, self._load_user)
+            identity.pinned = identity.load_user is not None
             return identity
 
         user = logged_in_user() if self._has_login else None
@@ -137,6 +165,61 @@ class Callers:
 
         identity = _identify(principal, self._loaders.user)
         identity.pinned = False
+        return identity
+
+    def tenants_of(self, identity: Identity) -> dict[str, str] | None:
+        """Return the tenants that a caller may act in here, each with its name.
+
+        If the URL or the principal names one, there is no other. ``None`` means that
+        the app has no tenant loader.
+        """
+        if (load := self._loaders.tenants) is None:
+            return None
+
+        if (principal := identity.principal) is None:
+            return {}
+
+        # The loader expects a user, and might take the issuer's id for one of theirs.
+        if identity.load_user is None and self._load_user is not None:
+            raise ConfigurationError(
+                "With JWTs, the 'tenant_loader' needs an '@mcp.user_loader'."
+            )
+
+        listed = load(identity.user if identity.load_user else principal)
+
+        if not isinstance(listed, Mapping) or not all(
+            isinstance(tenant, str) and tenant for tenant in listed
+        ):
+            raise ConfigurationError(
+                "The 'tenant_loader' must return a dict of each tenant, as a string"
+                " that is not empty, to its name, such as {str(org.id): org.name}."
+            )
+
+        named = {principal.tenant} - {None}
+        return {key: str(listed[key]) for key in listed if named <= {key}}
+
+    def _admit(
+        self,
+        principal: Principal,
+        load_user: Callable[[Principal], Any] | None,
+        *,
+        by_token: bool = False,
+    ) -> Identity:
+        identity = _identify(principal, load_user, by_token=by_token)
+        return self._enter_tenant(identity)
+
+    def _enter_tenant(self, identity: Identity) -> Identity:
+        """Give the principal the one tenant that it may act in here, or raise."""
+        principal, tenants = identity.principal, self.tenants_of(identity)
+
+        if principal is None or tenants is None:
+            return identity
+
+        if len(tenants) != 1:
+            logger.warning("Refused %r: no tenant, or not theirs.", principal.id)
+            raise TenantLeft if principal.tenant else TenantMissing
+
+        identity.principal = with_tenant(principal, *tenants)
         return identity
 
     def anonymous(self, *, system: bool = False) -> Identity:

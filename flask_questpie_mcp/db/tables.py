@@ -35,7 +35,7 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.schema import SchemaItem
 
 from ..concurrency import PerProcess
-from ..context import Context
+from ..context import Context, owner_of
 from ..errors import ConfigurationError, ToolError, logger
 from .drivers import MYSQL
 from .errors import public_failure
@@ -454,7 +454,7 @@ class IdempotencyKey:
 
     def __init__(self, tables: Tables, ctx: Context, key: str, request: Any) -> None:
         principal = ctx.principal
-        owner = principal and [principal.id, principal.client_id]
+        owner = principal and owner_of(principal)
         self._tables = tables
         self._session = ctx.db_session
         # Format 1 knows only the first id, and a retry may reach it during a deploy. So

@@ -112,7 +112,9 @@ class Client:
 
     def owner(self, ctx: Context) -> str:
         """Return the key that signed state is bound to. It omits the IP address."""
-        return f"{ctx.access_mode}:{ctx.principal.id if ctx.principal else ''}"
+        id = ctx.principal.id if ctx.principal else ""
+        # The prefix differs, so that no user's id can spell another's id and tenant.
+        return repr([id, ctx.tenant]) if ctx.tenant else f"{ctx.access_mode}:{id}"
 
     def authorize(
         self, call: Call, denied_by: str | None, member: Tool | None, phase: Phase

@@ -157,7 +157,10 @@ class SavedRequest:
 def with_claims(principal: Principal, claims: Mapping[str, Any]) -> Principal:
     """Copy a principal with claims that were saved, any of which may have been lost."""
     copy = Principal(
-        principal.id, scopes=principal.scopes, client_id=principal.client_id
+        principal.id,
+        scopes=principal.scopes,
+        client_id=principal.client_id,
+        tenant=principal.tenant,
     )
     vars(copy)["claims"] = MappingProxyType(_RestoredDict(claims))
     return copy
@@ -232,7 +235,7 @@ class SavedClient(Client):
         first, now = self.saved.principal, found.principal
 
         # The result goes to the first caller, so the work must not run as anyone else.
-        if (first and first.id) != (now and now.id):
+        if (first and (first.id, first.tenant)) != (now and (now.id, now.tenant)):
             raise Unauthenticated
 
         session = self._session if found.session is None else found.session
@@ -307,6 +310,7 @@ def _pack_principal(principal: Principal | None) -> dict[str, Any] | None:
         "id": principal.id,
         "scopes": False if principal.scopes is False else sorted(principal.scopes),
         "client_id": principal.client_id,
+        "tenant": principal.tenant,
         "claims": _pack_values(principal.claims, "claims"),
     }
 

@@ -15,7 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from ..concurrency import Job, native_lock, spawn
-from ..context import Context
+from ..context import Context, owner_of
 from ..db.tables import digest, task_leases, tasks
 from ..db.transaction import unguarded
 from ..errors import ToolError, failure, logger
@@ -225,7 +225,7 @@ def _owner_key(ctx: Context) -> str | None:
     if (principal := ctx.principal) is None:
         return digest("system") if ctx.access_mode == "system" else None
 
-    return digest(encode([principal.id, principal.client_id]).decode())
+    return digest(encode(owner_of(principal)).decode())
 
 
 def _unknown() -> ToolError:

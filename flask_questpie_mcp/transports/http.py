@@ -19,7 +19,7 @@ from flask import Flask
 from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.wsgi import get_content_length
 
-from ..auth.callers import Unauthenticated
+from ..auth.callers import TenantRefused, Unauthenticated
 from ..compat import gunicorn_worker, server_threads
 from ..concurrency import in_greenlet
 from ..config import LOOPBACK_HOSTS, MAX_MESSAGE_BYTES, Settings, origin_of
@@ -143,6 +143,9 @@ class HTTPClient(Client):
 
         try:
             return call.endpoint.callers.from_token(self._token)
+        except TenantRefused as error:
+            error.bad_token = True
+            raise
         except ToolError as error:
             if error.code in ("internal", "timeout", "cancelled"):
                 raise
