@@ -212,7 +212,7 @@ def route_arguments(endpoint: Endpoint) -> Iterator[Finding]:
         elif (
             view.method != "GET"
             and (form := _needed_form(endpoint, view))
-            and not declared_schemas(view.function, declared.label)
+            and not declared_schemas(view.function)
         ):
             yield Finding(
                 # An app that converts the response may want only a part of the view.

@@ -128,7 +128,7 @@ def _draft(
     is_complete = False
 
     try:
-        if declared_schemas(view.function, view.rule.endpoint):
+        if declared_schemas(view.function):
             is_complete = True
         elif can_infer(app, view):
             arguments.append("infer=True")

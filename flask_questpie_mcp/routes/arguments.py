@@ -34,6 +34,7 @@ from ..schema.coercion import (
 from ..schema.jsonschema import JSONSchema
 from ..schema.marshmallow import flatten_messages
 from ..schema.nodes import Direction, Node, pick, types_of, with_references_under
+from ..schema.uploads import read_files
 from ..schema.values import decode_text
 
 
@@ -72,6 +73,13 @@ class ArgumentLayout:
         if body is not None:
             self.content = "body" if as_json else "form"
             self._body = _input(wrapped or body, f"The {self.content} of {name!r}")
+
+        for each in (*self._queries, self._body if as_json else None):
+            if each and each.takes_files:
+                raise ConfigurationError(
+                    f"{each.where} has a file, which only a form can carry. Give it in"
+                    " 'form='."
+                )
 
         if self._body and not self._wrapped:
             names = _nullable(self._body) if as_json else self._body.adapter.clearable()
@@ -161,6 +169,17 @@ class ArgumentLayout:
             raise input_error(problems)
 
         return RequestParts(path, query, body)
+
+    def with_files(self, form: Arguments) -> Arguments:
+        """Return a form that :meth:`split` has accepted, with its files read."""
+        assert self._body is not None
+        problems: Problems = []
+        read: Arguments = read_files(self._body.exact_schema, form, problems)
+
+        if problems:
+            raise input_error(problems)
+
+        return read
 
     def _unknown(self, given: Arguments, fixed: Collection[str]) -> Iterator[Problem]:
         names = [key for key in self._names if key not in fixed]

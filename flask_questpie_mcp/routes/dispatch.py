@@ -22,7 +22,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from io import BytesIO
-from typing import TYPE_CHECKING, Any, cast
+from typing import IO, TYPE_CHECKING, Any, cast
 from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
 
 from flask import (
@@ -35,14 +35,15 @@ from flask import (
     request,
     session,
 )
-from werkzeug.datastructures import ImmutableMultiDict
+from werkzeug.datastructures import FileStorage, ImmutableMultiDict, MultiDict
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from werkzeug.routing import RequestRedirect, Rule
+from werkzeug.test import stream_encode_multipart
 
 from ..auth.callers import enter_inner_request, manager_of
 from ..compat import mark_csrf_valid, pass_session_protection
 from ..concurrency import Deadline
-from ..context import Context
+from ..context import Context, call_of
 from ..db.session import Database
 from ..db.transaction import Guard, active_guard
 from ..errors import ToolError, failure
@@ -275,6 +276,10 @@ PREFER_HTML = "text/html, */*;q=0.1"
 FORM_KEY = "questpie_mcp.form"
 
 
+#: The type of a request's body, and its bytes or a file that holds them.
+Content = tuple[str, bytes | IO[bytes]]
+
+
 @dataclass(frozen=True)
 class RouteRequest:
     #: The rule that the path must match.
@@ -283,8 +288,7 @@ class RouteRequest:
     domain: str
     path: str
     query: str
-    #: The type and the bytes of the body.
-    content: tuple[str, bytes] | None = None
+    content: Content | None = None
     accept: str = PREFER_JSON
     #: Values as they were set, which replace the caller's cookies of those names.
     cookies: Mapping[str, str] = field(default_factory=dict)
@@ -300,7 +304,10 @@ def inner_environ(app: Flask, sent: RouteRequest) -> dict[str, Any]:
         if key.startswith(_NOT_FORWARDED):
             del environ[key]
 
-    body = b"" if content is None else content[1]
+    data = b"" if content is None else content[1]
+    body = BytesIO(data) if isinstance(data, bytes) else data
+    length = body.seek(0, 2)
+    body.seek(0)
     uri = quote(request.root_path + path) + (f"?{query}" if query else "")
     environ.update(
         {
@@ -311,8 +318,8 @@ def inner_environ(app: Flask, sent: RouteRequest) -> dict[str, Any]:
             "RAW_URI": uri,
             "REQUEST_URI": uri,
             "HTTP_ACCEPT": sent.accept,
-            "CONTENT_LENGTH": str(len(body)),
-            "wsgi.input": BytesIO(body),
+            "CONTENT_LENGTH": str(length),
+            "wsgi.input": body,
         }
     )
 
@@ -335,13 +342,38 @@ def inner_environ(app: Flask, sent: RouteRequest) -> dict[str, Any]:
 
 def url_encoded(values: Mapping[str, Any]) -> str:
     """Encode a query string or a form. Lists repeat their key; non-text is JSON."""
-    pairs = [
-        (key, item if isinstance(item, str) else json.dumps(item))
+    return urlencode(_pairs(values), errors="replace")
+
+
+def form_content(values: Mapping[str, Any], ctx: Context) -> Content:
+    """Encode a form. A large one with files is kept on disk until the call ends."""
+    pairs = _pairs(values)
+
+    if all(isinstance(value, str) for _, value in pairs):
+        return FORM, urlencode(pairs, errors="replace").encode()
+
+    parts = MultiDict((key, _as_part(value)) for key, value in pairs)
+    body, _, boundary = stream_encode_multipart(parts)
+    call_of(ctx).cleanups.append(body.close)
+    return f"multipart/form-data; boundary={boundary}", body
+
+
+def _pairs(values: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [
+        (key, item if isinstance(item, str | FileStorage) else json.dumps(item))
         for key, value in values.items()
         for item in (value if isinstance(value, list) else [value])
         if item is not None
     ]
-    return urlencode(pairs, errors="replace")
+
+
+def _as_part(value: str | FileStorage) -> str | FileStorage:
+    if isinstance(value, str):
+        return value.encode(errors="replace").decode()
+
+    # As browsers escape it, and Werkzeug reads it back.
+    value.filename = (value.filename or "").replace('"', "%22")
+    return value
 
 
 def pass_csrf_check() -> None:

@@ -10,14 +10,12 @@ import re
 import sys
 from collections.abc import Iterator
 from inspect import unwrap
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_type_hints
 
 from flask import Flask, Response
 from marshmallow import fields
-from werkzeug.datastructures import FileStorage
 
 from ..compat import apiflask_inputs, restx_doc, smorest_parameters
-from ..errors import ConfigurationError
 from ..handlers.signatures import docstring
 from ..schema.values import is_pydantic_model
 from .urls import View, layers
@@ -49,26 +47,16 @@ def view_description(view: View) -> str | None:
     return re.split(r"^\s*---\s*$", text, flags=re.MULTILINE)[0].strip() or None
 
 
-def inferred_schemas(
-    app: Flask, view: View, name: str, *, has_body: bool
-) -> dict[str, list[Any]]:
-    """Return the view's schemas, under ``body``, ``form`` and ``query``.
+def inferred_schemas(app: Flask, view: View, *, has_body: bool) -> dict[str, list[Any]]:
+    """Return the view's schemas, under ``body``, ``form``, ``files`` and ``query``.
 
     :param has_body: The declaration states the body, so only the query is wanted.
     """
     schemas: dict[str, list[Any]] = {}
 
     for place, schema in _declared(app, view):
-        if has_body and place != "query":
-            continue
-
-        if place == "files":
-            raise ConfigurationError(
-                f"The view of {name!r} takes uploaded files, which 'infer=True' can't"
-                " describe. State its 'form=' instead, or write a custom tool for it."
-            )
-
-        schemas.setdefault(place, []).append(schema)
+        if place == "query" or not has_body:
+            schemas.setdefault(place, []).append(schema)
 
     return schemas
 
@@ -102,8 +90,7 @@ def _declared(app: Flask, view: View) -> Iterator[tuple[str, Any]]:
 
     for place, model in _openapi3_models(view).items():
         if place != "path":
-            kinds = [field.annotation for field in model.model_fields.values()]
-            yield "files" if any(map(_holds_file, kinds)) else place, model
+            yield place, model
 
 
 def _openapi3_models(view: View) -> dict[str, Any]:
@@ -121,11 +108,6 @@ def _openapi3_models(view: View) -> dict[str, Any]:
         return {}
 
     return {each: hints[each] for each in places if is_pydantic_model(hints[each])}
-
-
-def _holds_file(kind: Any) -> bool:
-    is_file = FileStorage in getattr(kind, "__mro__", ())
-    return is_file or any(map(_holds_file, get_args(kind)))
 
 
 def _restx(doc: dict[str, Any], view: View) -> Iterator[tuple[str, Any]]:
@@ -149,7 +131,17 @@ def _restx(doc: dict[str, Any], view: View) -> Iterator[tuple[str, Any]]:
 
     # An argument that may come from several places goes in JSON, which keeps its type,
     # unless the request has no body or another one.
-    has_form = any(each.location == "form" for each in arguments.values())
+    places = {each.name: _restx_place(each, False) for each in arguments.values()}
+
+    # JSON can't be sent with a file, so one that is optional gives way.
+    if has_model or "body" in places.values():
+        arguments = {
+            name: each
+            for name, each in arguments.items()
+            if each.location != "files" or each.required
+        }
+
+    has_form = any(each.location in ("form", "files") for each in arguments.values())
     as_json = view.method in ("POST", "PUT", "PATCH") and not (has_model or has_form)
     parsers: dict[str, Any] = {}
 
@@ -196,11 +188,8 @@ def _restx_place(argument: Any, as_json: bool) -> str | None:
     if not locations.isdisjoint({"args", "values"}):
         return "query"
 
-    if "form" in locations:
+    if "form" in locations or location == "files":
         return "form"
-
-    if "files" in locations and argument.required:
-        return "files"
 
     return "body" if in_json else None
 
@@ -215,20 +204,14 @@ _PLACES = {
 }
 
 
-def declared_schemas(function: Any, name: str) -> dict[str, list[Any]]:
-    """Return the view's schemas, under ``body``, ``form`` and ``query``."""
+def declared_schemas(function: Any) -> dict[str, list[Any]]:
+    """Return the view's schemas, under ``body``, ``form``, ``files`` and ``query``."""
     declared = filter(None, map(smorest_parameters, layers(function)))
     schemas: dict[str, list[Any]] = {}
 
     for parameter in next(declared, []):
         if place := _PLACES.get(parameter["in"]):
             schemas.setdefault(place, []).append(parameter["schema"])
-
-    if "files" in schemas:
-        raise ConfigurationError(
-            f"The view of {name!r} takes uploaded files, which a tool's arguments can't"
-            " carry. Write a custom tool for it."
-        )
 
     return schemas
 

@@ -18,18 +18,20 @@ from ..handlers.apps import with_view
 from ..handlers.tools import check_tool_options, tool_definition, workload_policy
 from ..operation import Arguments, Operation, Tool
 from ..release import Entry, Scopes, add_unique
-from ..schema import is_form_class
+from ..schema import adapt, is_form_class
+from ..schema.uploads import MultipartAdapter, takes_files
 from ..store.memory import Store
 from .arguments import ArgumentLayout, RequestParts
 from .declare import RouteDeclaration
 from .dispatch import (
-    FORM,
     JSON,
     PREFER_JSON,
+    Content,
     Dispatcher,
     Hook,
     Misrouted,
     RouteRequest,
+    form_content,
     url_encoded,
 )
 from .frameworks import (
@@ -121,20 +123,21 @@ class _Route:
         self._result = result = declared.options.get("result")
         self._max_file_bytes = settings.max_output_bytes if result == "file" else None
         self._poster = None
-        schemas = declared_schemas(view.function, name)
+        schemas = declared_schemas(view.function)
 
         if declared.options.get("infer"):
             stated = any(declared.options.get(k) is not None for k in ("body", "form"))
-            schemas |= inferred_schemas(dispatcher.app, view, name, has_body=stated)
+            schemas |= inferred_schemas(dispatcher.app, view, has_body=stated)
             self._variables = inferred_variables(view, self._variables)
 
         if (query := declared.options.get("query")) is not None:
             schemas["query"] = [query]
 
         if (body := declared.options.get("body")) is not None:
-            schemas.update(body=[body], form=[])
+            schemas.update(body=[body], form=[], files=[])
         elif (form := declared.options.get("form")) is not None:
-            is_api = "form" in schemas or reads_form(dispatcher.app, view, form)
+            has_own = "form" in schemas or "files" in schemas
+            is_api = has_own or reads_form(dispatcher.app, view, form)
 
             # A framework reads its form as it reads a query, and not as a browser's.
             if is_form_class(form) or not (is_api or view.method == "GET"):
@@ -145,7 +148,12 @@ class _Route:
                 )
                 form = self._poster.adapter
 
-            schemas.update(body=[], form=[form])
+            schemas.update(body=[], form=[form], files=[])
+
+        if schemas.get("files"):
+            read = partial(adapt, where=f"The form of {name!r}", for_view=True)
+            forms, files = ([*map(read, schemas.get(k, ()))] for k in ("form", "files"))
+            schemas["form"] = [MultipartAdapter(forms, files)]
 
         bodies = [*schemas.get("body", ()), *schemas.get("form", ())]
 
@@ -162,6 +170,9 @@ class _Route:
             bodies[0] if bodies else None,
             as_json=not schemas.get("form"),
         )
+
+        if view.method == "GET" and takes_files(self._layout.json_schema()):
+            raise ConfigurationError(f"{name!r} takes a file, which GET can't carry.")
 
     def tool(self, entry: Entry) -> Tool:
         name, declared = self._name, self._declared
@@ -260,7 +271,7 @@ class _Route:
             domain,
             path,
             url_encoded(parts.query),
-            self._content(parts),
+            self._content(parts, ctx),
             accept=PREFER_JSON if self._max_file_bytes is None else "*/*",
             max_file_bytes=self._max_file_bytes,
         )
@@ -284,11 +295,11 @@ class _Route:
         has_form = poster is not None
         return read_response(response, self._result, warn, method, has_form)
 
-    def _content(self, parts: RequestParts) -> tuple[str, bytes] | None:
+    def _content(self, parts: RequestParts, ctx: Context) -> Content | None:
         if self._layout.content is None or self._poster is not None:
             return None
 
         if self._layout.content == "body":
             return JSON, json.dumps(parts.body).encode()
 
-        return FORM, url_encoded(parts.body).encode()
+        return form_content(self._layout.with_files(parts.body), ctx)

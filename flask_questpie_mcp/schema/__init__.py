@@ -29,6 +29,7 @@ from .jsonschema import JSONSchema, JSONSchemaAdapter, ResultValidator
 from .marshmallow import MarshmallowAdapter
 from .marshmallow.introspection import has_own_init
 from .nodes import Node, portable_enums, types_of, with_references_under
+from .uploads import read_files, takes_files
 from .values import is_pydantic_model
 
 
@@ -142,6 +143,7 @@ class Input:
         self.exact_schema = exact = self.adapter.describe("load")
         #: The JSON Schema to advertise.
         self.json_schema = exact if self.adapter.verbatim else portable_enums(exact)
+        self.takes_files = takes_files(exact)
         self._coerce = self.adapter.coercer()
 
         if exact.get("type") != "object":
@@ -164,6 +166,13 @@ class Input:
         if isinstance(arguments, InvalidArguments):
             raise input_error(self.problems(arguments, arguments.problems))
 
+        if self.takes_files:
+            problems: Problems = []
+            arguments = read_files(self.exact_schema, arguments, problems)
+
+            if problems:
+                raise input_error(problems)
+
         return self.adapter.load(arguments)
 
     def load(self, given: dict[str, Any]) -> Any:
@@ -175,6 +184,10 @@ class Input:
 
         :param known: The problems that normalizing found. They are yielded first.
         """
+        if self.takes_files:
+            known = list(known)
+            arguments = read_files(self.exact_schema, arguments, known)
+
         if not known:
             yield from self.adapter.validate(arguments)
             return

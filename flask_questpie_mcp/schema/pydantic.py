@@ -9,9 +9,9 @@ from __future__ import annotations
 import operator
 import sys
 import typing
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from types import UnionType
 from typing import Annotated, Any, get_args, get_origin
 
@@ -20,6 +20,7 @@ import pydantic
 import typing_extensions
 from marshmallow import fields
 from pydantic.json_schema import GenerateJsonSchema
+from werkzeug.datastructures import FileStorage
 
 from ..errors import ConfigurationError
 from .adapter import Adapter
@@ -37,11 +38,12 @@ from .coercion import (
     parse_datetime,
     without_value,
 )
-from .generated import generated_coercer, inline
+from .generated import generated_coercer, inline, map_subschemas
 from .jsonschema import ResultError
 from .marshmallow.coercion import field_coercer, temporal_coercer
 from .marshmallow.export import describe_scalar
-from .nodes import Direction, Node, note
+from .nodes import Direction, Node, note, pick
+from .uploads import coerce_upload, describe_upload, takes_files
 from .values import BASE64, to_json, use_base64
 
 _MESSAGES = {
@@ -110,20 +112,30 @@ class PydanticAdapter(Adapter):
         return "pattern" in self.describe("load")["properties"][key]
 
     def _parse(self, arguments: dict[str, Any]) -> Any:
+        if self._takes_files:
+            return self._type.validate_python(arguments, by_alias=True)
+
         # As JSON, since a strict model takes a date or a UUID as text only from JSON.
         return self._type.validate_json(msgspec.json.encode(arguments), by_alias=True)
 
     def _schema(self, direction: Direction) -> Node:
         if direction not in self._generated:
             try:
-                self._generated[direction] = self._type.json_schema(
+                node = self._type.json_schema(
                     mode="validation" if direction == "load" else "serialization",
                     schema_generator=SchemaGenerator,
                 )
             except pydantic.PydanticUserError as e:
                 raise cannot_describe(self.where, e) from e
 
+            is_load = direction == "load"
+            self._generated[direction] = _with_file_nodes(node) if is_load else node
+
         return self._generated[direction]
+
+    @cached_property
+    def _takes_files(self) -> bool:
+        return takes_files(self._schema("load"))
 
     @cached_property
     def _add_offsets(self) -> Coercer | None:
@@ -132,6 +144,14 @@ class PydanticAdapter(Adapter):
             return None
 
         return json_schema_coercer(self._schema("dump"))
+
+
+def _with_file_nodes(node: Node) -> Node:
+    """The API frameworks' types for a file describe it as OpenAPI does."""
+    if node.get("format") != "binary":
+        return map_subschemas(node, _with_file_nodes)
+
+    return describe_upload() | pick(node, ["description"]) | {COERCER: coerce_upload}
 
 
 def _problems(error: pydantic.ValidationError, given: Any) -> Iterator[Problem]:
@@ -184,14 +204,19 @@ def parameters_model(parameters: Mapping[str, tuple[Any, Any]], where: str) -> A
 
     try:
         declared: dict[str, Any] = {
-            key: (_described(with_usable_typed_dicts(annotation, {})), default)
-            for key, (annotation, default) in zip(
-                names, parameters.values(), strict=True
-            )
+            key: (_described(_with_files(with_usable_typed_dicts(kind, {}))), default)
+            for key, (kind, default) in zip(names, parameters.values(), strict=True)
         }
         return pydantic.create_model("Arguments", __config__=config, **declared)
     except (pydantic.PydanticUserError, NameError) as e:
         raise cannot_describe(where, e) from e
+
+
+def _with_files(annotation: Any) -> Any:
+    if annotation is FileStorage:
+        return pydantic.InstanceOf[FileStorage]
+
+    return _map_arguments(annotation, _with_files)
 
 
 def _described(annotation: Any) -> Any:
@@ -223,8 +248,12 @@ def with_usable_typed_dicts(annotation: Any, copies: dict[Any, Any]) -> Any:
 
         return copies[annotation]
 
+    return _map_arguments(annotation, partial(with_usable_typed_dicts, copies=copies))
+
+
+def _map_arguments(annotation: Any, function: Callable[[Any], Any]) -> Any:
     old = get_args(annotation)
-    new = tuple(with_usable_typed_dicts(each, copies) for each in old)
+    new = tuple(map(function, old))
 
     if new == old:
         return annotation
@@ -297,10 +326,17 @@ class SchemaGenerator(GenerateJsonSchema):
         )
 
         if own != "base64" and BASE64 not in schema.get("metadata", ()):
-            return super().bytes_schema(schema)
+            # Its format would be a file's.
+            return super().bytes_schema(schema) | {"format": None}
 
         # Limits on the number of bytes are not limits on the length of the text.
         return {"type": "string", "description": "Base64."}
+
+    def is_instance_schema(self, schema: Any) -> Node:
+        if schema["cls"] is FileStorage and self.mode == "validation":
+            return {"format": "binary"}
+
+        return super().is_instance_schema(schema)
 
     def _like(self, field: Any) -> Node:
         direction: Direction = "load" if self.mode == "validation" else "dump"

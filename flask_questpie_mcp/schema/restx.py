@@ -27,6 +27,7 @@ from .coercion import (
 from .generated import generated_coercer, inline, map_subschemas
 from .jsonschema import Validator
 from .nodes import Direction, Node, note, nullable
+from .uploads import coerce_upload, describe_upload
 from .values import to_json
 
 
@@ -183,12 +184,6 @@ class ParserAdapter(Adapter):
         definitions: dict[str, Node] = {}
 
         for name, each in self._arguments.items():
-            if each.location == "files":
-                raise ConfigurationError(
-                    f"{where} takes the file {name!r}, which a parser's arguments can't"
-                    " carry. Write a custom tool for it."
-                )
-
             self._schema["properties"][name] = _argument(each, definitions)
 
             if each.required:
@@ -252,7 +247,9 @@ def _argument(argument: Argument, definitions: dict[str, Node]) -> Node:
     kind = argument.type
     node: Node
 
-    if argument.action == "split":
+    if argument.location == "files":
+        node = describe_upload()
+    elif argument.action == "split":
         node = {"type": "string", "description": "Separated by ','."}
     elif isinstance(kind, ModelBase):
         node = model_reference(kind, "load", definitions)
@@ -286,7 +283,7 @@ def _to_check(argument: Argument, node: Node) -> Node:
     if "items" in node:
         return node | {"items": _to_check(argument, node["items"])}
 
-    if argument.type is bool:
+    if argument.type is bool or argument.location == "files":
         return {}
 
     return {key: value for key, value in node.items() if key != "enum"}
@@ -295,6 +292,9 @@ def _to_check(argument: Argument, node: Node) -> Node:
 def _with_coercer(argument: Argument, node: Node) -> Node:
     if "items" in node:
         return node | {"items": _with_coercer(argument, node["items"])}
+
+    if argument.location == "files":
+        return node | {COERCER: coerce_upload}
 
     if argument.type is Decimal and argument.action != "split":
         return node | {COERCER: _decimal_as_text}

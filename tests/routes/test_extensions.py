@@ -9,12 +9,9 @@ from functools import cache
 import flask_restful
 import flask_restx
 import flask_session
-import flask_smorest
 import pytest
 from cachelib import FileSystemCache
-from marshmallow import Schema, fields
 
-from flask_questpie_mcp import ConfigurationError
 from tests.support.servers import ROOT
 from tests.support.wire import MODERN, Wire, message, text_of, validate
 
@@ -119,16 +116,6 @@ def test_smorest_query(connect):
     result = connect(apps.smorest_app).call("pets_all_get", search)
     assert result["structuredContent"] == search | {"ids": [1, 2]}
     assert '"total_pages": 5' in text_of(result)
-
-
-def test_smorest_upload(site):
-    """A view that takes files is refused when the catalog is built."""
-    blueprint = flask_smorest.Blueprint("files", __name__)
-    upload = Schema.from_dict({"file": fields.Raw()})
-    site.route("/", "POST")(blueprint.arguments(upload, location="files")(lambda f: {}))
-
-    with pytest.raises(ConfigurationError, match="uploaded files"):
-        site.mcp.scopes()
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from flask.views import MethodView
 from flask_restx import Api, Resource, fields, reqparse
 from marshmallow import fields as ma
 
-from flask_questpie_mcp import ConfigurationError, QuestpieMCP
+from flask_questpie_mcp import QuestpieMCP
 from tests.schema.probe import Probe
 from tests.support.wire import Wire
 
@@ -95,14 +95,6 @@ def test_a_stated_schema_replaces_the_inferred_one():
     assert names(wire) == {"id", "page", "title"}
 
 
-def test_a_view_that_takes_files_is_refused():
-    app = apiflask_app("files")
-    expose(app, "pet")
-
-    with pytest.raises(ConfigurationError, match="uploaded files"):
-        app.extensions["test client"](app).list_tools()
-
-
 def test_the_decorators_of_an_apiflask_view_class_are_read():
     app = apiflask.APIFlask(__name__)
 
@@ -165,7 +157,7 @@ def test_restx_arguments_go_to_their_locations():
     parser.add_argument("Authorization", location="headers", required=True)
     wire = restx_view(lambda api: api.expect(parser))
 
-    assert names(wire) == {"id", "page", "ids", "title"}
+    assert names(wire) == {"id", "page", "ids", "title", "photo"}
     sent = wire.value("view", {"id": 1, "page": 2, "ids": "1,2", "title": "t"})
     assert (sent["query"], sent["form"]) == (
         {"page": "2", "ids": "1,2"},

@@ -54,6 +54,7 @@ from ...schema.coercion import (
 )
 from ...schema.marshmallow import MarshmallowAdapter
 from ...schema.nodes import Direction, Node, note, types_of
+from ...schema.uploads import read_upload, takes_files
 
 #: Marks each ``</form>``, which ends a form's claim on controls but leaves no node.
 _END = "<input type=hidden end-of-form>"
@@ -521,6 +522,7 @@ class HTMLFormAdapter(Adapter):
             and key not in self.required
             and isinstance(each, dict)
             and {"boolean", "array"}.isdisjoint(types_of(each))
+            and not takes_files(each)
         ]
 
 
@@ -571,6 +573,9 @@ class HTMLFilling(Filling):
         )
         worded = self._form.worded.get(name)
 
+        if takes_files(self._form.arguments.get(name)):
+            return _for_file_input(found, value)
+
         if worded and not found.choices and type(value) is bool:
             words = worded.truthy if value else worded.falsy
             texts = sorted(each for each in words if isinstance(each, str) and each)
@@ -611,6 +616,18 @@ class HTMLFilling(Filling):
             self._pressed += [(name,)] * len(texts)
 
         return found.submitted(texts)
+
+
+def _for_file_input(found: Input, value: Any) -> list[FileStorage]:
+    files = value if isinstance(value, list) else [value]
+
+    if found.type not in ("", "file"):
+        raise ValueError(LOCKED)
+
+    if not all(files):
+        raise ValueError(MISSING_FIELD)
+
+    return [*map(read_upload, files)]
 
 
 def _for_boolean(found: Input, value: bool) -> list[str]:

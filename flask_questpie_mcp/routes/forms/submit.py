@@ -37,8 +37,7 @@ from urllib.parse import parse_qs, parse_qsl, quote, unquote, unquote_plus, urlj
 from weakref import WeakSet
 
 from flask import Flask, current_app, has_request_context, request
-from werkzeug.datastructures import FileStorage, MultiDict
-from werkzeug.test import encode_multipart
+from werkzeug.datastructures import MultiDict
 
 from ...compat import form_prefix, wrap_form_process
 from ...context import Context
@@ -50,11 +49,11 @@ from ...subrequest import SkipHooks
 from ..arguments import RequestParts
 from ..declare import RouteOptions
 from ..dispatch import (
-    FORM,
     FORM_KEY,
     PREFER_HTML,
     Dispatcher,
     RouteRequest,
+    form_content,
     url_encoded,
 )
 from ..responses import RouteResponse, raise_for_status, warn_of_missing_form
@@ -312,7 +311,8 @@ class FormPoster:
                 self._name, False, self._class, prefix, filling, needs_values
             )
 
-        response = self._dispatcher.send(self._name, _with(sent, filling), ctx, watch)
+        sent = _with(sent, filling, ctx)
+        response = self._dispatcher.send(self._name, sent, ctx, watch)
 
         if response.status_code < 400 or response.status_code in (400, 422):
             _raise_problems([(at, redactor.text(t)) for at, t in watch.errors], path)
@@ -430,35 +430,18 @@ def _raise_problems(problems: Problems, path: Path) -> None:
         raise input_error(((*path, *at), text) for at, text in problems)
 
 
-def _with(sent: RouteRequest, filling: Filling) -> RouteRequest:
-    data = filling.data
+def _with(sent: RouteRequest, filling: Filling, ctx: Context) -> RouteRequest:
+    data = filling.data.to_dict(flat=False)
 
     if filling.page is not None:
         query = parse_qs(filling.page.query, True) | parse_qs(sent.query, True)
         sent = replace(sent, query=url_encoded(query))
 
-    if any(isinstance(value, FileStorage) for _, value in data.items(multi=True)):
-        parts = MultiDict((key, _as_part(v)) for key, v in data.items(multi=True))
-        boundary, body = encode_multipart(parts)
-        return replace(
-            sent, content=(f"multipart/form-data; boundary={boundary}", body)
-        )
-
-    encoded = url_encoded(data.to_dict(flat=False))
-
     if sent.method == "GET":
-        return replace(sent, query="&".join(filter(None, [sent.query, encoded])))
+        query_string = "&".join(filter(None, [sent.query, url_encoded(data)]))
+        return replace(sent, query=query_string)
 
-    return replace(sent, content=(FORM, encoded.encode()))
-
-
-def _as_part(value: str | FileStorage) -> str | FileStorage:
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()
-
-    # As browsers escape it, and Werkzeug reads it back.
-    value.filename = (value.filename or "").replace('"', "%22")
-    return value
+    return replace(sent, content=form_content(data, ctx))
 
 
 class Redactor:

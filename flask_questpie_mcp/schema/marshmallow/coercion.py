@@ -49,6 +49,7 @@ from .introspection import (
     assumed_zone,
     counts_whole_units,
     is_delimited,
+    is_file,
     is_many,
     key_of,
     members,
@@ -96,6 +97,8 @@ def field_coercer(field: Field, partial: Partial = None) -> Coercer:
             return json_schema_coercer(stated)
 
     match field:
+        case _ if is_file(field):
+            return decoder(dict)
         case fields.String():
             return unchanged
         case fields.Integer():

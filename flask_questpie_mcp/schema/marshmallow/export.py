@@ -40,6 +40,7 @@ from ..nodes import (
     tuple_of,
     types_of,
 )
+from ..uploads import describe_upload
 from ..values import to_json
 from .introspection import (
     Field,
@@ -48,6 +49,7 @@ from .introspection import (
     counts_whole_units,
     describe_variants,
     is_delimited,
+    is_file,
     is_iso_datetime,
     is_many,
     members,
@@ -233,6 +235,9 @@ def _field(field: Field, place: _Location) -> Node:
 
 
 def _inferred(field: Field, place: _Location) -> Node:
+    if place.direction == "load" and place.within and is_file(field):
+        return describe_upload()
+
     node = _container(field, place) or describe_scalar(field, place.direction)
 
     if node is None:

@@ -119,6 +119,15 @@ def is_delimited(field: Field) -> bool:
     return isinstance(field, fields.List | fields.Tuple) and hasattr(field, "delimiter")
 
 
+def is_file(field: Field) -> bool:
+    """Recognize ``File`` and ``Upload`` by what they tell apispec, as any field may."""
+    formats = (field.metadata.get("format"), getattr(field, "format", None))
+    is_own_class = not isinstance(field, fields.String | fields.Raw)
+    return field.metadata.get("type") == "file" or (
+        is_own_class and "binary" in formats
+    )
+
+
 def validators(field: Field) -> Iterator[Any]:
     return _flatten(field.validators)
 
