@@ -7,11 +7,12 @@ it. A reader takes the value and its key, which an error names.
 from __future__ import annotations
 
 import datetime as dt
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 from flask import current_app, has_app_context
 
@@ -19,6 +20,8 @@ from .errors import ConfigurationError, suggest
 from .release import OPERATIONS, ReleaseConfig, check_names
 
 LOOPBACK_HOSTS = frozenset({"localhost", "127.0.0.1", "::1"})
+#: What stands for the tenant in ``MCP_PUBLIC_URL`` and ``MCP_URL_PATH``.
+TENANT = "<tenant>"
 
 
 def origin_of(url: str) -> str:
@@ -124,9 +127,12 @@ def read_url_path(value: object, key: str) -> str | None:
     if (path := read_text(value, key)) is None:
         return None
 
-    if not path.startswith("/") or not path.isascii() or set(path) & set("<>?#% "):
+    plain = f"{path}/".replace(f"/{TENANT}/", "/", 1)
+
+    if not path.startswith("/") or not path.isascii() or set(plain) & set("<>?#% "):
         raise ConfigurationError(
-            f"{key} must be a plain path such as '/mcp', not {path!r}."
+            f"{key} must be a plain path such as '/mcp' or '/o/{TENANT}/mcp', not"
+            f" {path!r}."
         )
 
     return "/" + path.strip("/")
@@ -269,9 +275,11 @@ class Settings:
     task_wait_ms: int = _budget(3_600_000, 604_800_000)
     task_keep_ms: int = _budget(86_400_000, 2_592_000_000)
 
-    # These two are not keys.
+    # These are not keys.
     release: ReleaseConfig
     warnings: tuple[str, ...]
+    #: ``url_path`` as far as its tenant, if it has one.
+    tenant_path: str = ""
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], app_name: str) -> Settings:
@@ -284,16 +292,50 @@ class Settings:
         release = ReleaseConfig.from_config(config)
         warnings = (*_unknown_keys(config), *release.warnings)
         given = cls(**values, release=release, warnings=warnings)
+        _check_tenant(given)
         _check_issuer(given)
         # These defaults depend on other keys.
         name, url = given.name or app_name, given.public_url
+        before, in_path, _ = given.url_path.partition(TENANT)
         return replace(
             given,
             name=name,
+            tenant_path=in_path and before + TENANT,
             app_id=(given.app_id or url or name).rstrip("/"),
             oauth_audience=given.oauth_audience or ((url,) if url else ()),
             tables=given.tables or given.audit or given.batch_writes or given.sign_in,
         )
+
+    @cached_property
+    def has_tenant(self) -> bool:
+        """Whether the URLs are templates, which :meth:`at` fills in."""
+        return TENANT in (self.public_url or "")
+
+    def at(self, tenant: str | None) -> Settings:
+        """Return the settings with one tenant's URLs."""
+        if tenant is None or not self.has_tenant:
+            return self
+
+        def fill(template: str | None) -> str:
+            return str(template).replace(TENANT, quote(tenant, "", errors="replace"))
+
+        return replace(
+            self,
+            public_url=fill(self.public_url),
+            url_path=fill(self.url_path),
+            tenant_path=fill(self.tenant_path),
+            oauth_audience=tuple(map(fill, self.oauth_audience)),
+        )
+
+    def tenant_in_host(self, host: str) -> str | None:
+        """Return the label in the place of ``<tenant>``. The port is ignored."""
+        found = self._host_pattern.fullmatch(host.lower())
+        return found[1] if found and found.lastindex else None
+
+    @cached_property
+    def _host_pattern(self) -> re.Pattern[str]:
+        host = re.escape(urlsplit(self.public_url or "").hostname or "")
+        return re.compile(host.replace(TENANT, "([a-z0-9_-]{1,63})") + r"(?::\d+)?")
 
     @cached_property
     def server_info(self) -> dict[str, str]:
@@ -307,10 +349,15 @@ class Settings:
         return path.removesuffix(own) if path.endswith(own) else ""
 
     @cached_property
+    def root_url(self) -> str:
+        """The app's root as clients see it, according to ``MCP_PUBLIC_URL``."""
+        return origin_of(self.public_url or "") + self.path_prefix
+
+    @cached_property
     def issuer(self) -> str | None:
         """The authorization server's URL: the app's own, an external one, or none."""
         if self.sign_in and self.public_url:
-            return origin_of(self.public_url) + self.path_prefix
+            return self.root_url + self.tenant_path
 
         return self.oauth_issuer
 
@@ -348,6 +395,32 @@ def app_zone() -> dt.tzinfo:
     return (endpoint and endpoint.settings.timezone) or dt.timezone.utc
 
 
+def _check_tenant(settings: Settings) -> None:
+    url, path = settings.public_url or "", settings.url_path
+
+    if "<" not in url + path:
+        return
+
+    parts = urlsplit(url)
+
+    if TENANT in path:
+        is_placed = parts.path.rstrip("/").endswith(path)
+    else:
+        is_placed = TENANT in parts.netloc.split(".")[:-1]
+
+    if not is_placed or url.count("<") != 1:
+        raise ConfigurationError(
+            f"MCP_PUBLIC_URL may have {TENANT} once: as a label of the host, as in"
+            f" 'https://{TENANT}.example.com/mcp', or as a segment of the path, as in"
+            f" 'https://example.com/o/{TENANT}/mcp'. It must then end with"
+            f" MCP_URL_PATH, which has {TENANT} too."
+        )
+
+
+def is_loopback(hostname: str | None) -> bool:
+    return hostname in LOOPBACK_HOSTS or str(hostname).endswith(".localhost")
+
+
 def _check_issuer(settings: Settings) -> None:
     public_url, path = settings.public_url, settings.url_path
 
@@ -368,7 +441,7 @@ def _check_issuer(settings: Settings) -> None:
 
     url = urlsplit(public_url or "")
 
-    if url.scheme != "https" and url.hostname not in LOOPBACK_HOSTS:
+    if url.scheme != "https" and not is_loopback(url.hostname):
         raise ConfigurationError(
             "MCP_SIGN_IN needs MCP_PUBLIC_URL, the endpoint's URL as clients see it,"
             " such as 'https://example.com/mcp'. Only localhost may use 'http://'."

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from weakref import WeakSet
 
@@ -559,18 +560,25 @@ class QuestpieMCP(Declarer):
         """
         return ToolHandle(name, self._declared, self._current_endpoints)
 
-    def resource_updated(self, uri: str) -> None:
+    def resource_updated(
+        self, uri: str, *, tenant: str | EllipsisType | None = ...
+    ) -> None:
         """Notify the subscribers who may read a resource that it has changed.
 
         :param uri: The URI exactly as subscribers named it, not a template.
+        :param tenant: Whose subscribers to notify, or ``None`` for everyone's. The
+            default is the current call's or URL's tenant, if there is one.
         """
         for endpoint in self._current_endpoints():
-            notify_subscribers(endpoint, RESOURCES, uri.encode())
+            notify_subscribers(endpoint, RESOURCES, uri.encode(), tenant)
 
-    def prompts_changed(self) -> None:
-        """Notify subscribers that the list of prompts has changed."""
+    def prompts_changed(self, *, tenant: str | EllipsisType | None = ...) -> None:
+        """Notify subscribers that the list of prompts has changed.
+
+        :param tenant: As for :meth:`resource_updated`.
+        """
         for endpoint in self._current_endpoints():
-            notify_subscribers(endpoint, PROMPTS, b"")
+            notify_subscribers(endpoint, PROMPTS, b"", tenant)
 
     def run_task(self, task_id: str) -> None:
         """Run a queued task. Needs an app context. Running it twice does nothing.
@@ -611,7 +619,8 @@ class QuestpieMCP(Declarer):
         """Return a client for the app's tests.
 
         :param app: An app that this extension was initialized on.
-        :param principal: The caller. The default is anonymous.
+        :param principal: The caller, with their ``tenant`` if they have several. The
+            default is anonymous.
         """
         if not (isinstance(app, Flask) and isinstance(principal, Principal | None)):
             raise ConfigurationError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Mapping
+from contextlib import suppress
 from itertools import count
 from typing import Any, cast
 
@@ -11,6 +12,7 @@ import mcp_types
 import msgspec
 from mcp_types.methods import parse_server_result
 
+from .auth.callers import Unauthenticated
 from .context import Principal
 from .errors import ERROR_KEY
 from .operation import enc_hook
@@ -18,7 +20,7 @@ from .protocol.messages import modern_request
 from .protocol.revisions import VERSION_KEY
 from .server.endpoint import Endpoint
 from .transports.http import TEST_CALLER_KEY, TestCaller
-from .transports.inprocess import base_url
+from .transports.inprocess import Authority, LocalClient, address
 
 _CAPABILITIES: dict[str, Any] = {
     "elicitation": {"form": {}, "url": {}},
@@ -105,8 +107,7 @@ class TestClient:
         )
         version = sent["params"]["_meta"][VERSION_KEY]
         response = self._http.post(
-            self._endpoint.settings.url_path,
-            base_url=base_url(self._endpoint),
+            **address(self._endpoint, self._tenant()),
             data=msgspec.json.encode(sent, enc_hook=enc_hook),
             content_type="application/json",
             headers=self._headers(method, sent["params"], version),
@@ -124,6 +125,22 @@ class TestClient:
             f"The app returned {response.status} instead of an MCP response.",
             {ERROR_KEY: {"code": "access_denied"}},
         )
+
+    def _tenant(self) -> str | None:
+        """Return the tenant whose URL to call: the principal's, or their only one."""
+        principal = self._caller.principal
+
+        if (
+            principal
+            and principal.tenant is None
+            and self._endpoint.settings.has_tenant
+        ):
+            with suppress(Unauthenticated):  # The request is then refused too.
+                local = LocalClient(self._endpoint, Authority(principal))
+                local.verify()
+                principal = local.authority.principal
+
+        return principal.tenant if principal else None
 
     def _headers(
         self, method: str, params: Mapping[str, Any], version: str

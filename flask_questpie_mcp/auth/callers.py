@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from flask import Flask, current_app, has_request_context, request
+from flask import Flask, current_app, has_request_context, request, session
 
 from ..compat import set_login_user, set_session, unproxied
 from ..config import Settings, origin_of
@@ -32,7 +32,8 @@ from ..context import (
     with_tenant,
 )
 from ..errors import ConfigurationError, ToolError, logger
-from ..subrequest import UnsavedSession
+from ..subrequest import UnsavedSession, call_in_context
+from .tenants import NO_TENANT_KEY, url_tenant
 
 
 class Unauthenticated(ToolError):
@@ -89,7 +90,13 @@ class Callers:
         verifiers: Sequence[TokenVerifier] = (),
     ) -> None:
         """:param verifiers: Tried before the app's ``token_loader`` or issuer."""
-        self._loaders = loaders
+        if settings.has_tenant and loaders.tenants is None:
+            raise ConfigurationError(
+                "MCP_PUBLIC_URL has <tenant>, which needs an '@mcp.tenant_loader' to"
+                " say who is in each."
+            )
+
+        self._app, self._settings, self._loaders = app, settings, loaders
         self._has_login = manager_of(app) is not None
         self._load_user = loaders.user
 
@@ -195,8 +202,45 @@ class Callers:
                 " that is not empty, to its name, such as {str(org.id): org.name}."
             )
 
-        named = {principal.tenant} - {None}
+        named = {principal.tenant, url_tenant(self._settings)} - {None}
         return {key: str(listed[key]) for key in listed if named <= {key}}
+
+    def watch_tenant(self, ctx: Context) -> Callable[[], bool] | None:
+        """Return a function that says whether the caller has left their tenant since.
+
+        It is for work that outlasts the current request. It runs the loaders in a copy
+        of that request, and none of the app's hooks.
+        """
+        if self._loaders.tenants is None or (principal := ctx.principal) is None:
+            return None
+
+        database = ctx._endpoint.database
+        has_user = identity_of(ctx).load_user is not None
+        values, environ = dict(session.items()), request.environ.copy()
+
+        for key in request.environ:
+            if key.startswith(("questpie_mcp.", "werkzeug.")) and key != NO_TENANT_KEY:
+                del environ[key]
+
+        def load() -> bool:
+            for key, value in values.items():
+                session[key] = value
+
+            try:
+                self.resume(principal, has_user=has_user)
+            except Unauthenticated:
+                return True
+            finally:
+                if (db_session := database.existing_session()) is not None:
+                    db_session.close()
+
+            return False
+
+        def has_left() -> bool:
+            with self._app.app_context():
+                return call_in_context(self._app.request_context(environ.copy()), load)
+
+        return has_left
 
     def _admit(
         self,
@@ -205,8 +249,23 @@ class Callers:
         *,
         by_token: bool = False,
     ) -> Identity:
-        identity = _identify(principal, load_user, by_token=by_token)
-        return self._enter_tenant(identity)
+        named = url_tenant(self._settings)
+
+        # First, since a user loader that looks in the wrong tenant would find the user
+        # missing, and that ends their connection.
+        if named and principal.tenant not in (None, named):
+            logger.warning("Refused %r at another tenant's URL.", principal.id)
+            raise TenantRefused
+
+        try:
+            placed = with_tenant(principal, principal.tenant or named)
+            return self._enter_tenant(_identify(placed, load_user, by_token=by_token))
+        except Unauthenticated:
+            # Only the URL named it, so the user may be missing from this tenant alone.
+            if named and principal.tenant is None:
+                raise TenantRefused from None
+
+            raise
 
     def _enter_tenant(self, identity: Identity) -> Identity:
         """Give the principal the one tenant that it may act in here, or raise."""
@@ -217,7 +276,11 @@ class Callers:
 
         if len(tenants) != 1:
             logger.warning("Refused %r: no tenant, or not theirs.", principal.id)
-            raise TenantLeft if principal.tenant else TenantMissing
+
+            if principal.tenant is not None:
+                raise TenantLeft
+
+            raise TenantRefused if url_tenant(self._settings) else TenantMissing
 
         identity.principal = with_tenant(principal, *tenants)
         return identity
@@ -442,6 +505,6 @@ def _metadata_url(settings: Settings) -> str:
 
     # Below the app's own root URL, so that a path prefix needs no other proxy route.
     if settings.sign_in:
-        return f"{settings.issuer}{paths[-1]}"
+        return settings.root_url + paths[-1]
 
     return origin_of(settings.public_url or "") + paths[0]

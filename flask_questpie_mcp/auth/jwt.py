@@ -39,6 +39,7 @@ from ..concurrency import Event, PerProcess, native_lock, spawn
 from ..config import Settings, origin_of
 from ..context import Principal
 from ..errors import ToolError, logger
+from .tenants import here
 
 #: How far ahead of ours the issuer's clock may be. Expiry gets no leeway.
 _SKEW_SECONDS = 60
@@ -77,12 +78,9 @@ class JWTVerifier:
     def __init__(self, settings: Settings) -> None:
         assert settings.oauth_issuer is not None
         self._issuer = settings.oauth_issuer
-        self._audiences = [_normalize(each) for each in settings.oauth_audience]
+        self._settings = settings
         self._keys = KeyRing(settings.oauth_issuer, settings.oauth_jwks_url)
-        self._scope_prefixes = [""]
-
-        if f".{urlsplit(self._issuer).hostname}".endswith(_ENTRA_DOMAINS):
-            self._scope_prefixes.append(f"{settings.public_url}/")
+        self._is_entra = f".{urlsplit(self._issuer).hostname}".endswith(_ENTRA_DOMAINS)
 
         # Our own instance, so that the app's use of PyJWT gains no algorithms.
         self._jws = jwt.PyJWS()
@@ -95,10 +93,13 @@ class JWTVerifier:
 
         Raises ``busy`` if the issuer's keys can't be fetched.
         """
+        settings = here(self._settings)
+        prefixes = ["", f"{settings.public_url}/"] if self._is_entra else [""]
+
         try:
             header, claims = _decode_unverified(token)
             # The claims come first, so that a token for another server causes no fetch.
-            self._check_claims(claims)
+            self._check_claims(claims, settings)
             _check_type(header, claims)
             self._check_signature(token, header)
         except (jwt.PyJWTError, ValueError, TypeError, OverflowError) as error:
@@ -109,12 +110,12 @@ class JWTVerifier:
         clients = (claims.get(name) for name in _CLIENT_CLAIMS)
         return Principal(
             claims["sub"],
-            scopes=[p + name for name in _scopes(claims) for p in self._scope_prefixes],
+            scopes=[p + name for name in _scopes(claims) for p in prefixes],
             client_id=next((id for id in clients if isinstance(id, str)), None),
             claims=claims,
         )
 
-    def _check_claims(self, claims: Mapping[str, Any]) -> None:
+    def _check_claims(self, claims: Mapping[str, Any], settings: Settings) -> None:
         if claims.get("iss") != self._issuer:
             raise jwt.InvalidIssuerError(
                 f"Its issuer is not MCP_OAUTH_ISSUER but {claims.get('iss')!r}."
@@ -130,11 +131,11 @@ class JWTVerifier:
             raise jwt.DecodeError("Its subject is empty.")
 
         audiences = _audiences(claims)
+        allowed = [_normalize(each) for each in settings.oauth_audience]
 
-        if not any(_normalize(each) in self._audiences for each in audiences):
+        if not any(_normalize(each) in allowed for each in audiences):
             raise jwt.InvalidAudienceError(
-                f"Its audience is {audiences}, and MCP_OAUTH_AUDIENCE is"
-                f" {self._audiences}."
+                f"Its audience is {audiences}, and MCP_OAUTH_AUDIENCE is {allowed}."
             )
 
     def _check_signature(self, token: str, header: Mapping[str, Any]) -> None:

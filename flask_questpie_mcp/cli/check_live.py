@@ -20,6 +20,7 @@ from sqlalchemy.orm import Session
 
 from ..auth.callers import metadata_paths
 from ..auth.rules import allows, collect_faults, passes
+from ..auth.tenants import SAMPLE_TENANT
 from ..collections.access import Verdict, link_verdict, verdict
 from ..collections.api import Registry
 from ..collections.entities import Entity
@@ -82,7 +83,7 @@ def oauth_metadata(endpoint: Endpoint) -> Iterator[Finding]:
     if not (endpoint.settings.issuer and endpoint.settings.http):
         return
 
-    path = metadata_paths(endpoint.settings)[0]
+    path = metadata_paths(endpoint.settings.at(SAMPLE_TENANT))[0]
     status, _ = http_request(endpoint, "GET", path)
 
     if status != 200:
@@ -143,7 +144,7 @@ def _intercepted(response: RequestIntercepted, endpoint: Endpoint) -> Finding:
     target = urlsplit(response.location)
     fix = SKIP_HOOK_FIX
 
-    if target.path.rstrip("/").endswith(endpoint.settings.url_path):
+    if target.path.rstrip("/").endswith(endpoint.settings.at(SAMPLE_TENANT).url_path):
         fix = f"Set MCP_PUBLIC_URL to the redirect target, {response.location!r}."
 
     page = target._replace(query="").geturl()

@@ -10,6 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapper, ORMExecuteState, Session
 
+from ..auth.tenants import SAMPLE_TENANT
 from ..context import Principal
 from ..errors import suggest
 from ..server.endpoint import Endpoint
@@ -120,7 +121,7 @@ def _users_have_password(endpoint: Endpoint) -> bool | None:
 
 def _endpoints(endpoint: Endpoint) -> Iterator[Finding]:
     """Request the metadata, and a token with no grant type. Neither stores anything."""
-    settings = endpoint.settings
+    settings = endpoint.settings.at(SAMPLE_TENANT)
     metadata, token = metadata_paths(settings)[0], rule_path(settings, "token")
 
     for method, path, member, expected in (

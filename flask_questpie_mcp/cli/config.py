@@ -8,14 +8,14 @@ import shutil
 import sys
 import sysconfig
 from argparse import ArgumentParser
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import click
 
-from ..config import LOOPBACK_HOSTS
+from ..config import is_loopback
 from ..server.endpoint import Endpoint
 from .support import (
     CallerOptions,
@@ -182,6 +182,12 @@ def _http_server(
 ) -> dict[str, Any]:
     settings, loaders = endpoint.settings, endpoint.declared.loaders
 
+    if settings.has_tenant and not url:
+        if not caller.tenant:
+            raise click.UsageError("Each tenant has its own URL. Pass --tenant.")
+
+        settings, caller = settings.at(caller.tenant), replace(caller, tenant=None)
+
     if set(caller.arguments()) - {"--anonymous"}:
         raise click.UsageError(
             "Over HTTP the token identifies the caller. Remove the caller options."
@@ -198,7 +204,7 @@ def _http_server(
     needs_nothing = settings.issuer or settings.allow_anonymous
 
     if format.token is None:
-        if urlsplit(url).hostname in LOOPBACK_HOSTS:
+        if is_loopback(urlsplit(url).hostname):
             raise click.ClickException(
                 f"Claude Desktop connects from the cloud, so it can't reach {url}."
                 " Give it a public URL, or use stdio."

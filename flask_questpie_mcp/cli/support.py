@@ -24,7 +24,7 @@ from flask import Flask
 from flask.cli import ScriptInfo
 from werkzeug.datastructures import Headers
 
-from ..auth.callers import Unauthenticated
+from ..auth.callers import TenantRefused, Unauthenticated
 from ..auth.rules import RuleFault
 from ..config import BUDGETS, Settings
 from ..context import Context, Principal
@@ -64,6 +64,7 @@ class CallerOptions:
     scopes: Sequence[str]
     anonymous: bool
     trusted_maintenance: bool
+    tenant: str | None = None
 
     def authority(self, settings: Settings) -> Authority:
         user, maintenance = self.user, self.trusted_maintenance
@@ -80,10 +81,11 @@ class CallerOptions:
 
         if user is not None:
             scopes = " ".join(self.scopes) if self.scopes else None
-            return Authority(Principal(user, scopes=scopes))
+            return Authority(Principal(user, scopes=scopes, tenant=self.tenant))
 
-        if self.scopes:
-            raise click.UsageError("--scope can only be used with --user.")
+        if self.scopes or self.tenant is not None:
+            option = "--scope" if self.scopes else "--tenant"
+            raise click.UsageError(f"{option} can only be used with --user.")
 
         return Authority(system=maintenance)
 
@@ -91,6 +93,7 @@ class CallerOptions:
         """Return the options as command-line arguments."""
         return [
             *(() if self.user is None else ("--user", self.user)),
+            *(() if self.tenant is None else ("--tenant", self.tenant)),
             *(word for scope in self.scopes for word in ("--scope", scope)),
             *["--anonymous"] * self.anonymous,
             *["--trusted-maintenance"] * self.trusted_maintenance,
@@ -102,6 +105,12 @@ class CallerOptions:
 
         try:
             client.verify()
+        except TenantRefused:
+            given = "exactly one tenant" if self.tenant is None else repr(self.tenant)
+            raise click.ClickException(
+                f"The tenant loader doesn't list {given} for this user. Pass --tenant"
+                " one that it lists."
+            ) from None
         except Unauthenticated:
             outcome = "returned no active user"
         except Exception as error:
@@ -123,6 +132,7 @@ def caller_options(command: Callable[..., None]) -> Callable[..., None]:
     """Add the caller options to a command, passed to it as ``caller``."""
 
     @caller_option("--user", metavar="ID", help="Act as the user with this id.")
+    @caller_option("--tenant", help="Act in this one of the user's tenants.")
     @caller_option(
         "--scope",
         "scopes",
@@ -142,11 +152,11 @@ def caller_options(command: Callable[..., None]) -> Callable[..., None]:
         scopes: Sequence[str],
         anonymous: bool,
         trusted_maintenance: bool,
+        tenant: str | None,
         **rest: Any,
     ) -> None:
-        command(
-            caller=CallerOptions(user, scopes, anonymous, trusted_maintenance), **rest
-        )
+        caller = CallerOptions(user, scopes, anonymous, trusted_maintenance, tenant)
+        command(caller=caller, **rest)
 
     return wrapper
 

@@ -152,6 +152,10 @@ class Call:
     context: Context
     bucket: str
     principal: Principal | None = None
+    #: The tenant that its URL names, whether or not the caller is in it.
+    url_tenant: str | None = None
+    #: See :meth:`outlast_request`.
+    _has_left_tenant: Callable[[], bool] | None = None
     #: Follows the SQL of its Flask request, and holds its transaction.
     guard: Guard
     #: The lowest level that the client wants logged, or ``None`` for no logs.
@@ -240,6 +244,16 @@ class Call:
         self.context = Context(self.endpoint, identity, self)
         self.principal, self.bucket = identity.principal, bucket
 
+    def outlast_request(self) -> None:
+        """Keep what :meth:`is_revoked` needs of the request, for a stream or a task."""
+        self._has_left_tenant = self.endpoint.callers.watch_tenant(self.context)
+
+    def is_revoked(self) -> bool:
+        """Whether the caller's connection has ended, or they have left its tenant."""
+        return self.endpoint.callers.is_revoked(self.principal) or bool(
+            self._has_left_tenant and self._has_left_tenant()
+        )
+
     def cancel(self) -> None:
         """Stop the call and roll it back."""
         self.cancelled = True
@@ -314,7 +328,7 @@ class Call:
 
     def fail(self, error: BaseException) -> Reply:
         """Return the reply for an exception, and log it if it is unexpected."""
-        settings, id = self.endpoint.settings, self.correlation_id
+        settings, id = self.endpoint.settings.at(self.url_tenant), self.correlation_id
         public = public_error(error, settings, self.operation, id)
         committed = self.signal.may_have_committed
         return error_reply(public, self.message, settings, id, committed)
@@ -489,5 +503,7 @@ def scope_challenge(
         f"This needs a token with these scopes: {' '.join(denied.scopes)}.",
         "access_denied",
         status=403,
-        headers=[challenge(settings, "insufficient_scope", denied.scopes)],
+        headers=[
+            challenge(settings.at(ctx.tenant), "insufficient_scope", denied.scopes)
+        ],
     )

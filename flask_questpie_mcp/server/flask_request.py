@@ -32,12 +32,13 @@ from ..auth.callers import (
     metadata_paths,
     sign_in_scopes,
 )
+from ..auth.tenants import NO_TENANT_KEY, here, hide_tenant_variable, url_tenant
 from ..compat import current_request
 from ..context import CONTEXT_KEY, Context, Identity
 from ..db.transaction import Guard
 from ..errors import DEFAULT_TEXTS, ConfigurationError, ToolError, failure, logger
 from ..operation import MemberDenied
-from ..protocol.errors import INTERNAL_ERROR, RPCError
+from ..protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError
 from ..protocol.messages import Reply, error_reply
 from ..subrequest import Environ, StartResponse, Subrequest, UnsavedSession
 from .call import Call, Denied, Handler, Outcome, Unknown
@@ -109,6 +110,7 @@ def _authenticate(request: Request) -> None:
     UnsavedSession.install()
 
     try:
+        _read_url_tenant(call, request)
         identity = call.guard.run_strict(call.client.authenticate, call)
     except Exception as error:
         # The hooks still run, anonymously, because the app's 'after_request' functions
@@ -122,6 +124,7 @@ def _authenticate(request: Request) -> None:
 def _authenticate_by_login(call: Call, request: Request) -> Exception | None:
     """After the app's hooks, identify a caller without credentials, or say why not."""
     try:
+        _read_url_tenant(call, request)
         identity = call.guard.run_strict(Callers.from_request, call.endpoint.callers)
     except Exception as error:
         return _cause(call, error)
@@ -131,6 +134,17 @@ def _authenticate_by_login(call: Call, request: Request) -> Exception | None:
 
     set_caller(call, identity, request)
     return None
+
+
+def _read_url_tenant(call: Call, request: Request) -> None:
+    if not (settings := call.endpoint.settings).has_tenant:
+        return
+
+    call.url_tenant = url_tenant(settings)
+
+    if call.url_tenant is None and NO_TENANT_KEY not in request.environ:
+        text = f"This URL names no organisation. Use {settings.public_url}."
+        raise RPCError(INVALID_REQUEST, text, "not_found", status=404)
 
 
 def endpoint_view() -> Response:
@@ -329,6 +343,7 @@ def error_response(error: ToolError) -> tuple[Response, int]:
 def create_blueprint(endpoint: Endpoint) -> Blueprint:
     settings = endpoint.settings
     blueprint = Blueprint("mcp", __name__, cli_group=None)
+    hide_tenant_variable(blueprint, settings)
     placement = rule_placement(endpoint)
     blueprint.add_url_rule(
         settings.url_path,
@@ -341,7 +356,10 @@ def create_blueprint(endpoint: Endpoint) -> Blueprint:
     blueprint.register_error_handler(ToolError, error_view)
 
     def describe() -> Response:
-        response = jsonify(metadata(settings, endpoint.catalog.scopes()))
+        if (own := here(settings)).has_tenant:
+            abort(404)
+
+        response = jsonify(metadata(own, endpoint.catalog.scopes()))
         # It is public, and a client in a browser reads it before it has any token.
         response.access_control_allow_origin = "*"
         response.headers["Access-Control-Allow-Headers"] = "*"

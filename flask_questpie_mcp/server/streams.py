@@ -28,6 +28,7 @@ from typing import Any
 import msgspec
 
 from ..concurrency import Event, ReleasePermit, Signal, native_lock, watch
+from ..db.tables import digest
 from ..errors import ToolError, failure
 from ..protocol.errors import INVALID_REQUEST, RPCError
 from ..protocol.messages import Reply, Subscription, encode
@@ -121,10 +122,13 @@ def stream_changes(
     with hold_open(call, "subscriptions"), ExitStack() as stack:
         stack.callback(watch(stop, changes.wakeup.set))
 
-        for topic in subscription.lists:
-            stack.callback(store.subscribe(topic, partial(changes.on_list, topic)))
+        for tenant in {None, call.principal.tenant if call.principal else None}:
+            for name in subscription.lists:
+                on_list = partial(changes.on_list, name)
+                stack.callback(store.subscribe(topic_of(name, tenant), on_list))
 
-        stack.callback(store.subscribe(RESOURCES, changes.on_resource))
+            topic = topic_of(RESOURCES, tenant)
+            stack.callback(store.subscribe(topic, changes.on_resource))
 
         if session is not None:
             stack.callback(store.subscribe(session.key, changes.on_session))
@@ -136,7 +140,7 @@ def stream_changes(
 
         while not stop.cancelled and (left := subscription.expires - time()) > 0:
             if monotonic() >= keep_alive_at:
-                if call.endpoint.callers.is_revoked(call.principal):
+                if call.is_revoked():
                     break
 
                 yield None
@@ -208,6 +212,11 @@ def _replace_older_stream(
 #: Topics. A message on the second is the URI of the resource that changed.
 PROMPTS = "prompts"
 RESOURCES = "resources"
+
+
+def topic_of(name: str, tenant: str | None) -> str:
+    """Return the topic that one tenant's subscribers hear, or that all do."""
+    return name if tenant is None else f"{name}:{digest(tenant)}"
 
 
 class PendingChanges:
@@ -337,7 +346,7 @@ def ask_legacy_client(
                     "timeout",
                 )
 
-            if call.endpoint.callers.is_revoked(call.principal):
+            if call.is_revoked():
                 raise failure("access_denied")
 
             yield None

@@ -10,10 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
+from types import EllipsisType
 from typing import TYPE_CHECKING
 
 from flask import has_request_context, request
 
+from ..auth.tenants import url_tenant
 from ..context import CONTEXT_KEY
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..operation import flag_fields
@@ -24,6 +26,7 @@ from .call import MAX_URI_LENGTH, Call, unknown_resource
 from .endpoint import Endpoint
 from .listings import matching_resources
 from .pipeline import run_function
+from .streams import topic_of
 
 if TYPE_CHECKING:
     from ..extension import Declarations
@@ -43,6 +46,7 @@ def listen(call: Call) -> Subscription:
     assert isinstance(wanted, dict)
     _check_count(call, len(uris))
     lists = [name for name in _lists(call) if wanted.get(LIST_FILTERS[name]) is True]
+    call.outlast_request()
     return Subscription(call.request_id, lists, _check_uris(call, uris), _expiry(call))
 
 
@@ -51,6 +55,7 @@ def session_subscription(call: Call) -> Subscription:
 
     It is not counted as a call, because clients open it beside their first one.
     """
+    call.outlast_request()
     return Subscription(None, _lists(call), (), _expiry(call))
 
 
@@ -201,9 +206,16 @@ def _tool_names(
     return names | set(SHARED_TOOLS) if declared.collections else names
 
 
-def notify_subscribers(endpoint: Endpoint, topic: str, message: bytes) -> None:
+def notify_subscribers(
+    endpoint: Endpoint, name: str, message: bytes, tenant: str | EllipsisType | None
+) -> None:
     """Publish a change. Inside a call, wait until its work is committed."""
     ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
+
+    if tenant is ...:
+        tenant = (ctx and ctx.tenant) or url_tenant(endpoint.settings)
+
+    topic = topic_of(name, tenant)
 
     if call := ctx and ctx._call:
         call.cleanups.append(

@@ -267,7 +267,10 @@ def _recheck(call: Call, changes: Subscription) -> Subscription:
     finally:
         unwatch()
 
-    if isinstance(outcome, Subscription):
+    first, now = (each.principal and each.principal.tenant for each in (call, check))
+
+    # A user's only tenant may be another by now.
+    if isinstance(outcome, Subscription) and first == now:
         return outcome
 
     code = outcome.code if isinstance(outcome, Reply) else None

@@ -294,7 +294,7 @@ class TaskCall(Call):
 
     def _check(self, owns_task: bool) -> None:
         if self.result is None and owns_task:
-            self.revoked = self.endpoint.callers.is_revoked(self.client.saved.principal)
+            self.revoked = self.is_revoked()
 
         if self.result is None and (self.revoked or not owns_task):
             self.signal.cancel()
@@ -310,6 +310,7 @@ def _call_tool(call: Call) -> Reply:
 
     client.admit(call, tool.operation.access)
     call.admitted = True
+    call.outlast_request()
     call.before_commit.append(_store_result)
 
     try:

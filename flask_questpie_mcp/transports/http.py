@@ -22,7 +22,7 @@ from werkzeug.wsgi import get_content_length
 from ..auth.callers import TenantRefused, Unauthenticated
 from ..compat import gunicorn_worker, server_threads
 from ..concurrency import in_greenlet
-from ..config import LOOPBACK_HOSTS, MAX_MESSAGE_BYTES, Settings, origin_of
+from ..config import LOOPBACK_HOSTS, MAX_MESSAGE_BYTES, TENANT, Settings, origin_of
 from ..context import Identity, Principal
 from ..db.drivers import check_process
 from ..errors import ToolError
@@ -64,7 +64,8 @@ class MCPMiddleware:
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         path = endpoint.settings.url_path.rstrip("/")
-        self._paths = (path, f"{path}/")
+        pattern = re.escape(path).replace(TENANT, "[^/]+")
+        self._is_own_path = re.compile(f"{pattern}/?").fullmatch
 
     def __call__(
         self, environ: Environ, start_response: StartResponse
@@ -72,7 +73,7 @@ class MCPMiddleware:
         endpoint = self._endpoint
         check_process()
 
-        if environ.get("PATH_INFO", "") not in self._paths or not _is_endpoint_host(
+        if not self._is_own_path(environ.get("PATH_INFO", "")) or not _is_endpoint_host(
             endpoint.app, environ
         ):
             return endpoint.wsgi_app(environ, start_response)
@@ -334,7 +335,12 @@ def _cors_headers(origin: str, host: str, settings: Settings) -> Headers | None:
             ("Vary", "Origin"),
         ]
 
-    is_own = settings.public_url and origin == origin_of(settings.public_url)
+    # Behind a proxy, the host may not be the public one yet.
+    tenant = settings.tenant_in_host(host) or settings.tenant_in_host(
+        urlsplit(origin).netloc
+    )
+    own_url = settings.at(tenant).public_url
+    is_own = own_url and origin == origin_of(own_url)
     return [] if is_own or hostnames <= LOOPBACK_HOSTS else None
 
 

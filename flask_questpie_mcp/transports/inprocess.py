@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 from urllib.parse import urlsplit
 
 from flask.testing import EnvironBuilder
 
+from ..auth.tenants import NO_TENANT_KEY, SAMPLE_TENANT
 from ..context import Identity, Principal
 from ..protocol.revisions import DEFAULT_VERSION
 from ..server.call import Call, Client, Outcome
@@ -32,13 +34,7 @@ class InProcessClient(Client):
         self.can_stream = can_stream
         self.signer = endpoint.local_signer
         self.session = Session.start(DEFAULT_VERSION, {})
-        self.environ = EnvironBuilder(
-            endpoint.app,
-            endpoint.settings.url_path,
-            base_url(endpoint),
-            method="POST",
-            content_type="application/json",
-        ).get_environ()
+        self.environ = _environ(endpoint, None)
 
     def run(self, call: Call) -> Outcome:
         return run_flask_request(call, self.environ)
@@ -53,17 +49,24 @@ class LocalClient(InProcessClient):
         self, endpoint: Endpoint, authority: Authority, *, can_stream: bool = True
     ) -> None:
         super().__init__(endpoint, can_stream=can_stream)
-        self.environ["REMOTE_ADDR"] = "127.0.0.1"
-        self._authority = authority
+        self._act_as(authority)
+
+    def _act_as(self, authority: Authority) -> None:
+        tenant = authority.principal.tenant if authority.principal else None
+        self.environ = _environ(self.endpoint, tenant) | {"REMOTE_ADDR": "127.0.0.1"}
+        self.authority = authority
 
     def authenticate(self, call: Call) -> Identity:
-        if self._authority.principal is None:
-            return call.endpoint.callers.anonymous(system=self._authority.system)
+        if self.authority.principal is None:
+            return call.endpoint.callers.anonymous(system=self.authority.system)
 
-        return call.endpoint.callers.from_principal(self._authority.principal)
+        return call.endpoint.callers.from_principal(self.authority.principal)
 
     def verify(self) -> None:
-        """Raise now if the user loader would fail every call. No hook runs."""
+        """Raise now if a loader would fail every call, and settle on the tenant.
+
+        No hook runs.
+        """
         app = self.endpoint.app
 
         with app.app_context():
@@ -71,15 +74,39 @@ class LocalClient(InProcessClient):
 
     def _load_user(self) -> None:
         try:
-            self.endpoint.callers.from_principal(self._authority.principal)
+            found = self.endpoint.callers.from_principal(self.authority.principal)
+            self._act_as(replace(self.authority, principal=found.principal))
         finally:
             if (session := self.endpoint.database.existing_session()) is not None:
                 session.close()
 
 
-def base_url(endpoint: Endpoint) -> str:
+def _environ(endpoint: Endpoint, tenant: str | None) -> dict[str, Any]:
+    builder = EnvironBuilder(
+        endpoint.app,
+        method="POST",
+        content_type="application/json",
+        **address(endpoint, tenant),
+    )
+    return builder.get_environ()
+
+
+def address(endpoint: Endpoint, tenant: str | None) -> dict[str, Any]:
+    """Return the arguments that send a test request to a tenant's endpoint."""
+    is_sample = tenant is None and endpoint.settings.has_tenant
+    return {
+        "path": endpoint.settings.at(tenant or SAMPLE_TENANT).url_path,
+        "base_url": base_url(endpoint, tenant),
+        "environ_base": {NO_TENANT_KEY: True} if is_sample else {},
+    }
+
+
+def base_url(endpoint: Endpoint, tenant: str | None = None) -> str:
     """Return the app's root URL as clients see it, on a host that the app accepts."""
-    settings, config = endpoint.settings, endpoint.app.config
+    settings, config = (
+        endpoint.settings.at(tenant or SAMPLE_TENANT),
+        endpoint.app.config,
+    )
 
     if settings.public_url:
         url = urlsplit(settings.public_url)
