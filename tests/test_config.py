@@ -47,7 +47,7 @@ def test_budget_type(value):
         ("MCP_STDIO_TRUSTED_MAINTENANCE", "0", "True or False"),
         ("MCP_NAME", ["a"], "a string"),
         ("MCP_URL_PATH", "mcp", "such as '/mcp'"),
-        ("MCP_URL_PATH", "/<tenant>/mcp", "plain path"),
+        ("MCP_URL_PATH", "/<org>/mcp", "plain path"),
         ("MCP_PUBLIC_URL", "example.com/mcp", "whole URL"),
         ("MCP_PUBLIC_URL", "https://[/mcp", "whole URL"),
         ("MCP_PUBLIC_URL", "https://example.com:port/mcp", "whole URL"),
