@@ -95,11 +95,9 @@ def main():
     os.environ.setdefault("FLASK_MCP_STORAGE_URI", "memory://")
     server = make_server("127.0.0.1", options.port, None, threaded=True)
     url = f"http://127.0.0.1:{server.port}/mcp"
-
-    if sys.version_info >= (3, 11):  # Sign-in needs it.
-        os.environ.update(
-            FLASK_MCP_SIGN_IN="true", FLASK_MCP_AUDIT="true", FLASK_MCP_PUBLIC_URL=url
-        )
+    os.environ.update(
+        FLASK_MCP_SIGN_IN="true", FLASK_MCP_AUDIT="true", FLASK_MCP_PUBLIC_URL=url
+    )
 
     server.app = app = create_app()
     tokens = seed(app)

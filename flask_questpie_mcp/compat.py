@@ -62,6 +62,18 @@ def set_session(session: object) -> None:
     setattr(context, "_session" if hasattr(context, "_session") else "session", session)
 
 
+def limit_body(max_bytes: int) -> None:
+    """Set the current request's ``max_content_length``: read-only before Flask 3.1."""
+    current: Any = current_request()
+    current.__class__ = _with_settable_limit(current.__class__)
+    current.max_content_length = max_bytes
+
+
+@cache
+def _with_settable_limit(base: Any) -> Any:
+    return type(base.__name__, (base,), {"max_content_length": None})
+
+
 def wrap_request_hooks(
     app: Flask, key: str, around: Callable[[Request, Callable[[], Any]], Any]
 ) -> None:
@@ -237,31 +249,47 @@ def rendered_value(field: Any) -> str:
 
 def schema_hooks(schema: Schema) -> set[str]:
     """Return the kinds of hook that a marshmallow schema has, such as ``pre_load``."""
-    return {kind for kind, hooks in schema._hooks.items() if hooks}
+    return {kind for kind, _, _ in _hooks(schema)}
 
 
 def hook_names(schema: Schema, *kinds: str) -> list[str]:
     """Return the names of a marshmallow schema's hook methods of these kinds."""
-    return [name for kind in kinds for name, *_ in schema._hooks.get(kind, ())]
+    return [name for each in kinds for kind, name, _ in _hooks(schema) if kind == each]
 
 
 def remove_hooks(schema: Schema, kind: str) -> None:
     """Turn off one kind of hook on this instance. Its class keeps them."""
     hooks = schema._hooks.copy()
-    hooks[kind] = []
+    hooks.update({key: [] for key in hooks if _hook_kind(key) == kind})
     schema._hooks = hooks
 
 
 def validated_fields(schema: Schema) -> set[str]:
     """Return the fields that ``validates`` and ``validates_schema`` hooks receive."""
-    if schema._hooks.get("validates_schema"):
+    if "validates_schema" in schema_hooks(schema):
         return set(schema.fields)
 
     return {
         name
-        for _, _, options in schema._hooks.get("validates", ())
+        for kind, _, options in _hooks(schema)
+        if kind == "validates"
         for name in options.get("field_names") or [options["field_name"]]
     }
+
+
+def _hooks(schema: Any) -> Iterator[tuple[str, str, Mapping[str, Any]]]:
+    """Yield each hook's kind, method name and options."""
+    # A copy, since marshmallow adds a key whenever it looks for a kind of hook.
+    for key, hooks in schema._hooks.copy().items():
+        for hook in hooks:
+            if isinstance(hook, str):  # Before marshmallow 3.22.
+                hook = hook, None, getattr(schema, hook).__marshmallow_hook__[key]
+
+            yield _hook_kind(key), hook[0], hook[2]
+
+
+def _hook_kind(key: str | tuple[str, bool]) -> str:
+    return key if isinstance(key, str) else key[0]
 
 
 def built_nested_schema(field: object) -> Schema | None:

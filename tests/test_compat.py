@@ -10,7 +10,6 @@ import flask
 import flask_login
 import flask_restx
 import flask_smorest
-import flask_sqlalchemy_lite
 import marshmallow as ma
 import pydantic
 import pytest
@@ -67,8 +66,11 @@ def test_flushing_flag():
         assert not compat.is_flushing(session)
 
 
+@pytest.mark.flask3
 def test_open_lite_session(dispose_engines):
     """The session is found once it is open, and looking doesn't open it."""
+    import flask_sqlalchemy_lite
+
     app = Flask(__name__)
     app.config["SQLALCHEMY_ENGINES"] = {"default": "sqlite://"}
     db = flask_sqlalchemy_lite.SQLAlchemy(app)

@@ -59,12 +59,8 @@ def leads_somewhere(page, link):
     return target.exists()
 
 
-def with_marks(page):
-    return pytest.param(page, marks=[pytest.mark.sign_in] * (page.stem == "sign-in"))
-
-
 @pytest.mark.parametrize(
-    "page", [with_marks(page) for page in PAGES if python_blocks(page)], ids=name_of
+    "page", [page for page in PAGES if python_blocks(page)], ids=name_of
 )
 def test_program_runs(page, tmp_path):
     """A page's Python blocks run in order as one module, without a warning."""

@@ -35,7 +35,7 @@ This command needs sign-in, which needs:
   - MCP_SIGN_IN = True
   - MCP_PUBLIC_URL, the endpoint's URL, such as 'http://127.0.0.1:5000/mcp'
   - SECRET_KEY
-  - Python 3.11 and an extra: pip install 'flask-questpie-mcp[oauth]'
+  - Authlib 1.6 or later: pip install 'flask-questpie-mcp[oauth]'
   - its tables, from your migrations or 'flask mcp init-db'"""
 
 

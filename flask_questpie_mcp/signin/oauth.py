@@ -2,22 +2,26 @@
 
 This uses Authlib's core rather than its Flask integration, which reads the app's
 ``OAUTH2_*`` keys and refuses requests that a TLS proxy forwards over HTTP.
+
+Authlib's versions differ in what they check, so what safety rests on is checked here:
+that an error goes only to a registered redirect URI and quotes nothing of the request,
+that every client uses PKCE, and that a token is revoked whatever its hint says.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from hmac import compare_digest
 from typing import Any
 
 import msgspec
+from authlib.common.urls import add_params_to_uri
 from authlib.oauth2 import OAuth2Error, rfc6749
 from authlib.oauth2.rfc6749.requests import BasicOAuth2Payload
 from authlib.oauth2.rfc7009 import RevocationEndpoint
 from authlib.oauth2.rfc7636 import CodeChallenge
-from authlib.oauth2.rfc9207 import IssuerParameter
 from flask import Response, request
 from werkzeug.datastructures import MultiDict
 
@@ -59,16 +63,11 @@ class Authorization:
         self._principal = principal
 
         try:
+            server.check_repeats()
             self._grant = server.get_consent_grant(end_user=principal)
         except OAuth2Error as error:
             location = server.handle_error_response(None, error).location
             description = error.get_error_description() or "The request is not valid."
-
-            # Authlib's text quotes the request, which would put untrusted text on the
-            # app's page.
-            if isinstance(error, rfc6749.UnsupportedResponseTypeError):
-                description = "The 'response_type' must be 'code'."
-
             raise AuthorizationRefused(description, location) from None
 
         self.redirect_uri = str(self._grant.redirect_uri)
@@ -87,11 +86,23 @@ class Authorization:
 
 
 def token_response(endpoint: Endpoint) -> Response:
-    return _Server(endpoint, request.form).create_token_response()
+    return _respond(endpoint, _Server.create_token_response)
 
 
 def revocation_response(endpoint: Endpoint) -> Response:
-    return _Server(endpoint, request.form).create_endpoint_response("revocation")
+    return _respond(
+        endpoint, lambda server: server.create_endpoint_response("revocation")
+    )
+
+
+def _respond(endpoint: Endpoint, respond: Callable[[_Server], Response]) -> Response:
+    server = _Server(endpoint, request.form)
+
+    try:
+        server.check_repeats()
+        return respond(server)
+    except OAuth2Error as error:
+        return server.handle_error_response(None, error)
 
 
 @dataclass(frozen=True)
@@ -148,11 +159,16 @@ class _IssuedTokens(dict[str, Any]):
         return "<tokens>"
 
 
-class _Request(rfc6749.OAuth2Request[_AuthlibClient, Principal]):
-    def __init__(self, url: str, parameters: MultiDict[str, str]) -> None:
-        super().__init__(request.method, url, headers=request.headers)
-        # Authlib refuses scopes that should be dropped, so it never sees them.
-        self._parameters = {k: v for k, v in parameters.items() if v and k != "scope"}
+class _Request(rfc6749.OAuth2Request):
+    def __init__(self, parameters: MultiDict[str, str]) -> None:
+        # Authlib only checks the URL's scheme. MCP_PUBLIC_URL has its own check.
+        super().__init__(request.method, "https://localhost", headers=request.headers)
+        # Authlib refuses scopes and hints that should be dropped, so it sees neither.
+        self._parameters = {
+            name: value
+            for name, value in parameters.items()
+            if value and name not in ("scope", "token_type_hint")
+        }
         self.payload = BasicOAuth2Payload(self._parameters)
 
     @property
@@ -160,7 +176,7 @@ class _Request(rfc6749.OAuth2Request[_AuthlibClient, Principal]):
         return self._parameters
 
 
-class _Server(rfc6749.AuthorizationServer[_AuthlibClient, Principal, Response]):
+class _Server(rfc6749.AuthorizationServer):
     """Serves one request.
 
     :param client: The client of an authorization request, which is already looked up.
@@ -181,27 +197,47 @@ class _Server(rfc6749.AuthorizationServer[_AuthlibClient, Principal, Response]):
         self.register_grant(_CodeGrant, [_RequiredS256()])
         self.register_grant(_RefreshGrant)
         self.register_endpoint(_Revocation(self))
-        self.register_extension(_Issuer(endpoint.settings.issuer))
         self.register_token_generator("default", self._generate_tokens)
 
-    def create_oauth2_request(self, request: Any) -> _Request:
+    def check_repeats(self) -> None:
         for name, values in self.parameters.lists():
             if len(values) > 1 and name not in ("resource", "scope"):
                 raise rfc6749.InvalidRequestError("A parameter is repeated.")
 
-        return _Request(str(self.endpoint.settings.public_url), self.parameters)
+    def create_oauth2_request(self, request: Any) -> _Request:
+        return _Request(self.parameters)
+
+    def get_authorization_grant(self, request: Any) -> Any:
+        payload = request.payload
+
+        if (client := self.query_client(payload.client_id)) is None:
+            raise rfc6749.InvalidClientError("The client is not known.")
+
+        if payload.redirect_uri and not client.check_redirect_uri(payload.redirect_uri):
+            raise rfc6749.InvalidRequestError(
+                "Redirect URI is not supported by client."
+            )
+
+        if (kind := payload.response_type) != "code":
+            raise OAuth2Error(
+                "The 'response_type' must be 'code'.",
+                error="unsupported_response_type" if kind else "invalid_request",
+                redirect_uri=payload.redirect_uri or client.get_default_redirect_uri(),
+            )
+
+        return super().get_authorization_grant(request)
 
     def query_client(self, client_id: str) -> _AuthlibClient | None:
         client = self._client or known_client(self.endpoint, client_id)
         return _AuthlibClient(client) if client and client.id == client_id else None
 
-    def find_token(self, token: str, kind: str) -> _Token | None:
+    def find_token(self, token: str, *kinds: str) -> _Token | None:
         resource = resource_of(self.endpoint.settings)
 
         with begin(self.endpoint, tables.tokens, tables.connections) as database:
             found = tokens.find_token(database, resource, token)
 
-        return _Token(found) if found and found.kind == kind else None
+        return _Token(found) if found and found.kind in kinds else None
 
     def check_resource(self) -> None:
         """Apply RFC 8707. A missing ``resource`` means this one."""
@@ -264,22 +300,29 @@ class _Server(rfc6749.AuthorizationServer[_AuthlibClient, Principal, Response]):
         if isinstance(error, rfc6749.InvalidClientError):
             error.status_code = 401  # This makes a client register again.
 
-        return super().handle_error_response(request, error)
+        response: Response = super().handle_error_response(request, error)
+        return response
 
     def handle_response(
         self, status: int | None, body: Any, headers: list[tuple[str, str]]
     ) -> Response:
-        return Response(msgspec.json.encode(body), status, headers)
+        response = Response(msgspec.json.encode(body), status, headers)
+
+        if response.location:  # RFC 9207
+            issuer = [("iss", str(self.endpoint.settings.issuer))]
+            response.location = add_params_to_uri(response.location, issuer)
+
+        return response
 
     def send_signal(self, name: str, *args: Any, **kwargs: Any) -> None:
         pass
 
 
-class _CodeGrant(rfc6749.AuthorizationCodeGrant[_AuthlibClient, Principal, _Token]):
+class _CodeGrant(rfc6749.AuthorizationCodeGrant):
     TOKEN_ENDPOINT_AUTH_METHODS = list(AUTH_METHODS)
     server: _Server
 
-    def validate_authorization_request_payload(self, redirect_uri: str) -> None:
+    def validate_requested_scope(self) -> None:
         self.server.check_resource()
 
     def generate_authorization_code(self) -> str:
@@ -311,7 +354,7 @@ class _CodeGrant(rfc6749.AuthorizationCodeGrant[_AuthlibClient, Principal, _Toke
         """Do nothing: ``save_token`` has spent it, in the same transaction."""
 
 
-class _RefreshGrant(rfc6749.RefreshTokenGrant[_AuthlibClient, Principal, _Token]):
+class _RefreshGrant(rfc6749.RefreshTokenGrant):
     TOKEN_ENDPOINT_AUTH_METHODS = list(AUTH_METHODS)
     INCLUDE_NEW_REFRESH_TOKEN = True
     server: _Server
@@ -326,16 +369,17 @@ class _RefreshGrant(rfc6749.RefreshTokenGrant[_AuthlibClient, Principal, _Token]
         """Do nothing: ``save_token`` has spent it, in the same transaction."""
 
 
-class _Revocation(RevocationEndpoint[_AuthlibClient, Principal, _Token]):
+class _Revocation(RevocationEndpoint):
     """Revoking either token ends the whole connection."""
+
+    CLIENT_AUTH_METHODS = list(AUTH_METHODS)
 
     def __init__(self, server: _Server) -> None:
         super().__init__(server)
         self._server = server
 
     def query_token(self, token_string: str, token_type_hint: str) -> _Token | None:
-        kind = tokens.REFRESH if token_type_hint == "refresh_token" else tokens.ACCESS
-        return self._server.find_token(token_string, kind)
+        return self._server.find_token(token_string, tokens.ACCESS, tokens.REFRESH)
 
     def revoke_token(self, token: _Token, request: Any) -> None:
         revoke_connection(self._server.endpoint, token.token.connection_id, None)
@@ -344,15 +388,16 @@ class _Revocation(RevocationEndpoint[_AuthlibClient, Principal, _Token]):
 class _RequiredS256(CodeChallenge):
     """PKCE for every client. Authlib's exempts confidential ones, and allows plain."""
 
-    SUPPORTED_CODE_CHALLENGE_METHOD = ["S256"]
-
-    def is_code_challenge_required(self, request: Any) -> bool:
-        return True
-
     def validate_code_challenge(self, grant: Any, redirect_uri: str) -> None:
-        super().validate_code_challenge(grant, redirect_uri)
+        sent = grant.request.payload.data
 
-        if not _S256_CHALLENGE.fullmatch(grant.request.payload.data["code_challenge"]):
+        if "code_challenge" not in sent:
+            raise rfc6749.InvalidRequestError("Missing 'code_challenge'")
+
+        if sent.get("code_challenge_method") != "S256":
+            raise rfc6749.InvalidRequestError("Unsupported 'code_challenge_method'")
+
+        if not _S256_CHALLENGE.fullmatch(sent["code_challenge"]):
             raise rfc6749.InvalidRequestError("Invalid 'code_challenge'")
 
     def get_authorization_code_challenge(
@@ -362,11 +407,3 @@ class _RequiredS256(CodeChallenge):
 
     def get_authorization_code_challenge_method(self, authorization_code: Any) -> str:
         return "S256"
-
-
-class _Issuer(IssuerParameter):
-    def __init__(self, issuer: str | None) -> None:
-        self._issuer = issuer
-
-    def get_issuer(self) -> str | None:
-        return self._issuer

@@ -24,6 +24,7 @@ from flask import (
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from ..auth.callers import advertised_scopes
+from ..compat import limit_body
 from ..errors import ConfigurationError, ToolError, logger, new_correlation_id
 from ..server.endpoint import Endpoint, endpoint_of
 from ..server.flask_request import rule_placement
@@ -49,7 +50,7 @@ from .tokens import token_verifier
 
 #: Room for every scope of a large catalog.
 _MAX_BODY_BYTES = 65_536
-_MIN_AUTHLIB = (1, 10)
+_MIN_AUTHLIB = (1, 6)
 
 
 def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
@@ -106,7 +107,7 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
         if endpoint not in own_views:
             return
 
-        request.max_content_length = _MAX_BODY_BYTES
+        limit_body(_MAX_BODY_BYTES)
 
         # The endpoints read no cookie, and the pages check a token of their own.
         if csrf := app.extensions.get("csrf"):
@@ -134,7 +135,7 @@ def _check_requirements(endpoint: Endpoint) -> None:
 
     if installed < _MIN_AUTHLIB:
         raise ConfigurationError(
-            "MCP_SIGN_IN needs Python 3.11 and an extra. Run:"
+            "MCP_SIGN_IN needs Authlib 1.6 or later. Run:"
             " pip install 'flask-questpie-mcp[oauth]'"
         )
 

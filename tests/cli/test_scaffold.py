@@ -213,6 +213,7 @@ def test_plain_declarative(tmp_path, session, argument):
     assert listed(tmp_path, "items_list") == []
 
 
+@pytest.mark.flask3
 def test_lite_in_a_factory(tmp_path):
     """The output runs inside a factory, where it says that it belongs."""
     package(tmp_path, __init__=LITE)

@@ -3,7 +3,7 @@
 import threading
 
 import flask_sqlalchemy
-import flask_sqlalchemy_lite
+import pytest
 import sqlalchemy as sa
 from flask import g, request
 from sqlalchemy import orm
@@ -12,7 +12,8 @@ from tests.support.apps import make_app
 from tests.support.waiting import PATIENCE, eventually
 from tests.support.wire import Wire
 
-STYLES = ["flask-sqlalchemy", "lite", "scoped_session", "sessionmaker"]
+LITE = pytest.param("lite", marks=pytest.mark.flask3)
+STYLES = ["flask-sqlalchemy", LITE, "scoped_session", "sessionmaker"]
 
 #: Long enough for a call to reach its handler on a busy machine.
 DEADLINE_MS = 750
@@ -57,6 +58,8 @@ class Site:
         self.app.teardown_appcontext(self._note_end)
 
         if style == "lite":
+            import flask_sqlalchemy_lite
+
             self.app.config["SQLALCHEMY_ENGINES"] = {"default": {"url": url, **pool}}
             self.db = flask_sqlalchemy_lite.SQLAlchemy(self.app)
         elif style == "flask-sqlalchemy":

@@ -8,7 +8,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import flask_sqlalchemy
-import flask_sqlalchemy_lite
 import pytest
 import sqlalchemy as sa
 from flask import Flask
@@ -55,6 +54,8 @@ def isolated(scenario, tmp_path, *args):
 
 
 def every_engine(url):
+    import flask_sqlalchemy_lite
+
     options = {"pool_pre_ping": True}
     app, lite_app = Flask("app"), Flask("lite")
     app.config.update(
@@ -92,6 +93,7 @@ def every_engine(url):
     assert marked() == [True] * 4
 
 
+@pytest.mark.flask3
 def test_pooled_connections_of_every_engine(database_url, tmp_path):
     isolated(every_engine, tmp_path, database_url)
 

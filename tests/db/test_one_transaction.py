@@ -11,7 +11,7 @@ from flask_questpie_mcp import ConfigurationError, ToolError
 from tests.support.apps import make_app
 from tests.support.wire import Wire
 
-from .site import STYLES, Note, Site
+from .site import LITE, STYLES, Note, Site
 
 
 @pytest.fixture(params=STYLES)
@@ -43,7 +43,7 @@ def test_commits_once(styled):
     assert styled.stored() == ["a", "b"]
 
 
-@pytest.mark.parametrize("style", ["flask-sqlalchemy", "lite", "scoped_session"])
+@pytest.mark.parametrize("style", ["flask-sqlalchemy", LITE, "scoped_session"])
 def test_commits_the_apps_own_session(sqlite_url, style):
     """A handler that goes to the session as a view would is committed too."""
     site = Site(sqlite_url, style)

@@ -38,9 +38,9 @@ def test_bad_config_fails_at_start(config, message):
 
 
 def test_old_authlib_names_the_extra(monkeypatch):
-    monkeypatch.setattr(routes, "version", lambda name: "1.9.12")
+    monkeypatch.setattr(routes, "version", lambda name: "1.5.2")
 
-    with pytest.raises(ConfigurationError, match=r"\[oauth\]"):
+    with pytest.raises(ConfigurationError, match=r"Authlib 1\.6 .*\[oauth\]"):
         create_site()
 
 

@@ -46,6 +46,7 @@ def test_plain_session(tmp_path):
     assert client.whoami(tokens) is None
 
 
+@pytest.mark.flask3
 def test_flask_security(tmp_path, dispose_engines):
     """Its login works, and its API token doesn't count as one."""
     from flask_security import Security, SQLAlchemyUserDatastore, hash_password

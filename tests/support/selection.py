@@ -23,9 +23,6 @@ _TESTS = Path(__file__).parents[1]
 
 
 def pytest_itemcollected(item):
-    if item.path.parent.name == "signin":
-        item.add_marker("sign_in")
-
     if "chromium" in item.fixturenames:
         item.add_marker("interop")
 
@@ -51,9 +48,10 @@ def _runs_on_lowest(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    """Python 3.10 runs the lowest Flask, so setup.cfg leaves these extensions out."""
     if sys.version_info < (3, 11):
-        left_out = [item for item in items if item.get_closest_marker("sign_in")]
-        items[:] = [item for item in items if not item.get_closest_marker("sign_in")]
+        left_out = [item for item in items if item.get_closest_marker("flask3")]
+        items[:] = [item for item in items if not item.get_closest_marker("flask3")]
         config.hook.pytest_deselected(items=left_out)
 
 

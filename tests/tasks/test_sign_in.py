@@ -10,8 +10,6 @@ from tests.signin.flows import Browser, Client
 from tests.signin.site import create_site
 from tests.support.waiting import PATIENCE, eventually
 
-pytestmark = pytest.mark.sign_in
-
 
 @pytest.fixture
 def app(sqlite_url):

@@ -3,7 +3,6 @@
 import uuid
 
 import flask_sqlalchemy
-import flask_sqlalchemy_lite
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.hybrid import hybrid_property
@@ -264,7 +263,9 @@ def test_awkward_names(lite):
     assert walk(lite.wire(), "rows_list", where=data, sort=["c0"]) == [made]
 
 
-@pytest.mark.parametrize("flavour", ["scoped", "flask", "lite"])
+@pytest.mark.parametrize(
+    "flavour", ["scoped", "flask", pytest.param("lite", marks=pytest.mark.flask3)]
+)
 def test_extensions(site, database_url, flavour):
     """Collections work on a scoped session, Flask-SQLAlchemy and its Lite form."""
     app, mcp = make_app(
@@ -278,6 +279,8 @@ def test_extensions(site, database_url, flavour):
     if flavour == "flask":
         base = flask_sqlalchemy.SQLAlchemy(app).Model
     elif flavour == "lite":
+        import flask_sqlalchemy_lite
+
         flask_sqlalchemy_lite.SQLAlchemy(app)
 
     class Note(base):

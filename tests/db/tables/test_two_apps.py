@@ -78,7 +78,6 @@ def test_tasks_and_their_slots(database_url, caplog):
     assert notes.call("mcp_task_get", task).structured_content["user"] == "ann"
 
 
-@pytest.mark.sign_in
 def test_connections(database_url):
     deploy_first(database_url)
     notes = create_site(database_url)

@@ -74,7 +74,6 @@ def findings(app):
     return [each for each in found if each["check"] == "tables"]
 
 
-@pytest.mark.sign_in
 @pytest.mark.parametrize("way", ["init-db", "migrate"])
 def test_old_rows_keep_working(app, database_url, tmp_path, way):
     if way == "init-db":
@@ -115,7 +114,6 @@ def test_old_rows_keep_working(app, database_url, tmp_path, way):
     assert client.whoami(client.connect(Browser(app).log_in())) == {"user": "ann"}
 
 
-@pytest.mark.sign_in
 def test_check_and_the_log_name_the_command_until_it_has_run(app, caplog):
     finding = only(findings(app), "tables")
     assert (finding["level"], finding["fix"]) == ("error", "Run 'flask mcp init-db'.")
@@ -129,7 +127,6 @@ def test_check_and_the_log_name_the_command_until_it_has_run(app, caplog):
     assert client.whoami(TOKENS) == {"user": "ann"}
 
 
-@pytest.mark.sign_in
 @pytest.mark.parametrize("failing", ["ADD fetched_at", "INDEX ix_mcp_audit_tenant"])
 def test_an_upgrade_that_failed_is_resumed(app, failing):
     def spoil(connection, cursor, sql, parameters, *rest):
@@ -149,7 +146,6 @@ def test_an_upgrade_that_failed_is_resumed(app, failing):
     assert findings(app) == []
 
 
-@pytest.mark.sign_in
 def test_old_records_are_no_users_where_apps_share_the_tables(app, database_url):
     """They may be of the other app's user. The command's operator still sees them."""
     invoke(app, "init-db")
@@ -179,7 +175,6 @@ def test_the_embedded_file_upgrades_itself(tmp_path):
     assert len(invoke(apps[0], "audit", "--json").json) == len(OLD["audit"]) + 4
 
 
-@pytest.mark.sign_in
 @pytest.mark.parametrize("by", ["orm", "sql"])
 def test_a_new_password_ends_an_old_connection(app, by):
     """Format 1 kept no credential. The ORM's change is seen, and SQL's after a use."""
