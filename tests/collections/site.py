@@ -8,6 +8,7 @@ from sqlalchemy.orm import sessionmaker
 
 from flask_questpie_mcp import Principal
 from tests.support.apps import make_app
+from tests.support.databases import kind_of
 from tests.support.wire import Wire
 
 ALL = ["list", "count", "get", "create", "update", "delete"]
@@ -17,7 +18,7 @@ class Site:
     def __init__(self, url, **options):
         self.engine = sa.create_engine(url, **options)
         self.sessions = sessionmaker(self.engine)
-        self.kind = self.engine.dialect.name
+        self.kind = kind_of(self.engine)
 
     def create(self, base, *rows):
         base.metadata.create_all(self.engine)

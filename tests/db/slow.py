@@ -8,10 +8,14 @@ _COUNT = (
     "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {})"
     " SELECT count(*) FROM n"
 )
+_DIGITS = " UNION SELECT ".join("0123456789")
+#: MySQL has no sequence tables.
+MYSQL_ROWS = ", ".join(f"(SELECT 0 n{n} UNION SELECT {_DIGITS}) t{n}" for n in range(11))
 SLOW = {
     "sqlite": _COUNT.format(10**10),
     "postgresql": "SELECT pg_sleep(600)",
     "mariadb": "SELECT sum(seq * seq % 7) FROM seq_1_to_100000000000",
+    "mysql": f"SELECT sum(n0 * n10 % 7) FROM {MYSQL_ROWS}",
 }
 
 #: Slow enough for a stray stop to hit. Each gives its last number.
@@ -19,6 +23,7 @@ STEADY = {
     "sqlite": (_COUNT.format(200_000), 200_000),
     "postgresql": ("SELECT 7 FROM pg_sleep(0.15)", 7),
     "mariadb": ("SELECT 7 + sleep(0.15)", 7),
+    "mysql": ("SELECT 7 + sleep(0.15)", 7),
 }
 
 

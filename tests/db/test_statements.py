@@ -13,7 +13,7 @@ from tests.support.wire import text_of
 
 from .remote import Remote
 from .site import DEADLINE_MS, Note, Site, once_free
-from .slow import SLOW, STEADY, slow_site
+from .slow import MYSQL_ROWS, SLOW, STEADY, slow_site
 
 
 def connections_of(engine):
@@ -67,6 +67,8 @@ def test_stopped_while_rows_are_fetched(database_url):
         "postgresql": "SELECT pg_sleep(600)",
         "mariadb": "SELECT repeat('x', 20000) FROM seq_1_to_100000000000"
         " WHERE seq % 100000000000 < 5",
+        "mysql": f"SELECT repeat('x', 20000) FROM {MYSQL_ROWS}"
+        f" WHERE {' + '.join(f'n{n}' for n in range(11))} < 2",
     }[site.engine.dialect.name]
 
     @site.tool(timeout_ms=DEADLINE_MS)

@@ -2,6 +2,8 @@
 
 ``python -m tests.support.databases COMMAND...`` starts both and runs the command with
 their URLs in its environment, so that all of pytest's workers share them.
+
+If ``TEST_MYSQLD`` is the path of MySQL's ``mysqld``, that takes MariaDB's place.
 """
 
 import glob
@@ -31,6 +33,11 @@ _PLACES = [
     "/usr/libexec",
 ]
 _START_SECONDS = 90
+
+
+def kind_of(bind):
+    """Which of ``KINDS`` an engine or a connection is. MySQL counts as MariaDB."""
+    return "mariadb" if bind.dialect.name == "mysql" else bind.dialect.name
 
 
 class Server:
@@ -164,24 +171,27 @@ def mariadb():
         yield MariaDB(url)
         return
 
-    install = _find("mariadb-install-db", "MariaDB")
-    mariadbd = _find("mariadbd", "MariaDB")
+    if mysqld := os.environ.get("TEST_MYSQLD"):
+        dialect, install = "mysql", [mysqld, "--initialize-insecure"]
+        own = ["--mysqlx=off", "--skip-log-bin", "--skip-performance-schema"]
+        own += ["--innodb-doublewrite=off", "--innodb-flush-method=nosync"]
+    else:
+        mysqld = _find("mariadbd", "MariaDB")
+        dialect, install = "mariadb", [_find("mariadb-install-db", "MariaDB")]
+        install += ["--auth-root-authentication-method=normal", "--skip-test-db"]
+        own = ["--debug-no-sync", "--skip-name-resolve"]
+
     port = _free_port()
 
     with _home() as home:
         common = ["--no-defaults", f"--datadir={home}/data", f"--tmpdir={home}"]
         common += ["--innodb-log-file-size=16M", "--innodb-flush-log-at-trx-commit=0"]
-        _prepare(
-            home,
-            [install, *common, "--auth-root-authentication-method=normal"]
-            + ["--skip-test-db"],
-        )
-        command = [mariadbd, *common, "--bind-address=127.0.0.1", f"--port={port}"]
+        _prepare(home, [install[0], *common, *install[1:]])
+        command = [mysqld, *common, *own, "--bind-address=127.0.0.1", f"--port={port}"]
         command += [f"--socket={home}/socket", f"--pid-file={home}/pid"]
-        command += ["--character-set-server=utf8mb4", "--skip-name-resolve"]
-        command += ["--innodb-file-per-table=0", "--debug-no-sync"]
+        command += ["--character-set-server=utf8mb4", "--innodb-file-per-table=0"]
         command += ["--max-connections=500"]
-        url = f"mariadb+pymysql://root@127.0.0.1:{port}/?charset=utf8mb4"
+        url = f"{dialect}+pymysql://root@127.0.0.1:{port}/?charset=utf8mb4"
         # Or PyMySQL would load the system's certificates for each connection.
         url += "&ssl_disabled=true"
 

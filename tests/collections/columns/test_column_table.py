@@ -14,6 +14,8 @@ from tests.collections.site import ALL, ids
 
 #: Columns in a table: as many as one ``where`` can test.
 WIDTH = 16
+#: MariaDB has these, and MySQL doesn't.
+NOT_MYSQL = ("UUID", "INET4", "INET6")
 
 
 def test_table_is_complete():
@@ -61,6 +63,7 @@ def cases_for(site, accepted):
         f"{type(case.type).__name__.lower()}_{index}": case
         for index, case in enumerate(CASES)
         if site.kind in case.on and (case.values is not None) == accepted
+        if site.engine.dialect.name != "mysql" or type(case.type).__name__ not in NOT_MYSQL
     }
 
 

@@ -24,11 +24,11 @@ class Row(Base):
     price: Mapped[Decimal | None]
     wide = mapped_column(sa.Numeric(30, 2))
     single = mapped_column(sa.Float(24))
-    scaled = mapped_column(sa.Double().with_variant(mysql.DOUBLE(6, 2, False), MY))
+    scaled = mapped_column(sa.Double().with_variant(mysql.DOUBLE(6, 2, False), MY, "mysql"))
     at: Mapped[dt.datetime | None]
     milli = mapped_column(
         sa.DateTime()
-        .with_variant(mysql.DATETIME(fsp=3), MY)
+        .with_variant(mysql.DATETIME(fsp=3), MY, "mysql")
         .with_variant(pg.TIMESTAMP(precision=3), PG)
     )
     clock: Mapped[dt.time | None]

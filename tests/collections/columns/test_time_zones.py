@@ -225,6 +225,7 @@ def test_a_default_on_the_databases_clock_requires_the_key(database_url):
     arguments = {
         "postgresql": {"options": "-c timezone=Asia/Kolkata"},
         "mariadb": {"init_command": "SET time_zone = '+05:30'"},
+        "mysql": {"init_command": "SET time_zone = '+05:30'"},
     }.get(sa.make_url(database_url).get_backend_name(), {})
     site = Site(database_url, connect_args=arguments)
 

@@ -12,8 +12,8 @@ from sqlalchemy.dialects import mysql
 from tests.collections.site import ids, walk
 
 MB = 1_000_000
-LONG_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mariadb")
-LONG_BINARY = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mariadb")
+LONG_TEXT = sa.Text().with_variant(mysql.LONGTEXT(), "mariadb", "mysql")
+LONG_BINARY = sa.LargeBinary().with_variant(mysql.LONGBLOB(), "mariadb", "mysql")
 
 
 class Shouted(sa.TypeDecorator):
@@ -23,7 +23,7 @@ class Shouted(sa.TypeDecorator):
     cache_ok = True
 
     def load_dialect_impl(self, dialect):
-        return mysql.LONGTEXT() if dialect.name == "mariadb" else sa.Text()
+        return mysql.LONGTEXT() if dialect.name in ("mariadb", "mysql") else sa.Text()
 
     def process_result_value(self, value, dialect):
         return value.upper()

@@ -13,6 +13,7 @@ from flask_questpie_mcp.db import tables
 from tests.cli.running import forked, invoke, only
 from tests.signin.flows import Browser, Client
 from tests.support.apps import bare_app
+from tests.support.databases import kind_of
 
 from .record import RECORDED
 from .site import (
@@ -47,7 +48,7 @@ def at_the_time_of_recording(monkeypatch):
 
 def restore(url):
     with sa.create_engine(url).begin() as connection:
-        for statement in OLD["schema"][connection.dialect.name]:
+        for statement in OLD["schema"][kind_of(connection)]:
             connection.exec_driver_sql(statement)
 
         for name, rows in OLD["rows"].items():
