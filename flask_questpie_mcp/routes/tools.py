@@ -10,6 +10,7 @@ from typing import Any
 from flask import Flask
 
 from ..auth.rules import Access
+from ..auth.tenants import SAMPLE_TENANT
 from ..config import Settings
 from ..context import Context
 from ..db.session import Database
@@ -120,6 +121,10 @@ class _Route:
         self._builders = path_builders(view.rule)
         self._variables = path_fields(self._builders)
         self._path_values = declared.options.get("path_values")
+        self._tenant_values = partial(
+            self._builders[-1].tenant_values, dispatcher.app, settings
+        )
+        self._tenant_variables = tuple(self._tenant_values(SAMPLE_TENANT))
         self._result = result = declared.options.get("result")
         self._max_file_bytes = settings.max_output_bytes if result == "file" else None
         self._poster = None
@@ -213,7 +218,9 @@ class _Route:
                 workload=entry.workload.get("execute", workload_policy(name, options)),
             ),
             definition=definition,
-            definition_for=None if self._path_values is None else definition_for,
+            definition_for=definition_for
+            if self._path_values or self._tenant_variables
+            else None,
             kind="route",
             entity=name,
         )
@@ -221,10 +228,13 @@ class _Route:
 
     def _fixed(self, ctx: Context) -> Mapping[str, Any]:
         """Return the path variables that the app fills for this caller."""
-        if self._path_values is None:
-            return {}
+        fixed: dict[str, Any] = dict.fromkeys(self._tenant_variables)
 
-        fixed = self._path_values(ctx)
+        if fixed and ctx.tenant is not None:
+            fixed |= self._tenant_values(ctx.tenant)
+
+        if self._path_values is not None:
+            fixed.update(self._path_values(ctx))
 
         for key in fixed:
             # A typo here would leave the real variable for the caller to choose.

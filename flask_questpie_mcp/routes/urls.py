@@ -12,13 +12,15 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
 from flask import Flask
 from marshmallow import ValidationError, fields, validate
 from werkzeug import routing
 from werkzeug.routing import Rule
 
+from ..auth.tenants import tenant_segment
+from ..config import Settings
 from ..errors import ConfigurationError, ToolError
 from .declare import RouteDeclaration
 
@@ -134,6 +136,10 @@ _MAX_PATH_LENGTH = 4096
 _INVALID = "Not a value that this route takes."
 
 
+class _Text(str):
+    """A fixed value that is already what the URL has, so no converter makes it."""
+
+
 class PathBuilder:
     """Builds the path of one rule, and its subdomain or host if it has one."""
 
@@ -153,12 +159,35 @@ class PathBuilder:
         :param fixed: The app's values, as ``url_for`` would take them.
         """
         texts = {
-            name: unquote(converter.to_url(fixed[name]))
+            name: _fixed_text(converter, fixed[name])
             if name in fixed
             else _text(converter, chosen[name])
             for name, converter in self.converters.items()
         }
         return self._domain.fill(texts), self._path.fill(texts)
+
+    def tenant_values(
+        self, app: Flask, settings: Settings, tenant: str
+    ) -> dict[str, str]:
+        """Return the values that put the rule on a tenant's host, or under its path."""
+        if (index := tenant_segment(settings, self.rule.rule)) is not None:
+            names = _VARIABLE.findall(self.rule.rule.split("/")[index])
+            return {name: _Text(tenant) for *_, name in names[:1]}
+
+        if not settings.has_tenant or settings.tenant_path:
+            return {}
+
+        domain = urlsplit(settings.at(tenant).public_url or "").netloc.lower()
+
+        if not self.rule.map.host_matching:
+            domain = domain.removesuffix(f".{app.config['SERVER_NAME']}")
+
+        found = self._domain.shape.fullmatch(domain)
+        return {k: _Text(v) for k, v in found.groupdict().items()} if found else {}
+
+
+def _fixed_text(converter: routing.BaseConverter, value: Any) -> str:
+    return value if isinstance(value, _Text) else unquote(converter.to_url(value))
 
 
 def path_builders(rule: routing.Rule) -> list[PathBuilder]:
@@ -206,7 +235,7 @@ class _Template:
     def __init__(self, rule: routing.Rule, template: str) -> None:
         self._template = template
         self.converters: dict[str, routing.BaseConverter] = {}
-        pattern, end = "", 0
+        pattern, shape, end = "", "", 0
 
         for found in _VARIABLE.finditer(template):
             kind, options, name = found.groups()
@@ -215,9 +244,12 @@ class _Template:
             self.converters[name] = converter
             pattern += re.escape(template[end : found.start()])
             pattern += f"(?P<{name}>{converter.regex})"
+            shape += f"{re.escape(template[end : found.start()])}(?P<{name}>.+)"
             end = found.end()
 
         self._pattern = re.compile(pattern + re.escape(template[end:]))
+        #: Like the pattern, whatever the converters accept.
+        self.shape = re.compile(shape + re.escape(template[end:]))
 
     def fill(self, texts: Mapping[str, str]) -> str:
         for name, converter in self.converters.items():

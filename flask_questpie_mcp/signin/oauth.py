@@ -26,6 +26,7 @@ from flask import Response, request
 from werkzeug.datastructures import MultiDict
 
 from ..auth.callers import Unauthenticated
+from ..auth.tenants import here
 from ..context import Principal
 from ..db import tables
 from ..server.endpoint import Endpoint
@@ -242,7 +243,7 @@ class _Server(rfc6749.AuthorizationServer):
     def check_resource(self) -> None:
         """Apply RFC 8707. A missing ``resource`` means this one."""
         for url in filter(None, self.parameters.getlist("resource")):
-            if canonical_resource(url) != resource_of(self.endpoint.settings):
+            if canonical_resource(url) != resource_of(here(self.endpoint.settings)):
                 raise OAuth2Error(
                     "The 'resource' is not this server.", error="invalid_target"
                 )
@@ -309,7 +310,7 @@ class _Server(rfc6749.AuthorizationServer):
         response = Response(msgspec.json.encode(body), status, headers)
 
         if response.location:  # RFC 9207
-            issuer = [("iss", str(self.endpoint.settings.issuer))]
+            issuer = [("iss", str(here(self.endpoint.settings).issuer))]
             response.location = add_params_to_uri(response.location, issuer)
 
         return response

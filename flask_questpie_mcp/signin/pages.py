@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import wraps
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from flask import (
     Flask,
@@ -32,6 +32,7 @@ from werkzeug.exceptions import RequestEntityTooLarge
 
 from ..auth import callers
 from ..auth.callers import Unauthenticated
+from ..auth.tenants import here
 from ..compat import session_login_id
 from ..config import Settings, origin_of
 from ..context import Principal
@@ -99,7 +100,7 @@ def render(
     html = render_template(
         f"mcp/{template}.html",
         app_name=settings.name,
-        app_host=urlsplit(settings.public_url or "").netloc,
+        app_host=urlsplit(here(settings).public_url or "").netloc,
         stylesheet_url=public_path(settings, "stylesheet"),
         connections_url=public_path(settings, "connections"),
         **context,
@@ -186,7 +187,7 @@ def send_to_login(endpoint: Endpoint, person: Person | None) -> ResponseReturnVa
     if person is not None:
         response = manager.needs_refresh()
     elif view := endpoint.settings.login_view:
-        next_path = endpoint.settings.path_prefix + request.path
+        next_path = endpoint.settings.path_prefix + quote(request.path)
         response = redirect(url_for(view, next=next_path), 303)
     elif has_login_page(endpoint):
         response = manager.unauthorized()
@@ -240,7 +241,7 @@ def check_form_token(
     bound_to = [principal.id, session.get(SESSION_KEY), subject]
     token = request.form.get("csrf_token")
     # The origin is "null" under a proxy's 'Referrer-Policy: no-referrer'.
-    origins = (None, "null", origin_of(endpoint.settings.public_url or ""))
+    origins = (None, "null", origin_of(here(endpoint.settings).public_url or ""))
 
     if not (
         request.origin in origins
@@ -276,24 +277,31 @@ def rule_path(settings: Settings, name: str) -> str:
 
 def public_path(settings: Settings, name: str) -> str:
     """Return a path as a browser sees it, with the prefix that the app is under."""
-    return settings.path_prefix + rule_path(settings, name)
+    return settings.path_prefix + rule_path(here(settings), name)
 
 
 def public_url(settings: Settings, name: str) -> str:
-    return f"{settings.issuer}{rule_path(settings, name)}"
+    settings = here(settings)
+    return settings.root_url + rule_path(settings, name)
 
 
 def metadata_paths(settings: Settings) -> list[str]:
     """Return the paths of the authorization server's metadata (RFC 8414)."""
-    if not settings.path_prefix:
-        return [_OAUTH_METADATA]
+    prefix, own = settings.path_prefix, settings.tenant_path
+
+    if not prefix:
+        return [_OAUTH_METADATA + own]
 
     # Of the URLs that clients try, only OpenID's lies under the prefix.
-    return [_OAUTH_METADATA, _OAUTH_METADATA + settings.path_prefix, OPENID_METADATA]
+    return [
+        _OAUTH_METADATA + own,
+        _OAUTH_METADATA + prefix + own,
+        own + OPENID_METADATA,
+    ]
 
 
 def resource_of(settings: Settings) -> str:
-    """Return the resource that this app's tokens are bound to."""
+    """Return the resource that this app's tokens are bound to, in every tenant."""
     return canonical_resource(settings.public_url or "")
 
 
@@ -315,7 +323,9 @@ def check_public_host(settings: Settings) -> bool:
     except ValueError:
         hostname = None
 
-    if hostname == urlsplit(settings.public_url or "").hostname:
+    own = here(settings)
+
+    if hostname == urlsplit(own.public_url or "").hostname and not own.has_tenant:
         return True
 
     logger.warning(

@@ -24,6 +24,7 @@ from flask import (
 from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from ..auth.callers import advertised_scopes
+from ..auth.tenants import here, hide_tenant_variable
 from ..compat import limit_body
 from ..errors import ConfigurationError, ToolError, logger, new_correlation_id
 from ..server.endpoint import Endpoint, endpoint_of
@@ -118,6 +119,8 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
         if request.endpoint in own_views and not check_public_host(settings):
             abort(404, f"Sign-in is available only at {settings.issuer}.")
 
+    hide_tenant_variable(pages_blueprint, settings)
+
     for blueprint in (mcp_blueprint, pages_blueprint):
         blueprint.url_value_preprocessor(before_hooks)
         blueprint.before_request(require_public_host)
@@ -181,7 +184,7 @@ def _endpoint(view: Callable[[Endpoint], Response]) -> Callable[[], Response]:
 
 @_endpoint
 def server_metadata(endpoint: Endpoint) -> Response:
-    settings = endpoint.settings
+    settings = here(endpoint.settings)
     document: dict[str, Any] = {
         "issuer": settings.issuer,
         "authorization_endpoint": public_url(settings, "authorize"),
@@ -201,7 +204,7 @@ def server_metadata(endpoint: Endpoint) -> Response:
     if scopes := advertised_scopes(endpoint.catalog.scopes()):
         document["scopes_supported"] = scopes
 
-    if request.path == OPENID_METADATA:  # Clients require these members there.
+    if request.path.endswith(OPENID_METADATA):  # Clients require these members there.
         document["jwks_uri"] = public_url(settings, "keys")
         document["subject_types_supported"] = ["public"]
         document["id_token_signing_alg_values_supported"] = []
