@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -42,6 +43,8 @@ class Format:
     token: str | None = None
     #: Names of the client's built-in servers. It skips any other server with one.
     reserved: tuple[str, ...] = ()
+    #: Whether the client passes a server's ``PYTHONPATH`` on.
+    has_python_path: bool = True
 
 
 _CLAUDE_RESERVED = ("workspace", "claude-in-chrome", "computer-use")
@@ -62,6 +65,15 @@ FORMATS = {
     ),
     "vscode": Format(
         ".vscode/mcp.json in your project", key="servers", token="${input:mcp-token}"
+    ),
+    "codex": Format("~/.codex/config.toml", key="mcp_servers", typed=(), token=""),
+    "gemini": Format(
+        ".gemini/settings.json in your project or your home directory",
+        token="${MCP_TOKEN}",
+        has_python_path=False,
+    ),
+    "opencode": Format(
+        "opencode.json in your project", key="mcp", typed=(), token="{env:MCP_TOKEN}"
     ),
 }
 _TOKEN_PROMPT = {
@@ -96,7 +108,7 @@ def config(caller: CallerOptions, client: str, http: bool, url: str | None) -> N
 
         if not (http or url):
             caller.connect(endpoint)
-            transport, server = "stdio", _stdio_server(caller)
+            transport, server = "stdio", _stdio_server(caller, format)
         else:
             transport, server = "http", _http_server(endpoint, url, caller, format)
 
@@ -108,17 +120,41 @@ def config(caller: CallerOptions, client: str, http: bool, url: str | None) -> N
         if transport in format.typed:
             server = {"type": transport} | server
 
-        settings: dict[str, Any] = {
-            format.key: {_server_name(endpoint, format): server}
-        }
+        name = _server_name(endpoint, format)
+        entry = _for_opencode(server) if client == "opencode" else server
+        settings: dict[str, Any] = {format.key: {name: entry}}
 
         if "headers" in server and client == "vscode":
             settings["inputs"] = [_TOKEN_PROMPT]
         elif "headers" in server:
             echo_err("Set MCP_TOKEN to your token where the client starts.")
 
-        write(format_json(settings))
+        if client == "codex":
+            write(_for_codex(f"{format.key}.{name}", server))
+        else:
+            write(format_json(settings))
+
         echo_err(f"Merge this into {format.place}.")
+
+
+def _for_codex(table: str, server: dict[str, Any]) -> str:
+    """Return a TOML table. Its strings and lists are written as JSON's are."""
+    values = {k: v for k, v in server.items() if k not in ("env", "headers")}
+    values |= {f"env.{name}": value for name, value in server.get("env", {}).items()}
+
+    if "headers" in server:
+        values["bearer_token_env_var"] = "MCP_TOKEN"
+
+    lines = [f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in values.items()]
+    return "\n".join([f"[{table}]", *lines])
+
+
+def _for_opencode(server: dict[str, Any]) -> dict[str, Any]:
+    if "url" in server:
+        return {"type": "remote"} | server
+
+    command = [server["command"], *server["args"]]
+    return {"type": "local", "command": command, "environment": server["env"]}
 
 
 def _server_name(endpoint: Endpoint, format: Format) -> str:
@@ -132,7 +168,7 @@ def _server_name(endpoint: Endpoint, format: Format) -> str:
     return f"{name}-app" if name.lower() in format.reserved else name
 
 
-def _stdio_server(caller: CallerOptions) -> dict[str, Any]:
+def _stdio_server(caller: CallerOptions, format: Format) -> dict[str, Any]:
     command, *args = _flask_command()
     # The .env files where the client happens to start are another project's.
     env = {"FLASK_SKIP_DOTENV": "1"}
@@ -142,14 +178,33 @@ def _stdio_server(caller: CallerOptions) -> dict[str, Any]:
     if args[0] == "-m" and args[1] != "flask":
         paths.insert(0, os.curdir)
 
-    if paths:
-        env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, paths))
+    paths = [os.path.abspath(path) for path in paths]
 
-    echo_err(
-        'If the app needs variables from your shell, add them to "env" or to .env.'
-    )
+    if paths and format.has_python_path:
+        env["PYTHONPATH"] = os.pathsep.join(paths)
+    elif paths:
+        command, *args = _with_import_paths([command, *args], paths)
+
+    echo_err("If the app needs variables from your shell, add them here or to .env.")
     args += ["mcp", "stdio", "--chdir", os.getcwd(), *caller.arguments()]
     return {"command": command, "args": args, "env": env}
+
+
+def _with_import_paths(command: list[str], paths: list[str]) -> list[str]:
+    """Return a command that sets its own import paths, and then runs ``command``."""
+    match command:
+        case [sys.executable, "-m", module, *args]:
+            run = f"run_module({module!r}, None, '__main__', True)"
+        case [sys.executable, script, *args]:
+            run = f"run_path({script!r}, None, '__main__')"
+            paths = [os.path.dirname(script), *paths]
+        case _:
+            run, args = "run_module('flask', None, '__main__', True)", command[1:]
+
+    # The empty path is the directory where the client happens to start.
+    setting = f"sys.path[:] = {paths!r} + [p for p in sys.path if p]"
+    code = f"import sys; {setting}; import runpy; runpy.{run}"
+    return [sys.executable, "-c", code, *args]
 
 
 def _flask_command() -> list[str]:

@@ -1,4 +1,5 @@
 import asyncio
+import os
 
 import pytest
 from flask import Flask
@@ -8,6 +9,7 @@ from flask_questpie_mcp import QuestpieMCP
 from tests.support.apps import bare_app, make_app
 from tests.support.issuer import serve_in_thread
 from tests.support.official import connect
+from tests.support.servers import ROOT
 
 from .running import flask, invoke
 
@@ -84,7 +86,10 @@ def test_stdio_starts_from_elsewhere(project):
     }
 
 
-def test_stdio_keeps_flasks_options(project):
+@pytest.mark.parametrize(
+    ("client", "key"), [("vscode", "servers"), ("gemini", "mcpServers")]
+)
+def test_stdio_keeps_flasks_options(project, client, key):
     """A dotted factory with arguments, an env file and PYTHONPATH all carry over."""
     (project / "shop").mkdir()
     (project / "lib").mkdir()
@@ -95,19 +100,22 @@ def test_stdio_keeps_flasks_options(project):
     ran = flask(
         project,
         *("-e", "staging.env", "--app", "shop.web:create_app('a/../b')"),
-        *("mcp", "config", "vscode", "--user", "7"),
-        env={"PYTHONPATH": "lib"},
+        *("mcp", "config", client, "--user", "7"),
+        env={"PYTHONPATH": f"lib{os.pathsep}{ROOT}"},
     )
-    told = whoami(ran.json["servers"]["made"], project)
+    told = whoami(ran.json[key]["made"], project)
+    assert ("PYTHONPATH" in ran.out) == (client != "gemini")
     assert (told["mood"], told["env"]) == ("a/../b", {"SHOP_DB": "staging"})
 
 
 @pytest.mark.parametrize("program", [["manage.py"], ["-m", "manage"]])
-def test_stdio_through_a_custom_script(project, program):
+@pytest.mark.parametrize("client", ["cursor", "gemini"])
+def test_stdio_through_a_custom_script(project, program, client):
     """An app that has its own command-line script is started by that script."""
     (project / "manage.py").write_text(SCRIPT)
     (project / "app.py").rename(project / "shop_app.py")
-    ran = flask(project, "mcp", "config", "cursor", "--user", "7", program=program)
+    arguments = ["mcp", "config", client, "--user", "7"]
+    ran = flask(project, *arguments, program=program, env={"PYTHONPATH": str(ROOT)})
     assert whoami(ran.json["mcpServers"]["shop_app"], project)["mood"] == "scripted"
 
 
@@ -118,6 +126,7 @@ def test_stdio_through_a_custom_script(project, program):
         ("claude-code", "mcpServers", "stdio", ".mcp.json"),
         ("cursor", "mcpServers", "stdio", ".cursor/mcp.json"),
         ("vscode", "servers", "stdio", ".vscode/mcp.json"),
+        ("gemini", "mcpServers", "stdio", ".gemini/settings.json"),
     ],
 )
 def test_stdio_formats(client, key, type, place):
@@ -126,6 +135,34 @@ def test_stdio_formats(client, key, type, place):
     server = ran.json[key]["My-shop-web"]
     assert (server.get("type"), server["args"][-1]) == (type, "--anonymous")
     assert place in ran.err
+
+
+def test_codex_format():
+    """Codex's settings are TOML, and name the token's variable."""
+    app, _ = make_app(MCP_PUBLIC_URL=URL)
+    assert invoke(app, "config", "codex", "--http").out.splitlines() == [
+        "[mcp_servers.demo]",
+        f'url = "{URL}"',
+        'bearer_token_env_var = "MCP_TOKEN"',
+    ]
+    stdio = invoke(app, "config", "codex", "--user", 'a\\"🦉').out
+    assert '"--user", "a\\\\\\"🦉"]\nenv.FLASK_SKIP_DOTENV = "1"\n' in stdio
+
+
+def test_opencode_format():
+    """opencode has its own names for the transports, and one list for a command."""
+    app, _ = make_app(MCP_PUBLIC_URL=URL)
+    headers = {"Authorization": "Bearer {env:MCP_TOKEN}"}
+    assert invoke(app, "config", "opencode", "--http").json == {
+        "mcp": {"demo": {"type": "remote", "url": URL, "headers": headers}}
+    }
+    local = invoke(app, "config", "opencode", "--anonymous").json["mcp"]["demo"]
+    other = invoke(app, "config", "cursor", "--anonymous").json["mcpServers"]["demo"]
+    assert local == {
+        "type": "local",
+        "command": [other["command"], *other["args"]],
+        "environment": other["env"],
+    }
 
 
 def test_http_formats():
