@@ -150,7 +150,9 @@ class GeminiModel(Model):
 
     def _result(self, id):
         first, *rest = self.request["contents"][-1]["parts"]
-        return "\n".join([*first["functionResponse"]["response"].values(), _texts(rest)])
+        return "\n".join(
+            [*first["functionResponse"]["response"].values(), _texts(rest)]
+        )
 
 
 def _texts(parts):
