@@ -11,7 +11,6 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -19,17 +18,15 @@ from flask import (
     Flask,
     Response,
     current_app,
-    make_response,
     redirect,
-    render_template,
     request,
-    send_file,
     session,
     url_for,
 )
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import RequestEntityTooLarge
 
+from .. import pages
 from ..auth import callers
 from ..auth.callers import Unauthenticated
 from ..auth.tenants import here
@@ -97,29 +94,20 @@ def render(
     endpoint: Endpoint, template: str, status: int = 200, **context: Any
 ) -> Response:
     settings = endpoint.settings
-    html = render_template(
-        f"mcp/{template}.html",
-        app_name=settings.name,
+    return pages.render(
+        endpoint,
+        template,
+        status,
         app_host=urlsplit(here(settings).public_url or "").netloc,
         stylesheet_url=public_path(settings, "stylesheet"),
         connections_url=public_path(settings, "connections"),
         **context,
     )
-    return make_response(html, status)
-
-
-def stylesheet() -> Response:
-    return send_file(Path(__file__).with_name("sign-in.css"), "text/css")
 
 
 def protect_response(app: Flask, response: Response, **extra: Any) -> None:
-    """Keep a page from frames, caches and other origins. The app's CSP applies too."""
     if request.blueprint == BLUEPRINT:
-        response.headers.add("Content-Security-Policy", "frame-ancestors 'none'")
-        response.headers["X-Frame-Options"] = "DENY"
-        response.headers["Cache-Control"] = "no-store"
-        response.headers["Referrer-Policy"] = "same-origin"
-        response.headers.remove("Access-Control-Allow-Origin")
+        pages.protect(response)
 
 
 NO_LOGIN = "MCP_SIGN_IN can't tell who is logged in."

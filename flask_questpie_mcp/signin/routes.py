@@ -27,6 +27,7 @@ from ..auth.callers import advertised_scopes
 from ..auth.tenants import here, hide_tenant_variable
 from ..compat import limit_body
 from ..errors import ConfigurationError, ToolError, logger, new_correlation_id
+from ..pages import init_pages, stylesheet
 from ..server.endpoint import Endpoint, endpoint_of
 from ..server.flask_request import rule_placement
 from ..store.memory import Rate
@@ -69,9 +70,7 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
 
     app, settings = endpoint.app, endpoint.settings
     placement = rule_placement(endpoint)
-    pages_blueprint = Blueprint(
-        pages.BLUEPRINT, __name__, template_folder="templates", cli_group=None
-    )
+    pages_blueprint = Blueprint(pages.BLUEPRINT, __name__, cli_group=None)
     own_views = set()
 
     def add(blueprint: Blueprint, path: str, view: Any, *methods: str) -> None:
@@ -93,7 +92,7 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
     add(mcp_blueprint, path("register"), register, "POST")
     add(mcp_blueprint, path("token"), token, "POST")
     add(mcp_blueprint, path("revoke"), revoke, "POST")
-    add(mcp_blueprint, path("stylesheet"), pages.stylesheet, "GET")
+    add(mcp_blueprint, path("stylesheet"), stylesheet, "GET")
     add(pages_blueprint, path("authorize"), consent.authorize, "GET", "POST")
     add(pages_blueprint, f"{path('resume')}/<key>", consent.resume, "GET")
     add(
@@ -125,6 +124,7 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
         blueprint.url_value_preprocessor(before_hooks)
         blueprint.before_request(require_public_host)
 
+    init_pages(app)
     app.register_blueprint(pages_blueprint)
     # Sent after the app's 'after_request' functions, which may replace headers.
     request_finished.connect(pages.protect_response, app)

@@ -12,7 +12,7 @@ assert package.is_relative_to(sys.prefix), f"Imported from {package}."
 
 for name in (
     *("py.typed", "features/view.html"),
-    *("signin/sign-in.css", "signin/templates/mcp/consent.html"),
+    *("pages/sign-in.css", "pages/templates/mcp/consent.html"),
 ):
     assert (package / name).exists(), name
 
