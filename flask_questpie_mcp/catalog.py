@@ -34,6 +34,7 @@ from .store.memory import Store
 
 if TYPE_CHECKING:
     from .extension import Declarations
+    from .files.service import Files
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +67,7 @@ class Catalog:
         store: Store,
         flags: ToolFlags,
         tables: Tables,
+        files: Files | None,
     ) -> Catalog:
         entities = [
             replace(each, dialect=database.dialect_for(each.model))
@@ -82,7 +84,8 @@ class Catalog:
         if settings.views:
             generated = [with_built_in_view(tool) for tool in generated]
 
-        tools = _by_name([*generated, *declared.tools.values()])
+        listed = [*generated, *declared.tools.values()]
+        tools = _by_name(listed if files is None else files.complete(listed))
         views = view_resources(tools.values(), declared.resources)
         resources = declared.resources | views
         described = [*toolset.replaced, *generated]

@@ -251,6 +251,7 @@ class Settings:
     audit: bool = _key(read_flag)
     views: bool = _key(read_flag)
     task_tools: bool = _key(read_flag)
+    uploads: bool = _key(read_flag)
 
     max_input_bytes: int = _budget(65_536, 1 << 20)
     max_input_depth: int = _budget(16, 64)
@@ -265,6 +266,8 @@ class Settings:
     max_resources: int = _budget(512, 2_048)
     max_page_size: int = _budget(100, 100_000)
     max_write_rows: int = _budget(500, 100_000)
+    max_export_rows: int = _budget(1_000_000, 1_000_000_000)
+    max_upload_bytes: int = _budget(25 << 20, 1 << 30)
     max_streams: int | None = _budget(100, 100_000, adapts=True)
     max_streams_per_principal: int | None = _budget(4, 100_000, adapts=True)
     audit_days: int = _budget(90, 36_500)
@@ -336,6 +339,12 @@ class Settings:
     def _host_pattern(self) -> re.Pattern[str]:
         host = re.escape(urlsplit(self.public_url or "").hostname or "")
         return re.compile(host.replace(TENANT, "([a-z0-9_-]{1,63})") + r"(?::\d+)?")
+
+    @property
+    def moves_files(self) -> bool:
+        """Whether uploads are on, or an export is released."""
+        entries = self.release.entries["collections"].values()
+        return self.uploads or any("export" in each.operations for each in entries)
 
     @cached_property
     def server_info(self) -> dict[str, str]:

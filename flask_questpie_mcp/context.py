@@ -13,6 +13,7 @@ from .errors import ConfigurationError, new_correlation_id
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
+    from .files.service import Files
     from .operation import Flags
     from .server.call import Call
     from .server.endpoint import Endpoint
@@ -320,6 +321,12 @@ def call_of(ctx: Context) -> Call:
         raise ConfigurationError("Only an MCP call has a client that can be asked.")
 
     return ctx._call
+
+
+def files_of(ctx: Context) -> Files:
+    """Return the service for links, which an app has if any of its tools needs it."""
+    assert ctx._endpoint.files is not None
+    return ctx._endpoint.files
 
 
 def for_inner_request(ctx: Context) -> Context:

@@ -220,7 +220,8 @@ class Declarer:
         :param path_values: A function of ``ctx`` that returns the path variables that
             the agent must not choose.
         :param result: A function that converts a 2xx or 3xx response to the tool's
-            result, or ``"file"``.
+            result. Or ``"file"`` for the response itself, or ``"link"`` for a link by
+            which it is downloaded.
         :param output_schema: The schema that the view's JSON must match. A value from
             ``result`` is dumped through it.
         :param options: Those of :meth:`tool`, from ``title`` on.
@@ -229,7 +230,7 @@ class Declarer:
 
         def decorator(view: F) -> F:
             declared = declare_route(view, name, access, scopes, options)
-            self._declarations().routes.append(declared)
+            self._add_route(declared)
             return view
 
         return decorator
@@ -253,7 +254,7 @@ class Declarer:
         """
         _require("expose_endpoint", access=access)
         declared = declare_route(endpoint, name, access, scopes, options)
-        self._declarations().routes.append(declared)
+        self._add_route(declared)
 
     def resource(
         self,
@@ -447,7 +448,17 @@ class Declarer:
         self._declared.task_runner = function
         return function
 
+    def _add_route(self, declared: RouteDeclaration) -> None:
+        self._declarations().routes.append(declared)
+
+        if declared.options.get("result") == "link":
+            self._declared.has_links = True
+            self._enable_files()
+
     def _enable_tasks(self) -> None:
+        raise NotImplementedError
+
+    def _enable_files(self) -> None:
         raise NotImplementedError
 
     def _declarations(self) -> Declarations:
@@ -526,6 +537,8 @@ class QuestpieMCP(Declarer):
 
         if self._declared.tasks:
             self._enable_tasks()
+
+        self._enable_files()
 
         if ToolError not in app.error_handler_spec[None][None]:
             app.register_error_handler(ToolError, error_response)
@@ -659,6 +672,14 @@ class QuestpieMCP(Declarer):
             endpoint.tasks = endpoint.tasks or TaskService(endpoint)
             endpoint.tables.enable()
 
+    def _enable_files(self) -> None:
+        for endpoint in self._endpoints:
+            if self._declared.has_links or endpoint.settings.moves_files:
+                from .files.service import Files
+
+                endpoint.files = endpoint.files or Files(endpoint)
+                endpoint.tables.enable()
+
     def _endpoint_of(self, app: Flask) -> Endpoint:
         endpoint = endpoint_of(app)
 
@@ -698,4 +719,6 @@ class Declarations:
     task_runner: Callable[[str], object] | None = None
     #: Changes made through tool handles before there was an app. Applied to every app.
     initial_flags: dict[str, str] = field(default_factory=dict)
+    #: Whether a route gives a link as its result.
+    has_links: bool = False
     in_use: bool = False

@@ -192,6 +192,8 @@ class Tool:
     verb: str = "execute"
     #: The URI of the view that shows its result.
     ui: str | None = None
+    #: Whether its result is a link, by which a file is downloaded.
+    gives_link: bool = False
 
     @property
     def name(self) -> str:

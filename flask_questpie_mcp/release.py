@@ -110,12 +110,13 @@ def _read_entry(
             )
             warnings[message] = "Correct or remove it."
 
-    if kind == "collections" and rules.get("aggregate") and not rules.get("list"):
-        message = (
-            f"{where} releases 'aggregate' without 'list', which its callers also"
-            " need, since groups can show single rows."
-        )
-        warnings[message] = "Add 'list' to its operations."
+    for name in NEED_LIST if kind == "collections" and not rules.get("list") else ():
+        if rules.get(name):
+            message = (
+                f"{where} releases {name!r} without 'list', which its callers also"
+                " need, since it can show single rows."
+            )
+            warnings[message] = "Add 'list' to its operations."
 
     fields = check_keys(
         entry.get("fields", {}), ("include", "exclude"), f"{where}['fields']"
@@ -242,6 +243,13 @@ COLLECTION_OPERATIONS = {
         annotations=_READS,
         on_globals=True,
     ),
+    "export": CollectionOperation(
+        rule="read",
+        scope="export",
+        summary="Get a link to a file of all the {name} that match.",
+        arguments=("where", "search", "sort", "columns", "format"),
+        annotations=_READS,
+    ),
     "create": CollectionOperation(
         rule="create",
         scope="write",
@@ -265,6 +273,9 @@ COLLECTION_OPERATIONS = {
         annotations=_CHANGES,
     ),
 }
+
+#: These are only for callers who may also use ``list``.
+NEED_LIST = ("aggregate", "export")
 
 
 def operations_of(kind: str) -> dict[str, CollectionOperation]:

@@ -18,7 +18,7 @@ from typing import Any, Generic, TypeVar
 import sqlalchemy as sa
 
 from ..config import Settings
-from ..context import Context
+from ..context import Context, files_of
 from ..errors import ConfigurationError, ToolError, suggest
 from .access import CallerView, Exposure
 from .aggregate import aggregate_records
@@ -163,11 +163,17 @@ Data = Mapping[str, Any]
 Names = Sequence[str] | None
 _Functions = Mapping[str, Callable[..., Record]]
 
+
+def _export(view: CallerView, /, **arguments: Any) -> Record:
+    return files_of(view.ctx).export(view, **arguments)
+
+
 _ON_COLLECTIONS: _Functions = {
     "list": list_records,
     "count": count_records,
     "aggregate": aggregate_records,
     "get": get_record,
+    "export": _export,
     "create": create_record,
     "update": update_record,
     "delete": delete_record,

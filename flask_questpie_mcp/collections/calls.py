@@ -244,7 +244,11 @@ def shared_tool(
         workload=WorkloadPolicy(()) if for_workloads else None,
     )
     return Tool(
-        operation=operation, definition=definition, kind="collection", verb=verb
+        operation=operation,
+        definition=definition,
+        kind="collection",
+        verb=verb,
+        gives_link=verb == "export",
     )
 
 

@@ -231,6 +231,9 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
     if "columns" in takes:
         properties["columns"] = _NAMES | {"description": "Only these."}
 
+    if "format" in takes:
+        properties["format"] = {"type": "string", "enum": ["csv", "jsonl"]}
+
     if "with" in takes and shown.relations:
         properties["with"] = _choice(shown.relations, "Relations to add.")
 

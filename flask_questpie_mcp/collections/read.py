@@ -70,9 +70,9 @@ def list_records(
     search: Any = None,
 ) -> Record:
     view.require("read")
-    criteria = _criteria(view, where, search)
+    criteria = read_criteria(view, where, search)
     paths = Paths(view)
-    order = () if sort is None else _read_sort(sort, paths)
+    order = () if sort is None else read_sort(sort, paths)
     followed = read_with(view, with_)
     plan = plan_for(view, paths.columns(columns), order, bool(followed), paths)
     size = read_limit(view, limit)
@@ -109,7 +109,7 @@ def list_records(
 
 def count_records(view: CallerView, where: Any = None, search: Any = None) -> Record:
     view.require("read")
-    criteria = _criteria(view, where, search)
+    criteria = read_criteria(view, where, search)
 
     def build(*conditions: Condition) -> sa.Select[Any]:
         return count_of(view.session, view.entity).where(*conditions)
@@ -159,7 +159,7 @@ def first_record(
     return next(iter(_records(budget, view, plan, followed, rows)), None)
 
 
-def _criteria(view: CallerView, where: Any, search: Any) -> list[Criterion]:
+def read_criteria(view: CallerView, where: Any, search: Any) -> list[Criterion]:
     return [
         *view.read_criteria(),
         *parse_where(view, where),
@@ -167,7 +167,7 @@ def _criteria(view: CallerView, where: Any, search: Any) -> list[Criterion]:
     ]
 
 
-def _read_sort(given: Any, paths: Paths) -> Sort:
+def read_sort(given: Any, paths: Paths) -> Sort:
     return tuple(read_directions(read_names(given, "sort"), paths.field).items())
 
 

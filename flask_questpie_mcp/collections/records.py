@@ -80,18 +80,23 @@ class Shape:
         # Filling in copies is quicker than building each dict, which has to grow.
         blank = self._blank
         records = [blank.copy() for _ in rows]
-        values: Sequence[Any]
 
-        for field, values in zip(self._fields, zip(*rows)):  # noqa: B905
-            name, show = field.name, field.show
-
-            if show is not None:
-                values = self._shown(name, show, values)
+        for field, values in zip(self._fields, self.values(rows)):  # noqa: B905
+            name = field.name
 
             for record, value in zip(records, values):  # noqa: B905
                 record[name] = value
 
         return records
+
+    def values(self, rows: Sequence[Sequence[Any]]) -> list[Sequence[Any]]:
+        """Return the records' values, field by field."""
+        return [
+            values
+            if field.show is None
+            else self._shown(field.name, field.show, values)
+            for field, values in zip(self._fields, zip(*rows))  # noqa: B905
+        ]
 
     def _shown(
         self, name: str, show: Callable[[Any], Any], values: Iterable[Any]
@@ -180,8 +185,8 @@ def max_read_bytes(max_output_bytes: int) -> int:
 
 
 class ReadBudget:
-    def __init__(self, view: CallerView) -> None:
-        self._limit = self.remaining = view.exposure.max_read_bytes
+    def __init__(self, view: CallerView, limit: int | None = None) -> None:
+        self._limit = self.remaining = limit or view.exposure.max_read_bytes
 
     def require(self, size: int) -> None:
         """Raise ``output_too_large`` unless ``size`` more bytes may be read."""

@@ -12,7 +12,14 @@ from ..config import Settings
 from ..context import Context
 from ..errors import ConfigurationError, suggest
 from ..operation import Tool
-from ..release import COLLECTION_OPERATIONS, Entry, Scopes, WorkloadPolicy, tool_name
+from ..release import (
+    COLLECTION_OPERATIONS,
+    NEED_LIST,
+    Entry,
+    Scopes,
+    WorkloadPolicy,
+    tool_name,
+)
 from .access import CallerView, Exposure, Need, Reach, decide
 from .api import Registry
 from .entities import Entity
@@ -133,8 +140,8 @@ def release(entity: Entity, entry: Entry, settings: Settings) -> ReleasedEntity:
     )
     access = {verb: _access(entity, entry, verb) for verb in entry.operations}
 
-    if "aggregate" in access:
-        access["aggregate"] = _with_list(access, exposure, entry)
+    for verb in access.keys() & NEED_LIST:
+        access[verb] = _with_list(verb, access, exposure, entry)
 
     return ReleasedEntity(entry, exposure, access)
 
@@ -190,15 +197,15 @@ def _access(entity: Entity, entry: Entry, verb: str) -> Access:
 
 
 def _with_list(
-    access: Mapping[str, Access], exposure: Exposure, entry: Entry
+    verb: str, access: Mapping[str, Access], exposure: Exposure, entry: Entry
 ) -> Access:
-    """Grouping by the key shows rows, so it is only for callers who may list them."""
-    own, listing = access["aggregate"], access.get("list")
+    """An export shows rows, and so does grouping by the key."""
+    own, listing = access[verb], access.get("list")
 
     if listing is None:
         return replace(own, release_rule=False)
 
-    covered = _covers(entry.workload.get("aggregate"), entry.workload.get("list"))
+    covered = _covers(entry.workload.get(verb), entry.workload.get("list"))
 
     def release_rule(ctx: Context) -> bool:
         return (

@@ -17,6 +17,7 @@ from ..context import Context
 from ..db.tables import Tables
 from ..operation import Arguments, Operation, Tool
 from ..release import COLLECTION_OPERATIONS, shared_tool_name
+from .api import dispatch
 from .batch import LINKS, WRITES, Step, confirm, normalize_batch, run_batch
 from .calls import (
     Caller,
@@ -119,6 +120,9 @@ def single_tool(releases: ReleaseIndex, released: ReleasedEntity, verb: str) -> 
         if rows is not None:
             view.assume("read", rows)
 
+        if verb == "export":  # Its result is a link, and no record.
+            return dispatch(view, verb, **arguments)
+
         return run_tool(view, verb, arguments, releases.settings)
 
     return Tool(
@@ -130,7 +134,7 @@ def single_tool(releases: ReleaseIndex, released: ReleasedEntity, verb: str) -> 
             handler=handler,
             render=render_record,
             read_only=declared.read_only,
-            workload=released.entry.workload.get(verb),
+            workload=None if verb == "export" else released.entry.workload.get(verb),
         ),
         definition=definition,
         definition_for=partial(_definition_for, releases, everything, verb, {})
@@ -139,6 +143,7 @@ def single_tool(releases: ReleaseIndex, released: ReleasedEntity, verb: str) -> 
         kind="global" if entity.declared.kind == "globals" else "collection",
         entity=entity.name,
         verb=verb,
+        gives_link=verb == "export",
     )
 
 

@@ -205,6 +205,31 @@ tokens = _table(
     sa.Column("redirect_uri", sa.Text),
 )
 
+# The id is the digest of the secret in the link's URL.
+links = _table(
+    "mcp_links",
+    sa.Column("limit_key", sa.String(64), nullable=False),
+    # The saved request, encrypted, as a JSON string.
+    sa.Column("request", sa.JSON, nullable=False),
+    sa.Index("ix_mcp_links_limit", "limit_key"),
+)
+
+uploads = _table(
+    "mcp_uploads",
+    # The digest of the principal, the client and the tenant.
+    sa.Column("owner_key", sa.String(64), nullable=False),
+    sa.Column("limit_key", sa.String(64), nullable=False),
+    # Both are NULL until the file has arrived. The second is its encrypted name and type.
+    sa.Column("size", sa.BigInteger),
+    sa.Column("about", sa.Text),
+    sa.Index("ix_mcp_uploads_limit", "limit_key"),
+)
+
+# The id is the digest of the upload's id and the chunk's position.
+upload_chunks = _table(
+    "mcp_upload_chunks", sa.Column("data", sa.LargeBinary, nullable=False)
+)
+
 
 _Part = sa.Table | sa.Column[Any] | sa.Index
 

@@ -173,6 +173,17 @@ def _check_name(name: object) -> None:
         )
 
 
+class Link(dict[str, Any]):
+    """The ``url`` and ``expiresAt`` of a download, as a result."""
+
+    def __init__(self, link: Mapping[str, Any], name: str) -> None:
+        super().__init__(link)
+        self.name = name
+
+
+_LINK_NOTE = "Give this link to the user, or fetch it from a shell. It needs no login."
+
+
 def render(value: Any, settings: Settings, output: Output | None = None) -> Result:
     """Return the result for any value that a handler may return."""
     if type(value) is not dict and is_mcp_type(value, "CallToolResult"):
@@ -186,6 +197,11 @@ def render(value: Any, settings: Settings, output: Output | None = None) -> Resu
 
     if value is None:
         return {"content": []}
+
+    if type(value) is Link:
+        result = structured(value, settings, _LINK_NOTE)
+        block = {"type": "resource_link", "uri": value["url"], "name": value.name}
+        return result | {"content": [*result["content"], block]}
 
     if isinstance(value, str):
         return {"content": [text_block(value)]}

@@ -320,6 +320,10 @@ def describe_error(
     if error.code == "internal":
         text = f"{DEFAULT_TEXTS['internal']} The correlation id is {correlation_id}."
 
+    # The message was too large to tell which tool it was for.
+    if settings.uploads and isinstance(error, RPCError) and error.status == 413:
+        text += " A large file goes by the link that mcp_upload gives."
+
     if may_have_committed:
         details["mayHaveCommitted"] = True
         text += "" if text.endswith((".", "!", "?", "…")) else "."

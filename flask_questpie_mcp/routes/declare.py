@@ -27,7 +27,7 @@ class RouteOptions(ToolOptions, total=False):
     query: Any
     infer: bool
     path_values: Callable[[Context], Mapping[str, Any]] | None
-    result: Callable[[Any], Any] | Literal["file"] | None
+    result: Callable[[Any], Any] | Literal["file", "link"] | None
     output_schema: Any
 
 
@@ -80,10 +80,10 @@ def declare_route(
         check_handler(path_values, f"{label}.path_values", "ctx")
 
     if isinstance(result, str):
-        if result != "file" or options.get("output_schema") is not None:
+        if result not in ("file", "link") or options.get("output_schema") is not None:
             raise ConfigurationError(
-                f"'result' of {label!r} must be a function, or 'file' with no"
-                " 'output_schema'."
+                f"'result' of {label!r} must be a function, or 'file' or 'link' with"
+                " no 'output_schema'."
             )
     elif result is not None:
         check_handler(result, f"{label}.result", "response")

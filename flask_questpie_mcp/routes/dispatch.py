@@ -21,6 +21,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from io import BytesIO
 from typing import IO, TYPE_CHECKING, Any, cast
 from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
@@ -35,7 +36,7 @@ from flask import (
     request,
     session,
 )
-from werkzeug.datastructures import FileStorage, ImmutableMultiDict, MultiDict
+from werkzeug.datastructures import FileStorage, Headers, ImmutableMultiDict, MultiDict
 from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from werkzeug.routing import RequestRedirect, Rule
 from werkzeug.test import stream_encode_multipart
@@ -61,6 +62,7 @@ _ROUTE_KEY = "questpie_mcp.route"
 _MAX_RESPONSE_BYTES = 16 << 20
 
 Hook = Callable[[Context], object]
+Send = Callable[[Headers, bytes | bytearray], None]
 
 
 class Misrouted(SkipHooks):
@@ -208,18 +210,31 @@ class _RouteCall:
             )
         )
 
+    @cached_property
+    def _headers(self) -> Headers:
+        return Headers(self.subrequest.headers)
+
     def check_body(self, body: bytearray) -> None:
         self.ctx.signal.check()
 
-        limit = self.sent.max_file_bytes
+        limit, is_ok = self.sent.max_file_bytes, self.subrequest.status.startswith("2")
 
-        if limit is not None and self.subrequest.status.startswith("2"):
+        # A login page or a flashed failure may come with a 200, and is read whole.
+        if (
+            self.sent.send
+            and is_ok
+            and not (self.unauthorized or failure_text(self.flashes))
+        ):
+            self.sent.send(self._headers, body)
+            body.clear()
+        elif limit is not None and is_ok:
             stated = dict(self.subrequest.headers).get("Content-Length", "")
 
             if max(len(body), int(stated) if stated.isdigit() else 0) > limit:
                 raise ToolError(
                     f"The file is over the limit of {limit} bytes"
-                    " (MCP_MAX_OUTPUT_BYTES). Ask for less.",
+                    " (MCP_MAX_OUTPUT_BYTES). Ask for less. The app can offer a"
+                    " larger file with result='link'.",
                     "output_too_large",
                 )
         elif len(body) > _MAX_RESPONSE_BYTES:
@@ -294,6 +309,8 @@ class RouteRequest:
     cookies: Mapping[str, str] = field(default_factory=dict)
     #: How much of a 2xx response to read, if it is to be the result as it is.
     max_file_bytes: int | None = None
+    #: Takes the headers of a 2xx response, and its body piece by piece.
+    send: Send | None = None
 
 
 def inner_environ(app: Flask, sent: RouteRequest) -> dict[str, Any]:

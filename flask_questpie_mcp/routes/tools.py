@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ from flask import Flask
 from ..auth.rules import Access
 from ..auth.tenants import SAMPLE_TENANT
 from ..config import Settings
-from ..context import Context
+from ..context import Context, files_of
 from ..db.session import Database
 from ..errors import ConfigurationError, failure, logger, suggest
 from ..handlers.apps import with_view
@@ -32,6 +33,7 @@ from .dispatch import (
     Hook,
     Misrouted,
     RouteRequest,
+    Send,
     form_content,
     url_encoded,
 )
@@ -125,7 +127,9 @@ class _Route:
             self._builders[-1].tenant_values, dispatcher.app, settings
         )
         self._tenant_variables = tuple(self._tenant_values(SAMPLE_TENANT))
-        self._result = result = declared.options.get("result")
+        result = declared.options.get("result")
+        self._gives_link = result == "link"
+        self._result = "file" if result == "link" else result
         self._max_file_bytes = settings.max_output_bytes if result == "file" else None
         self._poster = None
         schemas = declared_schemas(view.function)
@@ -179,6 +183,12 @@ class _Route:
         if view.method == "GET" and takes_files(self._layout.json_schema()):
             raise ConfigurationError(f"{name!r} takes a file, which GET can't carry.")
 
+        if self._gives_link and view.method != "GET":
+            raise ConfigurationError(
+                f"result='link' of {name!r} needs a GET route, since a link may be"
+                " opened many times."
+            )
+
     def tool(self, entry: Entry) -> Tool:
         name, declared = self._name, self._declared
         description = (
@@ -223,6 +233,7 @@ class _Route:
             else None,
             kind="route",
             entity=name,
+            gives_link=self._gives_link,
         )
         return with_view(tool, options.get("ui"))
 
@@ -272,7 +283,7 @@ class _Route:
         self, loaded: tuple[RequestParts, Mapping[str, Any]], ctx: Context
     ) -> Any:
         parts, fixed = loaded
-        method, poster = self._view.method, self._poster
+        method = self._view.method
         builder = choose_builder(self._builders, method, {**parts.path, **fixed})
         domain, path = builder.build(parts.path, fixed)
         sent = RouteRequest(
@@ -282,9 +293,26 @@ class _Route:
             path,
             url_encoded(parts.query),
             self._content(parts, ctx),
-            accept=PREFER_JSON if self._max_file_bytes is None else "*/*",
+            accept="*/*" if self._result == "file" else PREFER_JSON,
             max_file_bytes=self._max_file_bytes,
         )
+
+        if not self._gives_link:
+            return self._request(sent, parts, fixed, ctx)
+
+        def download(send: Send) -> None:
+            self._request(replace(sent, send=send), parts, fixed, ctx)
+
+        return files_of(ctx).link_or_run(ctx, self._name, download)
+
+    def _request(
+        self,
+        sent: RouteRequest,
+        parts: RequestParts,
+        fixed: Mapping[str, Any],
+        ctx: Context,
+    ) -> Any:
+        poster = self._poster
 
         try:
             if poster is None:
@@ -302,8 +330,12 @@ class _Route:
             ) from None
 
         warn = partial(warn_of_bare_400, self._name, ctx, self._layout.content)
-        has_form = poster is not None
-        return read_response(response, self._result, warn, method, has_form)
+        value = read_response(response, self._result, warn, sent.method, bool(poster))
+
+        if sent.send is not None:
+            sent.send(response.headers, response.get_data())
+
+        return value
 
     def _content(self, parts: RequestParts, ctx: Context) -> Content | None:
         if self._layout.content is None or self._poster is not None:

@@ -1,5 +1,7 @@
 """A file as an argument: ``{"filename", "mime_type", "text" or "base64"}``.
 
+Under ``MCP_UPLOADS`` it may also be ``{"upload": id}``, which ``files`` looks up.
+
 An adapter only has to describe a file with :func:`describe_upload`, and to accept a
 ``FileStorage`` there. ``Input`` finds those places in the JSON Schema, and converts the
 arguments before the adapter sees them.
@@ -12,10 +14,12 @@ import re
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from io import BytesIO
-from typing import Any
+from typing import IO, Any
 
+from flask import has_request_context, request
 from werkzeug.datastructures import FileStorage
 
+from ..context import CONTEXT_KEY, files_of
 from ..errors import suggest
 from .adapter import Adapter
 from .coercion import Coercer, Path, Problem, Problems, decoder
@@ -98,8 +102,11 @@ def read_upload(value: Any) -> FileStorage:
     if not isinstance(value, dict):
         raise ValueError("Must be an object with 'filename', and 'text' or 'base64'.")
 
+    ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
+    has_uploads = ctx is not None and ctx._endpoint.settings.uploads
+
     for key, item in value.items():
-        if key not in _PROPERTIES:
+        if key not in _PROPERTIES and not (key == "upload" and has_uploads):
             raise ValueError(f"Unknown field {key[:64]!r}.{suggest(key, _PROPERTIES)}")
 
         if not isinstance(item, str | None):
@@ -107,21 +114,30 @@ def read_upload(value: Any) -> FileStorage:
 
     filename, mime_type, text, encoded = map(value.get, _PROPERTIES)
 
+    stream: IO[bytes]
+
+    if ctx is not None and (id := value.get("upload")):
+        if text or encoded:
+            raise ValueError("Give either 'upload' or the content, not both.")
+
+        stream, own_name, own_type = files_of(ctx).open_upload(ctx, id.strip())
+        filename, mime_type = filename or own_name, mime_type or own_type
+    elif (text and encoded) or (text is None and encoded is None):
+        raise ValueError("Give either 'text' or 'base64'.")
+    elif encoded:
+        stream = BytesIO(decode_base64(encoded))
+    else:
+        stream = BytesIO((text or "").encode(errors="replace"))
+
     if not FILENAME.fullmatch(filename or ""):
         raise ValueError(BAD_FILENAME)
 
     if mime_type and not MIME_TYPE.fullmatch(mime_type):
         raise ValueError("'mime_type' must be a media type, such as text/csv.")
 
-    if (text and encoded) or (text is None and encoded is None):
-        raise ValueError("Give either 'text' or 'base64'.")
-
-    content = (
-        decode_base64(encoded) if encoded else (text or "").encode(errors="replace")
-    )
     mime_type = mime_type or mimetypes.guess_type(f"/{filename}")[0]
     return FileStorage(
-        BytesIO(content), filename, content_type=mime_type or "application/octet-stream"
+        stream, filename, content_type=mime_type or "application/octet-stream"
     )
 
 

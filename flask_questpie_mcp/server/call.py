@@ -151,6 +151,8 @@ class Call:
     #: See :meth:`identify`.
     context: Context
     bucket: str
+    #: Names the call in logs and diagnostics: never text that the caller chose.
+    operation: str
     principal: Principal | None = None
     #: The tenant that its URL names, whether or not the caller is in it.
     url_tenant: str | None = None
@@ -170,6 +172,8 @@ class Call:
     thread: Permit | None = None
     #: The id of its audit record, if one is written before the call runs.
     audit_id: str | None = None
+    #: Set by a transfer's handler, to be run again once its client is ready.
+    has_more = False
 
     def __init__(
         self,
@@ -217,6 +221,16 @@ class Call:
         if self.cancelled:
             self.signal.cancel()
 
+    def resume(self) -> None:
+        """Prepare for a transfer's next run, with the permits of its first."""
+        if self.cancelled:
+            raise failure("cancelled")
+
+        operation = self.operation
+        self.restart({})
+        self.operation, self.has_more = operation, False
+        self.counted = self.has_permit = True
+
     def _start(self, answers: Mapping[str, Any]) -> None:
         timeout_ms = self.tool and self.tool.operation.timeout_ms
         self.signal = (
@@ -229,7 +243,6 @@ class Call:
         self.before_commit: list[Callable[[Call, Result], object]] = []
         #: The collection and the key of each row that it wrote.
         self.writes: list[tuple[str, Any]] = []
-        #: Names the call in logs and diagnostics: never text that the caller chose.
         self.operation = self.method
         self.counted = self.has_permit = self.succeeded = False
         self._work_ended = self.done = False

@@ -47,6 +47,7 @@ from .sessions import Sessions
 if TYPE_CHECKING:
     from ..catalog import Catalog
     from ..extension import Declarations
+    from ..files.service import Files
     from ..tasks.methods import TaskService
 
 
@@ -91,6 +92,8 @@ class Endpoint:
     local_signer: Signer = _on_first_use()
     #: ``None`` unless a tool is declared with ``task``.
     tasks: TaskService | None = None
+    #: ``None`` unless the app has uploads, an export or a route that gives a link.
+    files: Files | None = None
     is_resolved = False
     #: Set once this process serves stdio, where no other worker needs to see a change.
     serves_stdio = False
@@ -143,7 +146,14 @@ class Endpoint:
             declared = replace(declared, tools=self.tasks.custom_tools())
 
         catalog = Catalog.resolve(
-            app, declared, settings, self.database, self.store, self.flags, self.tables
+            app,
+            declared,
+            settings,
+            self.database,
+            self.store,
+            self.flags,
+            self.tables,
+            self.files,
         )
         pool = self.database.pool_capacity()
         concurrency = Concurrency.resolve(settings, pool, has_tasks=has_tasks)

@@ -315,7 +315,7 @@ def _read_response(visit: _Visit, request: Subrequest) -> Outcome:
     return outcome
 
 
-_STATUSES = {
+STATUSES = {
     "access_denied": 403,
     "not_found": 404,
     "conflict": 409,
@@ -337,7 +337,7 @@ def view_context(endpoint: Endpoint) -> Context:
 def error_response(error: ToolError) -> tuple[Response, int]:
     """The error handler for a ``ToolError`` that a view doesn't catch."""
     text = DEFAULT_TEXTS["internal"] if error.code == "internal" else error.message
-    return jsonify(code=error.code, message=text), _STATUSES.get(error.code, 400)
+    return jsonify(code=error.code, message=text), STATUSES.get(error.code, 400)
 
 
 def create_blueprint(endpoint: Endpoint) -> Blueprint:

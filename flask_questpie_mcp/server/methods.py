@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..context import Context
+from ..errors import ToolError
 from ..handlers.apps import APPS_EXTENSION_ID
 from ..operation import MemberDenied, Operation, Result, check_input, check_output_bytes
 from ..protocol.errors import (
@@ -407,6 +408,11 @@ def _call_tool(call: Call) -> Reply:
             Denied(denied.scopes), call.context, call.endpoint.settings
         )
         raise challenge or denied from None
+    except ToolError as error:
+        if call.endpoint.files is not None:
+            call.endpoint.files.add_hint(call, error)
+
+        raise
 
 
 def _list(call: Call) -> Reply:

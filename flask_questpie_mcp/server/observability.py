@@ -212,6 +212,11 @@ def record_start(call: Call, connection: sa.Connection) -> None:
     _insert(call.audit_id, call, connection, UNFINISHED)
 
 
+def record_read(call: Call, connection: sa.Connection, outcome: str) -> None:
+    """Record a call that changes nothing but hands out data, as an export does."""
+    _insert(call.audit_id or secrets.token_hex(16), call, connection, outcome)
+
+
 def discard_start(call: Call, connection: sa.Connection) -> None:
     """Delete the record of :func:`record_start`, unless it has been replaced."""
     unfinished = (audit.c.id == call.audit_id) & (audit.c.outcome == UNFINISHED)

@@ -42,6 +42,8 @@ from ..auth.callers import Unauthenticated
 from ..auth.rules import Access
 from ..compat import unproxied
 from ..context import Context, Identity, Principal, Transport, identity_of
+from ..protocol.messages import Message, encode, modern_request
+from ..protocol.revisions import MODERN_VERSIONS
 from ..subrequest import UnsavedSession
 from .call import Call, Client, Denied, Outcome
 from .endpoint import Endpoint
@@ -62,14 +64,14 @@ _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (*_AS_TEXT, *_AS_LIST)
 def seal(value: Any, bound_to: str, secret: str | bytes = b"") -> str:
     """Encrypt JSON. Without a secret, ``bound_to`` must be random and not be stored."""
     text = json.dumps(value, separators=(",", ":"))
-    return _cipher(bound_to, secret).encrypt(text.encode()).decode()
+    return cipher(bound_to, secret).encrypt(text.encode()).decode()
 
 
 def unseal(sealed: str, bound_to: str, secret: str | bytes = b"") -> Any:
-    return json.loads(_cipher(bound_to, secret).decrypt(sealed))
+    return json.loads(cipher(bound_to, secret).decrypt(sealed))
 
 
-def _cipher(bound_to: str, secret: str | bytes) -> Fernet:
+def cipher(bound_to: str, secret: str | bytes = b"") -> Fernet:
     secret = secret.encode() if isinstance(secret, str) else secret
     derivation = HKDF(SHA256(), 32, salt=secret, info=b"flask-questpie-mcp saved 1")
     return Fernet(urlsafe_b64encode(derivation.derive(bound_to.encode())))
@@ -164,6 +166,24 @@ def with_claims(principal: Principal, claims: Mapping[str, Any]) -> Principal:
     )
     vars(copy)["claims"] = MappingProxyType(_RestoredDict(claims))
     return copy
+
+
+def tool_call(name: str, data: Mapping[str, Any]) -> Message:
+    """Rebuild a saved call's message, whose body the app's hooks may read.
+
+    :param data: Has its ``arguments``, ``request_id`` and ``capabilities``.
+    """
+    id, params = data["request_id"], {"name": name, "arguments": data["arguments"]}
+    sent = modern_request(id, "tools/call", params, data["capabilities"])
+    return Message(
+        id,
+        "tools/call",
+        sent["params"],
+        sent["params"]["_meta"],
+        encode(sent),
+        version=MODERN_VERSIONS[-1],
+        modern=True,
+    )
 
 
 class SavedClient(Client):

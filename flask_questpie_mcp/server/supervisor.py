@@ -76,6 +76,12 @@ def supervise(call: Call, permit: ReleasePermit | None = None) -> Events[Reply]:
         if isinstance(outcome, InputRequired):
             outcome = yield from _ask_and_rerun(call, outcome, span)
 
+        while call.has_more and isinstance(outcome, Reply) and outcome.code is None:
+            yield None
+            call.resume()
+            outcome = yield from _run_in_worker(call, lambda: None, span)
+            assert isinstance(outcome, Reply)
+
         if isinstance(outcome, Subscription):
             outcome = yield from stream_changes(call, outcome, _recheck)
     except Exception as error:

@@ -31,14 +31,13 @@ from ..db.app_session import recording_flushes
 from ..db.tables import digest, now, tasks
 from ..errors import ToolError, failure, logger
 from ..operation import Result
-from ..protocol.messages import InputRequired, Message, Reply, encode, modern_request
-from ..protocol.revisions import MODERN_VERSIONS
+from ..protocol.messages import InputRequired, Reply, encode
 from ..server import observability
 from ..server.call import Call, Denied
 from ..server.endpoint import Endpoint
 from ..server.flask_request import entry_environ
 from ..server.pipeline import run_operation
-from ..server.saved_requests import SavedClient, SavedRequest
+from ..server.saved_requests import SavedClient, SavedRequest, tool_call
 from ..server.supervisor import drain, supervise
 from . import elicitation, rows
 from .rows import Heartbeat, Task
@@ -253,21 +252,8 @@ class TaskCall(Call):
         timeout_ms: int,
         may_write: bool,
     ) -> None:
-        # The app's hooks may read the request's body, so the run has the call's.
         saved = client.saved.data
-        params = {"name": task.tool, "arguments": saved["arguments"]}
-        sent = modern_request(
-            saved["request_id"], "tools/call", params, saved["capabilities"]
-        )
-        message = Message(
-            saved["request_id"],
-            "tools/call",
-            sent["params"],
-            sent["params"]["_meta"],
-            encode(sent),
-            version=MODERN_VERSIONS[-1],
-            modern=True,
-        )
+        message = tool_call(task.tool, saved)
         super().__init__(client, message, _call_tool, task.correlation_id)
         self.service = service
         self.task = task

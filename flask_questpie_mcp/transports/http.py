@@ -76,6 +76,11 @@ class MCPMiddleware:
         if not self._is_own_path(environ.get("PATH_INFO", "")) or not _is_endpoint_host(
             endpoint.app, environ
         ):
+            if endpoint.files and (
+                link := endpoint.files.serve(environ, start_response)
+            ):
+                return link
+
             return endpoint.wsgi_app(environ, start_response)
 
         settings, method = endpoint.settings, environ["REQUEST_METHOD"]

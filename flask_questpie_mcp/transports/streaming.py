@@ -44,7 +44,7 @@ STREAM_HEADERS = (
 SMALL_REPLY_BYTES = 32 << 10
 
 #: A client is dropped only if it stalls on one chunk, so a slow one can still finish.
-_CHUNK_BYTES = 64 << 10
+CHUNK_BYTES = 64 << 10
 
 #: Written after the permits are released: an event's last byte and its two newlines.
 _TAIL_BYTES = 3
@@ -88,7 +88,7 @@ def _write_events(
             yield b""
 
             while reply is None:
-                yield from _write(response, _frame(event))
+                yield from write_watched(response, _frame(event))
 
                 try:
                     event = next(events)
@@ -121,21 +121,21 @@ def _frame(event: bytes | None) -> bytes:
 
 def _write_last(call: Call, response: OpenResponse, data: bytes) -> Iterator[bytes]:
     if response.socket is not None or len(data) > SMALL_REPLY_BYTES:
-        yield from _write(response, data[:-_TAIL_BYTES])
+        yield from write_watched(response, data[:-_TAIL_BYTES])
         data = data[-_TAIL_BYTES:]
 
     call.end_response()
-    yield from _write(response, data)
+    yield from write_watched(response, data)
 
 
-def _write(response: OpenResponse, data: bytes) -> Iterator[bytes]:
+def write_watched(response: OpenResponse, data: bytes) -> Iterator[bytes]:
     if response.socket is None:  # Code that uses Flask's test client gets whole events.
         yield data
         return
 
-    for start in range(0, len(data), _CHUNK_BYTES):
+    for start in range(0, len(data), CHUNK_BYTES):
         response.write_started = monotonic()
-        yield data[start : start + _CHUNK_BYTES]
+        yield data[start : start + CHUNK_BYTES]
 
     response.write_started = inf
 

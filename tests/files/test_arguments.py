@@ -131,12 +131,12 @@ KINDS = {
 }
 
 
-def serve(kind, **config):
+def serve(kind, instance_path=None, **config):
     """An app whose tool ``view`` takes ``file`` and ``year``, and tells what it got."""
     app, options = KINDS[kind]() if KINDS[kind] else (Flask(__name__), {})
     app.config.update(SECRET_KEY="test", **config)
     app.config["MCP_ROUTES"] = ["view"] if KINDS[kind] else []
-    app.instance_path = config.get("INSTANCE", app.instance_path)
+    app.instance_path = instance_path or app.instance_path
     mcp = QuestpieMCP(app)
     mcp.token_loader(load_token)
 
