@@ -7,16 +7,18 @@ applies the patch that it needs, and the manual lists them under "What is patche
 from __future__ import annotations
 
 import gc
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
+from importlib import import_module
 from traceback import walk_stack
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any, TypeVar
 
-from flask import Flask, Request, g, request
+from flask import Flask, Request, g, has_request_context, request
 from flask import globals as flask_globals
 from flask import session as flask_session
 from marshmallow import Schema, fields
@@ -45,10 +47,43 @@ from werkzeug.local import LocalProxy
 T = TypeVar("T")
 
 
+# Python
+
+if sys.version_info >= (3, 14):
+    from annotationlib import Format, get_annotations
+
+    # Annotations are evaluated when they are read, and may name what is imported only
+    # under TYPE_CHECKING. In this format, such a name is a ForwardRef and not an error.
+    signature = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    _read_annotations = partial(get_annotations, format=Format.FORWARDREF)
+else:
+    signature = inspect.signature
+    _read_annotations = inspect.get_annotations
+
+
+def annotations_of(owner: Any) -> Mapping[str, Any]:
+    """Return a function's or a class's own annotations. Anything else has none."""
+    return _read_annotations(owner) if callable(owner) else {}
+
+
 # Flask, Werkzeug and WSGI servers
 
 #: Return the request itself. Each attribute of the proxy costs four calls.
 current_request: Callable[[], Request] = request._get_current_object  # type: ignore[attr-defined]
+
+
+def enclosing_request() -> Request | None:
+    """Return the current request, which from Flask 3.2 a nested app context hides."""
+    if has_request_context():
+        return current_request()
+
+    context: Any = flask_globals._cv_app.get(None)
+
+    while token := getattr(context, "_cv_token", None):
+        if getattr(context := token.old_value, "has_request", False):
+            return context.request  # type: ignore[no-any-return]
+
+    return None
 
 
 def unproxied(proxy: Any) -> Any:
@@ -146,6 +181,39 @@ def open_lite_session() -> Session | None:
     """Return Flask-SQLAlchemy-Lite's default session, without opening one."""
     session: Session | None = g.get("_sqlalchemy_sessions", {}).get("default")
     return session
+
+
+def extension_of(app: Flask, package: str) -> Any:
+    """Return an extension that is not in ``app.extensions``, by its request hook."""
+    if package in sys.modules:
+        for hook in app.before_request_funcs.get(None, ()):
+            if getattr(hook, "__module__", "").partition(".")[0] == package:
+                return getattr(hook, "__self__", None)
+
+    return None
+
+
+def exempt_from_csrf(app: Flask, *blueprints: str) -> None:
+    """Exempt these blueprints' views from Flask-WTF's and Flask-SeaSurf's checks."""
+    if csrf := app.extensions.get("csrf"):
+        for name in blueprints:
+            csrf.exempt(app.blueprints[name])
+
+    if seasurf := extension_of(app, "flask_seasurf"):
+        for endpoint, view in app.view_functions.items():
+            if endpoint.rpartition(".")[0] in blueprints:
+                seasurf.exempt(view)
+
+
+def login_package(manager: object) -> ModuleType:
+    """Return the Flask-Login that a ``LoginManager`` is from: an app may vendor it."""
+    for base in reversed(type(manager).__mro__):
+        package = sys.modules.get(base.__module__.rpartition(".")[0])
+
+        if package and "user_loader" in vars(base) and "login_fresh" in vars(package):
+            return package
+
+    return import_module("flask_login")
 
 
 def set_login_user(user: object) -> None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
+from .compat import signature
 from .context import Context
 from .errors import ConfigurationError, suggest
 
@@ -345,7 +346,7 @@ def check_rule(rule: object, where: str) -> Rule:
 def takes(function: Callable[..., Any], *parameters: str) -> bool:
     """Whether the function is synchronous and accepts that many arguments."""
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*parameters)
+        signature(function, follow_wrapped=False).bind(*parameters)
     except TypeError:
         return False
     except ValueError:

@@ -17,9 +17,15 @@ from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
-from flask import Flask, current_app, has_request_context, request, session
+from flask import Flask, current_app, request, session
 
-from ..compat import set_login_user, set_session, unproxied
+from ..compat import (
+    enclosing_request,
+    login_package,
+    set_login_user,
+    set_session,
+    unproxied,
+)
 from ..config import Settings, origin_of
 from ..context import (
     CONTEXT_KEY,
@@ -297,9 +303,15 @@ class Callers:
             _set_current_user(ctx)
 
 
+def current_context() -> Context | None:
+    """Return the context of the MCP call that the current request belongs to."""
+    current = enclosing_request()
+    return None if current is None else current.environ.get(CONTEXT_KEY)
+
+
 def current_principal() -> Principal | None:
     """Return the MCP call's principal: ``None`` if anonymous, or outside a call."""
-    ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
+    ctx = current_context()
     return None if ctx is None else ctx.principal
 
 
@@ -401,9 +413,7 @@ def user_loader_of(app: Flask) -> Callable[[str], Any] | None:
 
 def logged_in_user() -> Any:
     """Return the current request's logged-in user, or ``None``."""
-    from flask_login import current_user
-
-    user = unproxied(current_user)
+    user = unproxied(login_package(manager_of(current_app)).current_user)
     return user if user is not None and user.is_authenticated else None
 
 

@@ -23,6 +23,7 @@ from ..collections.calls import runs_members
 from ..collections.entities import Entity
 from ..collections.fields import model_field
 from ..collections.released import ReleasedEntity
+from ..compat import signature
 from ..concurrency import is_patched
 from ..config import BUDGETS, LATE_CONFIG_FIX
 from ..context import Context
@@ -284,7 +285,7 @@ def _meant_as_arguments(handler: Any) -> list[str]:
     if has_wrapper(visible := without_decorators(handler)):
         return []
 
-    parameters = inspect.signature(visible, follow_wrapped=False).parameters.values()
+    parameters = signature(visible, follow_wrapped=False).parameters.values()
     names = [
         each.name
         for each in list(parameters)[:2]

@@ -29,7 +29,7 @@ from marshmallow import ValidationError, fields, validate
 from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import Mapped, Mapper
 
-from ..compat import hook_names, overrides_serialize
+from ..compat import annotations_of, hook_names, overrides_serialize
 from ..errors import ConfigurationError, ToolError, suggest
 from ..release import Rule
 from ..schema.coercion import InputError
@@ -139,7 +139,7 @@ def model_field(
         column = first if isinstance(first, sa.Column) else None
         sql = getattr(mapper.class_, name)
         description = getattr(first, "comment", None) or mapper.column_attrs[name].doc
-        owners = (c for c in mapper.class_.__mro__ if name in _annotations(c))
+        owners = (c for c in mapper.class_.__mro__ if name in annotations_of(c))
         hint = _hint(next(owners, None), name)
     elif isinstance(descriptor, hybrid_property):
         if sql is None:
@@ -270,20 +270,13 @@ def _as_kind(sql: Any, kind: Kind) -> Any:
     return sql if kind.sql_type is None else sa.type_coerce(sql, kind.sql_type)
 
 
-def _annotations(owner: Any) -> Mapping[str, Any]:
-    try:
-        return getattr(owner, "__annotations__", {})
-    except NameError:
-        return {}
-
-
 def _hint(owner: Any, name: str) -> Any:
     """Return the ``X`` of an annotation such as ``Mapped[X | None]``, if known."""
-    if name not in _annotations(owner):
+    if name not in annotations_of(owner):
         return None
 
     # One at a time, as another may name something imported only for type checkers.
-    alone = SimpleNamespace(__annotations__={name: _annotations(owner)[name]})
+    alone = SimpleNamespace(__annotations__={name: annotations_of(owner)[name]})
     namespace = vars(sys.modules.get(owner.__module__, typing))
 
     try:

@@ -15,7 +15,6 @@ then makes a new row of them, and :func:`put` changes a stored one. What must st
 from __future__ import annotations
 
 import copy
-import inspect
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -27,7 +26,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm.attributes import flag_modified, set_committed_value
 from sqlalchemy.sql import visitors
 
-from ..compat import hook_names, type_variant
+from ..compat import hook_names, signature, type_variant
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..schema import Input
 from ..schema.coercion import MAX_PROBLEMS, InputError, input_error
@@ -549,7 +548,7 @@ def rejected(path: str, error: Exception) -> ToolError:
 
 
 def _arguments(view: CallerView, values: Mapping[str, Any]) -> dict[str, Any]:
-    named = list(inspect.signature(view.entity.model.__init__).parameters.values())[1:]
+    named = list(signature(view.entity.model.__init__).parameters.values())[1:]
     arguments = {
         each.name: values.get(each.name)
         for each in named

@@ -7,7 +7,6 @@ from base64 import b64encode
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from inspect import signature
 from itertools import islice
 from math import inf
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 import msgspec
 
 from ..auth.rules import Access
+from ..compat import signature
 from ..config import Settings
 from ..context import Context
 from ..errors import ConfigurationError, ToolError, failure

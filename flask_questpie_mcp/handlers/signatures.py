@@ -22,6 +22,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 
 from marshmallow import fields
 
+from .. import compat
 from ..auth.rules import Access
 from ..context import Context
 from ..errors import ConfigurationError
@@ -89,7 +90,7 @@ def typed_handler(handler: Any, name: str) -> TypedHandler | None:
 
     try:
         visible = without_decorators(handler)
-        signature = inspect.signature(visible, follow_wrapped=False)
+        signature = compat.signature(visible, follow_wrapped=False)
     except ValueError:  # Written in C, with no signature to read.
         return None
 
@@ -326,7 +327,7 @@ def _is_wrapper(function: Any) -> bool:
 
 def _passes_arguments_on(wrapper: Any, bound: int) -> bool:
     try:
-        own = inspect.signature(wrapper, follow_wrapped=False).parameters.values()
+        own = compat.signature(wrapper, follow_wrapped=False).parameters.values()
     except ValueError:  # Written in C, as 'functools.cache' is.
         return True
 
@@ -366,12 +367,14 @@ def evaluate(annotation: Any, names: dict[str, Any]) -> Hint:
     try:
         return Hint(get_type_hints(holder, names, {}, include_extras=True)["value"])
     except Exception as e:  # Python never evaluates it, so it may be any text.
+        text = getattr(annotation, "__forward_arg__", None) or str(annotation)
+
         # The rest may still show that it isn't a dict, as in 'list[Missing]'.
         if isinstance(e, NameError) and e.name and e.name not in names:
             rest = evaluate(annotation, names | {e.name: Any})
-            return Hint(rest.type, str(annotation))
+            return Hint(rest.type, text)
 
-        return Hint(Any, str(annotation))
+        return Hint(Any, text)
 
 
 def union_members(kind: Any) -> list[Any]:

@@ -23,6 +23,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from io import BytesIO
+from secrets import token_hex
 from typing import IO, TYPE_CHECKING, Any, cast
 from urllib.parse import quote, unquote, urlencode, urljoin, urlsplit
 
@@ -32,6 +33,7 @@ from flask import (
     Response,
     after_this_request,
     current_app,
+    g,
     message_flashed,
     request,
     session,
@@ -42,7 +44,12 @@ from werkzeug.routing import RequestRedirect, Rule
 from werkzeug.test import stream_encode_multipart
 
 from ..auth.callers import enter_inner_request, manager_of
-from ..compat import mark_csrf_valid, pass_session_protection
+from ..compat import (
+    extension_of,
+    login_package,
+    mark_csrf_valid,
+    pass_session_protection,
+)
 from ..concurrency import Deadline
 from ..context import Context, call_of
 from ..db.session import Database
@@ -50,7 +57,13 @@ from ..db.transaction import Guard, active_guard
 from ..errors import ToolError, failure
 from ..schema.values import plain_text
 from ..subrequest import SkipHooks, Subrequest
-from .responses import Flash, RouteResponse, failure_text, warn_of_login
+from .responses import (
+    Flash,
+    RouteResponse,
+    failure_text,
+    warn_of_identity,
+    warn_of_login,
+)
 
 if TYPE_CHECKING:
     from .forms.submit import FormWatch
@@ -89,8 +102,12 @@ class Dispatcher:
         # The class's method, because middleware has already seen this environ.
         wsgi_app = type(self.app).wsgi_app.__get__(self.app)
 
-        with self.database.suspend_session(), guard.around_view():
-            inner.send(self.app, wsgi_app, environ)
+        try:
+            with self.database.suspend_session(), guard.around_view():
+                inner.send(self.app, wsgi_app, environ)
+        finally:
+            if route.lacks_identity and not inner.status.startswith("2"):
+                warn_of_identity(name, ctx)
 
         ctx.signal.check()
 
@@ -129,6 +146,8 @@ class _RouteCall:
     form: FormWatch | None
     #: Whether Flask-Login refused the request.
     unauthorized: bool = False
+    #: Whether Flask-Principal took a known caller for an anonymous one.
+    lacks_identity: bool = False
     flashes: list[Flash] = field(default_factory=list)
     _request: Request = field(init=False)
 
@@ -162,6 +181,10 @@ class _RouteCall:
         pass_csrf_check()
 
     def before_view(self) -> None:
+        if self.ctx.principal and (library := sys.modules.get("flask_principal")):
+            identity = g.get("identity")
+            self.lacks_identity = isinstance(identity, library.AnonymousIdentity)
+
         self.guard.begin_view(prefill=self.form is not None and self.form.is_prefill)
         after_this_request(self._after_view)
 
@@ -393,8 +416,14 @@ def _as_part(value: str | FileStorage) -> str | FileStorage:
     return value
 
 
+def _environ_key(header: str) -> str:
+    return f"HTTP_{header.upper().replace('-', '_')}"
+
+
 def pass_csrf_check() -> None:
-    if "flask_wtf" not in sys.modules:
+    seasurf = extension_of(current_app, "flask_seasurf")
+
+    if not seasurf and "flask_wtf" not in sys.modules:
         return
 
     # Flask-Login trusts an empty session, and the token must not change that.
@@ -405,6 +434,12 @@ def pass_csrf_check() -> None:
     mark_csrf_valid()
     config = current_app.config
 
+    if seasurf:
+        name = config.get("CSRF_COOKIE_NAME", "_csrf_token")
+        header = _environ_key(config.get("CSRF_HEADER_NAME", "X-CSRFToken"))
+        request.environ[header] = session.setdefault(name, token_hex())
+        request.environ["HTTP_REFERER"] = request.origin or request.host_url
+
     if "csrf" not in current_app.extensions or not config.get("WTF_CSRF_ENABLED"):
         return
 
@@ -413,8 +448,7 @@ def pass_csrf_check() -> None:
     request.environ["HTTP_REFERER"] = request.host_url
 
     if headers := config["WTF_CSRF_HEADERS"]:
-        key = f"HTTP_{headers[0].upper().replace('-', '_')}"
-        request.environ[key] = generate_csrf()
+        request.environ[_environ_key(headers[0])] = generate_csrf()
     else:
         token = (config["WTF_CSRF_FIELD_NAME"], generate_csrf())
         request.form = ImmutableMultiDict([*request.form.items(multi=True), token])
@@ -428,11 +462,10 @@ _NAMES_AFTER_FORM = _USUAL_NAMES | {"authenticate"}
 
 def on_unauthorized(app: Flask, receiver: Callable[..., object]) -> None:
     """Call ``receiver`` whenever Flask-Login rejects a request."""
-    if manager_of(app) is not None:
-        from flask_login import user_needs_refresh, user_unauthorized
-
-        user_unauthorized.connect(receiver, app)
-        user_needs_refresh.connect(receiver, app)
+    if (manager := manager_of(app)) is not None:
+        login = login_package(manager)
+        login.user_unauthorized.connect(receiver, app)
+        login.user_needs_refresh.connect(receiver, app)
 
 
 def is_login_redirect(

@@ -15,7 +15,7 @@ from typing import Any, get_type_hints
 from flask import Flask, Response
 from marshmallow import fields
 
-from ..compat import apiflask_inputs, restx_doc, smorest_parameters
+from ..compat import annotations_of, apiflask_inputs, restx_doc, smorest_parameters
 from ..handlers.signatures import docstring
 from ..schema.values import is_pydantic_model
 from .urls import View, layers
@@ -96,7 +96,7 @@ def _declared(app: Flask, view: View) -> Iterator[tuple[str, Any]]:
 def _openapi3_models(view: View) -> dict[str, Any]:
     """Return the view's pydantic models, by the parameter names that place them."""
     function = unwrap(view.function)
-    annotated = getattr(function, "__annotations__", {})
+    annotated = annotations_of(function)
     places = [each for each in ("path", "query", "body", "form") if each in annotated]
 
     if "flask_openapi3" not in sys.modules or not places:

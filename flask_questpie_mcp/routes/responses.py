@@ -266,6 +266,14 @@ def warn_of_login(name: str, ctx: Context) -> None:
     _warn(name, "asked for a login", ctx, fix)
 
 
+def warn_of_identity(name: str, ctx: Context) -> None:
+    fix = (
+        "If it needs a permission, give Flask-Principal an 'identity_loader' that"
+        " returns the caller's Identity, from 'current_user' or 'current_principal()'."
+    )
+    _warn(name, "ran with an anonymous Flask-Principal identity", ctx, fix)
+
+
 def warn_of_bare_400(name: str, ctx: Context, sent: str | None) -> None:
     """:param sent: The option that declares the request's content, if any does."""
     fix = {

@@ -30,6 +30,7 @@ from flask import Flask
 from itsdangerous import BadData, URLSafeTimedSerializer
 
 from ..auth.callers import Callers, TokenVerifier
+from ..compat import exempt_from_csrf
 from ..concurrency import FairSemaphore, Permits, PerProcess, is_patched
 from ..config import BUDGETS, EXTENSION_KEY, LATE_CONFIG_FIX, Settings
 from ..db.app_session import after_call
@@ -163,8 +164,7 @@ class Endpoint:
         signer = local_signer if one_process else Signer(keys, settings)
 
         # Only JSON from an allowed origin reaches the view, and a form can't send that.
-        if csrf := app.extensions.get("csrf"):
-            csrf.exempt(app.blueprints["mcp"])
+        exempt_from_csrf(app, "mcp")
 
         for warning in (*settings.warnings, *catalog.warnings, *concurrency.warnings):
             logger.warning("%s", warning)

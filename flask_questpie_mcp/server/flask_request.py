@@ -17,24 +17,26 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from io import BytesIO
 from typing import Any
 from urllib.parse import urlsplit
 
-from flask import Blueprint, Request, Response, abort, jsonify, request
+from flask import Blueprint, Flask, Request, Response, abort, jsonify
 from sqlalchemy.exc import SQLAlchemyError
 from werkzeug.exceptions import HTTPException
 
 from ..auth.callers import (
     Callers,
     Unauthenticated,
+    current_context,
     metadata,
     metadata_paths,
     sign_in_scopes,
 )
 from ..auth.tenants import NO_TENANT_KEY, here, hide_tenant_variable, url_tenant
 from ..compat import current_request
-from ..context import CONTEXT_KEY, Context, Identity
+from ..context import Context, Identity
 from ..db.transaction import Guard
 from ..errors import DEFAULT_TEXTS, ConfigurationError, ToolError, failure, logger
 from ..operation import MemberDenied
@@ -306,6 +308,13 @@ def _read_response(visit: _Visit, request: Subrequest) -> Outcome:
         code = "busy" if status in (429, 503) else "access_denied"
         outcome = call.fail(failure(code))
 
+        if status == 429 and "limiter" in call.endpoint.app.extensions:
+            _warn_of_limiter(call.endpoint.app)
+
+            # Flask-Limiter's own page, which would tell a model nothing.
+            if dict(headers).get("Content-Type", "").startswith("text/html"):
+                return outcome
+
     if isinstance(outcome, Reply):
         if call.client.has_credentials:
             headers = [each for each in headers if each[0].lower() != "set-cookie"]
@@ -328,10 +337,18 @@ STATUSES = {
 }
 
 
+@lru_cache(maxsize=1)  # Once, not for each refused request.
+def _warn_of_limiter(app: Flask) -> None:
+    logger.warning(
+        "Flask-Limiter refused an MCP request. It counts all tools as one view. To"
+        " limit each caller instead, set MCP_RATE_LIMIT and call"
+        " limiter.exempt(app.blueprints['mcp'])."
+    )
+
+
 def view_context(endpoint: Endpoint) -> Context:
     """Return the running call's context, or else one for the logged-in user."""
-    ctx: Context | None = request.environ.get(CONTEXT_KEY)
-    return ctx or Context(endpoint, endpoint.callers.from_request())
+    return current_context() or Context(endpoint, endpoint.callers.from_request())
 
 
 def error_response(error: ToolError) -> tuple[Response, int]:

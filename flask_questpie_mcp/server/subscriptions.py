@@ -13,10 +13,8 @@ from math import inf
 from types import EllipsisType
 from typing import TYPE_CHECKING
 
-from flask import has_request_context, request
-
+from ..auth.callers import current_context
 from ..auth.tenants import url_tenant
-from ..context import CONTEXT_KEY
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..operation import flag_fields
 from ..protocol.errors import INVALID_PARAMS, RPCError
@@ -210,7 +208,7 @@ def notify_subscribers(
     endpoint: Endpoint, name: str, message: bytes, tenant: str | EllipsisType | None
 ) -> None:
     """Publish a change. Inside a call, wait until its work is committed."""
-    ctx = request.environ.get(CONTEXT_KEY) if has_request_context() else None
+    ctx = current_context()
 
     if tenant is ...:
         tenant = (ctx and ctx.tenant) or url_tenant(endpoint.settings)

@@ -17,7 +17,7 @@ import re
 import secrets
 import socket
 import ssl
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from http.client import HTTPException, HTTPResponse
@@ -475,11 +475,13 @@ def fetch_document(url: str) -> Response:
 
 def _resolve(host: str, deadline: float) -> list[str]:
     """Look the name up once, so that it can't change between check and connection."""
-    resolver = ThreadPoolExecutor(1)  # 'getaddrinfo' takes no timeout.
+    resolver = futures.ThreadPoolExecutor(1)  # 'getaddrinfo' takes no timeout.
 
     try:
         lookup = resolver.submit(socket.getaddrinfo, host, PORT, 0, socket.SOCK_STREAM)
         addresses = [str(each[4][0]) for each in lookup.result(_remaining(deadline))]
+    except futures.TimeoutError:  # Not an OSError before Python 3.11.
+        raise TimeoutError("timed out") from None
     finally:
         resolver.shutdown(wait=False)
 

@@ -30,7 +30,7 @@ from .. import pages
 from ..auth import callers
 from ..auth.callers import Unauthenticated
 from ..auth.tenants import here
-from ..compat import session_login_id
+from ..compat import login_package, session_login_id
 from ..config import Settings, origin_of
 from ..context import Principal
 from ..errors import ConfigurationError, ToolError, logger
@@ -202,10 +202,8 @@ def _is_in_session(manager: Any, user: Any) -> bool:
 
 
 def _is_fresh(manager: Any) -> bool:
-    from flask_login import login_fresh
-
     can_refresh = manager.refresh_view or manager.needs_refresh_callback
-    return not can_refresh or bool(login_fresh())
+    return not can_refresh or bool(login_package(manager).login_fresh())
 
 
 def _name_of(user: object) -> str | None:

@@ -25,7 +25,7 @@ from werkzeug.exceptions import HTTPException, RequestEntityTooLarge
 
 from ..auth.callers import advertised_scopes
 from ..auth.tenants import here, hide_tenant_variable
-from ..compat import limit_body
+from ..compat import exempt_from_csrf, limit_body
 from ..errors import ConfigurationError, ToolError, logger, new_correlation_id
 from ..pages import init_pages, stylesheet
 from ..server.endpoint import Endpoint, endpoint_of
@@ -110,9 +110,7 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
         limit_body(_MAX_BODY_BYTES)
 
         # The endpoints read no cookie, and the pages check a token of their own.
-        if csrf := app.extensions.get("csrf"):
-            csrf.exempt(mcp_blueprint)
-            csrf.exempt(pages_blueprint)
+        exempt_from_csrf(app, mcp_blueprint.name, pages_blueprint.name)
 
     def require_public_host() -> None:
         if request.endpoint in own_views and not check_public_host(settings):

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http import HTTPStatus
+from typing import Any
 from urllib.parse import urlsplit
 
 from flask import Flask
@@ -61,11 +62,22 @@ class TestCaller:
 
 
 class MCPMiddleware:
+    """Has the attributes of the middleware that it wraps, which the app may use."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         path = endpoint.settings.url_path.rstrip("/")
         pattern = re.escape(path).replace(TENANT, "[^/]+")
         self._is_own_path = re.compile(f"{pattern}/?").fullmatch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_endpoint").wsgi_app, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_") and hasattr(self._endpoint.wsgi_app, name):
+            setattr(self._endpoint.wsgi_app, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __call__(
         self, environ: Environ, start_response: StartResponse

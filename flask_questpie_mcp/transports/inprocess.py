@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from flask.testing import EnvironBuilder
 
 from ..auth.tenants import NO_TENANT_KEY, SAMPLE_TENANT
+from ..compat import extension_of
 from ..context import Identity, Principal
 from ..protocol.revisions import DEFAULT_VERSION
 from ..server.call import Call, Client, Outcome
@@ -117,4 +118,7 @@ def base_url(endpoint: Endpoint, tenant: str | None = None) -> str:
         trusted if isinstance(trusted, str) else next(iter(trusted))
     )
     root = (config.get("APPLICATION_ROOT") or "").rstrip("/")
-    return f"{config['PREFERRED_URL_SCHEME']}://{host.lstrip('.')}{root}"
+    talisman = extension_of(endpoint.app, "flask_talisman")
+    forced = talisman and talisman.force_https and not endpoint.app.debug
+    scheme = "https" if forced else config["PREFERRED_URL_SCHEME"]
+    return f"{scheme}://{host.lstrip('.')}{root}"

@@ -10,7 +10,9 @@ _COUNT = (
 )
 _DIGITS = " UNION SELECT ".join("0123456789")
 #: MySQL has no sequence tables.
-MYSQL_ROWS = ", ".join(f"(SELECT 0 n{n} UNION SELECT {_DIGITS}) t{n}" for n in range(11))
+MYSQL_ROWS = ", ".join(
+    f"(SELECT 0 n{n} UNION SELECT {_DIGITS}) t{n}" for n in range(11)
+)
 SLOW = {
     "sqlite": _COUNT.format(10**10),
     "postgresql": "SELECT pg_sleep(600)",

@@ -63,7 +63,8 @@ def cases_for(site, accepted):
         f"{type(case.type).__name__.lower()}_{index}": case
         for index, case in enumerate(CASES)
         if site.kind in case.on and (case.values is not None) == accepted
-        if site.engine.dialect.name != "mysql" or type(case.type).__name__ not in NOT_MYSQL
+        if site.engine.dialect.name != "mysql"
+        or type(case.type).__name__ not in NOT_MYSQL
     }
 
 

@@ -24,7 +24,9 @@ class Row(Base):
     price: Mapped[Decimal | None]
     wide = mapped_column(sa.Numeric(30, 2))
     single = mapped_column(sa.Float(24))
-    scaled = mapped_column(sa.Double().with_variant(mysql.DOUBLE(6, 2, False), MY, "mysql"))
+    scaled = mapped_column(
+        sa.Double().with_variant(mysql.DOUBLE(6, 2, False), MY, "mysql")
+    )
     at: Mapped[dt.datetime | None]
     milli = mapped_column(
         sa.DateTime()
