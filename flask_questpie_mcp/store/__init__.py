@@ -29,7 +29,7 @@ def open_store(settings: Settings) -> Store:
         from .redis import RedisStore
     except ModuleNotFoundError as error:
         raise ConfigurationError(
-            "MCP_STORAGE_URI names Redis, which needs an extra. Run:"
+            "MCP_STORAGE_URI names Redis, which needs redis-py 5.0.1 or later. Run:"
             " pip install 'flask-questpie-mcp[redis]'"
         ) from error
 
