@@ -161,9 +161,12 @@ class _Request:
 
 @cache
 def _page() -> jinja2.Template:
-    source = Path(__file__).with_name("upload.html").read_text("utf-8")
-    template: jinja2.Template = jinja2.Template(source, autoescape=True)
-    return template
+    folder = Path(__file__).parent
+    stylesheet = (folder.parent / "pages/sign-in.css").read_text("utf-8")
+    source = (folder / "upload.html").read_text("utf-8")
+    return jinja2.Environment(autoescape=True).from_string(
+        source, {"stylesheet": stylesheet}
+    )
 
 
 class _Transfer(ExitStack):

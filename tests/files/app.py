@@ -39,6 +39,7 @@ def create_app(url, stall_seconds=None, **config):
     sessions = sessionmaker(engine)
     usual = {
         "SECRET_KEY": "test",
+        "MCP_APP_ID": "files",
         "MCP_PUBLIC_URL": f"{os.environ.get('SERVER_ORIGIN', 'http://localhost')}/mcp",
         "MCP_COLLECTIONS": {"invoices": ["list", "export"]},
         "MCP_ROUTES": ["import_file"],

@@ -5,6 +5,7 @@ import random
 import pytest
 import sqlalchemy as sa
 
+from flask_questpie_mcp.files import exports
 from tests.collections import passes
 from tests.collections.blog import (
     Base,
@@ -153,6 +154,56 @@ def test_worlds_look_alike(site):
     assert transcripts[0] == transcripts[1]
     assert truths[0] != truths[1]
     assert sum(not failed for _, _, failed, _ in transcripts[0][1:]) > 100
+
+
+def exported(site):
+    """Return every file or error that Bob gets, to the same exports each time."""
+    rng, wire, replies = random.Random(4), site.wire("2"), []
+
+    for _ in range(50):
+        name = rng.choice(["posts", "posts", "users", "tags"])
+        paths = ["parent.title", "author.name"] * (name == "posts")
+        choices = {
+            "where": random_where(rng, name),
+            "sort": [rng.choice(["", "-"]) + rng.choice(FIELDS[name] + paths)],
+            "columns": rng.sample(FIELDS[name] + paths, 2),
+            "format": "jsonl",
+        }
+        arguments = {k: v for k, v in choices.items() if rng.random() < 0.5}
+        result = wire.call(f"{name}_export", arguments)
+
+        if result.get("isError"):
+            replies.append(text_of(result))
+        else:
+            url = result["structuredContent"]["url"]
+            response = wire.http.get(url, buffered=True)
+            replies.append(
+                (response.status_code, response.content_length, response.data)
+            )
+
+    return replies
+
+
+def test_exports_look_alike(site, monkeypatch):
+    """Hidden data changes no file, nor whether it is over the limit."""
+    monkeypatch.setattr(exports, "_PAGE_VALUES", 30)
+    site.create(Base)
+    mcp = serve_blog(
+        site,
+        dict.fromkeys(FIELDS, ["list", "export"]),
+        posts={"field_access": {"views": {"read": is_ann}}},
+        MCP_PUBLIC_URL="http://localhost/mcp",
+        MCP_MAX_EXPORT_ROWS=14,
+    )
+    mcp.metadata.create_all(site.engine)
+    transcripts = []
+
+    for seed in (1, 2):
+        make_world(site, seed)
+        transcripts.append(exported(site))
+
+    assert transcripts[0] == transcripts[1]
+    assert sum(reply[0] == 200 for reply in transcripts[0]) > 25
 
 
 class GeneratedRules:
