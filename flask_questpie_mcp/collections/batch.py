@@ -495,7 +495,7 @@ def _read_key(
     for step in steps:
         bind = ctx.db_session.get_bind(step.entity.mapper)
 
-        if bind.engine is not tables.engine:
+        if bind.engine.pool is not tables.engine.pool:
             raise invalid(
                 path,
                 f"It can't be used with {step.entity.name}, which is in another"

@@ -21,12 +21,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import sqlalchemy as sa
@@ -248,7 +249,8 @@ class Tables:
         self._database = database
         self._file = Path(app.instance_path, "mcp.sqlite")
         self._file_engine = PerProcess(self._create_file_engine)
-        self._found: set[tuple[sa.Engine, sa.Table]] = set()
+        #: The schema that each table was found in, or ``None`` if it is not to be named.
+        self._found: dict[tuple[sa.Dialect, sa.Table], str | None] = {}
         self._prune_at: dict[sa.Table, float] = {}
 
     def enable(self) -> None:
@@ -273,8 +275,7 @@ class Tables:
         second connection can drain the pool, and SQLite has only one writer.
         """
         with self.engine.begin() as connection:
-            self._require(connection, tables)
-            yield connection
+            yield connection.execution_options(**self._locate(connection, tables))
 
     def join_session(self, *tables: sa.Table) -> sa.Connection | None:
         """Return the session's connection, so that rows commit with the current call.
@@ -284,9 +285,20 @@ class Tables:
         if (engine := self._database.default_engine()) is None:
             return None
 
-        connection = self._database.session().connection({"bind": engine})
-        self._require(connection, tables)
-        return connection
+        session = self._database.session()
+
+        # A tenant's session may use a copy of the engine that has other options.
+        with suppress(sa.exc.UnboundExecutionError):
+            if (
+                isinstance(bind := session.get_bind(), sa.Engine)
+                and bind.pool is engine.pool
+            ):
+                engine = bind
+
+        connection = session.connection({"bind": engine})
+        return cast(
+            sa.Connection, _Shared(connection, self._locate(connection, tables))
+        )
 
     def insert(self, connection: sa.Connection, table: sa.Table, **values: Any) -> None:
         """Add a row. Now and then this also deletes the table's expired rows."""
@@ -373,21 +385,54 @@ class Tables:
 
         return engine
 
-    def _require(self, connection: sa.Connection, tables: tuple[sa.Table, ...]) -> None:
-        for table in tables:
-            if (key := (connection.engine, table)) in self._found:
-                continue
+    def _locate(
+        self, connection: sa.Connection, tables: tuple[sa.Table, ...]
+    ) -> dict[str, Any]:
+        """Return the execution options that reach these tables, or raise.
 
-            parts = _missing_from(sa.inspect(connection), table)
+        They name the schema, since the app may have pointed the connection at a
+        tenant's, which may even hold empty copies of the tables.
+        """
+        schemas = {self._schema_of(connection, table) for table in tables}
+        schema = schemas.pop() if len(schemas) == 1 else None
+        return {"schema_translate_map": schema and {None: schema}}
 
-            # Not an index, which may be in the making on a large table.
-            if missing := [k for k, v in parts.items() if not isinstance(v, sa.Index)]:
-                raise ConfigurationError(
-                    f"The database lacks {', '.join(missing)}."
-                    f" {self.how_to_add(missing)}"
-                )
+    def _schema_of(self, connection: sa.Connection, table: sa.Table) -> str | None:
+        if (key := (connection.dialect, table)) in self._found:
+            return self._found[key]
 
-            self._found.add(key)
+        inspector = sa.inspect(connection)
+        schema = inspector.default_schema_name
+
+        # SQLite's can't change, and a fixed 'search_path' may find it in a later one.
+        if connection.dialect.name == "sqlite" or not inspector.has_table(
+            table.name, schema
+        ):
+            schema = None
+
+        parts = _missing_from(inspector, table, schema)
+
+        # Not an index, which may be in the making on a large table.
+        if missing := [k for k, v in parts.items() if not isinstance(v, sa.Index)]:
+            raise ConfigurationError(
+                f"The database lacks {', '.join(missing)}. {self.how_to_add(missing)}"
+            )
+
+        self._found[key] = schema
+        return schema
+
+
+class _Shared:
+    """The session's connection, with options that apply only to our statements."""
+
+    def __init__(self, connection: sa.Connection, options: dict[str, Any]) -> None:
+        self._connection = connection
+        self.execute = partial(connection.execute, execution_options=options)
+        self.scalar = partial(connection.scalar, execution_options=options)
+        self.scalars = partial(connection.scalars, execution_options=options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._connection, name)
 
 
 @contextmanager
@@ -412,12 +457,17 @@ def _missing_parts(engine: sa.Engine) -> dict[str, _Part]:
         }
 
 
-def _missing_from(inspector: sa.Inspector, table: sa.Table) -> dict[str, _Part]:
+def _missing_from(
+    inspector: sa.Inspector, table: sa.Table, schema: str | None = None
+) -> dict[str, _Part]:
     """Return the missing parts by name, in an order in which they can be added."""
-    if not inspector.has_table(table.name):
+    if not inspector.has_table(table.name, schema):
         return {table.name: table}
 
-    present = [*inspector.get_columns(table.name), *inspector.get_indexes(table.name)]
+    present = [
+        *inspector.get_columns(table.name, schema),
+        *inspector.get_indexes(table.name, schema),
+    ]
     found = {str(each["name"]).lower() for each in present}
     indexes = sorted(table.indexes, key=lambda index: str(index.name))
     parts: list[sa.Column[Any] | sa.Index] = [*table.columns, *indexes]
@@ -430,7 +480,7 @@ def _upgrade(engine: sa.Engine) -> Iterator[str]:
         for name, part in _missing_parts(engine).items():
             try:
                 with engine.begin() as connection:
-                    _add(connection, part)
+                    _add(connection.execution_options(schema_translate_map=None), part)
             except sa.exc.DBAPIError:
                 if name in _missing_parts(engine):  # Or else another process added it.
                     raise
