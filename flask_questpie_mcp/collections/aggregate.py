@@ -351,7 +351,24 @@ class _HavingParser(WhereParser):
         return name not in ("and", "or", "not")
 
     def field(self, name: str, path: str) -> Field:
-        return self._query.group_or_measure(name, path)
+        query = self._query
+        field = query.group_or_measure(name, path)
+
+        if query.view.dialect.name not in MYSQL or field not in query.groups:
+            return field
+
+        # MySQL's HAVING sees a group's column only if it is selected as it is. A BIT
+        # is, and its 'min' is not a number.
+        if type(base_type(field.sql_type)).__name__ == "BIT":
+            return field
+
+        value = field.expression
+        seen = field.with_sql(sa.func.min(value, type_=value.type))
+
+        if field in query.periods:
+            query.periods[seen] = query.periods[field]
+
+        return seen
 
     def follow(self, name: str, path: str, depth: int) -> Step | None:
         return None
