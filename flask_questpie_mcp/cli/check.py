@@ -18,6 +18,7 @@ from typing import Any
 
 import click
 
+from ..auth.tenants import SAMPLE_TENANT
 from ..auth.rule_lint import definitions_of
 from ..collections.calls import runs_members
 from ..collections.entities import Entity
@@ -81,7 +82,7 @@ def check(caller: CallerOptions, strict: bool, as_json: bool) -> None:
         else:
             limits, catalog = _limits(endpoint), _catalog(endpoint)
             findings = [
-                each
+                _of_sample_tenant(each) if endpoint.settings.has_tenant else each
                 for find in (*STATIC_CHECKS, *REQUEST_CHECKS)
                 for each in find(endpoint)
             ]
@@ -107,6 +108,20 @@ def check(caller: CallerOptions, strict: bool, as_json: bool) -> None:
             write(format_findings(findings))
 
     exit_on_findings(findings, strict)
+
+
+def _of_sample_tenant(finding: Finding) -> Finding:
+    """A hook that refuses a made-up tenant may let the real ones through."""
+    if finding.check != "hook":
+        return finding
+
+    return Finding(
+        "warning",
+        "hook",
+        f"For the made-up tenant {SAMPLE_TENANT!r}: {finding.message}",
+        "Where request.blueprint == 'mcp', let the request through, or anyone can tell"
+        " which tenants exist. The endpoint itself refuses whoever isn't in the tenant.",
+    )
 
 
 def _load_quietly() -> Endpoint:

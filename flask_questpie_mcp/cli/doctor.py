@@ -40,7 +40,7 @@ from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from werkzeug.datastructures import WWWAuthenticate
 
 from ..auth.callers import RESOURCE_METADATA_PATH
-from ..config import LOOPBACK_HOSTS, origin_of
+from ..config import is_loopback, origin_of
 from ..signin.tokens import is_own
 from .support import (
     SKIP_HOOK_FIX,
@@ -222,7 +222,7 @@ class Target:
             event_hooks={"request": [authorize]},
             verify=self._certificates,
             # A proxy's loopback is not this machine's.
-            trust_env=urlsplit(self.url).hostname not in LOOPBACK_HOSTS,
+            trust_env=not is_loopback(urlsplit(self.url).hostname),
         )
 
     async def initialize(
