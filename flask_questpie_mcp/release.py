@@ -181,7 +181,7 @@ class CollectionOperation:
         return self.rule == "read"
 
 
-_READS = {"readOnlyHint": True, "openWorldHint": False}
+_READS = {"readOnlyHint": True, "destructiveHint": False, "openWorldHint": False}
 
 
 _ADDS = {"readOnlyHint": False, "destructiveHint": False, "openWorldHint": False}

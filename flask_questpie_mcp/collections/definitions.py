@@ -1,7 +1,7 @@
 """Build the generated tools' descriptions and input schemas, for ``tools/list``.
 
-Every word here is sent with every request that a model makes, for each collection, so
-only one tool of a collection explains each thing, and the others refer to it.
+Some hosts look tools up one at a time, so each definition is enough to use its tool.
+But others send all of them with every request that a model makes, so every word counts.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import msgspec
 from ..config import app_zone
 from ..handlers.signatures import docstring
 from ..release import COLLECTION_OPERATIONS, tool_name
-from ..schema.nodes import portable_enums
+from ..schema.nodes import open_objects, portable_enums
 from ..schema.values import encode_text
 from .entities import Entity
 from .fields import Field
@@ -28,13 +28,8 @@ from .write_values import clearable
 # Some hosts truncate longer descriptions.
 _MAX_DESCRIPTION = 2_000
 
-# A catalog has a hard limit, so foreign keys' targets get a budget: a few bytes in the
-# tool that lists the fields, and a share of the size of the collection's tools.
-_TARGET_BYTES = {"list": 40, "count": 25, "get": 7}
-_TARGET_SHARE = 0.019
-
-#: The first of these that is released describes the fields. Tools that return records
-#: come first.
+#: The first of these that is released describes the fields in full. Tools that return
+#: records come first.
 _DESCRIBING = sorted(
     COLLECTION_OPERATIONS,
     key=lambda verb: "columns" not in COLLECTION_OPERATIONS[verb].arguments,
@@ -55,32 +50,17 @@ def about(released: ReleasedEntity) -> str | None:
 
 
 def define(shown: ToolView, verb: str) -> dict[str, Any]:
-    if shown.references:
-        shown = dataclasses.replace(shown, references=_targets_that_fit(shown, verb))
-
     return {
         "name": tool_name(shown.entity.name, verb),
+        "title": title(shown.entity.name, verb),
         "description": _description(shown, verb),
         "inputSchema": input_schema(shown, verb),
         "annotations": COLLECTION_OPERATIONS[verb].annotations,
     }
 
 
-def _targets_that_fit(shown: ToolView, verb: str) -> dict[str, str]:
-    """Return the foreign keys whose targets there is room to name, shortest first."""
-    bare = dataclasses.replace(shown, references={})
-    tools = [define(bare, each) for each in shown.verbs]
-    size = len(msgspec.json.encode(tools, enc_hook=encode_text))
-    room, kept = _TARGET_BYTES.get(verb, 0) + size * _TARGET_SHARE, {}
-
-    for name, target in sorted(shown.references.items(), key=lambda item: len(item[1])):
-        room -= len(_type_and_target(shown.readable[name], target).encode())
-        room += len(_type_name(shown.readable[name]))
-
-        if room >= 0:
-            kept[name] = target
-
-    return kept
+def title(name: str, verb: str) -> str:
+    return f"{name.replace('_', ' ').capitalize()}: {verb}"
 
 
 def describes_fields(shown: ToolView, verb: str) -> bool:
@@ -103,28 +83,27 @@ def _description(shown: ToolView, verb: str) -> str:
     ):
         text = f"{text} {summary}"
 
-    if verb == "aggregate":
-        text += f" Fields are as in {tool_name(name, 'list')}.{_paths(shown)}"
+    if shown.paths and "with" not in declared.arguments:
+        text += _relations(shown)
 
-    if describes_fields(shown, verb) and shown.readable:
-        listed = f"{text}\nFields: {_fields(shown, comments=True)}"
+    in_full = describes_fields(shown, verb)
+
+    if shown.readable and (in_full or "where" in declared.arguments):
+        listed = f"{text}\nFields: {_fields(shown, comments=in_full)}"
         brief = f"{text}\nFields: {_fields(shown, comments=False)}"
         text = listed if len(listed) <= _MAX_DESCRIPTION else brief
 
     return text if len(text) <= _MAX_DESCRIPTION else f"{text[:_MAX_DESCRIPTION]}..."
 
 
-def _paths(shown: ToolView) -> str:
+def _relations(shown: ToolView) -> str:
+    """Name the relations, for a tool that has no ``with`` to list them."""
     relations = shown.released.exposure.relations
-    to_one = [f"{n} ({far})" for n, far in shown.paths.items() if not relations[n].many]
-
-    if not to_one:
-        return ""
-
-    return (
-        ' A field may be a path through relations to one, as "a.b.field". Here:'
-        f" {', '.join(to_one)}."
-    )
+    named = [
+        f"{name} ({'many ' if relations[name].many else ''}{far})"
+        for name, far in shown.paths.items()
+    ]
+    return f"\nRelations: {', '.join(named)}."
 
 
 def _fields(shown: ToolView, comments: bool) -> str:
@@ -214,15 +193,15 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         properties["id"] = _id(entity)
 
     if "where" in takes:
-        properties["where"] = _where(shown, verb)
+        properties["where"] = _where(shown)
 
     if "search" in takes:
         properties |= _search(shown)
 
     if "measures" in takes:
         properties["group_by"] = _NAMES | {
-            "description": "Fields, or year(f) quarter(f) month(f) week(f) day(f) in"
-            f" {app_zone()}. Leave out for one total."
+            "description": "Fields, rel.field, or year(f) quarter(f) month(f) week(f)"
+            f" day(f) in {app_zone()}. Leave out for one total."
         }
         properties |= _AGGREGATE | _paging(shown, shown.released.exposure.page_size)
     elif "sort" in takes:
@@ -253,20 +232,21 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         )
 
     required = ["id", "expected_version", *(["data"] if verb == "create" else [])]
-    return object_schema(properties, [name for name in required if name in properties])
+    required = [name for name in required if name in properties]
+    return open_objects(object_schema(properties, required))
 
 
-def _where(shown: ToolView, verb: str) -> dict[str, Any]:
-    if verb != "list" and "list" in shown.verbs:
-        listing = tool_name(shown.entity.name, "list")
-        return {"type": "object", "description": f"As in {listing}."}
-
-    arrays = any(ARRAY_TESTS[0] in f.operators for f in shown.readable.values())
+def filter_syntax(arrays: bool = False) -> str:
     operators = " ".join(o for o in OPERATORS if arrays or o not in ARRAY_TESTS)
-    text = (
+    return (
         "{field: value} or {field: {op: value}}; all must hold. OR: [{..}], NOT: {..}."
         f" Ops: {operators}."
     )
+
+
+def _where(shown: ToolView) -> dict[str, Any]:
+    arrays = any(ARRAY_TESTS[0] in f.operators for f in shown.readable.values())
+    text = filter_syntax(arrays)
     many = {shown.released.exposure.relations[name].many for name in shown.paths}
 
     if False in many:
@@ -298,17 +278,13 @@ def _paging(shown: ToolView, default: int) -> dict[str, Any]:
 
 def _changes(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
     creating = verb == "create"
-    explained = not creating and "create" in shown.verbs
     fields = {
         name: field
         for name, field in shown.writable.items()
         if creating or field not in shown.entity.key
     }
     data = object_schema(
-        {
-            name: _value(field, creating, comments and not explained)
-            for name, field in fields.items()
-        },
+        {name: _value(field, creating, comments) for name, field in fields.items()},
         [name for name, field in fields.items() if creating and field.required],
     )
     nullable = [name for name, field in fields.items() if clearable(field)]

@@ -23,7 +23,7 @@ from ..operation import Arguments, MemberDenied, Tool, ToolFlags, without_none
 from ..release import COLLECTION_OPERATIONS, Scopes, shared_tool_name
 from .access import CallerView
 from .calls import Caller, check_names, members_for, shared_tool
-from .definitions import READS, about
+from .definitions import READS, about, title
 from .errors import read_names, unknown
 from .fields import Field
 from .released import ReleaseIndex
@@ -32,6 +32,7 @@ from .write_values import clearable
 
 _DEFINITION = {
     "name": "collections_describe",
+    "title": title("collections", "describe"),
     "description": (
         "Start here. With no names, list the collections that you can use. With names,"
         " give their fields, relations and operations, for the other collections_"

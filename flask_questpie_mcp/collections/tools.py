@@ -17,6 +17,7 @@ from ..context import Context
 from ..db.tables import Tables
 from ..operation import Arguments, Operation, Tool
 from ..release import COLLECTION_OPERATIONS, shared_tool_name
+from ..schema.nodes import open_objects
 from .api import dispatch
 from .batch import LINKS, WRITES, Step, confirm, normalize_batch, run_batch
 from .calls import (
@@ -33,8 +34,10 @@ from .definitions import (
     ToolView,
     define,
     describes_fields,
+    filter_syntax,
     input_schema,
     object_schema,
+    title,
 )
 from .describe import describe_tool
 from .released import ReleasedEntity, ReleaseIndex
@@ -88,7 +91,7 @@ def single_tool(releases: ReleaseIndex, released: ReleasedEntity, verb: str) -> 
         list(exposure.relations),
         [verb for verb, access in released.access.items() if access.rule is not False],
         {name: each.target.name for name, each in exposure.relations.items()}
-        if "sort" in declared.arguments
+        if "where" in declared.arguments
         else {},
     )
     definition = define(everything, verb)
@@ -151,7 +154,7 @@ def _varies(shown: ToolView, verb: str) -> bool:
     """Return whether two callers who may both use the tool could see it differently."""
     declared = COLLECTION_OPERATIONS[verb]
 
-    if declared.read_only and shown.relations and verb != "count":
+    if declared.read_only and shown.relations:
         return True
 
     if describes_fields(shown, verb) and shown.entity.references:
@@ -244,7 +247,7 @@ def _define_write(
     is_batch, is_shared = settings.batch_writes, settings.shared_tools
     relations = [f"{each} of {name}" for name in links for each in links[name]]
     has_links = is_batch and (is_shared or bool(relations))
-    fields = "collections_describe" if is_shared else "the collection's own tools"
+    fields = "collections_describe" if is_shared else "<collection>_create and _update"
     operations = WRITES + LINKS if has_links else WRITES
     step: dict[str, Any] = {
         "collection": {"type": "string"},
@@ -276,7 +279,7 @@ def _define_write(
         step["where"] = {
             "type": "object",
             "description": "For update and delete, in place of id: every record that"
-            " matches, with a filter as for listing.",
+            f" matches. {filter_syntax()} A field may be rel.field.",
         }
         step["expected_count"] = {
             "type": "integer",
@@ -293,8 +296,9 @@ def _define_write(
 
     return {
         "name": NAME,
+        "title": title("collections", "write"),
         "description": description,
-        "inputSchema": object_schema(properties, ["steps"]),
+        "inputSchema": open_objects(object_schema(properties, ["steps"])),
         "annotations": {
             "readOnlyHint": False,
             "destructiveHint": True,
@@ -381,7 +385,8 @@ def _define_read(
     blank = ToolView(releases.named(str(tools[0].entity)), {}, {}, (), [verb])
     schema = input_schema(blank, verb)
     used = {name for t in tools for name in t.definition["inputSchema"]["properties"]}
-    known = {**schema["properties"], **_GENERIC}
+    generic = {name: open_objects(dict(each)) for name, each in _GENERIC.items()}
+    known = schema["properties"] | generic
     properties = {name: known[name] for name in declared.arguments if name in used}
     summary = declared.summary.format(name="records", record="a record")
 
@@ -390,6 +395,7 @@ def _define_read(
 
     return {
         "name": shared_tool_name(verb),
+        "title": title("collections", verb),
         "description": f"{summary} collections_describe has the names to use.",
         "inputSchema": schema
         | {

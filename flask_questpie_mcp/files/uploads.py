@@ -43,11 +43,13 @@ _QUOTA = 4
 _FILES_KEY = "questpie_mcp.uploads"
 
 _OPTIONS: ToolOptions = {
+    "title": "Upload a file",
     "description": (
         "Get a link for a file that is large, or that the user has. Send the bytes with"
         " PUT (curl -T FILE URL), or have the user open the link, within ten minutes."
         ' Then give a file argument as {"upload": id}.'
     ),
+    "read_only": False,
     "destructive": False,
     "open_world": False,
 }

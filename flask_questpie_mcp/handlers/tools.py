@@ -30,6 +30,7 @@ from ..operation import (
 )
 from ..release import WorkloadPolicy
 from ..schema import Input, Output
+from ..schema.nodes import open_objects
 from ..schema.values import to_json
 from .apps import with_view
 from .signatures import (
@@ -154,7 +155,7 @@ def tool_definition(
             name=name,
             title=options.get("title"),
             description=options.get("description"),
-            inputSchema=input_schema,
+            inputSchema=open_objects(dict(input_schema)),
             outputSchema=output_schema,
             annotations=hints or None,
             icons=options.get("icons"),

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import ToolError
+
+if TYPE_CHECKING:
+    from .messages import Message
 
 PARSE_ERROR = -32700
 INVALID_REQUEST = -32600
@@ -41,12 +44,21 @@ class RPCError(ToolError):
         self.headers = headers
 
 
-def missing_capabilities(text: str, required: dict[str, Any], modern: bool) -> RPCError:
-    """Return the error for a client that lacks the ``required`` capabilities."""
+def missing_capabilities(
+    text: str, required: dict[str, Any], message: Message
+) -> ToolError:
+    """Return the error for a client that lacks the ``required`` capabilities.
+
+    A JSON-RPC error ends the whole run in some hosts. So a tool's call fails with a
+    result, which the model can read, unless its revision prescribes the error.
+    """
+    if message.method == "tools/call" and not message.modern:
+        return ToolError(text)
+
     return RPCError(
         MISSING_REQUIRED_CLIENT_CAPABILITY,
         text,
         "tool_error",
-        status=400 if modern else 200,
+        status=400 if message.modern else 200,
         data={"requiredCapabilities": required},
     )

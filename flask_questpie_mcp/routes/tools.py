@@ -17,10 +17,16 @@ from ..context import Context, files_of
 from ..db.session import Database
 from ..errors import ConfigurationError, failure, logger, suggest
 from ..handlers.apps import with_view
-from ..handlers.tools import check_tool_options, tool_definition, workload_policy
+from ..handlers.tools import (
+    ToolOptions,
+    check_tool_options,
+    tool_definition,
+    workload_policy,
+)
 from ..operation import Arguments, Operation, Tool
 from ..release import Entry, Scopes, add_unique
 from ..schema import adapt, is_form_class
+from ..schema.nodes import open_objects
 from ..schema.uploads import MultipartAdapter, takes_files
 from ..store.memory import Store
 from .arguments import ArgumentLayout, RequestParts
@@ -202,14 +208,14 @@ class _Route:
         output = declared.output
         definition = tool_definition(
             name,
-            options,
+            _with_defaults(name, options),
             self._layout.json_schema(),
             output.json_schema if output else None,
         )
 
         def definition_for(ctx: Context) -> Mapping[str, Any]:
             schema = self._layout.json_schema(self._fixed_in_listing(ctx))
-            return definition | {"inputSchema": schema}
+            return definition | {"inputSchema": open_objects(schema)}
 
         tool = Tool(
             operation=Operation(
@@ -345,3 +351,16 @@ class _Route:
             return JSON, json.dumps(parts.body).encode()
 
         return form_content(self._layout.with_files(parts.body), ctx)
+
+
+def _with_defaults(name: str, options: ToolOptions) -> ToolOptions:
+    """Add a title, and the hints that a client would assume. Directories need them."""
+    stated = options.copy()
+    stated["title"] = options.get("title") or name.replace("_", " ").capitalize()
+    stated["read_only"] = read_only = bool(options.get("read_only"))
+    stated["open_world"] = options.get("open_world") is not False
+
+    if options.get("destructive") is None:
+        stated["destructive"] = not read_only
+
+    return stated

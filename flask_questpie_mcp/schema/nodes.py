@@ -232,6 +232,38 @@ def _portable(value: Any) -> Any:
     return portable_enums(value) if isinstance(value, dict) else value
 
 
+def open_objects(root: Node) -> Node:
+    """Return a schema in which each object that takes any key says so.
+
+    That is JSON Schema's default, but some hosts close an object that doesn't, and
+    their model can then send only ``{}``.
+    """
+
+    def rewrite(node: Any) -> Any:
+        if isinstance(node, list):
+            return [rewrite(each) for each in node]
+
+        if not isinstance(node, dict):
+            return node
+
+        new = node | {key: rewrite(node[key]) for key in node.keys() & _HOLDS_SCHEMAS}
+
+        for key in node.keys() & _HOLDS_NAMED:
+            new[key] = {name: rewrite(each) for name, each in node[key].items()}
+
+        if "object" in types_of(node):
+            new.setdefault("additionalProperties", True)
+
+        return new
+
+    # Beside this keyword, stating the default would change what is allowed.
+    if any("unevaluatedProperties" in node for _, node in _nodes(root, ())):
+        return root
+
+    opened: Node = rewrite(root)
+    return opened
+
+
 def _is_portable_enum(node: Node) -> bool:
     return node.get("type") == "string" and _all_text(node["enum"])
 

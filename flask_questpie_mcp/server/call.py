@@ -382,8 +382,18 @@ class Call:
         if self._questions is None:
             from .elicitation import Questions  # It needs pydantic.
 
-            capabilities = self.client_capabilities
-            self._questions = Questions(self.message, capabilities, self.answers)
+            client, unset = self.client, None
+
+            # An older client's capabilities and answers both need a session.
+            if not (self.message.modern or client.session):
+                if not client.shares_store:
+                    unset = "MCP_STORAGE_URI"
+                elif not client.signer.ready:
+                    unset = "SECRET_KEY"
+
+            self._questions = Questions(
+                self.message, self.client_capabilities, self.answers, unset
+            )
 
         return self._questions
 

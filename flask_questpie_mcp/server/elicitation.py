@@ -50,15 +50,20 @@ _SHOWN = "questpie/shown.v1"
 
 
 class Questions:
-    """The questions of one run of a handler."""
+    """The questions of one run of a handler.
+
+    :param unset: The config key without which this client can't be asked, if any.
+    """
 
     def __init__(
         self,
         message: Message,
         capabilities: Mapping[str, Any],
         answers: Mapping[str, Any],
+        unset: str | None,
     ) -> None:
         self._message = message
+        self._unset = unset
         self._capabilities = capabilities
         self._answers = dict(answers)
         shown = self._answers.pop(_SHOWN, None)
@@ -182,9 +187,16 @@ class Questions:
                 if feature and (feature != "form" or declared):
                     features[feature] = {}
 
-        if missing:
-            text = f"This needs a client that declares {' and '.join(missing)}."
-            raise missing_capabilities(text, missing, self._message.modern)
+        if not missing:
+            return
+
+        if self._unset:
+            why = f"the server needs {self._unset} to ask this client"
+        else:
+            why = f"needs a client that declares {' and '.join(missing)}"
+
+        text = f"This asks a question first, and {why}."
+        raise missing_capabilities(text, missing, self._message)
 
 
 def _digest(request: Any, about: Any) -> str:

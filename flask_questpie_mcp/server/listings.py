@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
+from textwrap import shorten
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 import msgspec
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 
 
 _ANY_CALLER = Access(True, Scopes())
+
+# Some hosts cut instructions at 2,048 characters.
+_MAX_LINE = 800
 
 
 class _Entry(Protocol):
@@ -119,6 +123,41 @@ def _list_tools(groups: _ByAccess[_ToolGroup], ctx: Context) -> Result:
             definitions.append(group.encoded)
 
     return tool_list(definitions)
+
+
+def summarize_tools(catalog: Catalog, app_name: str, ctx: Context) -> str | None:
+    """Say in a few lines what the caller can do, as the default instructions.
+
+    A host that looks tools up one at a time shows its model nothing else at first.
+    """
+    offered = ctx._flags.select([*catalog.replaced.values(), *catalog.tools.values()])
+    verbs: dict[str, list[str]] = {}
+    others = []
+
+    for access, tools in groupby(offered, lambda tool: tool.operation.access):
+        for tool in tools if access.allows(ctx) else ():
+            if tool.kind == "collection" and tool.entity:
+                verbs.setdefault(tool.entity, []).append(tool.verb)
+            else:
+                others.append(tool.name)
+
+    alike: dict[str, list[str]] = {}
+
+    for name, allowed in verbs.items():
+        alike.setdefault(", ".join(allowed), []).append(name)
+
+    lines = [f"These tools use the app {app_name}, with the caller's own permissions."]
+
+    if verbs:
+        how = "" if catalog.replaced else ", whose tools are <collection>_<operation>"
+        listed = (f"{', '.join(names)} ({each})" for each, names in alike.items())
+        lines.append(f"Collections of records{how}: {'; '.join(listed)}.")
+
+    if others:
+        lines.append(f"Tools: {', '.join(others)}.")
+
+    shortened = (shorten(line, _MAX_LINE, placeholder=" ...") for line in lines)
+    return "\n".join(shortened) if verbs or others else None
 
 
 def tool_list(definitions: Iterable[bytes]) -> Result:

@@ -6,6 +6,7 @@ Start at :func:`dispatch`.
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -46,7 +47,7 @@ from .call import (
     unknown,
     unknown_resource,
 )
-from .listings import matching_resources, provided_prompts
+from .listings import matching_resources, provided_prompts, summarize_tools
 from .pipeline import (
     check_rate_limit,
     claim_share,
@@ -216,10 +217,33 @@ def _describe_server(call: Call, *, can_notify: bool) -> Result:
 
     result: Result = {"capabilities": capabilities}
 
-    if instructions := call.endpoint.settings.instructions:
+    if instructions := call.endpoint.settings.instructions or _summarize(call):
         result["instructions"] = instructions
 
     return result
+
+
+def _summarize(call: Call) -> str | None:
+    """Return the default instructions, if the limits let the app's rules run now.
+
+    A caller who is over a limit can still connect. These requests are counted apart,
+    because some hosts connect again for every call.
+    """
+    if call.client.transport == "workload":  # It is authorized for each list and call.
+        return None
+
+    endpoint, bucket = call.endpoint, f"instructions:{call.bucket}"
+    summarize = partial(summarize_tools, endpoint.catalog, endpoint.settings.name)
+
+    with suppress(ToolError):
+        if (
+            not endpoint.rates
+            or endpoint.store.throttle(bucket, endpoint.rates) is None
+        ):
+            claim_share(call)
+            return run_function(call, summarize)
+
+    return None
 
 
 def ping(call: Call) -> Reply:
@@ -427,7 +451,7 @@ class _Method:
     handler: Handler
     feature: str | None = None
     needs_session: bool = False
-    #: False for the few that run none of the app's rules and store nothing.
+    #: False for the few that a caller who is over a limit may still use.
     limited: bool = True
 
 

@@ -53,10 +53,10 @@ Recheck = Callable[[Call, Subscription], Subscription]
 def hold_open(call: Call, kind: str) -> Iterator[None]:
     """Make a call a stream during the block. Raise if it can't be one."""
     if not call.client.can_stream:
-        raise _no_stream("the client must accept 'text/event-stream'")
+        raise _no_stream(call, "the client must accept 'text/event-stream'")
 
     if not call.client.can_wait:
-        raise _no_stream("this server handles one request at a time")
+        raise _no_stream(call, "this server handles one request at a time")
 
     claim_thread(call)
     call.release_permits()
@@ -107,8 +107,13 @@ def wait_for_turn(call: Call, stop: Signal) -> ReleasePermit:
     raise failure("busy")
 
 
-def _no_stream(why: str) -> RPCError:
-    return RPCError(INVALID_REQUEST, f"This needs a stream, and {why}.", "tool_error")
+def _no_stream(call: Call, why: str) -> ToolError:
+    text = f"This needs a stream, and {why}."
+
+    if call.method == "tools/call":  # A result, so that it reaches the model.
+        return ToolError(text)
+
+    return RPCError(INVALID_REQUEST, text, "tool_error")
 
 
 def stream_changes(

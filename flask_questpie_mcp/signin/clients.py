@@ -313,7 +313,14 @@ def current_client(
     try:
         client = _fetch(endpoint, client_id, user_id)
     except DocumentUnavailable as error:
-        logger.warning("The client document %s can't be fetched: %s", client_id, error)
+        logger.warning(
+            "The client document %s can't be fetched: %s. If this server can't reach"
+            " it, pin a copy with MCP_CLIENT_DOCUMENTS = {%r: document}, or set that"
+            " key to False, so that clients register instead.",
+            client_id,
+            str(error).rstrip("."),
+            client_id,
+        )
 
         if known is None:
             raise

@@ -173,10 +173,10 @@ def _listen(call: Call) -> Outcome:
     return subscriptions.listen(call)
 
 
-def _needs_extension(call: Call, subject: str) -> RPCError:
+def _needs_extension(call: Call, subject: str) -> ToolError:
     text = f"{subject} needs a client that declares the extension {TASKS_EXTENSION_ID}."
     required: dict[str, Any] = {"extensions": {TASKS_EXTENSION_ID: {}}}
-    return missing_capabilities(text, required, call.message.modern)
+    return missing_capabilities(text, required, call.message)
 
 
 _WAIT_SECONDS = 5.0
@@ -185,15 +185,22 @@ _FIRST_PAUSE, _MAX_PAUSE = 0.025, 0.5
 _STARTS_A_TASK = "Runs in the background: returns a taskId to pass to mcp_task_get."
 _NOT_FINISHED = "Not finished yet. Call mcp_task_get with this taskId for the result."
 _GET: ToolOptions = {
+    "title": "Get a task's result",
     "description": (
         "Get the result of a background task. Waits a few seconds for it. While the"
         ' status is "working", call this again; don\'t start the task again.'
     ),
     "read_only": True,
+    "destructive": False,
+    "open_world": False,
 }
 _CANCEL: ToolOptions = {
+    "title": "Cancel a task",
     "description": "Cancel a background task, unless it has already ended.",
+    "read_only": False,
+    "destructive": True,
     "idempotent": True,
+    "open_world": False,
 }
 
 

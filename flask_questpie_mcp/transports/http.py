@@ -270,6 +270,11 @@ def _respond(
         if reply.crash is not None:
             raise reply.crash
 
+        # A client does without the stream after a 405. After any other failure, some
+        # drop the server and all of its tools.
+        if reply.status == 503 and environ["REQUEST_METHOD"] == "GET":
+            reply.status, reply.headers = 405, [("Allow", "POST, DELETE")]
+
         # A cancelled request gets no response, which only an event stream allows.
         if call.cancelled and call.client.can_stream:
             start_response("200 OK", list(STREAM_HEADERS))

@@ -27,6 +27,7 @@ def open_stream(stack, client, method=None, params=None):
 
     if response.is_json:
         assert public_error_code(response.json) == "busy"
+        assert response.status_code == (200 if method else 405)
         return response.text
 
 

@@ -42,12 +42,12 @@ class Product(Base):
 
 
 def test_catalog_size(lite):
-    """The six tools of a 12-column model take at most 4,500 bytes."""
+    """The six tools of a 12-column model take at most 5,000 bytes."""
     names = Product.__table__.columns.keys()
     lite.collection("products", Product, fields=names, writable=names[1:], access=True)
     tools = list(lite.wire().tools().values())
     assert (len(names), len(tools)) == (12, 6)
-    assert len(json.dumps(tools, separators=(",", ":")).encode()) <= 4500
+    assert len(json.dumps(tools, separators=(",", ":")).encode()) <= 5000
 
 
 def portability_findings(app):

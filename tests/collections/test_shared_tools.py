@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from marshmallow import Schema, fields
@@ -32,7 +33,7 @@ def test_replaces_the_single_tools(blog):
     verbs = ["describe", "list", "count", "get", "write"]
     assert list(tools) == [f"collections_{verb}" for verb in verbs]
     assert not any(map(portability_problems, tools.values()))
-    assert not any(name in str(tools) for name in ("posts", "users", "title", "author"))
+    assert not re.search("posts|users|author|status", str(tools))
     assert "unknown" in blog.wire().error("posts_list")[1]
     assert WRITE not in blog.wire("1|collections:read").tools()
     assert list(blog.wire("1|collections:posts:write").tools()) == [DESCRIBE, WRITE]
@@ -58,7 +59,7 @@ def test_aggregate_and_search(site):
     wire, posts = site.wire(), {"collection": "posts"}
     tools = wire.tools()
     assert not any(map(portability_problems, tools.values()))
-    assert not any(name in str(tools) for name in ("posts", "users", "title", "author"))
+    assert not re.search("posts|users|author|status", str(tools))
 
     for verb in release["posts"]:
         assert "search" in tools[f"collections_{verb}"]["inputSchema"]["properties"]

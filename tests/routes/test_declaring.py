@@ -57,7 +57,29 @@ def test_definition():
             "properties": {},
             "additionalProperties": False,
         },
-        "annotations": {"readOnlyHint": True},
+        "annotations": {
+            "readOnlyHint": True,
+            "destructiveHint": False,
+            "openWorldHint": True,
+        },
+    }
+
+
+def test_default_title_and_hints():
+    """Without options it has a title, and the hints that a client would assume."""
+    app, mcp = make_app(MCP_ROUTES=["send_report"])
+
+    @app.post("/report")
+    @mcp.expose(access=True)
+    def send_report():
+        pass
+
+    tool = Wire(app).tools()["send_report"]
+    assert tool["title"] == "Send report"
+    assert tool["annotations"] == {
+        "readOnlyHint": False,
+        "destructiveHint": True,
+        "openWorldHint": True,
     }
 
 

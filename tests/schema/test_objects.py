@@ -80,14 +80,11 @@ def test_computed_default():
     assert probe.loads({}) == {"x": 1}
 
 
-@pytest.mark.parametrize(
-    ("unknown", "advertised", "loaded"),
-    [(EXCLUDE, None, {}), (INCLUDE, True, {"z": 1})],
-)
-def test_unknown(unknown, advertised, loaded):
+@pytest.mark.parametrize(("unknown", "loaded"), [(EXCLUDE, {}), (INCLUDE, {"z": 1})])
+def test_unknown(unknown, loaded):
     """A schema, or the field that nests it, may allow unknown names."""
     field = fields.Nested({"a": fields.Integer()}, unknown=unknown)
-    assert input_node(field).get("additionalProperties") is advertised
+    assert input_node(field)["additionalProperties"] is True
     assert takes(field).loads({"x": {"z": 1}}) == {"x": loaded}
     assert Probe(Schema(unknown=unknown)).loads({"z": 1}) == loaded
 
@@ -103,7 +100,7 @@ def test_self_nesting():
     """A cycle is advertised as a plain object, yet read and checked to any depth."""
     probe = Probe(Comment)
     replies = probe.definition["inputSchema"]["properties"]["replies"]
-    assert replies == {"type": "array", "items": {"type": "object"}}
+    assert replies["items"] == {"type": "object", "additionalProperties": True}
 
     def thread(votes):
         return {"replies": [{"replies": [{"votes": votes}]}]}
@@ -119,7 +116,8 @@ def test_cycle_of_dicts():
     tree = {}
     tree.update(left=fields.Nested(lambda: tree), right=fields.Nested(lambda: tree))
     left = Probe(tree).definition["inputSchema"]["properties"]["left"]
-    assert left["properties"]["left"] == {"type": "object"}
+    deepest = left["properties"]["left"]
+    assert deepest == {"type": "object", "additionalProperties": True}
 
 
 def test_same_schema_twice():

@@ -97,7 +97,11 @@ def stating(node):
         ),
         (
             fields.Dict(fields.Integer(validate=validate.OneOf([1]))),
-            {"type": "object", "propertyNames": {"type": "string", "enum": ["1"]}},
+            {
+                "type": "object",
+                "propertyNames": {"type": "string", "enum": ["1"]},
+                "additionalProperties": True,
+            },
         ),
     ],
 )

@@ -301,7 +301,8 @@ def test_legacy_without_store():
     """An older client on HTTP can't be asked without a store, and is told so."""
     wire = worker()
     wire.version = LEGACY
-    assert call(wire)["error"]["code"] == -32021
+    code, text = wire.error("interview")
+    assert code == "tool_error" and "the server needs MCP_STORAGE_URI" in text
 
 
 def test_rolls_back(tmp_path):
@@ -375,4 +376,4 @@ def test_url_question_on_older_revisions():
     asked, last = converse(LEGACY, pay, lambda asked: {"action": "accept"})
     assert asked["elicitationId"] and last["result"]["content"][0]["text"] == "accept"
     asked, last = converse("2025-06-18", pay, None)
-    assert (asked, last["error"]["code"]) == (None, -32021)
+    assert asked is None and last["result"]["isError"]

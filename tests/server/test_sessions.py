@@ -96,7 +96,8 @@ def test_client_without_the_capability(connect):
     client = connect()
     client.initialize(capabilities={})
     [reply] = client.call("introduce").rest()
-    assert reply["error"]["code"] == -32021
+    assert reply["result"]["isError"]
+    assert "a client that declares elicitation" in reply["result"]["content"][0]["text"]
 
 
 def test_waiting_holds_no_permit(cluster, connect):

@@ -151,6 +151,13 @@ def test_loopback_address_is_refused(publisher, client, ann):
     assert "not public" not in refused.text
 
 
+def test_log_says_how_to_pin_an_unreachable_document(publisher, client, ann, caplog):
+    assert ann.get(client.url()).status_code == 502
+    assert (
+        f"pin a copy with MCP_CLIENT_DOCUMENTS = {{{URL!r}: document}}" in caplog.text
+    )
+
+
 def test_one_private_address_refuses_the_name(public, client, ann):
     public.addresses = ["127.0.0.1", "::1"]
     assert (ann.get(client.url()).status_code, public.dialled) == (502, [])

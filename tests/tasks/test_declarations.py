@@ -71,7 +71,10 @@ def test_ordinary_call_without_the_extension(new_site):
 
     for client in (site.client(capabilities={}), site.client(version=LEGACY)):
         assert client.value("long")["seconds"] <= 20
-        assert client.send("tools/call", {"name": "only"})["error"]["code"] == -32021
+
+    reply = site.client(capabilities={}).send("tools/call", {"name": "only"})
+    assert reply["error"]["code"] == -32021
+    assert "runs only as a task" in site.client(version=LEGACY).error("only")[1]
 
     client = site.client()
     task = client.wait(client.call("long")["taskId"])
