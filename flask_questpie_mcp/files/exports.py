@@ -6,7 +6,7 @@ time, which is what keeps it near a hand-written view's speed.
 
 The CSV is for a spreadsheet. It is UTF-8 with a byte order mark. All text is quoted, so
 it differs from a number and from NULL, and no other separator can split it. Text that
-a spreadsheet would evaluate gets an apostrophe in front.
+a spreadsheet would evaluate, or would lose digits of, gets an apostrophe in front.
 """
 
 from __future__ import annotations
@@ -49,7 +49,7 @@ _PAGE_BYTES = 16 << 20
 
 _NUMBERS = ("integer", "decimal", "number")
 _is_number = re.compile(r"-?\d+(\.\d+)?").fullmatch
-_is_formula = re.compile(r"[\t\r]|[\s\0]*[-+=@]").match
+_needs_mark = re.compile(r"[\t\r]|[\s\0]*[-+=@]|(?:0\d+|\d{16,})\Z").match
 _json = msgspec.json.Encoder(enc_hook=encode_text)
 
 
@@ -174,7 +174,7 @@ def _cells(field: Field, values: Sequence[Any]) -> list[str]:
 
 def _text(value: str) -> str:
     escaped = str.replace(value, '"', '""')
-    return f'"\'{escaped}"' if _is_formula(value) else f'"{escaped}"'
+    return f'"\'{escaped}"' if _needs_mark(value) else f'"{escaped}"'
 
 
 def _number(value: str) -> str:

@@ -37,7 +37,8 @@ REPEATS = 2
 FIELDS = ["id", "customer", "note", "total", "issued", "paid"]
 FILL = """
 INSERT INTO invoices (id, owner_id, customer, note, total, issued, paid)
-SELECT n, 1, 'Customer ' || mod(n, 5000), CASE WHEN mod(n, 4) > 0 THEN md5(n::text) END,
+SELECT n, 1, 'Customer ' || mod(n, 5000),
+    CASE WHEN mod(n, 4) > 0 THEN 'N' || md5(n::text) END,
     mod(n, 99991) / 100.0 - 50, DATE '2020-01-01' + mod(n, 2000), mod(n, 3) = 0
 FROM generate_series({first}, {last}) n
 """

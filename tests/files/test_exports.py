@@ -81,6 +81,14 @@ def test_csv_is_safe_for_a_spreadsheet(make):
     assert len(rows_of(fetch(app, link(app, columns=["note"])))[-1]) == 1
 
 
+def test_a_spreadsheet_loses_no_digit_of_a_code(make):
+    """It would read a postal code or a long account number as a number."""
+    notes = ["00123", "1" * 16, "123", "0 a"]
+    run(app := make(), sa.insert(Invoice), [{"note": note} for note in notes])
+    [*cells] = zip(*rows_of(fetch(app, link(app, columns=["note"]))), strict=True)
+    assert cells == [("note", "'00123", "'" + "1" * 16, "123", "0 a")]
+
+
 def test_long_values_shrink_the_page(make, monkeypatch):
     """A page that would be too large is read in smaller ones, down to one row."""
     monkeypatch.setattr(exports, "_PAGE_BYTES", 1000)
