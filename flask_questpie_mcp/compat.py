@@ -10,7 +10,7 @@ import gc
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from importlib import import_module
@@ -39,6 +39,7 @@ from sqlalchemy.orm import (
     QueryableAttribute,
     Session,
 )
+from sqlalchemy.orm.attributes import instance_state
 from sqlalchemy.pool import ConnectionPoolEntry, QueuePool
 from sqlalchemy.pool.base import _ConnectionRecord
 from sqlalchemy.sql import visitors
@@ -484,6 +485,54 @@ class _WrappedListeners:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._listeners, name)
+
+
+def count_changes(session: Session, row: Any = None) -> tuple[int, int]:
+    """Count the session's unflushed changes, and those of them that are one row's.
+
+    ``new``, ``dirty`` and ``deleted`` would each make a copy.
+    """
+    new, dirty, deleted = session._new, session.identity_map._modified, session._deleted
+    state = None if row is None else instance_state(row)
+    own = (state in new) + (state in dirty) + (state in deleted)
+    return len(new) + len(dirty) + len(deleted), own
+
+
+def touched_attributes(row: Any) -> Set[str]:
+    """Return the attributes that have been set since a flush, even to equal values."""
+    return instance_state(row).committed_state.keys()
+
+
+@contextmanager
+def only_changes_of(session: Session, rows: Iterable[Any]) -> Iterator[None]:
+    """Hide other rows' changes from a flush. Drop them if the block raises.
+
+    ``flush(objects)`` is deprecated, and shows all changes to the app's listeners.
+    """
+    kept, dirty = set(map(instance_state, rows)), session.identity_map._modified
+    new, deleted = (
+        {state: each.pop(state) for state in [*each] if state not in kept}
+        for each in (session._new, session._deleted)
+    )
+    hidden = dirty - kept
+    dirty -= hidden
+
+    try:
+        yield
+    except BaseException:
+        session._new.update(new)
+        session._expunge_states(list(new))
+        session.expire_all()
+        raise
+
+    session._new.update(new)
+    session._deleted.update(deleted)
+    session.identity_map._modified |= hidden
+
+
+def set_row_count(result: Any, count: int) -> None:
+    """Change the number of rows that a statement's result says it matched."""
+    result.rowcount = count
 
 
 def is_flushing(session: Session) -> bool:

@@ -311,6 +311,30 @@ class Node(Base):
     parent = relationship("Node", remote_side=[id])
 
 
+def test_only_changes_of(dispose_engines):
+    """Other rows' changes are counted, stay out of the flush, and are kept."""
+    Base.metadata.create_all(engine := sa.create_engine("sqlite://"))
+
+    with Session(engine) as session:
+        session.add_all(rows := [Node(id=1), Node(id=2)])
+        session.flush()
+        rows[0].parent_id = 1
+        session.delete(rows[1])
+        session.add_all(new := [Node(id=3), Node(id=4)])
+        assert compat.count_changes(session, new[0]) == (4, 1)
+        assert compat.touched_attributes(rows[0]) == {"parent_id"}
+        stored = sa.text("SELECT * FROM node")
+
+        with compat.only_changes_of(session, new[:1]):
+            session.flush()
+            assert session.execute(stored).all() == [(1, None), (2, None), (3, None)]
+
+        session.flush()
+        assert session.execute(stored).all() == [(1, 1), (3, None), (4, None)]
+        compat.set_row_count(result := session.execute(sa.delete(Node)), 1)
+        assert result.rowcount == 1
+
+
 def test_observe_truth_tests(monkeypatch):
     """Tests are reported only while there is a state, and keep their results."""
     monkeypatch.setattr(sa.BinaryExpression, "__bool__", sa.BinaryExpression.__bool__)

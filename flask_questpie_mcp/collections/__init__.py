@@ -14,6 +14,6 @@ For each call:
 - ``calls`` and ``api``: the operations, for the tools and for ``ctx.collections``.
 - ``filters``, ``where`` and ``filter_sql``: parse a filter, and compile it.
 - ``read``, ``paging``, ``relations`` and ``aggregate``: the reads.
-- ``write``, ``write_values``, ``write_many`` and ``batch``: the writes.
+- ``write``, ``write_set``, ``write_values``, ``write_many`` and ``batch``: the writes.
 - ``records``, ``statements``, ``dialects`` and ``errors``: what all of those rest on.
 """

@@ -33,11 +33,14 @@ from .entities import Entity, Relation, hides
 from .fields import Field
 from .filter_sql import Criterion, Node, compile_filter, listener_filter, query_filter
 from .rule_results import (
+    Parsed,
     UnsafeCondition,
     checked_condition,
+    parse_once,
     parse_rule_filter,
     with_own_names,
 )
+from .write_set import WriteSet
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +73,14 @@ class Exposure:
 
         return {name: f for name, f in self.fields.items() if f.read_rule}
 
+    @cached_property
+    def always_writable(self) -> Mapping[str, Field] | None:
+        """The writable fields, if they are the same for every caller."""
+        if any(callable(field.write_rule) for field in self.fields.values()):
+            return None
+
+        return {name: f for name, f in self.fields.items() if f.write_rule}
+
 
 Need = Literal["get", "list"]
 
@@ -81,6 +92,9 @@ Reach = Callable[[Entity, Need, Context], Exposure | None]
 class CallerView:
     """One caller's access to an entity. Rule results are kept for one operation."""
 
+    #: In a set of writes, the filters that its rules have returned so far.
+    parsed: Parsed | None = None
+
     def __init__(self, exposure: Exposure, ctx: Context, reach: Reach) -> None:
         self.exposure = exposure
         self.entity = exposure.entity
@@ -88,7 +102,8 @@ class CallerView:
         self.reach = reach
         #: Notes to add to the tool's result.
         self.notes: list[str] = []
-        self._decisions: dict[str, Decision] = {}
+        #: The results of the rules that have run, by action.
+        self.decisions: dict[str, Decision] = {}
         self._verdicts: dict[str, Verdict] = {}
         #: The views of related collections, which all views of one operation share.
         self._related: dict[tuple[Entity, Need], CallerView | None] = {}
@@ -109,16 +124,26 @@ class CallerView:
     def dialect(self) -> sa.Dialect:
         return (self._connected or self._connect())[1]
 
+    @cached_property
+    def writes(self) -> WriteSet:
+        """The set that its writes belong to. A batch's steps may share one."""
+        return WriteSet()
+
+    def write_with(self, other: CallerView) -> None:
+        """Make its writes part of the set that another view of the entity has begun."""
+        self.writes, self._connected = other.writes, other._connected
+        self.parsed = self.writes.parsed if self.writes.may_wait else None
+
     def connection(self) -> sa.Connection:
         """Return the session's connection to the entity's database."""
         return self.session.connection(bind_arguments={"mapper": self.entity.mapper})
 
     def decision(self, action: str) -> Decision:
         """Return the rows on which the caller may take an action."""
-        if action not in self._decisions:
-            self._decisions[action] = decide(self.entity, action, self.ctx)
+        if action not in self.decisions:
+            self.decisions[action] = decide(self.entity, action, self.ctx, self.parsed)
 
-        return self._decisions[action]
+        return self.decisions[action]
 
     def rows(self, action: str) -> Verdict:
         """Like :meth:`decision`, with a filter compiled to SQL."""
@@ -130,7 +155,7 @@ class CallerView:
 
     def assume(self, action: str, decision: Decision) -> None:
         """Reuse the result that a rule has just returned, instead of running it."""
-        self._decisions[action] = decision
+        self.decisions[action] = decision
 
     def require(self, action: str) -> None:
         if self.decision(action) is False:
@@ -173,7 +198,10 @@ class CallerView:
         names = self.entity.declared.search
         return [self.readable[name] for name in names if name in self.readable]
 
-    def writable(self) -> dict[str, Field]:
+    def writable(self) -> Mapping[str, Field]:
+        if (writable := self.exposure.always_writable) is not None:
+            return writable
+
         fields = self.exposure.fields.items()
         return {name: f for name, f in fields if passes(f.write_rule, self.ctx)}
 
@@ -256,9 +284,11 @@ def verdict(entity: Entity, action: str, ctx: Context) -> Verdict:
     return to_verdict(decide(entity, action, ctx), entity, ctx)
 
 
-def decide(entity: Entity, action: str, ctx: Context) -> Decision:
+def decide(
+    entity: Entity, action: str, ctx: Context, parsed: Parsed | None = None
+) -> Decision:
     """Like :func:`verdict`, for code that may need no SQL or have it cached."""
-    return _apply(entity.declared.access[action], entity, ctx, action, entity)
+    return _apply(entity.declared.access[action], entity, ctx, action, entity, parsed)
 
 
 def to_verdict(decision: Decision, entity: Entity, ctx: Context) -> Verdict:
@@ -280,7 +310,12 @@ def link_verdict(owner: Entity, relation: str, ctx: Context) -> Verdict:
 
 
 def _apply(
-    rule: Rule, entity: Entity, ctx: Context, name: str, owner: Entity
+    rule: Rule,
+    entity: Entity,
+    ctx: Context,
+    name: str,
+    owner: Entity,
+    parsed: Parsed | None = None,
 ) -> Decision:
     if ctx.access_mode == "system":
         return rule is not False
@@ -288,7 +323,7 @@ def _apply(
     result = evaluate(rule, ctx, _RESULT_TYPES)
 
     try:
-        return _to_decision(result, entity, ctx)
+        return _to_decision(result, entity, ctx, parsed)
     except UnsafeCondition as error:
         fix = (
             "Correct that part of the filter. Its keys are the model's attributes."
@@ -299,7 +334,9 @@ def _apply(
         return deny(fault, ctx)
 
 
-def _to_decision(result: Any, entity: Entity, ctx: Context) -> Decision:
+def _to_decision(
+    result: Any, entity: Entity, ctx: Context, parsed: Parsed | None
+) -> Decision:
     """Convert each form of result. Every row rule's result passes through here."""
     if isinstance(result, bool):
         return result
@@ -308,6 +345,9 @@ def _to_decision(result: Any, entity: Entity, ctx: Context) -> Decision:
         return checked_condition(result, entity.mapper, lambda: ctx.db_session)
 
     try:
+        if parsed is not None:
+            return parse_once(result, entity, ctx, parsed)
+
         return parse_rule_filter(result, entity, ctx)
     except ToolError as error:
         raise InvalidFilter(f"an invalid filter ({error.message})") from None

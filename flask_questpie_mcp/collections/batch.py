@@ -11,11 +11,14 @@ nothing.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
 from typing import Any
 
+from sqlalchemy.orm import Session
 from werkzeug.exceptions import HTTPException
 
 from ..context import Context
@@ -28,14 +31,16 @@ from ..release import COLLECTION_OPERATIONS
 from ..schema.jsonschema import JSONSchema
 from ..schema.values import decode_text
 from .access import CallerView
-from .calls import Caller, NotedResult, check_names, normalize, run_tool
+from .api import dispatch
+from .calls import Caller, NotedResult, check_names, named_arguments, normalize
 from .entities import Entity
 from .errors import invalid, unknown
 from .fields import Field
 from .filters import LOGIC
-from .kinds import JSON
-from .records import Record, id_of
+from .kinds import INTEGER, JSON
+from .records import Record, id_of, read_id
 from .released import ReleasedEntity, ReleaseIndex
+from .write import check_ahead, lock_ahead, write_set
 from .write_many import (
     check_row_count,
     linkable_relations,
@@ -116,10 +121,11 @@ def read_steps(given: Any, caller: Caller) -> list[Step]:
 
 
 @contextmanager
-def step_errors(index: int) -> Iterator[None]:
+def step_errors(step: int | Callable[[], int]) -> Iterator[None]:
     """Start the message of an error in the block with its step."""
 
     def named(error: ToolError) -> ToolError:
+        index = step() if callable(step) else step
         return ToolError(
             f"Step {index} (steps[{index}]) failed, so nothing was stored."
             f" {error.message}",
@@ -506,48 +512,157 @@ def _read_key(
     return IdempotencyKey(tables, ctx, str(given), request)
 
 
+class _Progress(dict[int, tuple[Entity, Record]]):
+    """What the steps so far have done. As a mapping, it is :data:`Created`."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self.session = session
+        #: The step that is running.
+        self.index = 0
+        #: If it shares a set with its neighbours, the view that began the set.
+        self.shared: CallerView | None = None
+        self.records: dict[int, Record] = {}
+        self.notes: dict[int, str] = {}
+
+    def __getitem__(self, index: int) -> tuple[Entity, Record]:
+        if self.shared is not None and not self.records[index]:
+            self.shared.writes.store_waiting()
+
+        return super().__getitem__(index)
+
+
 def _run_steps(steps: Sequence[Step], caller: Caller) -> Record:
-    session = caller.ctx.db_session
-    created: dict[int, tuple[Entity, Record]] = {}
-    results, notes = [], []
+    progress = _Progress(caller.ctx.db_session)
+    is_referred = any(
+        field.attribute not in {each.attribute for each in target.key}
+        for entity in {step.entity for step in steps}
+        for reference in entity.references
+        for target, fields in reference.targets
+        for field in fields
+    )
 
-    for step in steps:
-        # A hook that commits must not store the steps so far.
-        with step_errors(step.index), deferring_commits(session):
-            record = _run_step(step, caller, created)
+    for _, alike in groupby(steps, partial(_kind, caller.ctx)):
+        first, *others = run = list(alike)
+        progress.index = first.index
 
-        if step.operation == "create":
-            created[step.index] = step.entity, record
+        with step_errors(lambda: progress.index):
+            if others:
+                _run_as_set(run, caller, progress, is_referred)
+            else:
+                _run_step(first, caller, progress)
 
-        if record.note:
-            notes.append(f"Step {step.index}: {record.note}")
+        _refresh(progress.session)
 
-        results.append(_summarize(step, record))
-        # As in a call of its own, the next step's hooks must see what this one wrote.
-        session.flush()
-        session.expire_all()
-
+    results = [_summarize(step, progress.records[step.index]) for step in steps]
+    notes = (f"Step {index}: {note}" for index, note in progress.notes.items() if note)
     return NotedResult({"results": results}, "\n".join(notes))
 
 
-def _run_step(
-    step: Step, caller: Caller, created: dict[int, tuple[Entity, Record]]
-) -> NotedResult:
-    releases, records = caller.releases, list[NotedResult]()
+def _kind(ctx: Context, step: Step) -> object:
+    """Neighbouring steps of one kind are written as a set."""
+    # All of a workload's step must run inside its handoff.
+    if (
+        step.operation in LINKS
+        or "where" in step.arguments
+        or ctx.transport == "workload"
+    ):
+        return step.index
+
+    return step.entity, step.operation
+
+
+def _refresh(session: Session) -> None:
+    """As in a call of its own, the next step's hooks must see what was written."""
+    session.flush()
+    session.expire_all()
+
+
+def _run_as_set(
+    steps: Sequence[Step], caller: Caller, progress: _Progress, is_referred: bool
+) -> None:
+    """:param is_referred: Whether a step may refer to a field that is not a key."""
+    first = steps[0]
+    view = caller.releases.view(first.released, first.verb, caller.ctx)
+
+    def write_all() -> None:
+        for step in steps:  # This may be the second try.
+            progress.pop(step.index, None)
+
+        for step in steps:
+            progress.index = step.index
+            _run_step(step, caller, progress)
+
+            if not view.writes.may_wait:
+                _refresh(view.session)
+
+    # The database may store any other key in a form of its own.
+    is_known = all(field.kind.name == INTEGER.name for field in first.entity.key)
+    read_back = first.operation == "create" and (is_referred or not is_known)
+    look_ahead = partial(_look_ahead, steps[1:], progress)
+    progress.shared = view
+    write_set(view, len(steps), write_all, look_ahead, read_back=read_back)
+    progress.shared = None
+
+
+def _look_ahead(steps: Sequence[Step], created: Created, view: CallerView) -> None:
+    """Lock the steps' rows, and check their foreign keys. Skip what they will refuse."""
+    entity, action, keys = view.entity, steps[0].operation, []
+    fields = {field.attribute: field for field in view.writable().values()}
+
+    if action != "create":
+        for step in steps:
+            with suppress(ToolError):
+                given = _id(entity, step.arguments["id"], "id", created)
+                keys.append(read_id(entity, given))
+
+        lock_ahead(view, keys, action)
+
+    def value(step: Step, attribute: str) -> Any:
+        field = fields[attribute]
+        given = _value(entity, field, step.arguments["data"][field.name], "", created)
+        return field.operand(given, "")
+
+    for reference in entity.references:
+        found = set()
+
+        for step in steps:
+            with suppress(ToolError, KeyError, TypeError):
+                found.add(tuple(value(step, each) for each in reference.attributes))
+
+        if found:
+            check_ahead(view, reference, [*found])
+
+
+def _run_step(step: Step, caller: Caller, progress: _Progress) -> None:
+    releases, records = caller.releases, list[Record]()
 
     def handler(given: Arguments, ctx: Context) -> Record:
         view = releases.view(step.released, step.verb, ctx)
-        arguments = resolve_references(view, given, created)
-        records.append(run_tool(view, step.operation, arguments, releases.settings))
+
+        if progress.shared is not None:
+            view.write_with(progress.shared)
+            view.writes.join(view, step.operation)
+
+        arguments = resolve_references(view, given, progress)
+        named = named_arguments(view, step.operation, arguments, releases.settings)
+        records.append(dispatch(view, step.operation, **named))
+        progress.notes[step.index] = " ".join(view.notes)
         return records[0]
 
-    caller.invoke(releases.tools[step.entity.name][step.verb], handler, step.arguments)
+    # A hook that commits must not store the steps so far.
+    with deferring_commits(progress.session):
+        tool = releases.tools[step.entity.name][step.verb]
+        caller.invoke(tool, handler, step.arguments)
 
     # A workload's handoff may return without running it.
     if not records:
         raise ToolError("The step was not run.")
 
-    return records[0]
+    progress.records[step.index] = records[0]
+
+    if step.operation == "create":
+        progress[step.index] = step.entity, records[0]
 
 
 def _summarize(step: Step, record: Record) -> Record:

@@ -118,17 +118,7 @@ def run_tool(
     view: CallerView, operation: str, arguments: Arguments, settings: Settings
 ) -> NotedResult:
     """Run an operation, once :func:`check_names` has accepted its arguments."""
-    named = dict(arguments)
-
-    if "with" in named:
-        named["with_"] = named.pop("with")
-
-    if operation == "create":
-        named["data"], _ = _data(view, arguments, settings)
-    elif operation == "update":
-        named["data"] = _changes(view, arguments, settings)
-        named.pop("clear", None)
-
+    named = named_arguments(view, operation, arguments, settings)
     record = dispatch(view, operation, **named)
 
     if operation == "aggregate" and record["more"]:
@@ -142,6 +132,24 @@ def run_tool(
     describe = DESCRIBERS.get(operation) if settings.views else None
     description = describe(view, arguments) if describe else None
     return NotedResult(record, " ".join(view.notes), description)
+
+
+def named_arguments(
+    view: CallerView, operation: str, arguments: Arguments, settings: Settings
+) -> dict[str, Any]:
+    """Return a tool's arguments as :func:`dispatch` takes them."""
+    named = dict(arguments)
+
+    if "with" in named:
+        named["with_"] = named.pop("with")
+
+    if operation == "create":
+        named["data"], _ = _data(view, arguments, settings)
+    elif operation == "update":
+        named["data"] = _changes(view, arguments, settings)
+        named.pop("clear", None)
+
+    return named
 
 
 def _changes(view: CallerView, arguments: Arguments, settings: Settings) -> Arguments:

@@ -90,7 +90,7 @@ class Related:
 
     hop: Hop
     #: Returns the conditions without which a related row counts as absent.
-    visible: Callable[[], Sequence[Condition]]
+    visible: Callable[[], Sequence[Condition]] = field(compare=False)
     inner: Node
 
 

@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import datetime as dt
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -83,6 +83,40 @@ def parse_rule_filter(filter: Mapping[Any, Any], entity: Entity, ctx: Context) -
         raise invalid(_ROOT, "Must not be empty. To admit every row, return True.")
 
     return all_of(clauses)
+
+
+#: Parsed filters, by their entity and content.
+Parsed = dict[tuple[Entity, Hashable], Node]
+
+
+def parse_once(filter: Any, entity: Entity, ctx: Context, parsed: Parsed) -> Node:
+    """Like :func:`parse_rule_filter`, for a filter that one call is given many times."""
+    try:
+        key = entity, _content(filter)
+    except (TypeError, RecursionError):
+        return parse_rule_filter(filter, entity, ctx)
+
+    if (node := parsed.get(key)) is None:
+        node = parse_rule_filter(filter, entity, ctx)
+
+        # A hybrid is run anew each time.
+        if node == parse_rule_filter(filter, entity, ctx):
+            parsed[key] = node
+
+    return node
+
+
+def _content(value: Any) -> tuple[Any, ...]:
+    if (kind := type(value)) is dict:
+        return kind, *[(name, _content(each)) for name, each in value.items()]
+
+    if kind is list:
+        return kind, *map(_content, value)
+
+    if kind not in (str, int, bool, UUID, type(None)):
+        raise TypeError
+
+    return kind, value
 
 
 class _RuleParser(FilterParser):

@@ -96,15 +96,17 @@ def filtered(
     criteria: Sequence[Criterion],
     build: Callable[..., sa.Select[Any]],
     width: int = 1,
+    dialect: sa.Dialect | None = None,
 ) -> tuple[sa.Select[Any], Parameters]:
     """Return ``build(*conditions)``, and the parameters to run it with.
 
     :param key: Identifies all that ``build`` adds to the conditions. ``None`` if that
         depends on the request.
     :param width: How many columns ``build`` selects.
+    :param dialect: For a statement on another collection, that of its database.
     """
-    dialect = view.dialect
-    split = None if key is None else _split(view, criteria)
+    dialect = dialect or view.dialect
+    split = None if key is None else _split(view, criteria, dialect)
 
     if split is None:
         return build(*compile_criteria(criteria, dialect)), {}
@@ -120,8 +122,13 @@ def filtered(
     return statement, splitter.parameters
 
 
+def is_own_sql(view: CallerView, criterion: Criterion) -> bool:
+    """Whether it is known to hold no SQL that the app's code made."""
+    return _split(view, [criterion], view.dialect) is not None
+
+
 def _split(
-    view: CallerView, criteria: Sequence[Criterion]
+    view: CallerView, criteria: Sequence[Criterion], dialect: sa.Dialect
 ) -> tuple[tuple[_Shape, ...], _Splitter] | None:
     """Return the filters' shapes and values, if their statement may be kept."""
     for each in criteria:
@@ -132,7 +139,7 @@ def _split(
     if view.session.dispatch.do_orm_execute:
         return None
 
-    splitter = _Splitter(view.dialect)
+    splitter = _Splitter(dialect)
 
     try:
         return tuple(map(splitter.shape, criteria)), splitter

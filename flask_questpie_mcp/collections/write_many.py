@@ -1,7 +1,7 @@
 """Writes of several rows: update or delete by ``where``, and ``link`` and ``unlink``.
 
 A write by ``where`` locks the matching rows, and checks their number and the rule of
-each before it changes any. It then writes them one at a time, as it would by ``id``. A
+each before it changes any. It then writes them as a set, each as it would by ``id``. A
 change to a many-to-many relation is an update of the row that has it. Both go through
 the ORM, so that the app's events run.
 """
@@ -9,7 +9,7 @@ the ORM, so that the app's events run.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -34,13 +34,14 @@ from .write import (
     atomic,
     change,
     find_keys,
+    load_row,
+    lock_ahead,
     lock_name,
     lock_row,
     remove,
     rule_admits,
-    select_for_write,
     stale,
-    store_changes,
+    write_set,
 )
 from .write_values import Values, read_data, rejected
 
@@ -50,29 +51,46 @@ def update_matching(
 ) -> Record:
     view.require("update")
     conditions, count = _read_target(view, where, expected_count)
-    values = read_data(view, data)
+    first = [read_data(view, data)]
 
-    with atomic(view):
-        for index, key in enumerate(_lock_keys(view, conditions, count, "update")):
-            if (row := _load(view, key)) is None:
-                raise stale()
+    def update(row: Any) -> None:
+        if row is None:
+            raise stale()
 
-            # Rows must not share a mutable value, or the salt of a hash.
-            store_changes(view, row, read_data(view, data) if index else values)
+        # Rows must not share a mutable value, or the salt of a hash.
+        change(view, row, first.pop() if first else read_data(view, data))
 
-    return {"count": count}
+    return _write_matching(view, conditions, count, "update", update)
 
 
 def delete_matching(view: CallerView, where: Any, expected_count: Any) -> Record:
     view.require("delete")
     conditions, count = _read_target(view, where, expected_count)
 
-    with atomic(view):
-        for key in _lock_keys(view, conditions, count, "delete"):
-            # The deletion of an earlier row may have cascaded to this one.
-            if (row := _load(view, key)) is not None:
-                remove(view, row)
+    def delete(row: Any) -> None:
+        # The deletion of an earlier row may have cascaded to this one.
+        if row is not None:
+            remove(view, row)
 
+    return _write_matching(view, conditions, count, "delete", delete)
+
+
+def _write_matching(
+    view: CallerView,
+    conditions: Sequence[Condition],
+    count: int,
+    action: str,
+    write: Callable[[Any], None],
+) -> Record:
+    with atomic(view):
+        keys = _lock_keys(view, conditions, count, action)
+
+    def write_all() -> None:
+        for key in keys:
+            view.writes.join(view, action)
+            write((found := load_row(view, key, None)) and found[0])
+
+    write_set(view, count, write_all, lambda _: lock_ahead(view, keys[1:], None))
     return {"count": count}
 
 
@@ -129,8 +147,8 @@ def _read_target(
 
 def _lock_keys(
     view: CallerView, conditions: Sequence[Condition], count: int, action: str
-) -> list[list[Condition]]:
-    """Lock the matching rows, check them all, and return a condition for each."""
+) -> list[tuple[Any, ...]]:
+    """Lock the matching rows, check them all, and return their keys."""
     entity = view.entity
 
     with nesting_errors(view):
@@ -147,19 +165,12 @@ def _lock_keys(
             "conflict",
         )
 
-    keys = [equal_to(entity.key, row, view.dialect) for row in rows]
-
-    if not all(rule_admits(view, key, action) for key in keys):
+    if not rule_admits(view, rows, action):
         raise ToolError(
             f"You may not {action} some of the records that match.", "access_denied"
         )
 
-    return keys
-
-
-def _load(view: CallerView, key: Sequence[Condition]) -> Any:
-    """Load one row at a time, since a row may be large."""
-    return next((row[0] for row in select_for_write(view, key)), None)
+    return rows
 
 
 def linkable_relations(view: CallerView) -> dict[str, Relation]:
@@ -194,7 +205,7 @@ def change_links(
         raise unknown("linkable relation", relation, relations, "relation")
 
     target = relations[relation].target
-    key = equal_to(view.entity.key, read_id(view.entity, id), view.dialect)
+    key = read_id(view.entity, id)
     keys = [read_id(target, each, f"ids[{i}]") for i, each in enumerate(read_ids(ids))]
 
     with atomic(view):
@@ -282,7 +293,7 @@ def _set_members(
             statement = statement.with_for_update(read=True)
 
     found = view.session.scalars(statement).all()
-    linked = Counter(map(id, found))
+    linked = set(map(id, found))
 
     if is_large:
         append, remove = getattr(row, name).add, getattr(row, name).remove
@@ -291,13 +302,7 @@ def _set_members(
         adapter = collection_adapter(getattr(row, name))
         append, remove = adapter.append_with_event, adapter.remove_with_event
 
-    for other, pair in zip(others, pairs, strict=True):
-        # The ORM can remove a link only if it is there exactly once.
-        if not add and linked[id(other)] > 1:
-            table: Any = relationship.secondary
-            view.connection().execute(table.delete().where(_has(pair)))
-            view.connection().execute(table.insert().values(pair))
-
+    for other in others:
         if (id(other) in linked) != add:
             (append if add else remove)(other)
 

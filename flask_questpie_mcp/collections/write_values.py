@@ -17,9 +17,9 @@ from __future__ import annotations
 import copy
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -472,8 +472,10 @@ def build(view: CallerView, values: Values, assigned: Mapping[str, Any]) -> Any:
     arguments = {} if values.instance is not None else _arguments(view, given)
 
     if (row := values.instance) is None:
-        with _as_invalid_input("data"):
+        try:
             row = view.entity.model(**arguments)
+        except (ValueError, AssertionError) as e:
+            raise rejected("data", e) from e
 
     _set(view, row, values, [k for k in values if k not in {*arguments, *assigned}])
 
@@ -547,8 +549,13 @@ def rejected(path: str, error: Exception) -> ToolError:
     return invalid(path, "The value is not allowed.")
 
 
+@lru_cache(maxsize=1024)
+def _parameters(constructor: Callable[..., Any]) -> list[Any]:
+    return list(signature(constructor).parameters.values())[1:]
+
+
 def _arguments(view: CallerView, values: Mapping[str, Any]) -> dict[str, Any]:
-    named = list(signature(view.entity.model.__init__).parameters.values())[1:]
+    named = _parameters(view.entity.model.__init__)
     arguments = {
         each.name: values.get(each.name)
         for each in named
@@ -565,15 +572,13 @@ def _arguments(view: CallerView, values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _set(view: CallerView, row: Any, values: Values, attributes: Iterable[str]) -> None:
-    names = {field.attribute: name for name, field in view.entity.fields.items()}
-    writable = view.writable()
-
     for attribute in attributes:
-        name = names.get(attribute)
-
         if attribute not in values.processed:
-            with _as_invalid_input(f"data.{name}" if name in writable else "data"):
+            try:
                 setattr(row, attribute, values[attribute])
+            except (ValueError, AssertionError) as e:
+                paths = {f.attribute: f"data.{n}" for n, f in view.writable().items()}
+                raise rejected(paths.get(attribute, "data"), e) from e
         elif vars(row).get(attribute, ...) is not values[attribute]:
             set_committed_value(row, attribute, values[attribute])
             flag_modified(row, attribute)
@@ -583,14 +588,6 @@ def _has_stock_constructor(view: CallerView) -> bool:
     """Whether it only sets attributes, which :func:`_set` does with better errors."""
     original = view.entity.mapper.class_manager.original_init
     return bool(original.__module__.startswith("sqlalchemy."))
-
-
-@contextmanager
-def _as_invalid_input(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, AssertionError) as e:
-        raise rejected(path, e) from e
 
 
 _Path = tuple[str | None, ...]

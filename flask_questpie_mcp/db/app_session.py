@@ -179,8 +179,8 @@ def after_call(database: Database, callback: Callback) -> None:
         guard.callbacks.append(callback)
 
 
-def note_write(session: Session, writes: list[Any], entry: Any) -> None:
-    """Add an entry to ``writes``, and take it out again if the write is undone."""
+def note_write(session: Session, writes: list[Any], *entries: Any) -> None:
+    """Add entries to ``writes``, and take them out again if the write is undone."""
     guard, index = active_guard(), len(writes)
 
     def undo() -> None:
@@ -188,7 +188,7 @@ def note_write(session: Session, writes: list[Any], entry: Any) -> None:
         if guard is None or not guard.committing:
             del writes[index:]
 
-    writes.append(entry)
+    writes.extend(entries)
     _current_work(session).on_undo.append(undo)
 
 

@@ -173,6 +173,12 @@ def _has_large_number(value: object) -> bool:
     return isinstance(value, int | float | Decimal) and not -(2**15) <= value < 2**15
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether the database refused a value, and would do so again."""
+    known = _TAKEN, _REFERENCE, _CONSTRAINT, _MISSING, _CHECK, _BAD_VALUE
+    return _classify(error) in known
+
+
 def is_bad_value(error: BaseException) -> bool:
     return _classify(error) is _BAD_VALUE
 

@@ -225,6 +225,28 @@ def test_unlink_a_repeated_pair(site, name):
     assert site.sql("SELECT * FROM task_labels") == [(1, 2), (1, 2)]
 
 
+@pytest.mark.parametrize("name", ["tasks", "labels"])
+def test_delete_with_a_repeated_pair(site, name):
+    site.create(Base, Task(owner=1), Task(owner=1), Label(owner=1), Label(owner=1))
+    site.sql(task_labels.insert().values([(1, 1), (1, 1), (1, 2), (2, 1), (2, 2)]))
+    serve_links(site)
+    site.wire().value(f"{name}_delete", {"id": 1})
+    assert site.sql("SELECT count(*) FROM task_labels") == [(2,)]
+
+
+@pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
+def test_set_locks_only_its_rows(site):
+    """Most of the table is written, so a database would rather scan all of it."""
+    owners = [2 if n % 10 == 5 else 1 for n in range(1, 41)]
+    site.create(Base, *(Task(owner=n) for n in owners))
+    serve_links(site)
+
+    with site.context() as ctx, site.engine.connect() as other:
+        ctx.collections.tasks.update(where={"a": 0}, expected_count=36, data={"a": 1})
+        free = sa.select(Task.id).order_by(Task.id).with_for_update(skip_locked=True)
+        assert other.scalars(free).all() == [5, 15, 25, 35]
+
+
 @pytest.mark.parametrize("database_url", ["postgresql", "mariadb"], indirect=True)
 @pytest.mark.parametrize(
     "write",
