@@ -116,7 +116,7 @@ class Catalog:
             ),
         )
 
-        for name, access in catalog._accesses():
+        for name, access in catalog.accesses():
             check_rule_source(access.rule, f"The rule of {name}")
             check_rule_source(access.release_rule, f"The release rule of {name}")
 
@@ -126,7 +126,7 @@ class Catalog:
         """Map each scope, including the wider ones, to the operations that need it."""
         uses: dict[str, list[str]] = {}
 
-        for name, access in self._accesses():
+        for name, access in self.accesses():
             needed = () if access.rule is False else access.scopes.needed
 
             for scope in {*needed, *filter(None, map(umbrella, needed))}:
@@ -139,7 +139,7 @@ class Catalog:
         tools = (*self.replaced.values(), *self.tools.values())
         return [tool for tool in tools if not runs_members(tool)]
 
-    def _accesses(self) -> Iterator[tuple[str, Access]]:
+    def accesses(self) -> Iterator[tuple[str, Access]]:
         for tool in self.single_tools():
             yield tool.name, tool.operation.access
 

@@ -167,7 +167,9 @@ def read_scope_descriptions(value: object, key: str) -> dict[str, str]:
     value = value or {}
 
     if not isinstance(value, Mapping) or not all(
-        isinstance(scope, str) and isinstance(text, str)
+        # A lazy translation has '__html__', and is read only when a page shows it.
+        isinstance(scope, str)
+        and (isinstance(text, str) or hasattr(type(text), "__html__"))
         for scope, text in value.items()
     ):
         raise ConfigurationError(

@@ -7,6 +7,7 @@ first use the two resolve into that app's catalog. Nothing can be declared after
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from types import EllipsisType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -31,7 +32,7 @@ from .release import Rule, add_unique, check_keys
 from .routes.declare import RouteDeclaration, RouteOptions, declare_route
 from .server.endpoint import Endpoint, endpoint_of
 from .server.flask_request import create_blueprint, error_response, view_context
-from .server.observability import Sink
+from .server.observability import AuditRecord, Sink, has_other_apps, read_audit
 from .server.streams import PROMPTS, RESOURCES
 from .server.subscriptions import ToolHandle, notify_subscribers
 from .subrequest import init_subrequests
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from .server.observability import Diagnostic
+    from .signin.connections import Connection
     from .tasks.queue import TaskTool
     from .testing import TestClient
     from .workloads import Workload, WorkloadPort, WorkloadServer
@@ -611,22 +613,118 @@ class QuestpieMCP(Declarer):
 
         run_task(endpoint.tasks, task_id)
 
-    def revoke_connections(self, user: Any) -> int:
-        """Revoke a user's connections and personal tokens, and return how many.
+    def connections(
+        self, user: Any = None, *, tenant: str | None = None
+    ) -> list[Connection]:
+        """Return connections and personal tokens, newest first. No rule is checked.
 
-        Call this when a password is reset. Pending authorization codes are revoked too.
+        :param user: Only those of this user: the app's object, or their principal's id.
+        :param tenant: Only those in this tenant.
+        """
+        from .signin.connections import list_connections
+
+        endpoint = endpoint_of(current_app)
+        principal_id = _principal_id(endpoint, user, tenant)
+
+        if not endpoint.settings.sign_in:
+            return []
+
+        return list_connections(endpoint, principal_id, tenant)
+
+    def revoke_connections(
+        self, user: Any = None, *, tenant: str | None = None, id: str | None = None
+    ) -> int:
+        """End the connections that match all that is given, and return how many.
+
+        That includes personal tokens, and codes that have not been exchanged yet. No
+        rule is checked.
 
         :param user: The app's user, or their principal's id.
+        :param tenant: The tenant that they are in.
+        :param id: A connection's id.
         """
+        if user is None and tenant is None and id is None:
+            raise ConfigurationError(
+                "'revoke_connections' needs a 'user', a 'tenant' or an 'id'."
+            )
+
         count = 0
 
         for endpoint in self._current_endpoints():
             if endpoint.settings.sign_in:
-                from .signin.connections import revoke_user
+                from .signin.connections import revoke
 
-                count += revoke_user(endpoint, user)
+                app = endpoint.app
+                is_current = (
+                    has_app_context() and current_app.extensions is app.extensions
+                )
+
+                with nullcontext() if is_current else app.app_context():
+                    principal_id = _principal_id(endpoint, user, tenant, id)
+                    count += revoke(endpoint, principal_id, tenant, id)
 
         return count
+
+    def create_token(
+        self,
+        user: Any,
+        *,
+        name: str,
+        scopes: str | Iterable[str],
+        days: int = 30,
+        tenant: str | None = None,
+    ) -> str:
+        """Return a new personal token, as for a service account. No rule is checked.
+
+        :param user: The app's user, already committed, or their principal's id.
+        :param name: What the token is listed as.
+        :param scopes: What it may do. ``flask mcp scopes`` lists them.
+        :param days: When it expires, from 1 to 365.
+        :param tenant: One of the user's tenants. It is required if they have several.
+        """
+        from .signin.tokens import create_token
+
+        if not (endpoint := endpoint_of(current_app)).settings.sign_in:
+            raise ConfigurationError("'create_token' needs MCP_SIGN_IN.")
+
+        principal = Principal(_principal_id(endpoint, user) or "", tenant=tenant)
+        return create_token(endpoint, principal, name, scopes, days)
+
+    def audit_records(
+        self,
+        user: Any = None,
+        *,
+        tenant: str | None = None,
+        connection: str | None = None,
+        before: str | None = None,
+        limit: int = 100,
+    ) -> list[AuditRecord]:
+        """Return the records of ``MCP_AUDIT``, newest first. No rule is checked.
+
+        :param user: Only those of this user: the app's object, or their principal's id.
+        :param tenant: Only those in this tenant.
+        :param connection: Only those of the connection with this id.
+        :param before: Only those older than the record with this id, for the next page.
+        :param limit: The most to return.
+        """
+        endpoint = endpoint_of(current_app)
+        principal_id = _principal_id(endpoint, user, tenant, connection, before)
+
+        if type(limit) is not int or limit < 0:
+            raise ConfigurationError(f"The 'limit' must be a count, not {limit!r}.")
+
+        if not endpoint.settings.tables:
+            return []
+
+        return read_audit(
+            endpoint.tables,
+            principal_id,
+            limit,
+            tenant=tenant,
+            connection_id=connection,
+            before=before,
+            only_known=has_other_apps(endpoint.tables),
+        )
 
     def test_client(self, app: Flask, principal: Principal | None = None) -> TestClient:
         """Return a client for the app's tests.
@@ -698,6 +796,22 @@ class QuestpieMCP(Declarer):
             if current and current in self._endpoints
             else list(self._endpoints)
         )
+
+
+def _principal_id(endpoint: Endpoint, user: Any, *others: object) -> str | None:
+    """Return the id of an admin method's ``user``, and check its other filters."""
+    for each in others:
+        if not isinstance(each, str | None):
+            raise ConfigurationError(
+                f"A tenant or an id must be a string, not {type(each).__name__}."
+            )
+
+    if user is None:
+        return None
+
+    from .signin.connections import principal_id_of
+
+    return principal_id_of(endpoint, user)
 
 
 @dataclass

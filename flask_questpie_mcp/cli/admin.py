@@ -23,14 +23,15 @@ _HEADINGS = ("TIME", "USER", "CLIENT", "TOOL", "OUTCOME", "CORRELATION ID", "WRO
 
 @click.command()
 @click.option("--user", metavar="ID", help="List only this principal's calls.")
+@click.option("--tenant", help="List only the calls in this tenant.")
 @json_option
-def audit(user: str | None, as_json: bool) -> None:
+def audit(user: str | None, tenant: str | None, as_json: bool) -> None:
     """List the recorded calls that may have changed data."""
     with result_writer() as write:
         endpoint = load_endpoint()
 
         with endpoint.app.app_context():
-            records = read_audit(endpoint.tables, user)
+            records = read_audit(endpoint.tables, user, tenant=tenant)
 
             if has_other_apps(endpoint.tables):
                 echo_err(

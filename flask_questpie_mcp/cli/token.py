@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from datetime import datetime
-from functools import partial
 
 import click
 import msgspec
 
 from ..context import Principal
-from ..errors import suggest
+from ..errors import ConfigurationError
 from ..server.endpoint import Endpoint
-from ..signin.clients import clean_name
-from ..signin.connections import list_connections, revoke_connection, revoke_user
-from ..signin.consent import grantable_scopes
-from ..signin.tokens import MAX_PERSONAL_DAYS, create_personal_token
-from ..subrequest import call_in_context
+from ..signin.connections import list_connections
+from ..signin.connections import revoke as revoke_connections
+from ..signin.tokens import MAX_PERSONAL_DAYS, create_token
 from .support import (
     CallerOptions,
     caller_option,
@@ -29,7 +26,7 @@ from .support import (
     result_writer,
 )
 
-_HEADINGS = ("ID", "USER", "KIND", "NAME", "LAST USED", "EXPIRES", "SCOPES")
+_HEADINGS = ("ID", "USER", "KIND", "NAME", "LAST USED", "EXPIRES", "SCOPES", "TENANT")
 _NEEDS_SIGN_IN = """\
 This command needs sign-in, which needs:
   - MCP_SIGN_IN = True
@@ -46,6 +43,7 @@ def token() -> None:
 
 @token.command()
 @caller_option("--user", metavar="ID", required=True, help="The token's user.")
+@caller_option("--tenant", help="The token's tenant, if its user has several.")
 @caller_option(
     "--scope",
     "scopes",
@@ -61,42 +59,38 @@ def token() -> None:
     show_default=True,
     help="When it expires.",
 )
-def create(user: str, scopes: Sequence[str], name: str, days: int) -> None:
+def create(
+    user: str, tenant: str | None, scopes: Sequence[str], name: str, days: int
+) -> None:
     """Print a new personal token. It has no login's session or claims."""
     with result_writer() as write:
         endpoint = _load_endpoint()
-        client = CallerOptions(user, (), False, False).connect(endpoint)
-        known = grantable_scopes(endpoint, Principal(user))
-        chosen = " ".join(scopes).split() if scopes else known
+        CallerOptions(user, (), False, False, tenant).connect(endpoint)
+        chosen = " ".join(scopes or endpoint.catalog.scopes())
 
-        for scope in chosen:
-            if scope not in known:
-                raise click.UsageError(
-                    f"There is no scope {scope!r}.{suggest(scope, known)}"
-                    " 'flask mcp scopes' lists them."
+        try:
+            write(
+                create_token(
+                    endpoint, Principal(user, tenant=tenant), name, chosen, days
                 )
-
-        if not (name := clean_name(name)):
-            raise click.UsageError("--name can't be empty.")
-
-        create = partial(create_personal_token, endpoint, user, name, chosen, days)
-
-        with endpoint.app.app_context():
-            write(call_in_context(endpoint.app.request_context(client.environ), create))
+            )
+        except ConfigurationError as error:
+            raise click.UsageError(str(error)) from None
 
         echo_err(f"It expires in {pluralize(days, 'day')}, and won't be shown again.")
 
 
 @token.command("list")
 @caller_option("--user", metavar="ID", help="List only this user's.")
+@caller_option("--tenant", help="List only this tenant's.")
 @json_option
-def list_(user: str | None, as_json: bool) -> None:
+def list_(user: str | None, tenant: str | None, as_json: bool) -> None:
     """List personal tokens and OAuth connections. No secret is printed."""
     with result_writer() as write:
         endpoint = _load_endpoint()
 
         with endpoint.app.app_context():
-            found = list_connections(endpoint, user)
+            found = list_connections(endpoint, user, tenant)
 
         if as_json:
             write(format_json(msgspec.to_builtins(found)))
@@ -106,10 +100,12 @@ def list_(user: str | None, as_json: bool) -> None:
                     *(each.id, each.principal_id, each.kind, each.name),
                     *map(_format_time, (each.last_used_at, each.expires_at)),
                     " ".join(each.scopes) or "-",
+                    each.tenant or "-",
                 )
                 for each in found
             ]
-            write(format_table([_HEADINGS, *rows]))
+            end = None if any(each.tenant for each in found) else -1
+            write(format_table([row[:end] for row in (_HEADINGS, *rows)]))
         else:
             echo_err("There are no tokens or connections.")
 
@@ -117,24 +113,25 @@ def list_(user: str | None, as_json: bool) -> None:
 @token.command()
 @click.argument("id", required=False)
 @caller_option("--user", metavar="ID", help="Revoke all of this user's.")
-def revoke(id: str | None, user: str | None) -> None:
+@caller_option("--tenant", help="Revoke all of this tenant's.")
+def revoke(id: str | None, user: str | None, tenant: str | None) -> None:
     """Revoke a token or a connection, by the ID that 'list' shows."""
-    if (id is None) == (user is None):
-        raise click.UsageError("Give either an ID or --user.")
+    if (id is None) == (user is None and tenant is None):
+        raise click.UsageError("Give either an ID or --user, --tenant or both.")
 
     with result_writer() as write:
         endpoint = _load_endpoint()
 
         with endpoint.app.app_context():
-            if id is None:
-                count = revoke_user(endpoint, user)
-            elif not (count := revoke_connection(endpoint, id, None)):
-                # Not echoed, in case it is the token itself.
-                raise click.ClickException(
-                    "No connection has that ID. 'flask mcp token list' shows them."
-                )
+            count = revoke_connections(endpoint, user, tenant, id)
 
-        write(f"Revoked {pluralize(int(count), 'connection')}.")
+        if id is not None and not count:
+            # Not echoed, in case it is the token itself.
+            raise click.ClickException(
+                "No connection has that ID. 'flask mcp token list' shows them."
+            )
+
+        write(f"Revoked {pluralize(count, 'connection')}.")
 
 
 def _load_endpoint() -> Endpoint:

@@ -92,7 +92,6 @@ audit = _table(
     sa.Column("correlation_id", sa.String(32), nullable=False),
     # Each collection's name, with the keys of the rows that were written.
     sa.Column("writes", sa.JSON, nullable=False),
-    # These four are reserved, so that using them will need no migration.
     sa.Column("tenant_key", sa.String(64)),
     sa.Column("tenant", sa.Text),
     sa.Column("connection_id", sa.String(64)),
@@ -158,7 +157,8 @@ clients = _table(
     sa.Column("stale_at", sa.BigInteger),
 )
 
-# One consent, or one personal token. Deleting the row revokes its tokens.
+# One sign-in, or one personal token. Deleting the row revokes its tokens. The rows
+# of one user, client and tenant are one connection.
 connections = _table(
     "mcp_connections",
     # "pending" until its code is exchanged, then "oauth". Or "personal".
@@ -179,15 +179,15 @@ connections = _table(
     # The table of the user's model, and the digest of that and their primary key.
     sa.Column("user_table", sa.String(255)),
     sa.Column("user_key", sa.String(64)),
-    # These four are reserved, so that using them will need no migration. The last is
-    # for a digest of the app, the user, the client and the tenant.
     sa.Column("tenant_key", sa.String(64)),
     sa.Column("tenant", sa.Text),
+    # What the user was offered and didn't grant.
     sa.Column("withheld_scopes", sa.Text),
-    sa.Column("grant_key", sa.String(64)),
+    # The connection's id, which is that of its first row.
+    sa.Column("shared_id", sa.String(64)),
     sa.Index("ix_mcp_connections_principal", "principal_key", "created_at"),
     sa.Index("ix_mcp_connections_tenant", "tenant_key", "created_at"),
-    sa.Index("ix_mcp_connections_grant", "grant_key", unique=True),
+    sa.Index("ix_mcp_connections_shared", "shared_id"),
     sa.Index("ix_mcp_connections_user", "user_key"),
 )
 
@@ -204,6 +204,7 @@ tokens = _table(
     # A code's S256 challenge, and the redirect URI if its request had one.
     sa.Column("code_challenge", sa.String(128)),
     sa.Column("redirect_uri", sa.Text),
+    sa.Index("ix_mcp_tokens_connection", "connection_id"),
 )
 
 # The id is the digest of the secret in the link's URL.

@@ -10,10 +10,11 @@ are stored or neither. A failure is recorded after its rollback.
 
 from __future__ import annotations
 
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Literal
@@ -180,6 +181,9 @@ def _tracer() -> Tracer:
 
 
 UNFINISHED = "unfinished"
+#: The claim in which a token of sign-in names its connection.
+CONNECTION_ID_CLAIM = "mcp_connection_id"
+_ID = re.compile(r"[0-9a-f]{1,64}")
 
 
 @contextmanager
@@ -247,6 +251,8 @@ def _insert(
     record_id: str, call: Call, connection: sa.Connection, outcome: str
 ) -> None:
     principal, writes = call.principal, dict[str, list[Any]]()
+    tenant = principal.tenant if principal else None
+    id = principal.claims.get(CONNECTION_ID_CLAIM) if principal else None
     may_have_committed = outcome != "ok" and call.signal.may_have_committed
 
     if outcome == "ok" or may_have_committed:
@@ -270,6 +276,9 @@ def _insert(
         principal_key=principal and digest(principal.id),
         principal_id=principal and principal.id,
         client_id=principal and principal.client_id,
+        tenant_key=tenant and digest(tenant),
+        tenant=tenant,
+        connection_id=id if isinstance(id, str) and _ID.fullmatch(id) else None,
         tool=call.operation,
         outcome=outcome,
         may_have_committed=may_have_committed or outcome == UNFINISHED,
@@ -280,9 +289,12 @@ def _insert(
 
 @dataclass(frozen=True)
 class AuditRecord:
+    id: str
     time: datetime
     principal_id: str | None
+    tenant: str | None
     client_id: str | None
+    connection_id: str | None
     tool: str
     outcome: str
     may_have_committed: bool
@@ -294,35 +306,56 @@ def read_audit(
     tables: Tables,
     principal_id: str | None = None,
     limit: int | None = None,
-    *,
+    *conditions: sa.ColumnElement[bool],
+    tenant: str | None = None,
+    connection_id: str | None = None,
+    before: str | None = None,
     only_known: bool = False,
 ) -> list[AuditRecord]:
-    """Return this app's records of one principal, or of all callers, newest first.
+    """Return this app's records that match all that is given, newest first.
 
+    :param before: A matching record's id. Nothing is older than any other id.
     :param only_known: Leave out the records of format 1, which name no app.
     """
-    statement = audit.select().where(tables.may_own(audit), audit.c.expires_at > now())
+    if not all(each is None or _ID.fullmatch(each) for each in (connection_id, before)):
+        return []
+
+    columns = audit.c
+    where = [tables.may_own(audit), columns.expires_at > now(), *conditions]
+
+    for column, text in (
+        (columns.principal_key, principal_id),
+        (columns.tenant_key, tenant),
+    ):
+        if text is not None:
+            where.append(column == digest(text))
+
+    if connection_id is not None:
+        where.append(columns.connection_id == connection_id)
 
     if only_known:
-        statement = statement.where(audit.c.app_key.is_not(None))
+        where.append(columns.app_key.is_not(None))
 
-    if principal_id is not None:
-        statement = statement.where(audit.c.principal_key == digest(principal_id))
+    names = [each.name for each in fields(AuditRecord) if each.name != "time"]
+    time = columns.created_at
 
     with tables.begin(audit) as connection:
-        newest = statement.order_by(audit.c.created_at.desc()).limit(limit)
+        if before is not None:
+            last = connection.scalar(
+                sa.select(time).where(columns.id == before, *where)
+            )
+
+            if last is None:
+                return []
+
+            where += [time <= last, (time < last) | (columns.id < before)]
+
+        newest = audit.select().where(*where).order_by(time.desc(), columns.id.desc())
         return [
             AuditRecord(
-                as_datetime(row.created_at),
-                row.principal_id,
-                row.client_id,
-                row.tool,
-                row.outcome,
-                row.may_have_committed,
-                row.correlation_id,
-                row.writes,
+                time=as_datetime(row.created_at), **{n: getattr(row, n) for n in names}
             )
-            for row in connection.execute(newest)
+            for row in connection.execute(newest.limit(limit))
         ]
 
 

@@ -1,8 +1,13 @@
-"""List and revoke users' grants to clients, and end them when their user changes.
+"""Connections: what one user has granted to one client, in one tenant.
 
-A connection is one such grant, or one personal token. It belongs to one user, and not
-just to an id that another may get. Two things end it, and each covers what the other
-can't see:
+A connection has a row for each time that the user signed in. Each row keeps its own
+login and tokens, so a second laptop changes nothing that the first one's calls see, and
+a replayed token ends only the sign-in that it came from. All that people do applies to
+every row: the rows are listed, given permissions and revoked as one. A personal token
+is a client of its own, and so has one row.
+
+A connection is tied to one user, and not just to an id that another may get. Two things
+end it, and each covers what the other can't see:
 
 - It holds a digest of the user's credential, which every request compares. That sees a
   change by any means, and a new user under the same id, but needs a password.
@@ -19,8 +24,8 @@ from __future__ import annotations
 import hmac
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import lru_cache, partial
@@ -44,7 +49,7 @@ from sqlalchemy.orm import (
 from ..config import EXTENSION_KEY
 from ..context import Identity, Principal
 from ..db.app_session import after_commit
-from ..db.tables import as_datetime, as_tool_errors, connections, digest, now
+from ..db.tables import as_datetime, as_tool_errors, connections, digest, now, tokens
 from ..errors import ConfigurationError
 from ..server.endpoint import Endpoint
 from ..subrequest import call_in_context
@@ -59,15 +64,22 @@ MAX_CONNECTIONS = 200
 _ID = re.compile(r"[0-9a-f]{32}")
 
 
+#: How many sign-ins a connection keeps. A new one ends the least recently used.
+MAX_SIGN_INS = 50
+
+_Rows = list[sa.Row[Any]]
+
+
 @dataclass(frozen=True)
 class Connection:
     id: str
     #: ``"oauth"`` or ``"personal"``.
     kind: str
     principal_id: str
+    tenant: str | None
     client_id: str
     name: str
-    #: Where the client's code was sent.
+    #: Where the client's latest code was sent.
     destination: str | None
     scopes: list[str]
     created_at: datetime
@@ -75,42 +87,130 @@ class Connection:
     expires_at: datetime
 
 
-def list_connections(endpoint: Endpoint, principal_id: str | None) -> list[Connection]:
-    """Return the connections of one user, or of all, newest first."""
-    statement = connections.select().where(is_for_this_app(endpoint), _is_active())
+def list_connections(
+    endpoint: Endpoint, principal_id: str | None, tenant: str | None = None
+) -> list[Connection]:
+    """Return the connections that match what is given, newest first."""
+    with _begin_beside_app(endpoint) as connection:
+        rows = _read(endpoint, connection, *_matching(principal_id, tenant))
 
-    if principal_id is not None:
-        statement = statement.where(_belongs_to(principal_id))
+    groups: dict[object, _Rows] = {}
 
-    with begin(endpoint, connections) as connection:
-        rows = connection.execute(statement.order_by(connections.c.created_at.desc()))
-        return [
-            Connection(
-                row.id,
-                row.kind,
-                row.principal_id,
-                row.client_id,
-                row.name,
-                row.destination,
-                row.scopes.split(),
-                as_datetime(row.created_at),
-                row.last_used_at and as_datetime(row.last_used_at),
-                as_datetime(row.expires_at),
-            )
-            for row in rows
-        ]
+    for row in rows:
+        if row.kind != PENDING:
+            groups.setdefault(_owner(row), []).append(row)
+
+    return [_as_connection(group) for group in reversed(groups.values())]
 
 
-def below_connection_limit(endpoint: Endpoint, principal_id: str) -> bool:
-    """Whether a user may make another connection. Pending ones count too."""
-    statement = sa.select(sa.func.count()).where(
-        is_for_this_app(endpoint),
-        _belongs_to(principal_id),
-        connections.c.expires_at > now(),
+def _as_connection(rows: _Rows) -> Connection:
+    first, last = rows[0], rows[-1]
+    used_at = max(row.last_used_at or 0 for row in rows)
+    return Connection(
+        first.shared_id or first.id,
+        first.kind,
+        first.principal_id,
+        first.tenant,
+        first.client_id,
+        last.name,
+        last.destination,
+        sorted({scope for row in rows for scope in row.scopes.split()}),
+        as_datetime(first.created_at),
+        as_datetime(used_at) if used_at else None,
+        as_datetime(max(row.expires_at for row in rows)),
     )
 
+
+def _read(
+    endpoint: Endpoint, connection: sa.Connection, *where: sa.ColumnElement[bool]
+) -> _Rows:
+    """Return this app's unexpired rows, oldest first."""
+    columns = connections.c
+    statement = sa.select(*(each for each in columns if each is not columns.login))
+    statement = statement.where(is_for_this_app(endpoint), *where)
+    rows = connection.execute(statement.order_by(columns.created_at, columns.id))
+    return [row for row in rows if row.expires_at > now()]
+
+
+def _matching(
+    principal_id: str | None, tenant: str | None
+) -> Iterator[sa.ColumnElement[bool]]:
+    if principal_id is not None:
+        yield _belongs_to(principal_id)
+
+    if tenant is not None:
+        yield connections.c.tenant_key == digest(tenant)
+
+
+def _owner(row: sa.Row[Any]) -> tuple[str, str, str | None]:
+    return row.principal_id, row.client_id, row.tenant
+
+
+def sign_ins_of(endpoint: Endpoint, principal_id: str, client_id: str) -> _Rows:
+    """Return a user's rows for one client, in any tenant. Pending ones count too."""
     with begin(endpoint, connections) as connection:
-        return connection.execute(statement).scalar_one() < MAX_CONNECTIONS
+        rows = _read(endpoint, connection, _belongs_to(principal_id))
+
+    # Compared here, since MySQL ignores case.
+    return [row for row in rows if row.client_id == client_id]
+
+
+def shared_id_of(rows: _Rows, tenant: str | None) -> str | None:
+    """Return the id of the connection that some of these sign-ins have in a tenant."""
+    own = sorted(
+        (row for row in rows if row.tenant == tenant), key=lambda r: r.kind == PENDING
+    )
+    return own[0].shared_id or own[0].id if own else None
+
+
+def set_permissions(
+    endpoint: Endpoint,
+    caller: Principal,
+    offered: Iterable[str],
+    *,
+    widen: bool = False,
+) -> None:
+    """Limit all tokens of the caller's connection to the caller's scopes.
+
+    :param offered: What the user chose from. The rest of it is noted as withheld.
+    :param widen: Also give each token any of these scopes that it lacks.
+    """
+    assert caller.client_id is not None and caller.scopes is not False
+    rows = sign_ins_of(endpoint, caller.id, caller.client_id)
+    # A row from before the app had tenants may yet turn out to be in this one.
+    tenants = [caller.tenant] if widen else [caller.tenant, None]
+    rows = [row for row in rows if row.tenant in tenants]
+    earlier = [scope for row in rows for scope in (row.withheld_scopes or "").split()]
+    scopes = join_scopes(caller.scopes)
+    withheld = join_scopes({*earlier, *offered} - caller.scopes)
+    rows.sort(key=lambda row: -max(row.created_at, row.last_used_at or 0))
+    surplus = set() if widen else {row.id for row in rows[MAX_SIGN_INS:]}
+
+    with begin(endpoint, connections, tokens) as connection:
+        for id in (ids := sorted(row.id for row in rows)):
+            change = connections.update().values(
+                scopes=scopes, withheld_scopes=withheld
+            )
+            statement = connections.delete() if id in surplus else change
+            connection.execute(statement.where(connections.c.id == id))
+
+        # After the rows are locked, so that no refresh adds a token meanwhile.
+        if widen:
+            own = tokens.c.connection_id.in_(ids)
+            connection.execute(tokens.update().where(own).values(scopes=scopes))
+
+
+def join_scopes(scopes: Iterable[str]) -> str:
+    return " ".join(sorted(set(scopes)))
+
+
+def below_connection_limit(endpoint: Endpoint, caller: Principal) -> bool:
+    """Whether a user may make this connection, or has it already."""
+    with begin(endpoint, connections) as connection:
+        owners = set(map(_owner, _read(endpoint, connection, _belongs_to(caller.id))))
+
+    is_known = (caller.id, caller.client_id, caller.tenant) in owners
+    return is_known or len(owners) < MAX_CONNECTIONS
 
 
 def is_used_elsewhere(endpoint: Endpoint, principal_id: str) -> bool:
@@ -121,69 +221,81 @@ def is_used_elsewhere(endpoint: Endpoint, principal_id: str) -> bool:
         return connection.scalar(others.where(_belongs_to(principal_id))) is not None
 
 
-def revoke_connection(endpoint: Endpoint, id: str, principal_id: str | None) -> bool:
-    """Revoke a connection, if it is this user's. ``None`` stands for any user."""
-    if not _ID.fullmatch(id):
-        return False
-
-    statement = connections.delete().where(
-        connections.c.id == id, is_for_this_app(endpoint)
-    )
-
-    if principal_id is not None:
-        statement = statement.where(_belongs_to(principal_id))
-
-    with begin(endpoint, connections) as connection:
-        return bool(connection.execute(statement).rowcount)
-
-
-def revoke_user(endpoint: Endpoint, user: object) -> int:
-    """Revoke all of a user's connections and pending codes, and count the former.
+def revoke(
+    endpoint: Endpoint,
+    principal_id: str | None = None,
+    tenant: str | None = None,
+    id: str | None = None,
+) -> int:
+    """End the connections that match all that is given, and their pending codes.
 
     The app's code calls this, so its session's transaction is left as it is.
-    """
-    if not (has_app_context() and current_app.extensions is endpoint.app.extensions):
-        with endpoint.app.app_context():
-            return revoke_user(endpoint, user)
 
-    own = _belongs_to(_principal_id(endpoint, user)) & is_for_this_app(endpoint)
+    :param id: A connection's, or that of any of its rows.
+    :return: The number of connections.
+    """
+    columns, where = connections.c, list(_matching(principal_id, tenant))
+
+    # Apart, because a transaction may be unable to delete what changed after its read.
+    with _begin_beside_app(endpoint) as connection:
+        if id is None:
+            rows = _read(endpoint, connection, *where)
+        else:
+            named = (columns.id == id) | (columns.shared_id == id)
+            found = _ID.fullmatch(id) and _read(endpoint, connection, named, *where)
+
+            if not found:
+                return 0
+
+            rows = _read(endpoint, connection, _belongs_to(found[0].principal_id))
+            rows = [row for row in rows if _owner(row) in map(_owner, found)]
+
+    def delete(connection: sa.Connection) -> int:
+        """Go by key, as a refresh locks a row. On MariaDB another order deadlocks."""
+        ordered = sorted(rows, key=lambda row: row.id)
+        return len({_owner(r) for r in ordered if _delete(connection, r.id)})
 
     if (shared := _open_sqlite_transaction(endpoint)) is None:
-        return delete_connections(endpoint, own)
+        with endpoint.tables.begin(connections) as connection:
+            return delete(connection)
 
-    # SQLite has one writer, so a second transaction would wait for the app's. Join that
-    # one, and repeat the DELETE when it ends, in case it is rolled back.
-    engine, pending = shared.engine, [own]
+    # Repeat the DELETE when the app's transaction ends, in case it is rolled back.
+    engines = [shared.engine]
 
     @sa.event.listens_for(endpoint.database.session(), "after_transaction_end")
     def repeat(session: Any, transaction: SessionTransaction) -> None:
-        if transaction.parent is None and pending:
-            with engine.begin() as connection:
-                _delete(connection, pending.pop())
+        if transaction.parent is None and engines:
+            with engines.pop().begin() as connection:
+                delete(connection)
 
-    return _delete(shared, own)
+    return delete(shared)
 
 
-def delete_connections(endpoint: Endpoint, own: sa.ColumnElement[bool]) -> int:
-    """Delete rows one at a time, so that each is locked before its index entries.
-
-    A refresh locks them in that order, and on MariaDB the other order deadlocks.
-    """
+def delete_rows(endpoint: Endpoint, own: sa.ColumnElement[bool]) -> None:
+    """End some sign-ins, in the way and the order of :func:`revoke`."""
     find = sa.select(connections.c.id).where(own).order_by(connections.c.id)
 
-    # Apart, because a transaction may be unable to delete what changed after its read.
     with endpoint.tables.begin(connections) as connection:
         if not (ids := connection.scalars(find).all()):
-            return 0
+            return
 
     with endpoint.tables.begin(connections) as connection:
-        return sum(_delete(connection, connections.c.id == id) for id in ids)
+        for id in ids:
+            _delete(connection, id)
 
 
-def _delete(connection: sa.Connection, own: sa.ColumnElement[bool]) -> int:
-    count = connection.execute(connections.delete().where(own, _is_active())).rowcount
-    connection.execute(connections.delete().where(own))
-    return count
+def _delete(connection: sa.Connection, id: str) -> bool:
+    """Delete a row, and return whether it was in use."""
+    statement = connections.delete().where(connections.c.id == id)
+    count = connection.execute(statement.where(connections.c.kind != PENDING)).rowcount
+    connection.execute(statement)
+    return bool(count)
+
+
+def _begin_beside_app(endpoint: Endpoint) -> AbstractContextManager[sa.Connection]:
+    """SQLite has one writer, so a second transaction could wait for the app's own."""
+    shared = _open_sqlite_transaction(endpoint)
+    return endpoint.tables.begin(connections) if shared is None else nullcontext(shared)
 
 
 def _open_sqlite_transaction(endpoint: Endpoint) -> sa.Connection | None:
@@ -200,7 +312,8 @@ def _open_sqlite_transaction(endpoint: Endpoint) -> sa.Connection | None:
     return connection if driver and driver.in_transaction else None
 
 
-def _principal_id(endpoint: Endpoint, user: Any) -> str:
+def principal_id_of(endpoint: Endpoint, user: Any) -> str:
+    """Return the id of a user that the app names by an object, or by that id."""
     if isinstance(user, Principal):
         return user.id
 
@@ -218,8 +331,8 @@ def _principal_id(endpoint: Endpoint, user: Any) -> str:
             return id
 
     raise ConfigurationError(
-        f"'revoke_connections' can't tell the principal's id of this"
-        f" {type(user).__name__}. Pass that id instead."
+        f"Can't tell the principal's id of this {type(user).__name__}. Pass that id"
+        " instead."
     )
 
 
@@ -235,10 +348,6 @@ def is_for_this_app(endpoint: Endpoint) -> sa.ColumnElement[bool]:
 
 def _belongs_to(principal_id: str) -> sa.ColumnElement[bool]:
     return connections.c.principal_key == digest(principal_id)
-
-
-def _is_active() -> sa.ColumnElement[bool]:
-    return (connections.c.kind != PENDING) & (connections.c.expires_at > now())
 
 
 PASSWORD_NAMES = ("password_hash", "hashed_password", "password", "_password")
@@ -430,7 +539,7 @@ def _end_connections(endpoint: Endpoint, rows: list[_Row]) -> None:
             ids = [digest(id) for row in users for id in row.ids]
             by_row = connections.c.user_key.in_([row.key for row in batch])
             by_id = connections.c.principal_key.in_(ids) & connections.c.login.is_(None)
-            delete_connections(endpoint, (by_row | by_id) & is_for_this_app(endpoint))
+            delete_rows(endpoint, (by_row | by_id) & is_for_this_app(endpoint))
 
 
 def _stored_tables(endpoint: Endpoint) -> set[str]:

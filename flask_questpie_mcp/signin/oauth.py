@@ -33,7 +33,7 @@ from ..server.endpoint import Endpoint
 from ..store.memory import Rate
 from . import clients, tokens
 from .clients import AUTH_METHODS, OAuthClient, known_client
-from .connections import begin, revoke_connection
+from .connections import begin, revoke
 from .pages import canonical_resource, resource_of
 from .tokens import identify, principal_of
 
@@ -147,7 +147,8 @@ class _Token(rfc6749.AuthorizationCodeMixin, rfc6749.TokenMixin):
         return self.token.client_id == client.get_client_id()
 
     def get_redirect_uri(self) -> str | None:
-        return self.token.redirect_uri
+        """OAuth 2.1 lets a token request leave it out, since PKCE binds the code."""
+        return self.token.redirect_uri if request.form.get("redirect_uri") else None
 
     def get_scope(self) -> str:
         return self.token.scopes
@@ -252,7 +253,7 @@ class _Server(rfc6749.AuthorizationServer):
         principal = principal_of(token.token)
 
         try:
-            identity = identify(self.endpoint, principal, token.token.login)
+            identity = identify(self.endpoint, principal, token.token)
         except Unauthenticated:
             raise rfc6749.InvalidGrantError("The user is no longer active.") from None
 
@@ -383,7 +384,8 @@ class _Revocation(RevocationEndpoint):
         return self._server.find_token(token_string, tokens.ACCESS, tokens.REFRESH)
 
     def revoke_token(self, token: _Token, request: Any) -> None:
-        revoke_connection(self._server.endpoint, token.token.connection_id, None)
+        with tables.as_tool_errors("busy"):
+            revoke(self._server.endpoint, id=token.token.connection_id)
 
 
 class _RequiredS256(CodeChallenge):

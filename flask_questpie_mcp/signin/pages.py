@@ -8,15 +8,17 @@ must not be able to grant more. The forms' CSRF tokens work with or without Flas
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 from flask import (
     Flask,
     Response,
+    after_this_request,
     current_app,
     redirect,
     request,
@@ -32,11 +34,18 @@ from ..auth.callers import Unauthenticated
 from ..auth.tenants import here
 from ..compat import login_package, session_login_id
 from ..config import Settings, origin_of
-from ..context import Principal
+from ..context import Identity, Principal, with_tenant
+from ..db.tables import as_tool_errors, digest
 from ..errors import ConfigurationError, ToolError, logger
+from ..pages import _
 from ..server.endpoint import Endpoint, endpoint_of
 
 BLUEPRINT = "mcp_pages"
+
+#: The environ key of the logged-in person's name, once a view has looked for them.
+_NAME_KEY = "questpie_mcp.person"
+#: Holds the page that sent its visitor to the login, then each that was left for it.
+_WAITING_COOKIE, _WAITING_SECONDS, _MAX_RETURNS = "mcp_waiting", 900, 3
 
 
 class PageError(Exception):
@@ -74,35 +83,65 @@ def page(
         endpoint = endpoint_of(current_app)
 
         try:
-            return view(endpoint, **values)
+            with if_busy(_("Nothing changed. Try again in a moment."), current_url()):
+                if request.method == "POST" and "switch_account" in request.form:
+                    return _switch_account(endpoint)
+
+                return view(endpoint, **values)
         except PageError as error:
             failure = error
         except RequestEntityTooLarge:
-            failure = PageError(413, "That was too much to send", "Nothing changed.")
-        except ToolError as error:
-            if error.code != "busy":
-                raise
-
-            failure = PageError(503, "The server is busy", "Try again in a moment.")
+            failure = PageError(
+                413,
+                _("That was too much to send"),
+                _("Nothing changed."),
+                link=(_("Start again"), current_url()),
+            )
 
         return render(endpoint, "error", failure.status, **failure.shown)
 
     return wrapper
 
 
+@contextmanager
+def if_busy(message: str, retry_url: str) -> Iterator[None]:
+    """Show this message if the database is busy in the block."""
+    try:
+        with as_tool_errors("busy"):
+            yield
+    except ToolError as error:
+        if error.code != "busy":
+            raise
+
+        link = (_("Try again"), retry_url)
+        raise PageError(503, _("The server is busy"), message, link=link) from error
+
+
+def current_url() -> str:
+    """Return the request's path and query, as a browser sees them."""
+    query = urlencode(list(request.args.items(multi=True)))
+    return _current_path() + (query and f"?{query}")
+
+
+def _current_path() -> str:
+    return endpoint_of(current_app).settings.path_prefix + quote(request.path)
+
+
 def render(
     endpoint: Endpoint, template: str, status: int = 200, **context: Any
 ) -> Response:
     settings = endpoint.settings
-    return pages.render(
-        endpoint,
-        template,
-        status,
-        app_host=urlsplit(here(settings).public_url or "").netloc,
-        stylesheet_url=public_path(settings, "stylesheet"),
-        connections_url=public_path(settings, "connections"),
-        **context,
-    )
+    shared = {
+        "app_host": urlsplit(here(settings).public_url or "").netloc,
+        "stylesheet_url": public_path(settings, "stylesheet"),
+        "connections_url": public_path(settings, "connections"),
+    }
+
+    if _NAME_KEY in request.environ:
+        shared["user_name"] = request.environ[_NAME_KEY]
+        shared["switch_token"] = new_form_token(endpoint, None, "switch")
+
+    return pages.render(endpoint, template, status, **shared | context)
 
 
 def protect_response(app: Flask, response: Response, **extra: Any) -> None:
@@ -116,11 +155,29 @@ NO_LOGIN_FIX = "Set up Flask-Login, or register an '@mcp.principal_loader'."
 
 @dataclass(frozen=True)
 class Person:
+    identity: Identity
     principal: Principal
     #: What to call them on a page, if their user has a name.
     name: str | None
     #: Whether they logged in recently enough to grant access.
     fresh: bool
+    #: The tenants that they may act in at this URL, with their names. In an app with no
+    #: tenant loader, that is the one that their principal names, which may be ``None``.
+    tenants: Mapping[str | None, str | None]
+
+    def sees(self, tenant: str | None) -> bool:
+        """Whether a page may show what they have in this tenant."""
+        return tenant is None or tenant in self.tenants or None in self.tenants
+
+    def choose_tenant(self) -> Principal | None:
+        """Return their principal in their only tenant, or the one that a form names."""
+        sent, own = request.form.getlist("tenant"), list(self.tenants)
+
+        match sent or own:
+            case [tenant] if tenant in self.tenants:
+                return with_tenant(self.principal, tenant)
+
+        return None
 
 
 def has_login(endpoint: Endpoint) -> bool:
@@ -154,46 +211,150 @@ def current_person(endpoint: Endpoint) -> Person | None:
         return None
 
     try:
-        identity = endpoint.callers.from_request()
+        identity = endpoint.callers.from_login()
     except Unauthenticated:
+        request.environ[_NAME_KEY] = _name_of(user)
         raise PageError(
-            403, "Your account is not active", "It can't be used to connect a client."
+            403,
+            _("Your account is not active"),
+            _("It can't be used to connect a client."),
         ) from None
 
-    if identity.principal is None or identity.principal.client_id is not None:
+    if (principal := identity.principal) is None or principal.client_id is not None:
         return None
 
-    fresh = user is None or _is_fresh(manager)
-    return Person(identity.principal, _name_of(identity.user), fresh)
+    name = request.environ[_NAME_KEY] = _name_of(identity.user)
+    tenants: Any = endpoint.callers.tenants_of(identity)
+
+    if tenants is None:
+        tenants = {principal.tenant: principal.tenant}
+    elif not tenants:
+        raise PageError(
+            403,
+            _("You have no access here"),
+            _("This account is not in the organisation, or that doesn't exist."),
+        )
+
+    return Person(
+        identity, principal, name, user is None or _is_fresh(manager), tenants
+    )
+
+
+def is_logged_in(endpoint: Endpoint) -> bool:
+    """Whether the person has no more to do at the app's login."""
+    try:
+        person = current_person(endpoint)
+    except PageError:
+        return True
+
+    return person is not None and person.fresh
 
 
 def send_to_login(endpoint: Endpoint, person: Person | None) -> ResponseReturnValue:
     """Redirect to the app's login, which comes back to the current request's path."""
     manager = callers.manager_of(endpoint.app)
     response: ResponseReturnValue
+    after_this_request(partial(_set_waiting, endpoint, [_current_path()]))
 
     if person is not None:
         response = manager.needs_refresh()
     elif view := endpoint.settings.login_view:
-        next_path = endpoint.settings.path_prefix + quote(request.path)
-        response = redirect(url_for(view, next=next_path), 303)
+        response = redirect(url_for(view, next=_current_path()), 303)
     elif has_login_page(endpoint):
         response = manager.unauthorized()
     else:
         raise PageError(
             403,
-            "Log in first",
-            f"Log in to {endpoint.settings.name} in another tab, then reload this"
-            " page.",
+            _("Log in first"),
+            _(
+                "Log in to %(app)s in another tab, then go on.",
+                app=endpoint.settings.name,
+            ),
+            link=(_("Continue"), current_url()),
         )
 
     return response
 
 
+def return_after_login(response: Response) -> Response:
+    """Bring a visitor back from a login that ignores ``next``.
+
+    The first of the app's pages that they get once logged in is replaced by a redirect.
+    The app may send them back to it, as for a second factor, so none is replaced twice.
+    """
+    if _WAITING_COOKIE not in request.cookies:
+        return response
+
+    endpoint = endpoint_of(current_app)
+
+    if request.blueprint == BLUEPRINT:
+        if _NAME_KEY in request.environ and response.status_code == 200:
+            response.delete_cookie(_WAITING_COOKIE)
+
+        return response
+
+    signed, left = request.cookies[_WAITING_COOKIE], digest(request.path)[:8]
+    waiting = endpoint.signer.read(signed, "waiting", None, _WAITING_SECONDS)
+
+    if (
+        waiting
+        and left not in waiting
+        and len(waiting) <= _MAX_RETURNS
+        and (request.method, response.status_code) == ("GET", 200)
+        and response.mimetype == "text/html"
+        and not response.is_streamed
+        and request.headers.get("Sec-Fetch-Dest", "document") == "document"
+        and is_logged_in(endpoint)
+    ):
+        # Changed in place, to keep the cookies that the app has set.
+        response.status_code, response.location, response.data = 303, waiting[0], b""
+        response.headers["Cache-Control"] = "no-store"
+        _set_waiting(endpoint, [*waiting, left], response)
+
+    return response
+
+
+def _set_waiting(endpoint: Endpoint, paths: list[str], response: Response) -> Response:
+    signed = endpoint.signer.sign(paths, "waiting", None)
+    set_cookie(endpoint, response, _WAITING_COOKIE, signed, _WAITING_SECONDS)
+    return response
+
+
+def set_cookie(
+    endpoint: Endpoint,
+    response: Response,
+    name: str,
+    value: str,
+    seconds: int,
+    path: str = "/",
+) -> None:
+    """Keep a value outside the session, which a login may clear."""
+    secure = str(endpoint.settings.issuer).startswith("https:")
+    response.set_cookie(
+        name, value, seconds, path=path, secure=secure, httponly=True, samesite="Lax"
+    )
+
+
+def _switch_account(endpoint: Endpoint) -> ResponseReturnValue:
+    """Log out, and open the page again, which then asks for a login."""
+    check_form_token(endpoint, None, "switch", current_url())
+
+    if session_login_id() is not None:
+        from flask_login import logout_user
+
+        logout_user()
+
+    # That key tells Flask-Login to delete its "remember me" cookie.
+    for key in session.keys() - {"_remember"}:
+        del session[key]
+
+    return redirect(current_url(), 303)
+
+
 def logged_out(page_url: str) -> PageError:
     """Return the error for a form whose sender must log in again."""
-    message = "Your login has expired, so nothing changed."
-    return PageError(403, "Log in again", message, link=("Log in", page_url))
+    message = _("Your login has expired, so nothing changed.")
+    return PageError(403, _("Log in again"), message, link=(_("Log in"), page_url))
 
 
 def _is_in_session(manager: Any, user: Any) -> bool:
@@ -212,19 +373,24 @@ def _name_of(user: object) -> str | None:
 
 
 SESSION_KEY = "_mcp_csrf"
+#: The session key of what the next page says about a form that was sent.
+NOTICE_KEY = "_mcp_notice"
 _SECONDS = 3600
 
 
-def new_form_token(endpoint: Endpoint, principal: Principal, subject: object) -> str:
-    """Return a CSRF token for this user, this browser and what the form is about."""
+def new_form_token(
+    endpoint: Endpoint, principal: Principal | None, subject: object
+) -> str:
+    """Return a unique CSRF token for this user, this browser and the form's subject."""
     nonce = session.setdefault(SESSION_KEY, secrets.token_urlsafe(16))
-    return endpoint.signer.sign(True, "form", [principal.id, nonce, subject])
+    bound_to = [principal and principal.id, nonce, subject]
+    return endpoint.signer.sign(secrets.token_urlsafe(16), "form", bound_to)
 
 
 def check_form_token(
-    endpoint: Endpoint, principal: Principal, subject: object, page_url: str
+    endpoint: Endpoint, principal: Principal | None, subject: object, page_url: str
 ) -> None:
-    bound_to = [principal.id, session.get(SESSION_KEY), subject]
+    bound_to = [principal and principal.id, session.get(SESSION_KEY), subject]
     token = request.form.get("csrf_token")
     # The origin is "null" under a proxy's 'Referrer-Policy: no-referrer'.
     origins = (None, "null", origin_of(here(endpoint.settings).public_url or ""))
@@ -236,9 +402,9 @@ def check_form_token(
     ):
         raise PageError(
             403,
-            "That form can't be accepted",
-            "It has expired, or it didn't come from this site. Nothing changed.",
-            link=("Start again", page_url),
+            _("That page has expired"),
+            _("It was open for too long, or it isn't this site's. Nothing changed."),
+            link=(_("Start again"), page_url),
         )
 
 

@@ -122,6 +122,7 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
         blueprint.url_value_preprocessor(before_hooks)
         blueprint.before_request(require_public_host)
 
+    pages_blueprint.after_app_request(pages.return_after_login)
     init_pages(app)
     app.register_blueprint(pages_blueprint)
     # Sent after the app's 'after_request' functions, which may replace headers.

@@ -6,7 +6,7 @@ issued at that moment.
 
 :func:`exchange` spends a code or a refresh token and stores its successors, in one
 transaction that locks the connection. If a code is used again, or a refresh token after
-its grace period, one of the two who have it may be a thief, so the connection ends.
+its grace period, one of the two who have it may be a thief, so their sign-in ends.
 
 A connection is the login that granted it, narrowed by its scopes. Whatever uses one (a
 request, a refresh or a task) goes through :func:`identify`. That restores the login's
@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +27,16 @@ from typing import Any, NoReturn
 import sqlalchemy as sa
 from flask import session
 
-from ..auth.callers import TokenVerifier, Unauthenticated, UserMissing
+from ..auth.callers import (
+    TenantLeft,
+    TenantRefused,
+    TokenVerifier,
+    Unauthenticated,
+    UserMissing,
+)
+from ..auth.rules import umbrella
+from ..auth.tenants import NO_TENANT_KEY, SAMPLE_TENANT
+from ..config import origin_of
 from ..context import Identity, Principal
 from ..db.drivers import without_lock_wait
 from ..db.tables import (
@@ -40,21 +49,24 @@ from ..db.tables import (
     now,
     tokens,
 )
-from ..errors import ToolError, logger
+from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..server.endpoint import Endpoint
+from ..server.observability import CONNECTION_ID_CLAIM
 from ..server.saved_requests import SavedRequest, with_claims
 from ..subrequest import call_in_context
-from .clients import OAuthClient, destination
+from .clients import OAuthClient, clean_name, destination
 from .connections import (
     OAUTH,
     PENDING,
     PERSONAL,
     begin,
     credential_digest,
-    revoke_connection,
+    join_scopes,
+    shared_id_of,
+    sign_ins_of,
     user_columns,
 )
-from .pages import SESSION_KEY, check_public_host, resource_of
+from .pages import NOTICE_KEY, SESSION_KEY, check_public_host, resource_of
 
 #: The kinds of token. Each is also the token's prefix, for secret scanners.
 CODE, ACCESS, REFRESH = "code", "access", "refresh"
@@ -67,7 +79,15 @@ MAX_PERSONAL_DAYS = 365
 
 #: What a login's session says of one browser at one moment. Flask has the flashes,
 #: Flask-Login and Flask-Security freshness, and the rest are about CSRF tokens.
-_NOT_KEPT = {"_flashes", "_fresh", "fs_paa", "fs_gexp", "fs_cc", SESSION_KEY}
+_NOT_KEPT = {
+    "_flashes",
+    "_fresh",
+    "fs_paa",
+    "fs_gexp",
+    "fs_cc",
+    SESSION_KEY,
+    NOTICE_KEY,
+}
 #: The config keys that name Flask-WTF's and Flask-SeaSurf's, with their defaults.
 _CSRF_KEYS = {"WTF_CSRF_FIELD_NAME": "csrf_token", "CSRF_COOKIE_NAME": "_csrf_token"}
 
@@ -79,12 +99,15 @@ _FIND = (
         tokens.c.kind,
         tokens.c.expires_at,
         tokens.c.used_at,
-        tokens.c.scopes,
+        tokens.c.scopes.label("issued"),
         tokens.c.code_challenge,
         tokens.c.redirect_uri,
         tokens.c.connection_id,
         connections.c.principal_id,
         connections.c.client_id,
+        connections.c.tenant,
+        connections.c.shared_id,
+        connections.c.scopes.label("granted"),
         connections.c.last_used_at,
         connections.c.login,
     )
@@ -107,15 +130,37 @@ class Token:
     kind: str
     expires_at: int
     used_at: int | None
-    #: Separated by spaces.
-    scopes: str
+    #: The scopes that it was issued with, separated by spaces.
+    issued: str
     code_challenge: str | None
     redirect_uri: str | None
+    #: The id of its sign-in's row.
     connection_id: str
     principal_id: str
     client_id: str
+    tenant: str | None
+    shared_id: str | None
+    #: The scopes that its connection has now.
+    granted: str
     last_used_at: int | None
     login: str | None
+
+    @property
+    def scopes(self) -> str:
+        if self.issued == self.granted:
+            return self.issued
+
+        return join_scopes(_common_scopes(self.issued.split(), self.granted.split()))
+
+
+def _common_scopes(first: Collection[str], second: Collection[str]) -> set[str]:
+    """Return what both allow. A broad scope of one allows the other's narrow ones."""
+    both = set(first), set(second)
+    return {
+        scope
+        for scope in (*first, *second)
+        if all(scope in held or umbrella(scope) in held for held in both)
+    }
 
 
 def new_token(kind: str) -> str:
@@ -153,11 +198,13 @@ def save_code(
     keep_client = clients.update().where(
         clients.c.id == digest(client.id), clients.c.expires_at.is_not(None)
     )
-    granted = _new_connection(endpoint, _current_login(endpoint, principal))
+    granted = _new_connection(endpoint, current_login(endpoint, principal))
+    earlier = sign_ins_of(endpoint, principal.id, client.id)
+    granted["shared_id"] = shared_id_of(earlier, granted["tenant"]) or granted["id"]
 
     with begin(endpoint, clients, connections, tokens) as connection:
         connection.execute(keep_client.values(expires_at=None))
-        shared = {"expires_at": now() + CODE_LIFETIME, "scopes": _join(scopes)}
+        shared = {"expires_at": now() + CODE_LIFETIME, "scopes": join_scopes(scopes)}
         endpoint.tables.insert(
             connection,
             connections,
@@ -186,7 +233,7 @@ def exchange(
     """Spend a code or a refresh token, and store its successors, in one transaction.
 
     Return ``False`` if it was spent or revoked. One of two who have it may be a thief,
-    so the connection then ends. ``scopes`` are the access token's.
+    so its sign-in then ends. ``scopes`` are the access token's.
     """
     own = connections.c.id == spent.connection_id
     expires_at = now() + REFRESH_LIFETIME
@@ -204,9 +251,14 @@ def exchange(
             connection.execute(connections.delete().where(own))
             return False
 
+        # Read under the lock, since the user may just have changed them.
+        issued = connection.scalar(
+            sa.select(tokens.c.scopes).where(tokens.c.id == spent.id)
+        )
+
         for token, kind, until, held in (
-            (access, ACCESS, now() + ACCESS_LIFETIME, _join(scopes)),
-            (refresh, REFRESH, expires_at, spent.scopes),
+            (access, ACCESS, now() + ACCESS_LIFETIME, join_scopes(scopes)),
+            (refresh, REFRESH, expires_at, issued or ""),
         ):
             _add_token(
                 endpoint,
@@ -223,25 +275,70 @@ def exchange(
     return True
 
 
-def create_personal_token(
+def create_token(
     endpoint: Endpoint,
-    principal_id: str,
+    principal: Principal,
+    name: str,
+    scopes: str | Iterable[str],
+    days: int,
+) -> str:
+    """Return a personal token that the app or a command asks for. It has no login."""
+    known = list(endpoint.catalog.scopes())
+    chosen = scopes.split() if isinstance(scopes, str) else list(scopes)
+
+    for scope in chosen:
+        if scope not in known:
+            raise ConfigurationError(
+                f"There is no scope {scope!r}.{suggest(scope, known)}"
+                " 'flask mcp scopes' lists them."
+            )
+
+    if not isinstance(name, str) or not (name := clean_name(name)):
+        raise ConfigurationError("A token's name can't be empty.")
+
+    if type(days) is not int or not 1 <= days <= MAX_PERSONAL_DAYS:
+        raise ConfigurationError(f"A token lasts from 1 to {MAX_PERSONAL_DAYS} days.")
+
+    token, app = new_token(ACCESS), endpoint.app
+    login = SavedRequest(principal=principal)
+    settings = endpoint.settings.at(principal.tenant or SAMPLE_TENANT)
+    save = partial(save_personal_token, endpoint, token, login, name, chosen, days)
+    request = app.test_request_context(
+        base_url=origin_of(settings.public_url or ""),
+        environ_overrides={NO_TENANT_KEY: True},
+    )
+
+    try:
+        # A context of its own has a session of its own, and leaves the app's alone.
+        with app.app_context():
+            call_in_context(request, save)
+    except TenantRefused:
+        raise ConfigurationError(
+            f"Pass as 'tenant' one that the 'tenant_loader' lists for {principal.id!r}."
+        ) from None
+    except Unauthenticated:
+        raise ConfigurationError(
+            f"The user loader returned no active user for {principal.id!r}. A new user"
+            " must be committed first."
+        ) from None
+
+    return token
+
+
+def save_personal_token(
+    endpoint: Endpoint,
+    token: str,
+    login: SavedRequest,
     name: str,
     scopes: Iterable[str],
     days: int,
-    *,
-    login: Principal | None = None,
-) -> str:
-    """Return a new token. It needs a request context, for the user loader.
+) -> None:
+    """Store a token. This needs a request context, for the user loader.
 
-    :param login: Who is logged in, if they grant it. Without one it has no claims and
-        no session.
+    A token's row outlives its revocation, so storing it twice is an ``IntegrityError``.
     """
-    token, saved = new_token(ACCESS), SavedRequest(principal=Principal(principal_id))
-    granted = _new_connection(
-        endpoint, _current_login(endpoint, login) if login else saved
-    )
-    shared = {"expires_at": now() + days * DAY, "scopes": _join(scopes)}
+    granted = _new_connection(endpoint, login)
+    shared = {"expires_at": now() + days * DAY, "scopes": join_scopes(scopes)}
 
     with begin(endpoint, connections, tokens) as connection:
         endpoint.tables.insert(
@@ -263,8 +360,6 @@ def create_personal_token(
             **shared,
         )
 
-    return token
-
 
 def _rotate(endpoint: Endpoint, connection: sa.Connection, token: Token) -> bool:
     """Mark a refresh token as used. Return ``False`` if its grace period is over."""
@@ -279,7 +374,7 @@ def _rotate(endpoint: Endpoint, connection: sa.Connection, token: Token) -> bool
     return bool(connection.execute(statement.values(used_at=first_use)).rowcount)
 
 
-def _current_login(endpoint: Endpoint, principal: Principal) -> SavedRequest:
+def current_login(endpoint: Endpoint, principal: Principal) -> SavedRequest:
     csrf = {
         endpoint.app.config.get(key, default) for key, default in _CSRF_KEYS.items()
     }
@@ -298,9 +393,16 @@ def _new_connection(endpoint: Endpoint, login: SavedRequest) -> dict[str, Any]:
         "id": id,
         "principal_key": digest(login.principal.id),
         "principal_id": login.principal.id,
+        "shared_id": id,
         "resource_key": digest(resource_of(endpoint.settings)),
+        **_tenant_columns(identity),
         **login_columns(endpoint, id, login, identity),
     }
+
+
+def _tenant_columns(identity: Identity) -> dict[str, str | None]:
+    tenant = identity.principal.tenant if identity.principal else None
+    return {"tenant": tenant, "tenant_key": tenant and digest(tenant)}
 
 
 def login_columns(
@@ -317,11 +419,7 @@ def _add_token(
     endpoint.tables.insert(connection, tokens, id=digest(token), **values)
 
 
-def _join(scopes: Iterable[str]) -> str:
-    return " ".join(sorted(set(scopes)))
-
-
-#: The claim that holds the id of the token's connection. It is not a secret.
+#: The claim that holds the id of the token's sign-in. It is not a secret.
 CONNECTION_CLAIM = "mcp_connection"
 
 _LAST_USED_PRECISION = 60_000
@@ -352,9 +450,9 @@ def _verify(endpoint: Endpoint, resource: str, bearer: str) -> Identity | None:
         raise Unauthenticated(bad_token=True)
 
     if (token.last_used_at or 0) < now() - _LAST_USED_PRECISION:
-        _try_update(endpoint, token.connection_id, last_used_at=now())
+        _try_update(endpoint, [token.connection_id], last_used_at=now())
 
-    return identify(endpoint, principal_of(token), token.login)
+    return identify(endpoint, principal_of(token), token)
 
 
 def principal_of(token: Token) -> Principal:
@@ -363,20 +461,27 @@ def principal_of(token: Token) -> Principal:
         token.principal_id,
         scopes=token.scopes,
         client_id=token.client_id,
-        claims={"exp": token.expires_at // 1000, CONNECTION_CLAIM: token.connection_id},
+        tenant=token.tenant,
+        claims={
+            "exp": token.expires_at // 1000,
+            CONNECTION_CLAIM: token.connection_id,
+            CONNECTION_ID_CLAIM: token.shared_id,
+        },
     )
 
 
-def identify(endpoint: Endpoint, principal: Principal, sealed: str | None) -> Identity:
+def identify(
+    endpoint: Endpoint, principal: Principal, row: Token | sa.Row[Any]
+) -> Identity:
     """Return a token's caller as their login was, or raise ``Unauthenticated``.
 
-    :param sealed: The connection's login. One of format 1 has none. It has no claims
-        and no session, and takes the credential that its user has when first seen.
+    :param row: Their sign-in. One of format 1 has no login, and so no claims and no
+        session. It takes the credential and tenant that its user has when first seen.
     """
     id, login = principal.claims[CONNECTION_CLAIM], SavedRequest(principal=None)
 
-    if sealed is not None:
-        if (opened := SavedRequest.open(endpoint.app, id, sealed)) is None:
+    if row.login is not None:
+        if (opened := SavedRequest.open(endpoint.app, id, row.login)) is None:
             logger.warning(
                 "Refused the connection %s: it was made under another SECRET_KEY, which"
                 " is not in SECRET_KEY_FALLBACKS.",
@@ -394,11 +499,26 @@ def identify(endpoint: Endpoint, principal: Principal, sealed: str | None) -> Id
 
     try:
         identity = _check_user(endpoint, id, principal, login)
+
+        if row.shared_id is None or row.tenant != _tenant_columns(identity)["tenant"]:
+            _join_connection(endpoint, identity)
     except BaseException:
         session.clear()  # The app's hooks run even so, and must see nobody.
         raise
 
     return replace(identity, session=session)
+
+
+def _join_connection(endpoint: Endpoint, identity: Identity) -> None:
+    """Give older sign-ins the id and the tenant of the connection they are in."""
+    principal, columns = identity.principal, _tenant_columns(identity)
+    assert principal is not None
+    rows = sign_ins_of(endpoint, principal.id, str(principal.client_id))
+    id = shared_id_of(rows, columns["tenant"]) or shared_id_of(rows, None)
+    ids = [row.id for row in rows if row.tenant in (None, columns["tenant"])]
+    _try_update(endpoint, sorted(ids), shared_id=id, **columns)
+    claims = {**dict(principal.claims.items()), CONNECTION_ID_CLAIM: id}
+    identity.principal = with_claims(principal, claims)
 
 
 def _check_user(
@@ -408,8 +528,10 @@ def _check_user(
         identity = endpoint.callers.from_principal(principal)
     except UserMissing:
         _end(endpoint, id, "its user is missing")
-    except Unauthenticated:
-        raise Unauthenticated(bad_token=True) from None
+    except TenantLeft:
+        _end(endpoint, id, "its user has left its tenant", TenantLeft)
+    except Unauthenticated as error:
+        raise type(error)(bad_token=True) from None
 
     credential = credential_digest(endpoint, identity, id)
 
@@ -420,30 +542,37 @@ def _check_user(
         kept = replace(login, principal=login.principal or Principal(principal.id))
         columns = login_columns(endpoint, id, kept, identity)
         endpoint.database.return_connection()
-        _try_update(endpoint, id, **columns)
+        _try_update(endpoint, [id], **columns)
 
     return identity
 
 
-def _end(endpoint: Endpoint, id: str, reason: str) -> NoReturn:
+def _end(
+    endpoint: Endpoint,
+    id: str,
+    reason: str,
+    error: type[Unauthenticated] = Unauthenticated,
+) -> NoReturn:
     logger.warning("Ended the connection %s: %s.", id, reason)
 
-    with suppress(ToolError):  # If the database is busy, the next request ends it.
-        revoke_connection(endpoint, id, None)
+    # If the database is busy, the next request ends it.
+    with suppress(ToolError), begin(endpoint, connections) as connection:
+        connection.execute(connections.delete().where(connections.c.id == id))
 
-    raise Unauthenticated(bad_token=True)
+    raise error(bad_token=True)
 
 
-def _try_update(endpoint: Endpoint, id: str, **values: Any) -> None:
+def _try_update(endpoint: Endpoint, ids: list[str], **values: Any) -> None:
     """Leave it to a later request if a long write elsewhere would delay this one."""
-    statement = connections.update().where(connections.c.id == id)
+    statement = connections.update().values(values)
 
     try:
         with (
             endpoint.tables.begin(connections) as connection,
             without_lock_wait(connection),
         ):
-            connection.execute(statement.values(values))
+            for id in ids:
+                connection.execute(statement.where(connections.c.id == id))
     except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
         cause = getattr(error, "orig", error)
         logger.info("A connection's last use was not stored: %r", cause)
@@ -456,19 +585,25 @@ def _resume(endpoint: Endpoint, principal: Principal) -> Identity | None:
     if (row := _find_connection(endpoint, id)) is None:
         raise Unauthenticated
 
-    return identify(endpoint, principal, row.login)
+    scopes = _common_scopes(principal.scopes or (), row.scopes.split())
+    narrowed = object.__new__(Principal)
+    vars(narrowed).update(vars(principal), scopes=frozenset(scopes))
+    return identify(endpoint, narrowed, row)
 
 
 def _is_revoked(endpoint: Endpoint, principal: Principal) -> bool:
+    """Work that is under way also stops when any of its scopes is taken back."""
     if not isinstance(id := principal.claims.get(CONNECTION_CLAIM), str):
         return False
 
     find = partial(_find_connection, endpoint, id)
-    return call_in_context(endpoint.app.app_context(), find) is None
+    row = call_in_context(endpoint.app.app_context(), find)
+    held = principal.scopes or frozenset()
+    return row is None or not held <= _common_scopes(held, row.scopes.split())
 
 
 def _find_connection(endpoint: Endpoint, id: str) -> sa.Row[Any] | None:
-    statement = sa.select(connections.c.login).where(
+    statement = connections.select().where(
         connections.c.id == id, connections.c.expires_at > now()
     )
 

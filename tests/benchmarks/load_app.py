@@ -18,8 +18,6 @@ from flask_questpie_mcp import (
     authenticated,
     current_principal,
 )
-from flask_questpie_mcp.config import EXTENSION_KEY
-from flask_questpie_mcp.signin.tokens import create_personal_token
 
 from .load_memory import measure_memory
 
@@ -174,7 +172,7 @@ def create_app(**config):
     def replace_token(name):
         mcp.revoke_connections(name)
         scopes = ["collections:read", "collections:write", "collections:notes:delete"]
-        return create_personal_token(app.extensions[EXTENSION_KEY], name, "", scopes, 1)
+        return mcp.create_token(name, name="Load", scopes=scopes, days=1)
 
     @app.get("/state")
     def state():

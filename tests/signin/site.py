@@ -12,7 +12,9 @@ from tests.support.apps import User, bare_app, create_all
 ORIGIN = "https://notes.example"
 SIGN_IN = {"SECRET_KEY": "test", "MCP_SIGN_IN": True, "MCP_PUBLIC_URL": f"{ORIGIN}/mcp"}
 READ, WRITE, DELETE = (f"collections:notes:{v}" for v in ("read", "write", "delete"))
-SCOPES = [DELETE, READ, WRITE, "collections:read", "collections:write"]
+#: What the pages offer. A command may also give the broad ones.
+OFFERED = [DELETE, READ, WRITE]
+SCOPES = [*OFFERED, "collections:read", "collections:write"]
 STRICT_CSP = "default-src 'none'; style-src 'self'; form-action 'self'; base-uri 'none'"
 
 _LOGIN_FORM = "<form method=post><input name=name><button>Log in</button></form>"

@@ -45,7 +45,7 @@ def test_page_says_who_gets_what(client, ann):
     ):
         assert text in html
 
-    assert html.count("Can change data") == 3 and "collections_write" not in html
+    assert html.count("Can change data") == 2 and "collections_write" not in html
     buttons = Page(html).all("button", name="decision")
     assert {button["value"] for button in buttons} == {"allow", "deny"}
 
@@ -85,7 +85,7 @@ def test_unticked_scope_is_not_granted_by_a_broad_one(client, ann):
     ticked = [READ, DELETE, "collections:read", "collections:write"]
     code = query_of(ann.decide(client.url(), scope=ticked).location)["code"]
     tokens = client.exchange(code).json
-    assert tokens["scope"].split() == [DELETE, READ, "collections:read"]
+    assert tokens["scope"].split() == [DELETE, READ]
     assert client.call(tokens, "notes_create", {"data": {}}).status_code == 403
 
 
@@ -213,7 +213,8 @@ def test_beside_csrf_protect_and_a_csp(app):
 
 def test_connections_per_user_are_bounded(client, ann, bob, monkeypatch):
     monkeypatch.setattr(connections, "MAX_CONNECTIONS", 1)
-    client.code(ann)
+    assert client.code(ann) and client.code(ann)
+    client.register()
     assert ann.decide(client.url()).status_code == 409
     assert ann.submit(name="Script", days=1).status_code == 400
     assert client.connect(bob)

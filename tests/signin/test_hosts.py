@@ -5,7 +5,7 @@ import secrets
 import pytest
 
 from .flows import CALLBACK, Browser, Client, Page, error_of, query_of
-from .site import ORIGIN, READ, SCOPES, WRITE
+from .site import OFFERED, ORIGIN, READ, WRITE
 
 METADATA = "/.well-known/oauth-authorization-server"
 CURSOR = "cursor://anysphere.cursor-mcp/oauth/callback"
@@ -156,11 +156,11 @@ def test_client_with_a_grant_is_never_pruned(app, client, ann, advance):
 @pytest.mark.parametrize(
     ("scope", "granted"),
     [
-        (None, SCOPES),
-        ("", SCOPES),
-        ("claudeai", SCOPES),
-        (" offline_access", SCOPES),
-        ("openid profile email offline_access", SCOPES),
+        (None, OFFERED),
+        ("", OFFERED),
+        ("claudeai", OFFERED),
+        (" offline_access", OFFERED),
+        ("openid profile email offline_access", OFFERED),
         (f" {READ}\t offline_access  {WRITE}", [READ, WRITE]),
     ],
 )

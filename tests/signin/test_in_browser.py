@@ -48,7 +48,7 @@ def test_connect_use_and_revoke(open_page, client):
     assert client.call(tokens, "notes_delete", {"id": 1}).status_code == 403
 
     page.goto(f"{client.origin}/mcp/connections")
-    assert "notes_create" in page.locator(".mcp-activity").inner_text()
+    assert "Added 1 record to notes" in page.locator(".mcp-activity").inner_text()
     page.get_by_role("button", name="Revoke").click()
     assert "Access revoked" in page.get_by_role("status").inner_text()
     assert client.whoami(tokens) is None
@@ -58,7 +58,7 @@ def test_connect_use_and_revoke(open_page, client):
     page.keyboard.press("Tab")
     page.keyboard.type("Script")
     page.keyboard.press("Enter")
-    token = page.locator("#mcp-new-token").inner_text()
+    token = page.locator("#mcp-new-token").input_value()
     assert client.whoami(token)["scopes"] == [DELETE, READ, WRITE]
     assert violations == []
 

@@ -151,7 +151,7 @@ def test_granting_needs_a_fresh_login(app, client, ann):
 
 def test_users_grant_no_more_than_they_hold(app, client):
     app.mcp.principal_loader(lambda: Principal("ann", scopes=["collections:read"]))
-    ann, held = Browser(app), [READ, "collections:read"]
+    ann, held = Browser(app), [READ]
     assert Page(ann.get(client.url()).text).ticked == held
     assert Page(ann.get(client.url(scope=WRITE)).text).ticked == []
     code = query_of(ann.decide(client.url(), scope=[*held, WRITE]).location)["code"]

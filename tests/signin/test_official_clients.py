@@ -24,7 +24,7 @@ from tests.support.servers import ROOT, serve
 
 from . import flows
 from .flows import CALLBACK, Browser, Page, query_of
-from .site import ORIGIN, SCOPES, create_site
+from .site import OFFERED, ORIGIN, create_site
 
 DOCUMENT = "https://client.example/client.json"
 PINNED = {
@@ -115,7 +115,7 @@ def test_from_url_to_call_and_refresh(
         (first, second), issued = sign_in(url, document)
 
     assert first == second
-    assert (first["user"], first["scopes"]) == ("ann", SCOPES)
+    assert (first["user"], first["scopes"]) == ("ann", OFFERED)
     assert (first["client"] == DOCUMENT) == (document is not None)
     assert len(set(issued)) == 2
 

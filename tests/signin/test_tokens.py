@@ -32,7 +32,6 @@ def test_token_gives_a_principal(client, ann):
         ({"code_verifier": None}, "invalid_request"),
         ({"code_verifier": "é" * 43}, "invalid_request"),
         ({"redirect_uri": "https://other.example/callback"}, "invalid_grant"),
-        ({"redirect_uri": None}, "invalid_grant"),
         ({"resource": "https://other.example/mcp"}, "invalid_target"),
         ({"code_verifier": [VERIFIER, VERIFIER]}, "invalid_request"),
         ({"grant_type": "client_credentials"}, "unsupported_grant_type"),
@@ -47,7 +46,12 @@ def test_bad_exchange_changes_nothing(client, ann, rows, changes, error):
     assert client.exchange(code).status_code == 200
 
 
-def test_replayed_code_revokes_its_connection(client, ann, rows):
+def test_exchange_without_a_redirect_uri(client, ann):
+    """OAuth 2.1 has dropped it from the token request."""
+    assert client.whoami(client.exchange(client.code(ann), redirect_uri=None).json)
+
+
+def test_replayed_code_revokes_its_sign_in(client, ann, rows):
     """Only with its verifier, or whoever saw the code could sign the user out."""
     code, other = client.code(ann), client.connect(ann)
     tokens = client.exchange(code).json
@@ -116,7 +120,7 @@ def test_lifetimes(client, ann, advance):
 @pytest.mark.parametrize(
     ("config", "wait"), [({}, 301), ({"MCP_REFRESH_GRACE_SECONDS": 0}, 0)]
 )
-def test_late_reuse_revokes_the_connection(client, ann, advance, wait):
+def test_late_reuse_revokes_the_sign_in(client, ann, advance, wait):
     """Using a rotated token again doesn't extend its grace period."""
     first, other = client.connect(ann), client.connect(ann)
     second = client.refresh(first).json

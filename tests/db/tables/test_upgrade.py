@@ -110,7 +110,9 @@ def test_old_rows_keep_working(app, database_url, tmp_path, way):
         result = value(client, TOKENS, "mcp_task_get", {"taskId": task_id})
         assert result == {"user": "ann", "host": "notes.example"}
 
-    assert app.mcp.revoke_connections("ann") == 3
+    # The client's two sign-ins are one connection, beside the personal token.
+    assert len(Browser(app).log_in().connections().connection_ids) == 2
+    assert app.mcp.revoke_connections("ann") == 2
     assert client.whoami(TOKENS) is client.whoami(OLD["personal"]) is None
     assert client.whoami(client.connect(Browser(app).log_in())) == {"user": "ann"}
 
