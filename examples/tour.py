@@ -22,8 +22,9 @@ from flask_questpie_mcp import public_error_code
 
 
 async def confirm(context, params):
-    print(f"    the server asks: {params.message} Yes.")
-    return ElicitResult(action="accept", content={"sure": True})
+    question = params.message.replace("\n\n", "\n").replace("\n", "\n      ")
+    print(f"    the user is asked: {question}\n    the user says yes")
+    return ElicitResult(action="accept", content={"confirm": True})
 
 
 async def show(client, tool, **arguments):
@@ -59,7 +60,7 @@ async def visit(url, name, token, their_post, their_draft):
             await show(client, "posts_update", id=their_post, data={"title": "Mine"})
             await show(client, "site_update", data={"tagline": f"Edited by {name}"})
             await show(client, "yearly_report", year=2025)
-            await show(client, "delete_post", id=post["id"])
+            await show(client, "posts_delete", id=post["id"])
 
 
 def print_settings(app, url, token):

@@ -30,6 +30,7 @@ ERROR_KEY = "questpie/error"
 #: Every public code, with its default message.
 DEFAULT_TEXTS = {
     "access_denied": "Access denied.",
+    "approval_required": "A person must approve this first.",
     "invalid_input": "The input is not valid.",
     "input_too_large": "The input is too large. Send less.",
     "output_too_large": "The result is too large. Ask for less.",
@@ -65,6 +66,9 @@ class ToolError(Exception):
     :param message: Text for the model. It is sent as written.
     :param code: One of the public error codes.
     """
+
+    #: For ``approval_required``, the page where a person decides.
+    url: str | None = None
 
     def __init__(self, message: str, code: str = "tool_error") -> None:
         if code not in DEFAULT_TEXTS:

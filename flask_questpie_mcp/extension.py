@@ -41,6 +41,7 @@ from .transports.http import MCPMiddleware
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from .approvals.gate import Approvals
     from .server.observability import Diagnostic
     from .signin.connections import Connection
     from .tasks.queue import TaskTool
@@ -97,6 +98,10 @@ class Declarer:
             task's default is ten minutes, and it may have up to a day.
         :param workload: Opts in to workloads: a dict with ``capabilities``, and
             optionally ``handoff``.
+        :param confirm: Whether a person must approve each call's arguments first.
+        :param approver: A function of ``(ctx, requester)`` that says who may approve,
+            which is then done only on the app's page. ``ctx`` is the person there, and
+            ``requester`` the calling :class:`Principal`.
         """
         _require("tool", access=access, scopes=scopes)
         check_keys(options, ToolOptions.__annotations__, "'mcp.tool'")
@@ -114,7 +119,7 @@ class Declarer:
                 options,
             )
 
-            declared, as_task = self._declarations(), None
+            declared, as_task = self._declarations(options), None
 
             if is_task:
                 from .tasks.methods import task_tool
@@ -157,7 +162,8 @@ class Declarer:
         :param search: The text fields that the argument ``search`` looks in.
         :param linkable: Maps many-to-many relations to the rule for the rows that
             callers may link and unlink.
-        :param confirm: The operations that the user must agree to first.
+        :param confirm: The operations whose changes a person must approve first.
+        :param approver: Says who may approve them, as for :meth:`tool`.
         :param perform: Maps ``create``, ``update`` or ``delete`` to your own
             ``function(row, ctx)`` that does it.
         :param before_write: Called with ``(row, operation, ctx)`` before the rule's
@@ -172,7 +178,9 @@ class Declarer:
         declared = declare(
             "collections", _plain_str(name), model, access=access, **options
         )
-        add_unique(self._declarations().collections, name, declared, "collections")
+        add_unique(
+            self._declarations(options).collections, name, declared, "collections"
+        )
 
     def global_(
         self,
@@ -192,7 +200,7 @@ class Declarer:
         _require("global_", access=access)
         check_keys(options, CollectionOptions.__annotations__, "'mcp.global_'")
         declared = declare("globals", _plain_str(name), model, access=access, **options)
-        add_unique(self._declarations().globals, name, declared, "globals")
+        add_unique(self._declarations(options).globals, name, declared, "globals")
 
     def expose(
         self,
@@ -451,7 +459,7 @@ class Declarer:
         return function
 
     def _add_route(self, declared: RouteDeclaration) -> None:
-        self._declarations().routes.append(declared)
+        self._declarations(declared.options).routes.append(declared)
 
         if declared.options.get("result") == "link":
             self._declared.has_links = True
@@ -463,12 +471,18 @@ class Declarer:
     def _enable_files(self) -> None:
         raise NotImplementedError
 
-    def _declarations(self) -> Declarations:
+    def _declarations(self, options: Mapping[str, Any] | None = None) -> Declarations:
+        """:param options: Those of the declaration that is about to be added."""
         if self._declared.in_use:
             raise ConfigurationError(
                 "The MCP catalog is already in use, so this would not be applied"
                 " consistently. Declare everything before the first request."
             )
+
+        if options and options.get("confirm"):
+            from .approvals.gate import Approvals
+
+            self._declared.approvals = Approvals()
 
         return self._declared
 
@@ -831,6 +845,8 @@ class Declarations:
     #: Those of the tools that may run as tasks.
     tasks: dict[str, TaskTool] = field(default_factory=dict)
     task_runner: Callable[[str], object] | None = None
+    #: ``None`` unless something is declared with ``confirm``.
+    approvals: Approvals | None = None
     #: Changes made through tool handles before there was an app. Applied to every app.
     initial_flags: dict[str, str] = field(default_factory=dict)
     #: Whether a route gives a link as its result.

@@ -23,7 +23,7 @@ from .auth.rules import Access
 from .config import Settings
 from .context import Context
 from .errors import ConfigurationError, ToolError
-from .release import WorkloadPolicy
+from .release import Approver, WorkloadPolicy
 from .schema.values import encode_text, to_json, too_large, too_many
 from .store.memory import Store
 
@@ -118,6 +118,10 @@ Result = dict[str, Any]
 HandOff = Callable[[Callable[[], Any]], Any]
 
 
+#: Ends the description of a tool that has ``confirm``.
+ASKS_FIRST = "Asks the user for approval first."
+
+
 def unchanged(arguments: Arguments, ctx: Context | None = None) -> Arguments:
     return arguments
 
@@ -176,6 +180,9 @@ class Operation:
     read_only: bool = False
     timeout_ms: int | None = None
     workload: WorkloadPolicy | None = None
+    #: Whether a person must agree to its arguments, and the rule for who may.
+    confirm: bool = False
+    approver: Approver | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

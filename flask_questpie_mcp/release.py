@@ -322,6 +322,8 @@ def possible_tools(names: Mapping[str, Iterable[str]]) -> dict[str, str]:
 
 
 Rule = bool | Callable[[Context], Any]
+#: Takes the ``ctx`` of the person on an approval page, and the principal who asks.
+Approver = Callable[[Any, Any], bool]
 #: Whether a workload is listing a tool or calling it.
 Phase = Literal["discovery", "call"]
 
@@ -353,6 +355,23 @@ def takes(function: Callable[..., Any], *parameters: str) -> bool:
         pass  # Written in C, with no signature to read.
 
     return not inspect.iscoroutinefunction(function)
+
+
+def check_approver(options: Mapping[str, Any], of: str) -> Approver | None:
+    """Return the option ``approver``, which is valid only beside ``confirm``."""
+    approver: Approver | None = options.get("approver")
+
+    if approver is not None and not (
+        options.get("confirm")
+        and callable(approver)
+        and takes(approver, "ctx", "requester")
+    ):
+        raise ConfigurationError(
+            f"'approver' {of} must be a plain function of (ctx, requester), and needs"
+            " 'confirm' to say what is approved."
+        )
+
+    return approver
 
 
 def check_names(names: object, where: str) -> tuple[str, ...]:

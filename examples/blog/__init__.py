@@ -33,10 +33,19 @@ def create_app(data=None):
         MCP_TASK_TOOLS=True,
         # In a host with MCP Apps, "posts by author" is a chart, and a list a table.
         MCP_VIEWS=True,
-        # The operations that are released. Others, such as a plain delete, have no
-        # tool.
+        # So that thirty changes are one call, and one approval.
+        MCP_BATCH_WRITES=True,
+        # The operations that are released. Others have no tool.
         MCP_COLLECTIONS={
-            "posts": ["list", "count", "aggregate", "get", "create", "update"],
+            "posts": [
+                "list",
+                "count",
+                "aggregate",
+                "get",
+                "create",
+                "update",
+                "delete",
+            ],
             "users": ["list", "get"],
         },
         MCP_GLOBALS={"site": ["get", "update"]},

@@ -3,10 +3,9 @@
 import re
 from collections import Counter
 
-from marshmallow import fields
 from sqlalchemy import select
 
-from flask_questpie_mcp import Principal, QuestpieMCP, ToolError, authenticated
+from flask_questpie_mcp import Principal, QuestpieMCP, authenticated
 
 from .models import Format, Post, Site, User
 
@@ -34,6 +33,8 @@ mcp.collection(
     writable=["title", "body", "status"],
     assign=lambda ctx: {"author_id": ctx.user.id},
     relations={"author": "users"},
+    # The author sees these changes first: in their client, or else by a link.
+    confirm=["update", "delete"],
     access={
         "read": lambda ctx: {"OR": [{"status": "published"}, own(ctx)]},
         "create": authenticated,
@@ -55,24 +56,6 @@ mcp.global_(
 mcp.expose_endpoint(
     "blog.yearly_report", name="yearly_report", access=authenticated, read_only=True
 )
-
-
-@mcp.tool(
-    access=authenticated,
-    scopes="collections:posts:delete",
-    input_schema={"id": fields.Integer(required=True)},
-    destructive=True,
-)
-def delete_post(args, ctx):
-    """Delete one of your posts, once you have confirmed it."""
-    post = ctx.collections.posts.get(args["id"])
-    form = {"sure": fields.Boolean(required=True)}
-    answer = ctx.ask("confirm", f"Delete “{post['title']}” for good?", form)
-
-    if answer.action != "accept" or not answer.data["sure"]:
-        raise ToolError("The user chose to keep the post.")
-
-    return ctx.collections.posts.delete(post["id"])
 
 
 @mcp.tool(

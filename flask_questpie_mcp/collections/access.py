@@ -94,6 +94,8 @@ class CallerView:
 
     #: In a set of writes, the filters that its rules have returned so far.
     parsed: Parsed | None = None
+    #: Called with the keys that a write by ``where`` has locked, and may refuse them.
+    check_matches: Callable[[list[tuple[Any, ...]]], None] | None = None
 
     def __init__(self, exposure: Exposure, ctx: Context, reach: Reach) -> None:
         self.exposure = exposure

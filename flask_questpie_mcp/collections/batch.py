@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -21,14 +21,13 @@ from typing import Any
 from sqlalchemy.orm import Session
 from werkzeug.exceptions import HTTPException
 
-from ..context import Context
+from ..context import Context, call_of
 from ..db.app_session import deferring_commits, use_primary
 from ..db.tables import IdempotencyKey, Tables
 from ..errors import STATUS_CODES, ToolError, failure
 from ..operation import Arguments, MemberDenied, Tool, without_none
 from ..protocol.errors import RPCError
 from ..release import COLLECTION_OPERATIONS
-from ..schema.jsonschema import JSONSchema
 from ..schema.values import decode_text
 from .access import CallerView
 from .api import dispatch
@@ -38,13 +37,12 @@ from .errors import invalid, unknown
 from .fields import Field
 from .filters import LOGIC
 from .kinds import INTEGER, JSON
-from .records import Record, id_of, read_id
-from .released import ReleasedEntity, ReleaseIndex
+from .records import Record, id_of, key_record, read_id
+from .released import ReleasedEntity
 from .write import check_ahead, lock_ahead, write_set
 from .write_many import (
     check_row_count,
     linkable_relations,
-    lock_matching,
     read_expected_count,
     read_ids,
 )
@@ -66,6 +64,8 @@ class Step:
     arguments: Arguments
     #: How many rows it writes.
     count: int = 1
+    #: The ids that its ``where`` matched when a person was shown it.
+    matches: list[Any] | None = None
 
     @property
     def entity(self) -> Entity:
@@ -75,6 +75,11 @@ class Step:
     def verb(self) -> str:
         """The operation whose access it needs."""
         return _verb(self.operation)
+
+    @property
+    def needs_confirmation(self) -> bool:
+        listed = self.entity.declared.confirm
+        return self.count > 0 and (self.operation in listed or self.verb in listed)
 
 
 def _verb(operation: str) -> str:
@@ -298,7 +303,7 @@ def _id(entity: Entity, given: Any, path: str, created: Created) -> Any:
     if not isinstance(parts := decode_text(given), Mapping):
         return given
 
-    if _step_number(parts) is not None:
+    if step_number(parts) is not None:
         parts = dict.fromkeys(key, parts)
 
     return {
@@ -309,7 +314,7 @@ def _id(entity: Entity, given: Any, path: str, created: Created) -> Any:
 
 def _where(view: CallerView, field: Field | None, given: Any, created: Created) -> Any:
     """Walk a filter. ``field`` is set below a field's name, among its operands."""
-    if field is not None and _step_number(given) is not None:
+    if field is not None and step_number(given) is not None:
         return _value(view.entity, field, given, f"where.{field.name}", created)
 
     if isinstance(given, list):
@@ -329,7 +334,7 @@ def _where(view: CallerView, field: Field | None, given: Any, created: Created) 
 def _value(
     entity: Entity, field: Field | None, given: Any, path: str, created: Created
 ) -> Any:
-    if field is None or (number := _step_number(given)) is None:
+    if field is None or (number := step_number(given)) is None:
         return given
 
     sources = _referred_fields(entity, field)
@@ -371,7 +376,7 @@ def _referred_fields(entity: Entity, field: Field) -> list[tuple[Entity, Field]]
     ]
 
 
-def _step_number(given: Any) -> int | None:
+def step_number(given: Any) -> int | None:
     if isinstance(given, str) and given.lstrip()[:1] == "{":
         given = decode_text(given)
 
@@ -382,65 +387,30 @@ def _step_number(given: Any) -> int | None:
     return number if type(number) is int else None
 
 
-_NO_FIELDS = JSONSchema({"type": "object", "properties": {}})
-
-
-def confirm(steps: Sequence[Step], releases: ReleaseIndex, ctx: Context) -> None:
-    """Ask one question about all the steps that need it. Raise unless accepted.
+def confirm(steps: Sequence[Step], ctx: Context) -> Sequence[Step]:
+    """Raise unless the steps need no approval or have it. Return them, as shown.
 
     Every write by a tool comes here first. A single tool's call is one step.
     """
-    counts: dict[tuple[Entity, str], int] = {}
+    if not any(step.needs_confirmation for step in steps):
+        return steps
 
-    for step in steps:
-        if step.count and _needs_confirmation(step):
-            key = step.entity, step.operation
-            counts[key] = counts.get(key, 0) + step.count
+    matches = call_of(ctx).confirm(steps)
+    return [replace(step, matches=matches.get(step.index)) for step in steps]
 
-    if not counts:
-        return
 
-    rows = [_lock_matches(step, releases, ctx) for step in steps]
-    # None of the caller's text goes into this, since the user must be able to trust it.
-    text = ", and ".join(_describe(*key, count) for key, count in counts.items())
-    answer = ctx.ask("confirm", f"{text[0].upper()}{text[1:]}?", _NO_FIELDS, about=rows)
+def _check_matches(step: Step, created: Created, keys: Sequence[Any]) -> None:
+    """Refuse a row that the person didn't see, unless the batch itself created it."""
+    entity = step.entity
+    own = [id_of(entity, record) for each, record in created.values() if each is entity]
+    found = (id_of(entity, key_record(entity, key)) for key in keys)
 
-    if answer.action != "accept":
+    if [id for id in found if id not in own] != step.matches:
         raise ToolError(
-            "The user did not confirm this, so nothing was changed. Don't retry unless"
-            " they ask."
+            "'where' now matches other records than the user was shown. If an earlier"
+            " step changes which match, send this one in a call of its own.",
+            "conflict",
         )
-
-
-def _needs_confirmation(step: Step) -> bool:
-    listed = step.entity.declared.confirm
-    return step.operation in listed or step.verb in listed
-
-
-def _lock_matches(step: Step, releases: ReleaseIndex, ctx: Context) -> list[Any] | None:
-    """Return the rows that a ``where`` matches, and keep them from changing."""
-    if "where" not in step.arguments or not _needs_confirmation(step):
-        return None
-
-    view = releases.view(step.released, step.verb, ctx)
-
-    try:
-        where = resolve_references(view, {"where": step.arguments["where"]}, {})
-    except ToolError:
-        return None  # It names a row that an earlier step has yet to create.
-
-    # Earlier steps may change which rows match, so the count is checked later.
-    with step_errors(step.index):
-        return lock_matching(view, where["where"], releases.settings.max_write_rows)
-
-
-def _describe(entity: Entity, operation: str, count: int) -> str:
-    if entity.declared.kind == "globals":
-        return f"{operation} {entity.name}"
-
-    preposition = {"link": "to", "unlink": "from"}.get(operation, "in")
-    noun = "record" if count == 1 else "records"
-    return f"{operation} {count} {noun} {preposition} {entity.name}"
 
 
 MAX_KEY_LENGTH = 255
@@ -475,8 +445,7 @@ def run_batch(tables: Tables, caller: Caller, arguments: Arguments) -> Record:
     if key is not None and (first := key.claim()) is not None:
         return first | {"replayed": True}
 
-    confirm(steps, caller.releases, ctx)
-    result = _run_steps(steps, caller)
+    result = _run_steps(confirm(steps, ctx), caller)
 
     if key is not None:
         key.save(result)
@@ -645,6 +614,10 @@ def _run_step(step: Step, caller: Caller, progress: _Progress) -> None:
             view.writes.join(view, step.operation)
 
         arguments = resolve_references(view, given, progress)
+
+        if step.matches is not None:
+            view.check_matches = partial(_check_matches, step, progress)
+
         named = named_arguments(view, step.operation, arguments, releases.settings)
         records.append(dispatch(view, step.operation, **named))
         progress.notes[step.index] = " ".join(view.notes)

@@ -16,7 +16,16 @@ from sqlalchemy.orm import Mapper
 
 from ..context import Context
 from ..errors import ConfigurationError
-from ..release import Rule, check_keys, check_names, check_rule, operations_of, takes
+from ..release import (
+    Approver,
+    Rule,
+    check_approver,
+    check_keys,
+    check_names,
+    check_rule,
+    operations_of,
+    takes,
+)
 from ..schema import is_model
 
 if TYPE_CHECKING:
@@ -42,6 +51,7 @@ class CollectionOptions(TypedDict, total=False):
     search: Collection[str]
     linkable: Mapping[str, Rule] | None
     confirm: Collection[str]
+    approver: Approver | None
     perform: Mapping[str, Callable[[Any, Context], object]] | None
     before_write: Hook | None
     after_commit: Hook | None
@@ -65,6 +75,7 @@ class Declaration:
     #: Many-to-many relations, each with the rule for the rows that may be linked.
     linkable: Mapping[str, Rule]
     confirm: tuple[str, ...]
+    approver: Approver | None
     perform: Mapping[str, Callable[[Any, Context], object]]
     before_write: Hook | None
     after_commit: Hook | None
@@ -138,6 +149,7 @@ def declare(
         search=check_names(options.get("search") or (), f"'search' {of}"),
         linkable=_linkable(options.get("linkable") or {}, kind, f"'linkable' {of}"),
         confirm=_confirm(options.get("confirm") or (), kind, f"'confirm' {of}"),
+        approver=check_approver(options, of),
         perform=_perform(options.get("perform") or {}, kind, f"'perform' {of}"),
         before_write=_function(
             options.get("before_write"), f"'before_write' {of}", "row, operation, ctx"

@@ -15,6 +15,7 @@ import msgspec
 
 from ..config import app_zone
 from ..handlers.signatures import docstring
+from ..operation import ASKS_FIRST
 from ..release import COLLECTION_OPERATIONS, tool_name
 from ..schema.nodes import open_objects, portable_enums
 from ..schema.values import encode_text
@@ -77,6 +78,9 @@ def _description(shown: ToolView, verb: str) -> str:
     record = name if single else f"a record of {name}"
     declared = COLLECTION_OPERATIONS[verb]
     text = declared.summary.format(name=name, record=record)
+
+    if verb in entity.declared.confirm:
+        text = f"{text} {ASKS_FIRST}"
 
     if verb in (_first_verb(shown, verb), "create") and (
         summary := about(shown.released)

@@ -113,7 +113,7 @@ def single_tool(releases: ReleaseIndex, released: ReleasedEntity, verb: str) -> 
         check_names(arguments, [*known, "search"] if searching else known, required)
 
         if not declared.read_only:
-            confirm([Step(0, released, verb, arguments)], releases, ctx)
+            confirm([Step(0, released, verb, arguments)], ctx)
 
         return arguments
 
@@ -216,7 +216,7 @@ def write_tool(releases: ReleaseIndex, tables: Tables) -> Tool:
         releases,
         "write",
         members=members_for(releases, WRITES),
-        definition=_define_write(releases.settings, everything),
+        definition=_define_write(releases, everything),
         handler=partial(run_batch, tables),
         normalize=normalize_batch,
     )
@@ -237,13 +237,14 @@ def _write_definition_for(releases: ReleaseIndex, ctx: Context) -> Mapping[str, 
         else []
         for name in caller.collections(WRITES)
     }
-    return _define_write(releases.settings, links)
+    return _define_write(releases, links)
 
 
 def _define_write(
-    settings: Settings, links: Mapping[str, Sequence[str]]
+    releases: ReleaseIndex, links: Mapping[str, Sequence[str]]
 ) -> dict[str, Any]:
     """:param links: The collections that can be written, with linkable relations."""
+    settings = releases.settings
     is_batch, is_shared = settings.batch_writes, settings.shared_tools
     relations = [f"{each} of {name}" for name in links for each in links[name]]
     has_links = is_batch and (is_shared or bool(relations))
@@ -293,6 +294,9 @@ def _define_write(
     else:
         description = "Create, update or delete one record. Give exactly one step."
         properties["steps"] = steps | {"maxItems": 1}
+
+    if any(releases.named(name).exposure.entity.declared.confirm for name in links):
+        description += " Asks the user for approval of some changes first."
 
     return {
         "name": NAME,

@@ -165,6 +165,9 @@ def _lock_keys(
             "conflict",
         )
 
+    if view.check_matches is not None:
+        view.check_matches(rows)
+
     if not rule_admits(view, rows, action):
         raise ToolError(
             f"You may not {action} some of the records that match.", "access_denied"
@@ -213,7 +216,7 @@ def change_links(
             raise not_found(view.entity)
 
         with view.session.no_autoflush:
-            others = _related_rows(view, relation, target, keys)
+            others = related_rows(view, relation, target, keys)
 
             try:
                 _set_members(view, row, relation, others, add)
@@ -223,10 +226,17 @@ def change_links(
         return change(view, row, Values())
 
 
-def _related_rows(
-    view: CallerView, name: str, target: Entity, keys: Sequence[Sequence[Any]]
+def related_rows(
+    view: CallerView,
+    name: str,
+    target: Entity,
+    keys: Sequence[Sequence[Any]],
+    start: int = 0,
 ) -> list[Any]:
-    """Return the rows with these keys, if all are readable and may be linked."""
+    """Return the rows with these keys, if all are readable and may be linked.
+
+    :param start: The place of the first key among the caller's ``ids``.
+    """
     session, rows = view.session, {}
     run = partial(execute, session, target)
     readable = (
@@ -240,7 +250,7 @@ def _related_rows(
     rule = as_conditions(link_verdict(view.entity, name, view.ctx))
     linkable = sa.select(target.key[0].expression).select_from(target.model).limit(1)
 
-    for index, key in enumerate(keys):
+    for index, key in enumerate(keys, start):
         has_key = equal_to(target.key, key, view.dialect)
 
         if (row := run(readable.where(*has_key)).scalar()) is None:

@@ -145,6 +145,28 @@ idempotency_keys = _table(
     sa.Column("result", sa.JSON, nullable=False),
 )
 
+approvals = _table(
+    "mcp_approvals",
+    # "waiting", "approved", "declined", "used" or "outdated".
+    sa.Column("status", sa.String(16), nullable=False),
+    # The digest of the caller, tool and arguments, until a later row takes it.
+    sa.Column("call_key", sa.String(64)),
+    # A waiting row holds a slot, so no race can take a user over the limit.
+    sa.Column("user_key", sa.String(64), nullable=False),
+    sa.Column("slot", sa.Integer),
+    sa.Column("tenant_key", sa.String(64)),
+    sa.Column("has_approver", sa.Boolean, nullable=False),
+    # The id of the person who decided, and the correlation id of the call that used it.
+    sa.Column("decided_by", sa.Text),
+    sa.Column("used_by", sa.String(32)),
+    # Who asks for what, and the change itself. Each is encrypted, as a JSON string.
+    sa.Column("request", sa.JSON, nullable=False),
+    sa.Column("shown", sa.JSON(none_as_null=True)),
+    sa.Index("ix_mcp_approvals_call", "call_key", unique=True),
+    sa.Index("ix_mcp_approvals_slot", "user_key", "slot", unique=True),
+    sa.Index("ix_mcp_approvals_waiting", "status", "tenant_key"),
+)
+
 # The id is the digest of the client's. A client that has had a grant never expires.
 clients = _table(
     "mcp_clients",

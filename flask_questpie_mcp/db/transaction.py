@@ -184,6 +184,11 @@ class Guard:
 
         self._succeeded = True
 
+    @property
+    def read_only(self) -> bool:
+        """Whether the transaction under way is rolled back even if it succeeds."""
+        return self._read_only
+
     def forbid_commit(self, session: Session, reason: Exception) -> None:
         """Fail the call, whatever its handler does from now on."""
         self._forbidden = session, reason

@@ -17,6 +17,7 @@ from ..auth.rules import Access
 from ..config import BUDGETS, Settings
 from ..errors import DEFAULT_TEXTS, STATUS_CODES, ConfigurationError, ToolError, logger
 from ..operation import (
+    ASKS_FIRST,
     Operation,
     Result,
     Tool,
@@ -28,7 +29,7 @@ from ..operation import (
     to_wire,
     without_none,
 )
-from ..release import WorkloadPolicy
+from ..release import WorkloadPolicy, check_approver
 from ..schema import Input, Output
 from ..schema.nodes import open_objects
 from ..schema.values import to_json
@@ -83,6 +84,8 @@ def custom_tool(
             read_only=bool(options.get("read_only")),
             timeout_ms=options.get("timeout_ms"),
             workload=workload_policy(name, options),
+            confirm=bool(options.get("confirm")),
+            approver=options.get("approver"),
         ),
         definition=tool_definition(
             name, options, arguments.json_schema, output.json_schema if output else None
@@ -109,6 +112,8 @@ class ToolOptions(TypedDict, total=False):
     ui: str | None
     timeout_ms: int | None
     workload: Mapping[str, Any] | None
+    confirm: bool | None
+    approver: Any
 
 
 class _Icon(msgspec.Struct, rename="camel"):
@@ -122,8 +127,9 @@ def check_tool_options(name: str, options: ToolOptions) -> None:
     """Raise ``ConfigurationError`` for a bad name or option."""
     _check_name(name)
     workload_policy(name, options)
+    check_approver(options, f"of {name!r}")
     BUDGETS["timeout_ms"].read(options.get("timeout_ms"), f"'timeout_ms' of {name!r}")
-    names = ToolOptions.__annotations__.keys() - {"workload"}
+    names = ToolOptions.__annotations__.keys() - {"workload", "approver"}
 
     try:
         given = to_builtins({k: v for k, v in options.items() if k in names})
@@ -150,11 +156,16 @@ def tool_definition(
         idempotentHint=options.get("idempotent"),
         openWorldHint=options.get("open_world"),
     )
+    description = options.get("description")
+
+    if options.get("confirm"):
+        description = f"{description or ''}\n\n{ASKS_FIRST}".lstrip()
+
     definition = to_builtins(
         without_none(
             name=name,
             title=options.get("title"),
-            description=options.get("description"),
+            description=description,
             inputSchema=open_objects(dict(input_schema)),
             outputSchema=output_schema,
             annotations=hints or None,

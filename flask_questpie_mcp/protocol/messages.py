@@ -324,6 +324,9 @@ def describe_error(
     if settings.uploads and isinstance(error, RPCError) and error.status == 413:
         text += " A large file goes by the link that mcp_upload gives."
 
+    if error.url is not None:
+        details["url"] = error.url
+
     if may_have_committed:
         details["mayHaveCommitted"] = True
         text += "" if text.endswith((".", "!", "?", "…")) else "."

@@ -231,6 +231,8 @@ class _Route:
                 render=partial(render_response, output=output),
                 read_only=bool(options.get("read_only")),
                 timeout_ms=options.get("timeout_ms"),
+                confirm=bool(options.get("confirm")),
+                approver=options.get("approver"),
                 workload=entry.workload.get("execute", workload_policy(name, options)),
             ),
             definition=definition,

@@ -12,10 +12,10 @@ exist, except to a caller whose token lacks only scopes.
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from math import inf, isfinite
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flask import Request
 from werkzeug.exceptions import HTTPException
@@ -69,6 +69,13 @@ if TYPE_CHECKING:
 #: A reply, or a subscription or questions that keep the request open until then.
 Outcome = Reply | Subscription | InputRequired
 Handler = Callable[["Call"], Outcome]
+
+
+class Approved(NamedTuple):
+    """The approval that a call used, and who gave it. A form's answer has neither."""
+
+    id: str | None = None
+    by: str | None = None
 
 
 class Client:
@@ -172,6 +179,8 @@ class Call:
     thread: Permit | None = None
     #: The id of its audit record, if one is written before the call runs.
     audit_id: str | None = None
+    #: The operation's arguments, once they are normalized.
+    arguments: Mapping[str, Any]
     #: Set by a transfer's handler, to be run again once its client is ready.
     has_more = False
 
@@ -245,6 +254,8 @@ class Call:
         self.writes: list[tuple[str, Any]] = []
         self.operation = self.method
         self.counted = self.has_permit = self.succeeded = False
+        #: Set once :meth:`confirm` has let it through.
+        self.approval: Approved | None = None
         self._work_ended = self.done = False
         #: What the worker returned or raised.
         self.outcome: Outcome | None = None
@@ -372,6 +383,15 @@ class Call:
         if lowest and LOG_LEVELS.index(level) >= LOG_LEVELS.index(lowest):
             params = {"level": level, "data": to_json(data)}
             self._notify(notification("notifications/message", params))
+
+    def confirm(self, steps: Sequence[Any] = ()) -> Mapping[int, list[Any]]:
+        """Raise unless a person has agreed to these steps, or else to the arguments.
+
+        Return the ids of the rows that were shown for each step with a ``where``.
+        """
+        approvals = self.endpoint.declared.approvals
+        assert approvals is not None
+        return approvals.require(self, steps)
 
     def questions(self) -> Questions:
         if self.method not in HANDLER_METHODS or not self.has_permit:

@@ -284,6 +284,7 @@ def _insert(
         may_have_committed=may_have_committed or outcome == UNFINISHED,
         correlation_id=call.correlation_id,
         writes=writes,
+        approved_by=call.approval.by if call.approval else None,
     )
 
 
@@ -300,6 +301,7 @@ class AuditRecord:
     may_have_committed: bool
     correlation_id: str
     writes: dict[str, list[Any]]
+    approved_by: str | None
 
 
 def read_audit(

@@ -50,10 +50,14 @@ def _execute(
     call: Call, operation: Operation, given: Any, permission: Permission
 ) -> bytes:
     settings, database = call.endpoint.settings, call.endpoint.database
-    arguments = _read_arguments(call, operation, given)
+    arguments = call.arguments = _read_arguments(call, operation, given)
 
     with call.guard.transaction(database, operation.read_only):
         loaded = operation.load(arguments, call.context)
+
+        if operation.confirm:
+            call.confirm()
+
         value = permission.invoke(operation.handler, loaded, call.context)
         result = operation.render(value, settings)
         encoded = call.encode(result)

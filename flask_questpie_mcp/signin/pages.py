@@ -213,7 +213,7 @@ def current_person(endpoint: Endpoint) -> Person | None:
     try:
         identity = endpoint.callers.from_login()
     except Unauthenticated:
-        request.environ[_NAME_KEY] = _name_of(user)
+        request.environ[_NAME_KEY] = name_of(user)
         raise PageError(
             403,
             _("Your account is not active"),
@@ -223,7 +223,7 @@ def current_person(endpoint: Endpoint) -> Person | None:
     if (principal := identity.principal) is None or principal.client_id is not None:
         return None
 
-    name = request.environ[_NAME_KEY] = _name_of(identity.user)
+    name = request.environ[_NAME_KEY] = name_of(identity.user)
     tenants: Any = endpoint.callers.tenants_of(identity)
 
     if tenants is None:
@@ -367,7 +367,7 @@ def _is_fresh(manager: Any) -> bool:
     return not can_refresh or bool(login_package(manager).login_fresh())
 
 
-def _name_of(user: object) -> str | None:
+def name_of(user: object) -> str | None:
     names = (getattr(user, key, None) for key in ("username", "email", "name"))
     return next((name for name in names if isinstance(name, str) and name), None)
 

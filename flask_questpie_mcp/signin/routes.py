@@ -93,6 +93,9 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
     add(mcp_blueprint, path("token"), token, "POST")
     add(mcp_blueprint, path("revoke"), revoke, "POST")
     add(mcp_blueprint, path("stylesheet"), stylesheet, "GET")
+    approvals = f"{settings.url_path.rstrip('/')}/approvals/<id>"
+    add(pages_blueprint, approvals, approval, "GET", "POST")
+    pages_blueprint.context_processor(lambda: {"waiting_approvals": _waiting_approvals})
     add(pages_blueprint, path("authorize"), consent.authorize, "GET", "POST")
     add(pages_blueprint, f"{path('resume')}/<key>", consent.resume, "GET")
     add(
@@ -127,6 +130,20 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
     app.register_blueprint(pages_blueprint)
     # Sent after the app's 'after_request' functions, which may replace headers.
     request_finished.connect(pages.protect_response, app)
+
+
+@pages.page
+def approval(endpoint: Endpoint, id: str) -> Any:
+    if (approvals := endpoint.declared.approvals) is None:
+        abort(404)
+
+    return approvals.page(endpoint, id)
+
+
+def _waiting_approvals() -> list[Any]:
+    endpoint = endpoint_of(current_app)
+    approvals = endpoint.declared.approvals
+    return [] if approvals is None else approvals.waiting(endpoint)
 
 
 def _check_requirements(endpoint: Endpoint) -> None:

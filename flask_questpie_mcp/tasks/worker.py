@@ -33,7 +33,7 @@ from ..errors import ToolError, failure, logger
 from ..operation import Result
 from ..protocol.messages import InputRequired, Reply, encode
 from ..server import observability
-from ..server.call import Call, Denied
+from ..server.call import Approved, Call, Denied
 from ..server.endpoint import Endpoint
 from ..server.flask_request import entry_environ
 from ..server.pipeline import run_operation
@@ -261,6 +261,7 @@ class TaskCall(Call):
         self.operation = task.tool
         self.signal = Deadline(timeout_ms / 1000, "this tool's timeout_ms")
         self.answers = saved["answers"] | elicitation.answers_of(task)
+        self.approval = Approved(*saved["approval"]) if saved.get("approval") else None
         self.heartbeat = Heartbeat(self.endpoint, task, self._check)
         # Its slot replaces the caller's permit, which they need in order to poll.
         self.has_permit = self.counted = True
@@ -341,6 +342,7 @@ def save_request(call: Call) -> SavedRequest:
         # As they were sent, because coerced ones may not be JSON.
         "arguments": call.message.params.get("arguments"),
         "answers": dict(call.answers),
+        "approval": call.approval,
         "request_id": call.request_id or 0,
         "capabilities": dict(call.client_capabilities),
     }

@@ -17,7 +17,8 @@ from tests.support.wire import VERSION_KEY, messages_in, validate
 USER_IDS = {"ann": 1, "bob": 2}
 TOOLS = {
     *("posts_list", "posts_count", "posts_get", "posts_create", "posts_update"),
-    *("users_list", "users_get", "site_get", "yearly_report", "delete_post"),
+    *("users_list", "users_get", "site_get", "yearly_report", "posts_delete"),
+    "collections_write",
     *("posts_aggregate", "common_words", "mcp_task_get", "mcp_task_cancel"),
 }
 

@@ -31,7 +31,7 @@ class User:
         self.questions.append(params.message)
 
         if self.answers.pop(0):
-            return ElicitResult(action="accept", content={"sure": True})
+            return ElicitResult(action="accept", content={"confirm": True})
 
         return ElicitResult(action="decline")
 
@@ -91,7 +91,7 @@ async def be_refused(bob, draft):
     assert await refusal(bob, "posts_get", id=draft) == "not_found"
     assert await refusal(bob, "posts_update", id=1, data=mine) == "access_denied"
     assert await refusal(bob, "site_update", data=mine) == "access_denied"
-    assert await refusal(bob, "posts_delete", id=3) == "access_denied"
+    assert await refusal(bob, "posts_delete", id=1) == "access_denied"
     forged = mine | {"author_id": 1}
     assert await refusal(bob, "posts_create", data=forged) == "invalid_input"
     assert await value(bob, "posts_count", where=mine) == {"count": 0}
@@ -140,12 +140,13 @@ def test_two_users_work_side_by_side(blog, mode):
             await be_refused(bob, draft)
             await use_the_rest(bob)
 
-            assert await refusal(ann, "delete_post", id=draft) == "tool_error"
+            assert await refusal(ann, "posts_delete", id=draft) == "tool_error"
             assert await refusal(ann, "posts_get", id=draft) is None
 
             if can_ask:
-                assert (await value(ann, "delete_post", id=draft))["deleted"]
+                assert (await value(ann, "posts_delete", id=draft))["deleted"]
                 assert await refusal(ann, "posts_get", id=draft) == "not_found"
 
     asyncio.run(work())
-    assert user.questions == ["Delete “Šťastný 🐦” for good?"] * (2 if can_ask else 0)
+    assert len(user.questions) == (2 if can_ask else 0)
+    assert all('Delete posts 5 (title: "Šťastný 🐦"' in each for each in user.questions)

@@ -41,11 +41,11 @@ def call(site, name, arguments, action=None, meanwhile=None):
         site.sql(meanwhile)
 
     if asked:
-        answers = dict.fromkeys(asked, {"action": action})
+        answers = dict.fromkeys(asked, {"action": action, "content": {"confirm": True}})
         params |= {"inputResponses": answers, "requestState": result["requestState"]}
         result = wire.result("tools/call", params)
 
-    return [each["params"]["message"] for each in asked.values()], result
+    return [each["params"]["message"].split("\n")[0] for each in asked.values()], result
 
 
 def post_ids(site):
@@ -56,8 +56,8 @@ def test_batch_asks_once(blog):
     batch = {"steps": STEPS, "idempotency_key": "k"}
     questions, result = call(blog, WRITE, batch, "accept")
     assert questions == [
-        "Update 1 record in posts, and link 1 record to posts, and delete 3 records in"
-        " posts?"
+        "Create 1 record in posts, and update 1 record in posts, and link 1 record to"
+        " posts, and delete 3 records in posts?"
     ]
     assert result["structuredContent"]["results"][-1] == {"count": 2}
     assert post_ids(blog) == [3, 4]
@@ -72,7 +72,7 @@ def test_same_count_of_other_rows(blog):
     result = call(blog, WRITE, batch, "accept", swap)[1]
     assert result["resultType"] == "input_required"
     assert post_ids(blog) == [1, 2, 3, 4]
-    call(blog, WRITE, batch, "accept", "UPDATE posts SET body = 'The same rows.'")
+    call(blog, WRITE, batch, "accept", "UPDATE posts SET views = views + 1")
     assert post_ids(blog) == [2, 3, 4]
 
 

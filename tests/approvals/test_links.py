@@ -1,0 +1,245 @@
+"""An approval's link: who can decide it, and which call it then lets through."""
+
+import pytest
+import sqlalchemy as sa
+
+from flask_questpie_mcp import ConfigurationError
+from flask_questpie_mcp.db.tables import approvals, audit
+from tests.collections.batching import WRITE, delete
+from tests.collections.blog import Post, me
+from tests.signin.flows import Browser, Client, Page
+from tests.signin.site import create_site
+from tests.support.apps import OPEN
+from tests.support.wire import LEGACY, Wire, text_of
+
+from .office import Person, link_of, serve_office
+
+RETITLE = "posts_update", {"id": 2, "data": {"title": "New", "views": 1}}
+
+
+def title(site):
+    return site.sql(sa.select(Post.title).where(Post.id == 2))[0][0]
+
+
+@pytest.mark.parametrize("options", [{}, {"version": LEGACY}])
+def test_approved_call_runs_once(office, ann, options):
+    agent = Wire(office.app, "1", **options)
+    url = link_of(agent.call(*RETITLE))
+    reordered = {"data": {"views": 1, "title": "New"}, "id": 2}
+    assert link_of(agent.call("posts_update", reordered)) == url
+    assert ann.waiting() == [url]
+
+    ann.decide(url)
+    assert title(office) == "Ann's draft" and "Approved" in ann.read(url)
+    assert agent.value("posts_update", reordered)["title"] == "New"
+    assert ann.waiting() == [] and "Approved and used" in ann.read(url)
+    assert link_of(agent.call(*RETITLE)) != url
+    done = sa.select(audit.c.outcome).where(audit.c.approved_by == "1")
+    assert office.sql(done) == [("ok",)]
+
+
+def test_declined_call_stays_refused(office, ann, advance):
+    url = link_of(office.wire().call(*RETITLE))
+    second_tab = ann.form(url)
+    ann.decide(url, "decline")
+    assert ann.http.post(url, data=second_tab).status_code == 409
+    assert office.wire().error(*RETITLE)[0] == "access_denied"
+    advance(86_401)
+    assert link_of(office.wire().call(*RETITLE)) != url
+
+
+@pytest.mark.parametrize("decided", [False, True])
+def test_lasts_a_day(office, ann, advance, decided):
+    url = link_of(office.wire().call(*RETITLE))
+    form = ann.form(url)
+
+    if decided:
+        ann.decide(url)
+
+    advance(86_401)
+    assert ann.http.post(url, data=form).status_code == 410
+    assert "expired" in ann.get(url).text and "New" not in ann.get(url).text
+    assert link_of(office.wire().call(*RETITLE)) != url
+
+
+@pytest.mark.parametrize(
+    ("token", "name", "arguments"),
+    [
+        ("2/desk", "by_tool", {"id": 2}),
+        ("1/other", "by_tool", {"id": 2}),
+        ("1/desk/acme", "by_tool", {"id": 2}),
+        ("1/desk", "by_route", {"id": 2}),
+        ("1/desk", "by_tool", {"id": 1}),
+    ],
+)
+def test_covers_one_call(office, ann, token, name, arguments):
+    """Another user, client, tenant, tool or arguments must ask for themselves."""
+    ann.decide(url := link_of(office.wire("1/desk").call("by_tool", {"id": 2})))
+    assert link_of(office.wire(token).call(name, arguments)) != url
+    assert office.wire("1/desk").value("by_tool", {"id": 2}) == {"id": 2}
+
+
+def test_only_the_users_own_form_decides(office, ann):
+    url = link_of(office.wire().call(*RETITLE))
+    other = link_of(office.wire().call("posts_delete", {"id": 2}))
+    form, bob = ann.form(url), Person(office.app, "2")
+    refused = [
+        (404, bob.get(url)),
+        (404, bob.http.post(url, data=form)),
+        (404, ann.get(f"{url[:-32]}{'0' * 32}")),
+        (404, ann.get(f"{url}%00")),
+        (403, ann.http.post(url, data={"decision": "approve"})),
+        (403, ann.http.post(url, data=ann.form(other))),
+        (403, Person(office.app).http.post(url, data=form)),
+        (403, ann.http.post(url, data=form, headers={"Origin": "https://a.example"})),
+        (403, ann.http.post(url, data=form, headers={"Authorization": "Bearer 1"})),
+        (400, ann.http.post(url, data=form | {"decision": "yes"})),
+    ]
+    assert [each.status_code for _, each in refused] == [code for code, _ in refused]
+    assert not any("New" in each.text for _, each in refused)
+    assert bob.waiting() == [] and link_of(office.wire().call(*RETITLE)) == url
+    assert ann.get(url).headers["X-Frame-Options"] == "DENY"
+
+
+def test_revoked_connection(dispose_engines):
+    """Its requests can't be approved, and its approvals don't pass to the next one."""
+    app = create_site()
+    app.mcp.tool("send", confirm=True, **OPEN)(lambda args, ctx: {})
+    app.mcp.tool("post", confirm=True, **OPEN)(lambda args, ctx: {})
+    ann, client = Browser(app).log_in(), Client(app)
+    client.register()
+    tokens = client.connect(ann)
+    send, post = (
+        link_of(client.call(tokens, n).json["result"]) for n in ("send", "post")
+    )
+    assert "Desk" in (shown := ann.get(send)).text
+    ann.post(
+        send, data={"csrf_token": Page(shown.text).csrf_token, "decision": "approve"}
+    )
+    assert "/login" in Browser(app).get(post).location
+
+    app.mcp.revoke_connections("ann")
+    assert client.call(tokens, "send").status_code == 401
+    assert ann.get(post).status_code == 410 and "revoked" in ann.get(post).text
+    assert post not in ann.get("/mcp/connections").text
+    assert link_of(client.call(client.connect(ann), "send").json["result"]) != send
+
+
+def test_twenty_may_wait(office, ann, advance):
+    def ask(id, token="1"):
+        return office.wire(token).call("by_tool", {"id": id})
+
+    urls = [link_of(ask(id)) for id in range(20)]
+    assert "20 requests are waiting" in text_of(ask(20, "1/other"))
+    assert link_of(ask(0)) == urls[0] and link_of(ask(20, "2"))
+    ann.decide(urls[0], "decline")
+    assert link_of(ask(20))
+    advance(86_401)
+    assert link_of(ask(21))
+
+
+def test_stored_change_is_encrypted_then_deleted(office, ann):
+    url = link_of(office.wire().call("by_tool", {"id": 1, "note": "a secret"}))
+    assert "secret" not in str(office.sql(approvals.select()))
+    ann.decide(url)
+    assert office.sql(sa.select(approvals.c.shown)) == [(None,)]
+
+
+def test_new_secret_key_asks_again(office):
+    url = link_of(office.wire().call(*RETITLE))
+    serve_office(office, SECRET_KEY="another")
+    assert Person(office.app).get(url).status_code == 404
+    assert link_of(office.wire().call(*RETITLE)) != url
+
+
+def another(ctx, requester):
+    return ctx.principal.id != requester.id
+
+
+def test_approver_decides_in_place_of_the_caller(office):
+    """The form is not offered, and an answer that is sent anyway counts for nothing."""
+    serve_office(office, posts={"approver": another})
+    ann, bob = Person(office.app), Person(office.app, "2")
+    agent = Wire(office.app, "1", capabilities={"elicitation": {}})
+    call = {"name": "posts_update", "arguments": {"id": 1, "data": {"title": "New"}}}
+    yes = {"confirm": {"action": "accept", "content": {"confirm": True}}}
+    url = link_of(agent.result("tools/call", call | {"inputResponses": yes}))
+    assert ann.get(url).status_code == 403 and "Someone else" in ann.get(url).text
+    assert (ann.waiting(), bob.waiting()) == ([], [url])
+
+    bob.decide(url)
+    assert agent.value(**call)["title"] == "New"
+    assert office.sql(
+        sa.select(audit.c.approved_by).where(audit.c.outcome == "ok")
+    ) == [("2",)]
+
+
+@pytest.mark.parametrize(
+    ("call", "meanwhile"),
+    [
+        (RETITLE, None),
+        (("users_update", {"id": 1, "data": {"email": "a@example.com"}}), None),
+        (("users_create", {"data": {"name": "cy", "email": "a@example.com"}}), None),
+        (RETITLE, "UPDATE posts SET status = 'published', title = 'Clean'"),
+    ],
+    ids=["row", "field", "new value", "earlier value"],
+)
+def test_approver_must_read_all_of_it(office, call, meanwhile):
+    options = {"confirm": ["create", "update"], "approver": another}
+    serve_office(office, posts=options, users=options)
+    url, bob = link_of(office.wire().call(*call)), Person(office.app, "2")
+
+    if meanwhile:
+        office.sql(meanwhile)
+
+    assert (page := bob.get(url)).status_code == 403 and bob.waiting() == []
+    assert "draft" not in page.text and "example.com" not in page.text
+
+
+@pytest.mark.parametrize("rule", [lambda ctx, who: 1, lambda ctx, who: 1 / 0])
+def test_broken_approver_admits_nobody(office, rule):
+    serve_office(office, tools={"approver": rule})
+    url = link_of(office.wire().call("by_tool", {"id": 1}))
+    assert Person(office.app, "2").get(url).status_code == 404
+
+
+def test_approver_is_in_the_same_tenant(office):
+    members = {"1": {"a": "Acme", "b": "Beta"}, "2": {"b": "Beta"}, "3": {"a": "Acme"}}
+    mcp = serve_office(
+        office, tools={"approver": lambda ctx, who: ctx.tenant == "a" and me(ctx) != 1}
+    )
+    mcp.tenant_loader(lambda principal: members[principal.id])
+    url = link_of(office.wire("1/desk/a").call("by_tool", {"id": 1}))
+    outsider, colleague = Person(office.app, "2"), Person(office.app, "3")
+    assert outsider.get(url).status_code == 404 and outsider.waiting() == []
+    assert "Acme" in colleague.read(url) and colleague.waiting() == [url]
+    del members["1"]["a"]
+    assert colleague.get(url).status_code == 410
+
+
+def test_another_app_has_its_own(office, ann):
+    ann.decide(url := link_of(office.wire().call(*RETITLE)))
+    serve_office(office, MCP_APP_ID="other")
+    assert Person(office.app).get(url).status_code == 404
+    assert link_of(office.wire().call(*RETITLE)) != url
+
+
+def test_batch_that_nobody_could_approve(office):
+    serve_office(office, posts={"approver": another}, users={"confirm": ["update"]})
+    rename = {
+        "collection": "users",
+        "operation": "update",
+        "id": 1,
+        "data": {"name": "a"},
+    }
+    code, text = office.wire().error(WRITE, {"steps": [delete(2), rename]})
+    assert code == "invalid_input" and "different people" in text
+
+
+@pytest.mark.parametrize(
+    "options", [{"approver": another, "confirm": None}, {"approver": lambda ctx: True}]
+)
+@pytest.mark.parametrize("kind", ["posts", "tools"])
+def test_bad_approver(lite, kind, options):
+    with pytest.raises(ConfigurationError, match=r"\(ctx, requester\)"):
+        serve_office(lite, **{kind: options})
