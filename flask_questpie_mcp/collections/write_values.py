@@ -144,6 +144,9 @@ def _column_value(view: CallerView, field: Field, value: Any, sent: bool) -> Any
     if not field.parsed_by_kind:
         value = field.kind.read(value, path, to_store=True)
 
+    if type(value) in (str, int, bool):  # These have no precision, and no zone.
+        return value
+
     # The app's own code may pass 'datetime.now()', as it would to the model.
     if sent and view.exposure.is_tool and field.column is not None:
         stored = base_type(type_variant(field.column.type, view.dialect), view.dialect)
@@ -477,7 +480,8 @@ def build(view: CallerView, values: Values, assigned: Mapping[str, Any]) -> Any:
         except (ValueError, AssertionError) as e:
             raise rejected("data", e) from e
 
-    _set(view, row, values, [k for k in values if k not in {*arguments, *assigned}])
+    done = {*arguments, *assigned}
+    _set(view, row, values, [key for key in values if key not in done])
 
     # These come from the app, so an error here is not the caller's.
     for attribute, value in assigned.items():

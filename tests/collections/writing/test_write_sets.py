@@ -329,6 +329,24 @@ def test_rule_met_only_by_a_later_step(site):
     assert code == "access_denied" and "steps[1]" in text
 
 
+def test_each_step_has_its_own_result_of_the_rule(lite):
+    """The rule turns stricter after six steps, which were right under the old one."""
+    shelf = Shelf(lite, "memory")
+    shelf.reset()
+    steps = [step("create", 20 + n, size=7 if n < 6 else 1) for n in range(8)]
+    assert shelf.outcome(steps)[0] is None
+    assert shelf.calls["hook"] == 8
+
+
+def test_hook_hides_a_later_row(site):
+    """It was locked and loaded ahead, when it could still be read."""
+    shelf = Shelf(site, "commit")
+    shelf.reset()
+    steps = [step("update", id, size=size) for id, size in [(1, 1), (2, 6), (3, 1)]]
+    code, text, _ = shelf.outcome(steps)
+    assert code == "not_found" and "steps[2]" in text
+
+
 def test_large_rows_are_loaded_in_their_turn(lite):
     shelf, loaded = Shelf(lite), []
     shelf.reset(20)
