@@ -163,6 +163,7 @@ def test_behind_a_tls_proxy(app):
 
 @pytest.mark.interop
 def test_conformance_suite(tmp_path, dispose_engines):
+    """Both of the suite's authorization scenarios pass every check."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
 
@@ -188,4 +189,8 @@ def test_conformance_suite(tmp_path, dispose_engines):
             start = next(line for line in output if line.startswith(f"{url}/oauth/"))
             assert any("Callback server started" in line for line in output)
             httpx2.get(consent(start.strip()), trust_env=False)
-            assert "Total: 3 passed, 0 failed" in output.read()
+            summary = output.read()
+
+    assert "authorization-server-metadata-endpoint: 2 passed, 0 failed" in summary
+    assert "authorization-code-grant: 1 passed, 0 failed" in summary
+    assert "Total: 3 passed, 0 failed" in summary
