@@ -72,6 +72,8 @@ def make_link(ctx: Context, **data: Any) -> dict[str, Any]:
         "request_id": call.request_id or 0,
         "capabilities": dict(call.client_capabilities),
         "correlation_id": call.correlation_id,
+        # The handler runs only once a person has agreed.
+        "is_confirmed": call.tool is not None and call.tool.operation.confirm,
     }
     secret, expires_at = secrets.token_urlsafe(32), now() + _LIFETIME_MS
     request = SavedRequest.of(call, data).seal(endpoint.app, secret)
@@ -158,10 +160,16 @@ def _call_tool(call: Call) -> Reply:
     if call.tool is None or not call.endpoint.flags.read().offers(call.tool.name):
         raise Denied
 
-    call.client.admit(call, call.tool.operation.access)
+    operation = replace(call.tool.operation, confirm=False)
+
+    # Nobody can be asked here, so a link from before the tool had 'confirm' ends.
+    if call.tool.operation.confirm and not call.data["is_confirmed"]:
+        raise Denied
+
+    call.client.admit(call, operation.access)
     check_rate_limit(call)
     claim_share(call)
-    return call.reply(run_operation(call, call.tool.operation, call.data["arguments"]))
+    return call.reply(run_operation(call, operation, call.data["arguments"]))
 
 
 class Spool:

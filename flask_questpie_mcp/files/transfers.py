@@ -65,6 +65,7 @@ _KEPT = {
 }
 #: What a browser's form may add to the size of its file.
 _FORM_BYTES = 4096
+_STATUSES = STATUSES | {"output_too_large": 413}
 _UNTYPED = ("application/octet-stream", "application/x-www-form-urlencoded")
 _EXPIRED = "This link has expired, or is not valid. Ask for a new one."
 _DENIED = "The connection that asked for this link no longer has access."
@@ -123,7 +124,7 @@ class _Request:
         text = (
             error["message"] if error else reply.failure["result"]["content"][0]["text"]
         )
-        status = STATUSES.get(reply.code or "", 400)
+        status = _STATUSES.get(reply.code or "", 400)
         text = _DENIED if status == 403 else text
         return self.say(status, text, [("Retry-After", "5")] if status == 429 else [])
 
@@ -367,7 +368,9 @@ def _receive(
 
     if is_form:
         file.seek(0)
-        parser = MultiPartParser(new_file, max_form_parts=4)
+        parser = MultiPartParser(
+            new_file, max_form_memory_size=1 << 20, max_form_parts=4
+        )
 
         try:
             [picked] = parser.parse(file, options["boundary"].encode(), None)[

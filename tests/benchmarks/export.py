@@ -4,9 +4,8 @@
 
 Both write the same six columns as CSV, under the same row rule, and are read through
 Flask's test client. The view uses a server-side cursor and the ``csv`` module. The
-export's figure includes the tool call. Each is the faster of 2, taking turns. CPU is
-this process's. Memory is the peak size of a process that has done nothing but one
-export, at a tenth of the rows and at all of them.
+export's figure includes the tool call. CPU is this process's. Memory is the peak size
+of a process that has done only one export. A tenth of the rows come first, twice.
 
 Exits with 1 if the export takes over 1.5 times as long, if memory grew, or if its rows
 differ from those of plain SQL.
@@ -33,7 +32,6 @@ from tests.collections.site import Site
 
 from .paging import empty_database
 
-REPEATS = 2
 FIELDS = ["id", "customer", "note", "total", "issued", "paid"]
 FILL = """
 INSERT INTO invoices (id, owner_id, customer, note, total, issued, paid)
@@ -113,7 +111,7 @@ def rows_of(file):
     return ([*row[:-1], row[-1].lower()] for row in csv.reader(lines))
 
 
-def measure(site, url, first, last):
+def measure(site, url, first, last, repeats):
     """Print a line, and return whether the time and the rows pass, and the memory."""
     with site.engine.execution_options(isolation_level="AUTOCOMMIT").connect() as db:
         db.exec_driver_sql(FILL.format(first=first, last=last))
@@ -122,7 +120,7 @@ def measure(site, url, first, last):
     with TemporaryFile() as exported, TemporaryFile() as written:
         times = [
             (*download(site, None, exported), *download(site, "/invoices.csv", written))
-            for _ in range(REPEATS)
+            for _ in range(repeats)
         ]
         pairs = zip_longest(rows_of(exported), rows_of(written))
         is_equal = sum(1 if a == b else -last for a, b in pairs) == last + 1
@@ -148,8 +146,8 @@ def main():
         site.create(Base)
         site.mcp.metadata.create_all(site.engine)
         print("     rows  export s  view s  ratio  CPU ratio   MiB  equal")
-        _, small = measure(site, url, 1, rows // 10)
-        passes, large = measure(site, url, rows // 10 + 1, rows)
+        _, small = measure(site, url, 1, rows // 10, repeats=2)
+        passes, large = measure(site, url, rows // 10 + 1, rows, repeats=1)
         site.engine.dispose()
 
     return passes and large <= 1.1 * small

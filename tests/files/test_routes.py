@@ -4,12 +4,16 @@ import io
 import threading
 
 import pytest
+import sqlalchemy as sa
 from flask import Response, abort, flash, send_file
 
 from flask_questpie_mcp import ConfigurationError
+from flask_questpie_mcp.db import tables
 from tests.support.apps import OPEN
 from tests.support.waiting import PATIENCE
 from tests.support.wire import Wire
+
+from .app import run
 
 
 @pytest.fixture
@@ -84,6 +88,26 @@ def test_a_views_refusal_is_no_file(get, view, status):
     response = get(view, buffered=True)
     assert response.status_code == status
     assert "Content-Disposition" not in response.headers
+
+
+@pytest.mark.parametrize("read_only", [False, True])
+def test_a_confirmed_link_asks_only_before_it_is_made(make, read_only):
+    """There is no link without the answer, and its download is audited."""
+    app = make(MCP_ROUTES=["report"], MCP_AUDIT=True)
+    options = {"result": "link", "confirm": True, "read_only": read_only} | OPEN
+    app.get("/")(app.mcp.expose("report", **options)(lambda: "figures"))
+    wire = Wire(app, "ann", capabilities={"elicitation": {"form": {}}})
+    asked = wire.call("report")
+    assert run(app, tables.links.select()) == []
+    yes = {"action": "accept", "content": {"confirm": True}}
+    params = {
+        "name": "report",
+        "requestState": asked["requestState"],
+        "inputResponses": dict.fromkeys(asked["inputRequests"], yes),
+    }
+    url = wire.result("tools/call", params)["structuredContent"]["url"]
+    assert app.test_client().get(url, buffered=True).text == "figures"
+    assert run(app, sa.select(tables.audit.c.outcome)) == [("ok",)] * 2
 
 
 def test_only_a_get_route_gives_a_link(get):
