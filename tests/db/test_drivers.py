@@ -29,7 +29,7 @@ def test_warning_on_gevent():
 
 
 def test_logged_on_gevent(monkeypatch, caplog):
-    monkeypatch.setattr("flask_questpie_mcp.concurrency.is_patched", lambda: True)
+    monkeypatch.setattr("flask_questpie_mcp.server.endpoint.is_patched", lambda: True)
     Wire(create_app()).tools()
     assert "psycogreen" in caplog.text
 

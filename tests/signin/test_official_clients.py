@@ -123,11 +123,11 @@ def test_from_url_to_call_and_refresh(
 @pytest.mark.integration
 def test_two_workers_share_only_the_database(database_url):
     """They take strict turns, so every step of the flow changes worker."""
-    app = create_site(database_url)
     # The workers need the relay's URL, and it reads their ports only when it is used.
     workers = [SimpleNamespace(), SimpleNamespace()]
 
     with relay(*workers) as front, contextlib.ExitStack() as stack:
+        app = create_site(database_url, MCP_PUBLIC_URL=front.url)
         env = {"DATABASE": database_url, "URL": front.url}
 
         for worker in workers:

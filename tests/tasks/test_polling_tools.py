@@ -60,7 +60,7 @@ def test_waits_without_a_connection(new_site, monkeypatch):
 
     monkeypatch.setattr("flask_questpie_mcp.concurrency.Deadline.wait", wait)
     # Otherwise the test client counts as a server with one thread, which never waits.
-    monkeypatch.setattr("flask_questpie_mcp.concurrency.in_greenlet", lambda: True)
+    monkeypatch.setattr("flask_questpie_mcp.transports.http.in_greenlet", lambda: True)
     assert client.value("mcp_task_get", task) == {"author": "ann"}
     assert held == [0]
 

@@ -36,7 +36,7 @@ def test_polled_tasks_leave_permits(new_site, monkeypatch, pool, running):
         return site.resume.wait(PATIENCE)
 
     monkeypatch.setattr("flask_questpie_mcp.concurrency.Deadline.wait", wait)
-    monkeypatch.setattr("flask_questpie_mcp.concurrency.in_greenlet", lambda: True)
+    monkeypatch.setattr("flask_questpie_mcp.transports.http.in_greenlet", lambda: True)
     ann, bob = polling_client(site), polling_client(site, "secret-bob")
     tasks = [{"taskId": ann.value("linger")["taskId"]} for _ in range(5)]
 

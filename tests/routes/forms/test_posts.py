@@ -273,9 +273,9 @@ def test_calls_at_once_keep_each_others_changes(blog):
 def test_call_in_another_process_waits_and_gives_up(blog, tmp_path):
     """It needs no shared store to do so."""
     script = f"""if True:
-        from flask_questpie_mcp.routes import form_posts
+        from flask_questpie_mcp.routes.forms import submit
         from tests.routes.forms.app import Blog
-        form_posts._MAX_WAIT_SECONDS = 0
+        submit._MAX_WAIT_SECONDS = 0
         blog = Blog("sqlite:///{tmp_path}/other.sqlite")
         blog.app.root_path = "{tmp_path}"
         blog.expose()
