@@ -5,13 +5,14 @@ import asyncio
 import json
 import logging
 import os
+import socket
 import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
 
 import httpx2
-from blog import create_app
+from blog import create_app, data_folder
 from blog.seed import password_file, seed
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
@@ -84,17 +85,32 @@ def print_settings(app, url, token):
         print(f"See and revoke your connections at {url}/connections")
 
 
+def listen(port):
+    """Keep to the last run's port, since connections belong to the server's URL."""
+    saved = data_folder() / "port"
+
+    if port is None:
+        try:
+            socket.create_server(("127.0.0.1", port := int(saved.read_text()))).close()
+        except (OSError, ValueError):
+            port = 0
+
+    server = make_server("127.0.0.1", port, None, threaded=True)
+    saved.write_text(str(server.port))
+    return server
+
+
 def main():
     parser = argparse.ArgumentParser(prog="examples/run", description=__doc__)
     parser.add_argument("--once", action="store_true", help="exit after the tour")
-    parser.add_argument("--port", type=int, default=0, help="default: any free one")
+    parser.add_argument("--port", type=int, help="default: the last one, if free")
     options = parser.parse_args()
 
     sys.stdout.reconfigure(line_buffering=True)
     logging.getLogger("werkzeug").setLevel(logging.WARNING)
     # There is one process, which lets older clients be asked questions too.
     os.environ.setdefault("FLASK_MCP_STORAGE_URI", "memory://")
-    server = make_server("127.0.0.1", options.port, None, threaded=True)
+    server = listen(options.port)
     url = f"http://127.0.0.1:{server.port}/mcp"
     os.environ.update(
         FLASK_MCP_SIGN_IN="true", FLASK_MCP_AUDIT="true", FLASK_MCP_PUBLIC_URL=url

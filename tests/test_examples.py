@@ -61,6 +61,9 @@ def test_tour_and_its_settings(tmp_path):
 
     assert asyncio.run(report()).structured_content["author"] == "ann"
 
+    again = run(sys.executable, "examples/tour.py", "--once", env=env)
+    assert f"The blog is at {http['url']}\n" in again
+
 
 def test_blog_keeps_its_tokens(blog):
     """Seeding again changes nothing, so pasted settings go on working."""

@@ -14,11 +14,15 @@ from . import agents, views
 from .models import db
 
 
-def create_app(data=None):
+def data_folder(data=None):
     data = data or os.environ.get("BLOG_DATA") or Path(__file__).with_name("instance")
     data = Path(data).resolve()
     data.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return data
 
+
+def create_app(data=None):
+    data = data_folder(data)
     app = Flask(__name__, instance_path=str(data))
     app.config.update(
         SECRET_KEY=_secret_key(data / "secret_key"),

@@ -67,6 +67,71 @@ def test_page_shows_own_activity(client, ann, bob):
 
 
 @pytest.mark.parametrize("config", [{"MCP_AUDIT": True}])
+def test_activity_is_paged_and_by_connection(client, ann):
+    (personal,) = TOKEN.findall(ann.submit(name="Script", days=7, scope=WRITE).text)
+    client.call(personal, "notes_update", {"id": 9, "data": {"text": "a"}})
+    tokens = client.connect(ann)
+
+    for _ in range(25):
+        client.call(tokens, "notes_create", {"data": {}})
+
+    def read(url):
+        html = ann.get(url).text
+        older = Page(html).all("a", rel="next")
+        return html + "".join(read(each["href"]) for each in older)
+
+    everything = read("/mcp/connections")
+    assert re.findall(r"notes #(\d+)", everything) == [str(25 - n) for n in range(25)]
+    assert everything.count("Tried to change notes") == 1
+    own = read(f"/mcp/connections?connection={ann.connections().connection_ids[0]}")
+    assert own.count("Added 1 record to notes") == 25 and "Tried" not in own
+
+
+def test_repeated_token_form(client, ann, advance):
+    """It makes one token, which a double click still shows. A revoked one stays so."""
+    form = {"name": "Script", "days": 7, "csrf_token": ann.connections().csrf_token}
+    (token,) = TOKEN.findall(ann.submit(**form).text)
+    assert TOKEN.findall(ann.submit(**form).text) == [token]
+
+    advance(61)
+    late = ann.submit(**form).text
+    assert "already created" in late and token not in late
+
+    (id,) = ann.connections().connection_ids
+    ann.submit(revoke=id)
+    assert "not been created again" in ann.submit(**form).text
+    assert ann.connections().connection_ids == [] and client.whoami(token) is None
+
+
+def test_repeated_revocation(client, ann):
+    """It is announced once, and doesn't end a connection that was made since."""
+    client.connect(ann)
+    (id,) = ann.connections().connection_ids
+    location = ann.submit(revoke=id).location
+    assert ["Access revoked" in ann.get(location).text for _ in "12"] == [True, False]
+    tokens = client.connect(ann)
+    assert "That connection is gone" in ann.submit(revoke=id).text
+    assert client.whoami(tokens)
+
+
+def test_busy_database_says_that_nothing_was_revoked(tmp_path, dispose_engines):
+    app = create_site(f"sqlite:///{tmp_path}/db?timeout=0")
+    client, ann = Client(app), Browser(app).log_in()
+    client.register()
+    client.connect(ann)
+
+    with app.app_context():
+        engine = app.db.engine
+
+    with engine.connect() as holder:
+        holder.exec_driver_sql("BEGIN IMMEDIATE")
+        response = ann.submit(revoke=ann.connections().connection_ids[0])
+
+    assert (response.status_code, "still has access" in response.text) == (503, True)
+    assert Page(response.text).all("a", href="/mcp/connections")
+
+
+@pytest.mark.parametrize("config", [{"MCP_AUDIT": True}])
 def test_activity_names_clients_that_are_not_listed(app, client, ann):
     app.mcp.token_loader(lambda _: Principal("ann", scopes=WRITE, client_id="backup"))
     (personal,) = TOKEN.findall(ann.submit(name="Script", days=7, scope=WRITE).text)

@@ -44,3 +44,8 @@ def test_tutorial(tmp_path, monkeypatch, dispose_engines):
     form = {"name": "Ann", "password": "dev"}
     client, tokens = connect_through_login(app, form, ADDRESS)
     assert "Water the plants" in client.call(tokens, "notes_list").text
+
+    client.call(tokens, "notes_create", {"data": {"text": "Call Bob"}})
+    ann = Browser(app, ADDRESS)
+    ann.post("/login", data=form)
+    assert "Added 1 record to notes" in ann.get("/mcp/connections").text

@@ -35,32 +35,73 @@ def log_in(page, url):
     page.get_by_role("button", name="Log in").click()
 
 
-def test_connect_use_and_revoke(open_page, client):
+def allow(page, client):
+    page.get_by_role("button", name="Allow").click()
+    page.wait_for_url(f"{client.redirect_uri}?*")
+    return client.exchange(query_of(page.url)["code"]).json
+
+
+def test_connect_use_change_and_revoke(open_page, client):
     page, violations = open_page(java_script_enabled=False), []
     page.on("console", lambda m: "Policy" in m.text and violations.append(m.text))
     log_in(page, client.origin + client.url())
 
-    page.get_by_label("Delete notes").uncheck()
-    page.get_by_role("button", name="Allow").click()
-    page.wait_for_url(f"{client.redirect_uri}?*")
-    tokens = client.exchange(query_of(page.url)["code"]).json
+    page.get_by_label("Delete notes").press("Enter")  # Which decides nothing.
+    page.get_by_label("Delete notes").press("Space")
+    tokens = allow(page, client)
     assert client.call(tokens, "notes_create", {"data": {}}).status_code == 200
     assert client.call(tokens, "notes_delete", {"id": 1}).status_code == 403
 
     page.goto(f"{client.origin}/mcp/connections")
+    page.get_by_role("link", name="Permissions and activity").click()
     assert "Added 1 record to notes" in page.locator(".mcp-activity").inner_text()
+    page.get_by_label("Only read").check()
+    assert page.get_by_role("checkbox").count() == 1
+    page.get_by_role("button", name="Save permissions").click()
+    assert "Permissions saved" in page.get_by_role("status").inner_text()
+    assert client.whoami(tokens)["scopes"] == [READ]
+
     page.get_by_role("button", name="Revoke").click()
     assert "Access revoked" in page.get_by_role("status").inner_text()
     assert client.whoami(tokens) is None
+    page.reload()
+    assert page.get_by_role("status").count() == 0
+    assert violations == []
 
-    # By keyboard.
+
+def test_token_by_keyboard_when_the_first_reply_is_lost(open_page, client):
+    """That is what a double click does on a slow network."""
+    page = open_page()
+    log_in(page, f"{client.origin}/mcp/connections")
+
+    def send_twice(route):
+        route.fetch()
+        route.continue_()
+
     page.get_by_text("Create a token").press("Enter")
     page.keyboard.press("Tab")
     page.keyboard.type("Script")
+    page.route("**/mcp/connections", send_twice, times=1)
     page.keyboard.press("Enter")
-    token = page.locator("#mcp-new-token").input_value()
+    page.get_by_label("Your new token").wait_for()
+
+    for key in ("Tab", "Tab", "Control+c"):
+        page.keyboard.press(key)
+
+    assert page.get_by_role("button", name="Revoke").count() == 1
+    page.get_by_text("Create a token").click()
+    page.get_by_label("Name").press("Control+v")
+    token = page.get_by_label("Name").input_value()
     assert client.whoami(token)["scopes"] == [DELETE, READ, WRITE]
-    assert violations == []
+
+
+def test_wrong_account(open_page, client):
+    page = open_page(java_script_enabled=False)
+    log_in(page, client.origin + client.url())
+    page.get_by_role("button", name="Not you?").click()
+    page.fill("[name=name]", "bob")
+    page.get_by_role("button", name="Log in").click()
+    assert client.whoami(allow(page, client))["user"] == "bob"
 
 
 def test_pages_fit_a_phone_in_both_themes(open_page, client):

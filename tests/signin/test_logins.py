@@ -7,7 +7,7 @@ from flask_login import current_user
 from flask_questpie_mcp import ConfigurationError, Principal, authenticated
 from tests.support.apps import User, bare_app
 
-from .flows import Browser, Page, connect_through_login, query_of
+from .flows import Browser, Client, Page, connect_through_login, query_of
 from .site import ORIGIN, READ, SIGN_IN, WRITE
 
 
@@ -101,6 +101,46 @@ def test_visitor_gets_no_code(app, client, rows):
         "next": "/mcp/connections"
     }
     assert rows() == before
+
+
+@pytest.mark.parametrize("second_factor", [False, True])
+def test_login_that_drops_next(app, second_factor):
+    """Sign-in resumes once, and not before the app has all that it asks for."""
+
+    @app.before_request
+    def require_code():
+        if request.blueprint == "mcp_pages" and second_factor and "_user_id" in session:
+            return None if "code" in session else redirect("/code")
+
+    app.add_url_rule("/home", "home", lambda: "Home")
+    app.add_url_rule("/code", "code", lambda: "Enter your code")
+    client, browser = Client(app), Browser(app)
+    client.register()
+
+    def visit(url):
+        while (response := browser.get(url)).location:
+            url = response.location
+
+        return response.text
+
+    assert "Log in" in visit(client.url()) and visit("/home") == "Home"
+    browser.log_in()
+
+    if second_factor:
+        assert visit("/code") == "Enter your code"
+
+        with browser.http.session_transaction(base_url=ORIGIN) as stored:
+            stored["code"] = True
+
+    assert browser.get("/home", headers={"Sec-Fetch-Dest": "empty"}).text == "Home"
+    assert "Allow “<bdi>Desk" in visit("/home")
+    assert visit("/home") == "Home" and "Log in" in visit("/login")
+
+
+def test_only_the_user_switches_account(ann):
+    form = {"switch_account": "", "csrf_token": "forged"}
+    assert ann.post("/mcp/connections", data=form).status_code == 403
+    assert ann.get("/mcp/connections").status_code == 200
 
 
 def test_request_resumes_only_in_its_browser(app, client, bob):
