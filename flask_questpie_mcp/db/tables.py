@@ -272,7 +272,7 @@ class Tables:
         self._database = database
         self._file = Path(app.instance_path, "mcp.sqlite")
         self._file_engine = PerProcess(self._create_file_engine)
-        #: The schema that each table was found in, or ``None`` if it is not to be named.
+        #: The schema that each table was found in, or ``None`` to name none.
         self._found: dict[tuple[sa.Dialect, sa.Table], str | None] = {}
         self._prune_at: dict[sa.Table, float] = {}
 

@@ -27,6 +27,7 @@ from flask import (
 )
 from markupsafe import Markup
 
+from ..auth.tenants import here
 from ..config import app_zone
 from ..server.endpoint import Endpoint
 
@@ -53,7 +54,7 @@ def render(
     """Render ``mcp/<template>.html``. Its layout needs a ``stylesheet_url``."""
     defaults = {
         "app_name": endpoint.settings.name,
-        "app_host": urlsplit(endpoint.settings.public_url or "").netloc,
+        "app_host": urlsplit(here(endpoint.settings).public_url or "").netloc,
     }
     html = render_template(f"mcp/{template}.html", **defaults | context)
     return make_response(html, status)

@@ -267,7 +267,7 @@ def test_test_client(place):
 
 @everywhere
 def test_commands(place):
-    """``--tenant`` chooses among the user's, and is needed only if they have several."""
+    """``--tenant`` chooses among the user's, and is needed if they have several."""
     app = fill(create_site(place))
 
     def call(*options):
