@@ -41,7 +41,7 @@ from .transports.http import MCPMiddleware
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from .approvals.gate import Approvals
+    from .approvals.service import Approvals
     from .server.observability import Diagnostic
     from .signin.connections import Connection
     from .tasks.queue import TaskTool
@@ -480,7 +480,7 @@ class Declarer:
             )
 
         if options and options.get("confirm"):
-            from .approvals.gate import Approvals
+            from .approvals.service import Approvals
 
             self._declared.approvals = Approvals()
 

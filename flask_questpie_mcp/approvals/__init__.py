@@ -1,6 +1,7 @@
 """Show a person a change before it is made. Imported only by an app with ``confirm``.
 
-- ``gate``: ``Approvals``, which is all that the server knows of this. It asks.
+- ``service``: ``Approvals``, which is all that the server knows of this.
+- ``gate``: asks by a form or a link, and lets an approved call through once.
 - ``change``: what a person is shown, and its text for a client's form.
 - ``preview``: finds what a collection's writes would change, without making them.
 - ``rows``: stores an approval, and every change of its status.

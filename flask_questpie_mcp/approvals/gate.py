@@ -49,42 +49,34 @@ _NOT_CONFIRMED = (
 )
 
 
-class Approvals:
-    """What the server and sign-in's pages call: ``endpoint.declared.approvals``."""
+def require(call: Call, steps: Sequence[Step]) -> dict[int, list[Any]]:
+    """Raise unless the call is approved. Return the ids that each ``where`` showed.
 
-    def require(self, call: Call, steps: Sequence[Step]) -> dict[int, list[Any]]:
-        """Raise unless the call is approved. Return the ids that each ``where`` showed.
+    :param steps: A collection's writes. Any other tool is shown by its arguments.
+    """
+    assert call.tool is not None
 
-        :param steps: A collection's writes. Any other tool is shown by its arguments.
-        """
-        assert call.tool is not None
+    if call.approval is not None:  # A task, whose first request was approved.
+        if call.approval.id is not None:
+            _give_back_on_failure(call, call.approval.id, ("error",))
 
-        if call.approval is not None:  # A task, whose first request was approved.
-            if call.approval.id is not None:
-                _give_back_on_failure(call, call.approval.id, ("error",))
+        return {}
 
-            return {}
+    change, matches = of_arguments(call.tool, {} if steps else call.arguments), {}
 
-        change, matches = of_arguments(call.tool, {} if steps else call.arguments), {}
+    if steps:
+        from .preview import Preview
 
-        if steps:
-            from .preview import Preview
+        preview = Preview(steps, call.context, is_batch=call.tool.entity is None)
+        change, matches = preview.change(change.title), preview.matches
 
-            preview = Preview(steps, call.context, is_batch=call.tool.entity is None)
-            change, matches = preview.change(change.title), preview.matches
+    _require(call, _request(call, steps, change), change)
+    return matches
 
-        _require(call, _request(call, steps, change), change)
-        return matches
 
-    def page(self, endpoint: Endpoint, id: str) -> Any:
-        from .page import approval_page
-
-        return approval_page(endpoint, id)
-
-    def waiting(self, endpoint: Endpoint) -> list[Any]:
-        from .page import waiting
-
-        return waiting(endpoint)
+def url_of(endpoint: Endpoint, tenant: str | None, id: str) -> str:
+    settings = endpoint.settings.at(tenant)
+    return f"{settings.root_url}{settings.url_path.rstrip('/')}/approvals/{id}"
 
 
 def approvers_of(
@@ -309,8 +301,6 @@ def _give_back(
 def _waiting(
     call: Call, id: str, request: Request, *, was_asked: bool = False
 ) -> ToolError:
-    from .page import url_of
-
     url = url_of(call.endpoint, call.context.tenant, id)
     who = "a person who may approve it" if request.has_approver else "they"
     show = (

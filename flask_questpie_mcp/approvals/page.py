@@ -25,7 +25,7 @@ from ..signin.connections import list_connections
 from ..signin.pages import PageError, Person
 from . import rows
 from .change import Change
-from .gate import admits, approvers_of
+from .gate import admits, approvers_of, url_of
 from .preview import compare
 from .rows import Approval
 
@@ -42,11 +42,6 @@ class Standing(NamedTuple):
     #: ``None`` unless it waits for them, and they can read all of it.
     change: Change | None = None
     has_changed: bool = False
-
-
-def url_of(endpoint: Endpoint, tenant: str | None, id: str) -> str:
-    settings = endpoint.settings.at(tenant)
-    return f"{settings.root_url}{settings.url_path.rstrip('/')}/approvals/{id}"
 
 
 def approval_page(endpoint: Endpoint, id: str) -> ResponseReturnValue:

@@ -40,6 +40,7 @@ def log_in(page, blog, url):
     page.fill("[name=name]", "ann")
     page.fill("[name=password]", password_file(blog).read_text())
     page.get_by_role("button", name="Log in").click()
+    page.wait_for_url(url)
 
 
 def test_approve_one_and_decline_another(open_page, blog):

@@ -10,9 +10,9 @@ from tests.collections.blog import Post, me
 from tests.signin.flows import Browser, Client, Page
 from tests.signin.site import create_site
 from tests.support.apps import OPEN
-from tests.support.wire import LEGACY, Wire, text_of
+from tests.support.wire import LEGACY, Wire, headers_for, message, text_of
 
-from .office import Person, link_of, serve_office
+from .office import ORIGIN, Person, link_of, serve_office
 
 RETITLE = "posts_update", {"id": 2, "data": {"title": "New", "views": 1}}
 
@@ -215,6 +215,31 @@ def test_approver_is_in_the_same_tenant(office):
     assert "Acme" in colleague.read(url) and colleague.waiting() == [url]
     del members["1"]["a"]
     assert colleague.get(url).status_code == 410
+
+
+def test_link_is_at_the_tenants_url(office):
+    """The same user can't decide it at the URL of another of their tenants."""
+    config = {
+        "MCP_PUBLIC_URL": f"{ORIGIN}/<tenant>/mcp",
+        "MCP_URL_PATH": "/<tenant>/mcp",
+    }
+    serve_office(office, **config).tenant_loader(lambda user: {"a": "A", "b": "B"})
+    sent, ann = (
+        message("tools/call", {"name": "by_tool", "arguments": {"id": 1}}),
+        Person(office.app),
+    )
+
+    def call(tenant):
+        headers = headers_for(sent) | {"Authorization": "Bearer 1"}
+        reply = office.app.test_client().post(
+            f"/{tenant}/mcp", json=sent, headers=headers
+        )
+        return reply.json["result"]
+
+    assert (url := link_of(call("a"))).startswith(f"{ORIGIN}/a/mcp/approvals/")
+    assert ann.get(url.replace("/a/", "/b/")).status_code == 404
+    ann.decide(url)
+    assert link_of(call("b")) and call("a")["structuredContent"] == {"id": 1}
 
 
 def test_another_app_has_its_own(office, ann):
