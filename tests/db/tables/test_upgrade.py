@@ -197,3 +197,26 @@ def test_a_new_password_ends_an_old_connection(app, by):
 
     assert client.whoami(TOKENS) is None
     assert client.refresh(TOKENS).status_code == 400
+
+
+def test_old_sign_ins_are_one_connection(app):
+    """They take their user's only tenant, and a new consent limits them all."""
+    app.mcp.tenant_loader(lambda user: {"acme": "Acme"})
+    invoke(app, "init-db")
+    client, ann = old_client(app), Browser(app).log_in()
+    second = client.exchange(OLD["code"]).json
+
+    for token in (TOKENS, second):
+        value(client, token, "notes_create", {"data": {}})
+
+    ann.decide(client.url(), access="read")
+
+    with app.app_context():
+        (own,) = app.mcp.connections(tenant="acme")
+        assert len(app.mcp.audit_records(connection=own.id)) == 2
+
+    for token in (TOKENS, second):
+        assert client.call(token, "notes_create", {"data": {}}).status_code == 403
+
+    ann.submit(revoke=own.id)
+    assert client.whoami(TOKENS) is client.whoami(second) is None
