@@ -197,7 +197,8 @@ def random_steps(rng, faults):
         for _ in range(rng.randrange(3, 7)):
             data = {"size": rarely(rng.randrange(8), 9, 96, 97, 98, 99)}
             data["box_id"] = rarely(rng.randrange(1, 4), 4, 5, "x")
-            id = rarely(rng.choice(ids or [1]), 77)
+            unreferred = [id for id in ids if 1 < id < 9] or [1]
+            id = rarely(rng.choice(unreferred if operation == "delete" else ids), 1, 77)
 
             if rng.random() < 0.1:
                 data["name"] = rarely(f"m{len(steps)}", "n1", "n2", "m3")
