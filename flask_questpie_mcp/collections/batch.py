@@ -575,7 +575,7 @@ def _run_as_set(
 
 
 def _look_ahead(steps: Sequence[Step], created: Created, view: CallerView) -> None:
-    """Lock the steps' rows, and check their foreign keys. Skip what they will refuse."""
+    """Lock the steps' rows, and check their foreign keys. Skip invalid values."""
     entity, action, keys = view.entity, steps[0].operation, []
     fields = {field.attribute: field for field in view.writable().values()}
 

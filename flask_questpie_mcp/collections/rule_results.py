@@ -90,7 +90,7 @@ Parsed = dict[tuple[Entity, Hashable], Node]
 
 
 def parse_once(filter: Any, entity: Entity, ctx: Context, parsed: Parsed) -> Node:
-    """Like :func:`parse_rule_filter`, for a filter that one call is given many times."""
+    """Like :func:`parse_rule_filter`, for a filter that a call gets many times."""
     try:
         key = entity, _content(filter)
     except (TypeError, RecursionError):

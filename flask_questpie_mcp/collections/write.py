@@ -555,7 +555,7 @@ def _among(
     keys: Sequence[Key],
     singly: bool = False,
 ) -> Iterator[Node]:
-    """Yield filters that together match these keys, each within a statement's limits."""
+    """Yield filters that together match these keys, within a statement's limits."""
     is_list = len(keys) > 1 and len(fields) == 1 and not singly
     is_list = is_list and takes_parameter("eq", keys[0][0], dialect)
     tests: list[Node] = []

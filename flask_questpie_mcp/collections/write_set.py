@@ -45,7 +45,7 @@ _LOCKING = re.compile(r" FOR (NO KEY )?UPDATE OF .*")
 
 
 class Undo(BaseException):
-    """The set must be written again. It passes through the app's ``except Exception``."""
+    """The set must be written again. It passes the app's ``except Exception``."""
 
 
 class WriteSet:
@@ -346,8 +346,9 @@ def _has_trigger(connection: sa.Connection, table: sa.Table) -> bool:
             " AND event_object_schema = COALESCE(:schema, DATABASE())"
         )
     elif dialect.name == "sqlite":
+        database = dialect.identifier_preparer.quote_schema(schema or "main")
         source = (
-            f"{dialect.identifier_preparer.quote_schema(schema or 'main')}.sqlite_master"
+            f"{database}.sqlite_master"
             " WHERE type = 'trigger' AND tbl_name = :name COLLATE NOCASE"
         )
     else:
