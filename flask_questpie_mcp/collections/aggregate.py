@@ -319,6 +319,10 @@ class _Query:
                 return _computed(*measure(function, number, dialect))
         elif function == "count":
             value = self._carry(sa.case((~is_null(field), sa.literal_column("1"))))
+        elif field.kind.name == "integer" and _is_bit(field):
+            # Once grouped, it comes as bytes from MariaDB and as a number from MySQL.
+            whole = sa.type_coerce(field.expression, sa.BigInteger())
+            value = self._carry(whole + sa.literal_column("0", sa.Integer))
         else:
             value = self._carry(allow_null(field.expression))
 
@@ -357,11 +361,7 @@ class _HavingParser(WhereParser):
         if query.view.dialect.name not in MYSQL or field not in query.groups:
             return field
 
-        # MySQL's HAVING sees a group's column only if it is selected as it is. A BIT
-        # is, and its 'min' is not a number.
-        if type(base_type(field.sql_type)).__name__ == "BIT":
-            return field
-
+        # MySQL's HAVING sees a group's column only if it is selected as it is.
         value = field.expression
         seen = field.with_sql(sa.func.min(value, type_=value.type))
 
@@ -484,6 +484,10 @@ def can_compare(field: Field) -> bool:
 
     names = (*_NUMBERS, "text", "date", "datetime", "time", "seconds")
     return name in names and "gt" in field.operators
+
+
+def _is_bit(field: Field) -> bool:
+    return type(base_type(field.sql_type)).__name__ == "BIT"
 
 
 def _converts(decorator: Any) -> bool:

@@ -199,6 +199,12 @@ def _operand_type(field: Field) -> Any:
 
 def _as_stored(field: Field, value: Any, dialect: sa.Dialect) -> Any:
     """Round to a column's single precision, or a stored 0.1 would not equal 0.1."""
+    if dialect.name == "mysql" and isinstance(own := field.sql_type, sa.Float):
+        # A DOUBLE(6, 2) rounds the fraction apart, so its -0.1 is -1 + 0.9.
+        if (scale := own.scale) and round(value, scale) == value:
+            whole, fraction = divmod(float(value), 1)
+            value = whole + round(fraction * 10**scale) / 10**scale
+
     single = field.column is not None and is_single(field.sql_type, dialect)
     return to_single(float(value)) if single else value
 

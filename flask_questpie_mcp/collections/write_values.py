@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 import sqlalchemy as sa
@@ -413,6 +413,7 @@ def _completing_input(view: CallerView, row: Any) -> Input:
 
         stored[field.attribute or name] = value
 
+    @wraps(hook)
     def complete(data: Any, *args: Any, **kwargs: Any) -> Any:
         return hook(copy.deepcopy(stored) | data, *args, **kwargs)
 
@@ -451,7 +452,8 @@ def _adapt_auto_schema(schema: Any) -> None:
 
     # Another hook may expect the instance.
     if is_stock and hook_names(schema, "post_load") == ["make_instance"]:
-        schema.make_instance = lambda data, **kwargs: data
+        # Before 3.22, marshmallow reads the hook's options from the method.
+        schema.make_instance = wraps(schema.make_instance)(lambda data, **kwargs: data)
 
 
 class Values(dict[str, Any]):

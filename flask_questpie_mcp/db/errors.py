@@ -53,6 +53,7 @@ _SQLSTATES = {
 # operational errors.
 _MYSQL_NUMBERS = {
     1020: _STALE,
+    1038: ("output_too_large", "A value is too large to sort or group by."),
     1048: _MISSING,
     1062: _TAKEN,
     1205: _LOCKED,

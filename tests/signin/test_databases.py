@@ -141,9 +141,10 @@ def test_revoking_waits_for_a_locked_connection(app, client, ann, then, others, 
 
     (id,) = ann.connections().connection_ids
     own = f" WHERE id = '{id}'"
+    waited = "time > 0" if engine.dialect.name == "mysql" else "time_ms > 50"
     waiting = (
         "SELECT count(*) FROM information_schema.processlist"
-        " WHERE db = database() AND info LIKE 'DELETE%%' AND time_ms > 50"
+        f" WHERE db = database() AND info LIKE 'DELETE%%' AND {waited}"
     )
 
     with ThreadPoolExecutor(1) as pool, engine.begin() as other:

@@ -168,7 +168,7 @@ def check_paging(wire, name, column):
 def check_aggregates(wire, name, column, values):
     """A term is refused, or it runs. Groups and extremes are values of the column.
 
-    A group's key finds its rows.
+    A group's key finds its rows, and in 'having' the group.
     """
 
     def groups(**arguments):
@@ -182,11 +182,16 @@ def check_aggregates(wire, name, column, values):
         where = {column: {"eq": group[term]}}
         assert groups(where=where) == [{"count()": group["count()"]}], (term, where)
 
-    for group in groups(
-        group_by=[column], measures=["count()", f"count_distinct({column})"]
-    ):
+    terms = {"group_by": [column], "measures": ["count()", f"count_distinct({column})"]}
+    found = groups(**terms)
+
+    for group in found:
         assert group[column] in values, column
         check_key(group, column)
+
+    for group in found[:1]:
+        kept = groups(**terms, having={column: {"eq": group[column]}})
+        assert kept == [group], column
 
     for group in groups(measures=[f"max({column})"]):
         assert group[f"max({column})"] in values, column

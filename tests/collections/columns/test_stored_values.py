@@ -143,7 +143,9 @@ def test_json_keeps_unchanged_values(site, schema):
 
     [(stored, text)] = site.sql(sa.select(model.doc, model.text))
     expected = doc | {"ids": [7, BIG + 1], "flag": True, "new": str(BIG)}
-    assert (repr(stored), text) == (repr(expected), '{"a": 1}')
+    # As text, in which 1.0 is not 1. MySQL keeps the keys in an order of its own.
+    assert json.dumps(stored, sort_keys=True) == json.dumps(expected, sort_keys=True)
+    assert text == '{"a": 1}'
 
     wire.value("rows_update", {"id": 1, "data": {"text": {"a": 1}}})
     assert site.sql(sa.select(model.text)) == [({"a": 1},)]
@@ -185,7 +187,7 @@ def test_timestamp_in_a_session_zone(database_url):
 
     changed = wire.value("rows_update", {"id": first, "data": {"seen": second}})
     assert changed == {"id": first, "seen": second}
-    site.sql("UPDATE readings SET seen = '0000-00-00'")
+    site.sql("UPDATE IGNORE readings SET seen = '0000-00-00'")
     assert wire.value("rows_get", {"id": first})["seen"] is None
     assert wire.value("rows_delete", {"id": first})["id"] == first
 

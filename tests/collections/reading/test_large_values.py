@@ -193,6 +193,11 @@ def test_large_sort_values_are_not_read(site, sort):
     texts = ["a", "b" * 3 * MB, "c" * 3 * MB, "d"]
     wire = serve(site, *(File(text=text, loud=text) for text in texts))
 
+    if site.engine.dialect.name == "mysql":  # It sorts whole values, in a small buffer.
+        code, text = wire.error("files_list", {"columns": ["id"], "sort": [sort]})
+        assert (code, "too large to sort" in text) == ("output_too_large", True)
+        return
+
     with allocating_under(2 * MB):
         files = walk(wire, "files_list", columns=["id"], sort=[sort], limit=1)
 
