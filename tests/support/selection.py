@@ -19,6 +19,21 @@ _VERSION_SENSITIVE = {
     # The Redis client, gevent and the WSGI servers
     *("availability", "store", "transports"),
 }
+#: The folders and files that test code which reads annotations, signatures, source or
+#: frames, or relies on how threads start. A new Python changes those.
+_INTERPRETER_SENSITIVE = {
+    *("handlers", "collections/mapping", "auth/test_rules.py"),
+    *("auth/test_filter_mistakes.py", "auth/test_sql_mistakes.py"),
+    *("cli/test_check_declarations.py", "cli/test_scaffold.py"),
+    *("routes/test_declaring.py", "routes/test_frameworks.py"),
+    *("schema/test_pydantic.py", "server/test_flask_request.py"),
+    *("test_compat.py", "test_concurrency.py", "test_real_apps.py"),
+}
+#: Those that test SQL which is written for each dialect, or how a server locks.
+_DIALECT_SENSITIVE = {
+    *("collections/columns", "collections/filters", "collections/reading"),
+    *("collections/writing", "db", "db/tables", "signin/test_databases.py"),
+}
 _TESTS = Path(__file__).parents[1]
 
 
@@ -38,6 +53,9 @@ def pytest_itemcollected(item):
     if _runs_on_lowest(item):
         item.add_marker("lowest")
 
+    if _runs_on_newest(item, params):
+        item.add_marker("newest")
+
 
 def _runs_on_lowest(item):
     if not item.get_closest_marker("integration"):
@@ -45,6 +63,17 @@ def _runs_on_lowest(item):
 
     folder = item.path.parent.relative_to(_TESTS).as_posix()
     return folder in _VERSION_SENSITIVE and not item.get_closest_marker("interop")
+
+
+def _runs_on_newest(item, params):
+    path = item.path.relative_to(_TESTS)
+    places = {path.as_posix(), path.parent.as_posix()}
+
+    if not item.get_closest_marker("integration"):
+        return bool(places & _INTERPRETER_SENSITIVE)
+
+    on_mariadb = any(each == "mariadb" for each in params if isinstance(each, str))
+    return on_mariadb and bool(places & _DIALECT_SENSITIVE)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -274,6 +274,7 @@ def test_http_off():
     assert app.test_client().get("/mcp/guide").text == "A page."
 
 
+@pytest.mark.flask3
 def test_trusted_hosts():
     """Flask's ``TRUSTED_HOSTS`` guards the endpoint as it does any view."""
     app = build(TRUSTED_HOSTS=["example.com"])

@@ -17,6 +17,12 @@ from .apps import protected_app
 from .authorization import add_authorization_server
 
 
+@pytest.fixture(autouse=True)
+def plain_http(monkeypatch):
+    """Authlib 1.6.0 takes only 'localhost' for loopback, not its address."""
+    monkeypatch.setenv("AUTHLIB_INSECURE_TRANSPORT", "1")
+
+
 class Desk:
     """The user's side: somewhere to keep tokens, and a browser."""
 
