@@ -174,6 +174,7 @@ _AGGREGATE = {
     },
     "having": {
         "type": "object",
+        "additionalProperties": True,
         "description": 'Filters groups, like where: {"count()": {"gt": 1}}.',
     },
     "sort": _NAMES | {"description": 'Groups or measures; "-sum(f)" descends.'},
@@ -236,8 +237,7 @@ def _input_schema(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
         )
 
     required = ["id", "expected_version", *(["data"] if verb == "create" else [])]
-    required = [name for name in required if name in properties]
-    return open_objects(object_schema(properties, required))
+    return object_schema(properties, [name for name in required if name in properties])
 
 
 def filter_syntax(arrays: bool = False) -> str:
@@ -259,7 +259,7 @@ def _where(shown: ToolView) -> dict[str, Any]:
     if True in many:
         text += " {rel: {some|none|every: {..}}}"
 
-    return {"type": "object", "description": text}
+    return {"type": "object", "additionalProperties": True, "description": text}
 
 
 def _search(shown: ToolView) -> dict[str, Any]:
@@ -310,7 +310,7 @@ def _value(field: Field, creating: bool, comments: bool) -> dict[str, Any]:
         stated = schema.get("description", "").removeprefix(field.description)
         schema["description"] = f"{field.description} {stated.strip()}".strip()
 
-    return portable_enums(schema)
+    return open_objects(portable_enums(schema))
 
 
 def _id(entity: Entity) -> dict[str, Any]:

@@ -238,6 +238,8 @@ def open_objects(root: Node) -> Node:
     That is JSON Schema's default, but some hosts close an object that doesn't, and
     their model can then send only ``{}``.
     """
+    if root.keys().isdisjoint(_MAY_HAVE_ENUM) and "object" not in types_of(root):
+        return root
 
     def rewrite(node: Any) -> Any:
         if isinstance(node, list):

@@ -38,6 +38,7 @@ def large_app(count):
         MCP_COLLECTIONS=dict.fromkeys(names, OPERATIONS["collections"]),
         MCP_SHARED_TOOLS=True,
         MCP_BATCH_WRITES=True,
+        MCP_PUBLIC_URL="http://localhost/mcp",
     )
     models = []
 

@@ -3,7 +3,9 @@
 import json
 
 import pytest
-from marshmallow import fields
+import sqlalchemy as sa
+from marshmallow import Schema, fields
+from sqlalchemy.orm import declarative_base
 
 from flask_questpie_mcp import JSONSchema, authenticated
 from tests.collections.blog import is_ann, open_blog, serve_blog
@@ -63,6 +65,21 @@ def test_declared_objects_stay_open():
     listed = Wire(app).tools()["save"]["inputSchema"]
     assert listed["properties"]["extra"]["items"]["additionalProperties"] is True
     assert listed["additionalProperties"] is False
+
+
+def test_json_column_stays_open(lite):
+    class Note(declarative_base()):
+        __tablename__ = "note"
+        id = sa.Column(sa.Integer, primary_key=True)
+        tags = sa.Column(sa.JSON)
+
+    class NoteSchema(Schema):
+        id = fields.Integer(dump_only=True)
+        tags = fields.Dict()
+
+    lite.collection("notes", Note, schema=NoteSchema, writable=["tags"], access=True)
+    data = lite.wire().tools()["notes_create"]["inputSchema"]["properties"]["data"]
+    assert data["properties"]["tags"]["additionalProperties"] is True
 
 
 def test_unevaluated_properties_keep_their_meaning():
