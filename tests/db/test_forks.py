@@ -129,7 +129,7 @@ def test_held_connection_keeps_its_isolation_level(database_url, tmp_path):
 def in_memory():
     QuestpieMCP()
 
-    for pool in (sa.StaticPool, sa.SingletonThreadPool, sa.QueuePool):
+    for pool in (sa.StaticPool, sa.pool.SingletonThreadPool, sa.QueuePool):
         with sa.create_engine("sqlite://", poolclass=pool).connect() as connection:
             connection.execute(MARK)
             assert in_child(lambda: is_marked(connection))
