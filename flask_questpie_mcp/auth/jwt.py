@@ -75,6 +75,15 @@ _CLAIM_CHECKS: Any = {
 
 
 class JWTVerifier:
+    """Makes a principal of an issuer's JWT.
+
+    ``iss``, ``aud``, ``exp`` and ``sub`` are required, and ``nbf`` and ``iat`` may be a
+    minute ahead. A token without ``scope`` or ``scp`` holds no scopes, and one of
+    Entra's holds each both bare and under the public URL. The client is the first of
+    ``client_id``, ``azp``, ``appid`` and ``cid``. A key that the token itself carries
+    or points to is never used.
+    """
+
     def __init__(self, settings: Settings) -> None:
         assert settings.oauth_issuer is not None
         self._issuer = settings.oauth_issuer

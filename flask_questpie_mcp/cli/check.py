@@ -18,8 +18,8 @@ from typing import Any
 
 import click
 
-from ..auth.tenants import SAMPLE_TENANT
 from ..auth.rule_lint import definitions_of
+from ..auth.tenants import SAMPLE_TENANT
 from ..collections.calls import runs_members
 from ..collections.entities import Entity
 from ..collections.fields import model_field
@@ -71,6 +71,10 @@ def check(caller: CallerOptions, strict: bool, as_json: bool) -> None:
     """Check the setup and show the effective limits.
 
     Specify a caller to also run every rule as that caller.
+
+    The JSON has limits, catalog and findings. Each finding has level, check, message
+    and fix, which is null if the message includes it. The 'driver' finding is a warning
+    only under gevent, as in 'python -m gevent.monkey --module flask mcp check'.
     """
     with result_writer() as write:
         limits = catalog = None

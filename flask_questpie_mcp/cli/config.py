@@ -100,6 +100,10 @@ def config(caller: CallerOptions, client: str, http: bool, url: str | None) -> N
     """Print a client's settings for this server.
 
     For stdio, specify the caller too. No token or secret is printed.
+
+    The server is listed under MCP_NAME, or else the app's name, or the folder's if that
+    is generic. A name that Claude's clients reserve gets the suffix -app. Over HTTP,
+    --anonymous leaves out the header for a token.
     """
     format = FORMATS[client]
 

@@ -95,7 +95,12 @@ def doctor(
     strict: bool,
     as_json: bool,
 ) -> None:
-    """Connect to a running server and diagnose problems."""
+    """Connect to a running server and diagnose problems.
+
+    The JSON has findings, as for 'check', with the level ok for a step that passed. The
+    steps are connect, redirect, challenge, metadata, issuer, sign-in, origin, token,
+    audience, modern and legacy.
+    """
     with result_writer() as write:
         findings = run_checks(url, token, origin, timeout)
         found = [asdict(finding) for finding in findings]

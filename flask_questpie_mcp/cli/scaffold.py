@@ -58,6 +58,10 @@ def scaffold(names: Sequence[str]) -> None:
 
     They release only the models' read operations, and deny every caller until you add a
     rule. An app without models also gets a skeleton for tools.
+
+    MODEL is a class or table name. Columns that look secret, by name or type, or that
+    have no JSON form are left out and named in a comment. A view's draft is guessed
+    from its code and templates, and is a comment if nothing is found.
     """
     with result_writer() as write:
         app = load_app()

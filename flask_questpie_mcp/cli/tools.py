@@ -63,7 +63,11 @@ from .support import (
 @json_option
 @caller_options
 def tools(caller: CallerOptions, show_all: bool, as_json: bool) -> None:
-    """List the tools that a caller can see."""
+    """List the tools that a caller can see.
+
+    In the JSON, each has name, scopes, bytes, hidden (the reason, or null) and
+    definition, which is what a client gets.
+    """
     with result_writer() as write:
         client = caller.connect(load_endpoint(), can_stream=False)
         catalog = client.endpoint.catalog
@@ -176,6 +180,9 @@ def call(caller: CallerOptions, tool: str, arguments: str) -> None:
     """Call a tool and print its result.
 
     JSON is an object of arguments, or - to read one from standard input.
+
+    A structured result is printed as JSON. Without one, text is printed unchanged. A
+    failure prints its code and text on stderr, where the extension also logs.
     """
     name = click.format_filename(tool)  # Bytes that aren't UTF-8 can't be sent.
     params = {"name": name, "arguments": _read_arguments(arguments)}
@@ -253,6 +260,10 @@ def rules(caller: CallerOptions, name: str | None, as_json: bool) -> None:
     """Show each row rule's SQL for a caller, and how many rows it admits.
 
     NAME is a collection or a global. Without it, all of them are shown.
+
+    All counts share one MCP_TIMEOUT_MS, so with large tables give a name. In the JSON,
+    each rule has kind, name, action, result (true, false, or null for SQL), sql,
+    admitted, total and error.
     """
     with result_writer() as write:
         client = caller.connect(load_endpoint(), can_stream=False)
@@ -369,7 +380,10 @@ def _format(report: dict[str, Any]) -> str:
 @click.command()
 @json_option
 def scopes(as_json: bool) -> None:
-    """List the OAuth scopes and what each one allows."""
+    """List the OAuth scopes and what each one allows.
+
+    In the JSON, each has the keys 'scope' and 'for'.
+    """
     with result_writer() as write:
         uses = load_endpoint().catalog.scopes()
 
@@ -392,7 +406,11 @@ def scopes(as_json: bool) -> None:
 )
 @caller_options
 def stdio(caller: CallerOptions, chdir: str | None) -> None:
-    """Serve MCP on standard input and output."""
+    """Serve MCP on standard input and output.
+
+    Each message is a line of UTF-8, of at most 2 MiB. A FLASK_APP in the files of
+    --chdir names the app, unless --app or the environment already does.
+    """
     with claim_stdout() as output, claim_stdin() as source, report_config_errors():
         # Most clients have no setting for the server's working directory.
         if chdir is not None:

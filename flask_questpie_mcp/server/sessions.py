@@ -5,6 +5,10 @@ signed, bound to the caller, and holds the parameters of ``initialize``, so any 
 accepts it and starting one stores nothing. The log level and the subscriptions are
 records in the store, which expire, and each caller has a limited number of them.
 
+Past that limit the oldest are deleted, and a session that had subscriptions is ended,
+so that its client initializes again. Past the limit on ended sessions, ``DELETE`` gets
+405, and the id stays valid. Another principal's id, or an ended one, gets 404.
+
 An answer or a cancellation may reach any worker. It is passed to the one that has the
 call, over a topic that belongs to the session.
 """

@@ -297,6 +297,9 @@ def current_client(
 ) -> OAuthClient | None:
     """Return a client for a logged-in user, fetching its document if need be.
 
+    A document is cached as its Cache-Control says, from five minutes to a day. If a
+    fetch fails, the last good copy is used.
+
     :raise InvalidMetadata: If the document is invalid or has been withdrawn.
     :raise DocumentUnavailable: If it can't be fetched, and there is no copy.
     """

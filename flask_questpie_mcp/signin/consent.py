@@ -3,6 +3,10 @@
 Start at :func:`authorize`. The page offers what the client asks for and what the user
 has already granted it, ticked as they left it. Their answer then limits every token of
 that client, in that tenant.
+
+The rules decide what is offered, and run in the page's request. Unknown scopes are
+dropped, and a client that asks for none is offered all. "Not you?" logs the user out of
+Flask-Login, and clears the session.
 """
 
 from __future__ import annotations

@@ -44,7 +44,13 @@ _Action = Callable[["TaskService", Call, Task], Result]
 
 
 class TaskService:
-    """One app's task tools, and what this process is running: ``endpoint.tasks``."""
+    """One app's task tools, and what this process is running: ``endpoint.tasks``.
+
+    ``mcp_task_get`` holds no database connection while it waits, and doesn't wait on a
+    server that handles one request at a time. It asks the user a waiting task's
+    questions. Starting, polling, answering and cancelling each count against the rate
+    limit, and the run does not. Only a run whose handler could start is audited.
+    """
 
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
