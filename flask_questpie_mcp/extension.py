@@ -147,15 +147,21 @@ class Declarer:
         """Declare a model as a collection. ``MCP_COLLECTIONS`` releases its tools.
 
         :param name: Names it in the config, and begins the names of its tools.
-        :param model: A mapped SQLAlchemy class.
+        :param model: A mapped SQLAlchemy class. If its key may repeat, as in a database
+            view, give the key in ``__mapper_args__`` and not as ``primary_key=True``,
+            which reads take to be unique.
         :param access: One rule, or a dict with one each for ``read``, ``create``,
             ``update`` and ``delete``, where a missing key denies. Here a rule may also
             return a filter or a SQL condition.
         :param fields: The columns and hybrids to expose. Pass this or ``schema``.
         :param schema: A marshmallow schema, instead of ``fields``.
-        :param writable: The fields that callers may write.
+        :param writable: The fields that callers may write. Never a generated key, a
+            computed column, a version or a discriminator. Any other key is written on
+            ``create`` only.
         :param assign: A function of ``ctx`` that returns values for a new row. Callers
-            can't write those fields.
+            can't write those fields. It is also called on an update, to learn which
+            they are, so it should have no side effects. If it raises there, the update
+            goes on and only ``writable`` protects them.
         :param field_access: Maps fields to a dict of their ``read`` and ``write``
             rules.
         :param relations: Maps relationships to the names of declared collections.
@@ -165,7 +171,8 @@ class Declarer:
         :param confirm: The operations whose changes a person must approve first.
         :param approver: Says who may approve them, as for :meth:`tool`.
         :param perform: Maps ``create``, ``update`` or ``delete`` to your own
-            ``function(row, ctx)`` that does it.
+            ``function(row, ctx)`` that does it. A ``ToolError`` refuses the write, and
+            an exception of the app's own is ``internal``.
         :param before_write: Called with ``(row, operation, ctx)`` before the rule's
             last check. It may change the row, or raise.
         :param after_commit: Called with ``(row, operation, ctx)`` once the write is
@@ -191,6 +198,10 @@ class Declarer:
         **options: Unpack[CollectionOptions],
     ) -> None:
         """Like :meth:`collection`, for a one-row table. ``MCP_GLOBALS`` releases it.
+
+        An empty table reads as the columns' defaults, with a version of 0. Its first
+        update inserts one row, with the values from ``assign``, however many race.
+        Hooks see the operation ``"update"`` either way.
 
         :param name: Names it in the config, and begins the names of its tools.
         :param model: A mapped SQLAlchemy class.
@@ -281,7 +292,7 @@ class Declarer:
         """Register ``handler(args, ctx)`` as a resource.
 
         :param uri: A fixed URI, or an RFC 6570 template whose variables arrive in
-            ``args``.
+            ``args``. Fixed URIs are tried first.
         :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.
         :param scopes: The required scopes: one, a list, or ``False`` for none.
         :param name: The name in the listing. The default is the function's.
@@ -290,7 +301,9 @@ class Declarer:
             handler returns.
         :param meta: Sent as ``_meta``, in the listing and with the contents.
         :param complete: Maps the template's variables to ``function(prefix, ctx)``,
-            which suggests values while the user types.
+            which suggests values while the user types. The first 100 are sent. A third
+            parameter gets a dict of the other values that the user has filled in, not
+            validated.
         """
         _require("resource", access=access, scopes=scopes)
 
@@ -329,7 +342,7 @@ class Declarer:
         :param arguments: The schema of ``args``. The default is built from the
             function's type hints.
         :param complete: Maps arguments to ``function(prefix, ctx)``, which suggests
-            values while the user types.
+            values while the user types. See :meth:`resource`.
         """
         _require("prompt", access=access, scopes=scopes)
 
@@ -358,6 +371,8 @@ class Declarer:
         get: Callable[[str, dict[str, Any], Context], Any],
     ) -> None:
         """Register dynamic prompts, which ``list`` and ``get`` find on each request.
+
+        If names collide, a declared prompt comes first, then the providers in order.
 
         :param name: Names the provider in logs and diagnostics.
         :param access: The access rule: ``True``, ``False`` or a function of ``ctx``.

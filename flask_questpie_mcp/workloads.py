@@ -223,7 +223,17 @@ class Grant:
 
 @dataclass(frozen=True)
 class ToolFacts:
-    """Describes a tool to a workload's callbacks."""
+    """Describes a tool to a workload's callbacks.
+
+    :param kind: ``"custom"``, ``"collection"``, ``"global"`` or ``"route"``.
+    :param name: The tool's name.
+    :param operation: ``"execute"``, a collection's or a global's operation, or a shared
+        tool's ``"describe"`` or ``"write"``.
+    :param intent: ``"read"`` if the tool is ``read_only``, else ``"effect"``.
+    :param transport: Always ``"workload"``.
+    :param capabilities: As the tool's ``workload`` declares them.
+    :param handoff: The handoff that the tool names, if any.
+    """
 
     kind: str
     name: str
@@ -246,7 +256,16 @@ class AuthorizationRequest:
 
 @dataclass(frozen=True)
 class AuditEvent:
-    """The argument of a workload's ``audit``: one decision on one tool."""
+    """The argument of a workload's ``audit``: one decision on one tool.
+
+    The ``reason`` of a denial is one of these:
+
+    - ``"authorizer"``, ``"binder"``: that function gave no ``Grant`` or ``Principal``.
+    - ``"user"``: the principal's user is missing or inactive.
+    - ``"request"``: a hook returned a response or raised, or the call ended first.
+    - ``"rule"``, ``"scopes"``: the tool's rule or scopes denied it.
+    - ``"handoff"``: the tool names a handoff, and the workload has none.
+    """
 
     phase: Phase
     tool_name: str
@@ -257,7 +276,12 @@ class AuditEvent:
 
 @dataclass(frozen=True)
 class HandoffCall:
-    """The argument of a workload's ``handoff``. ``invoke()`` runs the handler."""
+    """The argument of a workload's ``handoff``. ``invoke()`` runs the handler.
+
+    ``capability`` is the handoff's name. What the handoff returns is validated like a
+    handler's result, and only then committed. A batch ignores it, and fails unless
+    ``invoke()`` was called.
+    """
 
     grant: Grant
     tool: ToolFacts
@@ -272,12 +296,22 @@ class HandoffCall:
 class Workload:
     """A remote job, and the callbacks that authorize it.
 
+    A listing has one deadline and one permit for all of its tools. If ``authorize`` or
+    ``bind`` denies, only the app's teardown hooks run.
+
+    A shared tool or a batch is authorized first with no capabilities, which only
+    chooses the principal. Each collection tool that it needs is then authorized, and
+    runs through its own handoff. A ``where`` step also needs ``list``, whose handoff,
+    if it has one, must be the step's. Tools are authorized in the phase ``"discovery"``
+    during a call too, to decide which names a reply may show.
+
     :param envelope: Whatever identifies the job. Only ``authorize`` sees it.
     :param authorize: Returns a :class:`Grant` to allow a tool.
     :param bind: Returns the :class:`Principal` that a grant runs as.
     :param audit: Gets every decision. If it raises, the tool is denied.
     :param handoff: Runs the tools that name a handoff, by calling ``invoke()``.
-    :param concurrency_key: Workloads with equal keys share one limit.
+    :param concurrency_key: Workloads with equal keys share one limit. Without one, each
+        port or server has its own.
     """
 
     envelope: Any = field(repr=False)

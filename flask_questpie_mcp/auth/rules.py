@@ -16,6 +16,9 @@ doesn't show:
 
 Only the rule's own code is watched, and not the session events, the user loader or the
 imports that it sets off.
+
+Generic code may still test a column that it was passed, as in ``if order_by:``, unless
+the column is boolean.
 """
 
 from __future__ import annotations

@@ -9,6 +9,10 @@ groups by its columns, so no expression with parameters has to be repeated there
 Arithmetic and calendar periods must give the same answer on SQLite, PostgreSQL and
 MariaDB. SQLite has no decimals, so there they are summed as whole units of their last
 place (see :class:`Number`). A period is a day, a week or longer in the app's time zone.
+
+There is no division, since its errors could reveal values. An average is a float, or a
+decimal with four more places. NULL sorts last and the groups break ties, so pages hold
+each group once while the rows don't change.
 """
 
 from __future__ import annotations

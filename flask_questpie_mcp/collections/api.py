@@ -226,7 +226,12 @@ class Handles(Generic[T]):
 
 
 class Collection:
-    """One collection, for one caller. A failed operation raises ``ToolError``."""
+    """One collection, for one caller. A failed operation raises ``ToolError``.
+
+    Values may be JSON or Python's own. Unlike in a tool's arguments, text for a JSON
+    column stays text, and floats and fractions of a second are left to the database to
+    round. A write of several rows is limited to ``MCP_MAX_WRITE_ROWS``.
+    """
 
     def __init__(self, view: Callable[[], CallerView], max_write_rows: int) -> None:
         self._view = view

@@ -7,6 +7,8 @@ row that an earlier step created.
 
 With an ``idempotency_key``, a repeat of the same steps gets the first result and writes
 nothing.
+
+Of two calls that race with one key, the second waits for the first.
 """
 
 from __future__ import annotations

@@ -3,6 +3,11 @@
 ``collections_describe`` replaces the single tools' definitions under
 ``MCP_SHARED_TOOLS``. The ``questpie://schema/`` resources describe what a caller can
 reach.
+
+It gives the ``key``, ``fields``, ``relations``, ``search`` fields and ``version``. A
+field has its ``type``, ``description``, ``nullable``, ``writable``, ``required``,
+``writeOnly``, ``schema``, ``operators`` and ``references``, less those that are false
+or empty. A relation has its ``collection``, ``many`` and ``linkable``.
 """
 
 from __future__ import annotations

@@ -25,6 +25,11 @@ sent. :func:`capped` measures it in SQL, and gives NULL for one that is too larg
 **JIT.** Nested subqueries inflate PostgreSQL's estimate of the cost, even on tiny
 tables. Its JIT compiler then takes seconds for each relation, and ignores a cancel
 request meanwhile. :func:`limit_jit` turns it off for such a query.
+
+**Limits.** On MariaDB, the periods of a column in UTC follow the zone's changes from
+1900 to 2100. A ``TIMESTAMP`` can't be written in the second occurrence of an hour that
+the session's zone repeats, and a filter's value there may be an hour off. A
+``TypeDecorator`` that converts a ``TIMESTAMP`` is left to handle the zone itself.
 """
 
 from __future__ import annotations

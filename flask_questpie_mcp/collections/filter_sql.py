@@ -15,6 +15,9 @@ here too. A query class or a ``before_compile`` listener affects only the legacy
 only on the models that a statement selects, which leaves out those that it joins or has
 in a subquery. So the app's plain query of the model is built, but never run, and its
 filter is copied. That happens on each use, since the filter may depend on the request.
+
+So the app's listener also sees a ``select(Model)`` that never runs. Each hop nests a
+subquery, and SQLite before 3.46 can parse only about eight levels of those.
 """
 
 from __future__ import annotations

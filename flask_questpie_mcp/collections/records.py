@@ -5,6 +5,9 @@ selects each row's size, and NULL in place of any value over a cap. The cap is l
 enough for the whole result to be small, so an ordinary page takes one query. If a value
 was withheld and the sizes fit the budget, the query runs again with a higher cap. If
 they don't, the call fails. A withheld value never reaches a record as a null.
+
+Values count at their stored size, even if a type or a schema shortens them. A write
+still loads its own row whole, and SQLite before 3.43 loads a text to measure it.
 """
 
 from __future__ import annotations

@@ -8,6 +8,10 @@ has it among the caller's rows, so a hidden row gives NULL, like a missing one.
 not for each record. The query ranks each record's related rows and keeps a page of
 them, under the target's own read rule. They count against the same budget of bytes as
 the records, and the query runs again if it withheld a value that fits.
+
+Related rows come in the relationship's ``order_by`` if the caller can read those
+columns, and otherwise by key. If a to-one relation has several rows, a path's value
+comes from the one that ``with`` shows, and ``where`` tests whether any matches.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Choose the kind for a SQLAlchemy type, on the database that is in use."""
+"""Choose the kind for a SQLAlchemy type, on the database that is in use.
+
+Of a type with ``with_variant``, the variant for the model's database applies, or the
+default if the app binds its sessions only during a request. A ``Numeric`` with no
+precision holds whole numbers of ten digits on MariaDB, and ten places on SQLite.
+"""
 
 from __future__ import annotations
 

@@ -20,6 +20,8 @@ of the first write to fail.
 
 SQL is judged by the tables that it names, so a view or a function is opaque. Even then,
 the app's query sees all earlier writes, and no row is left outside its rule.
+
+MySQL shows a table's triggers only to a user with the ``TRIGGER`` privilege.
 """
 
 from __future__ import annotations

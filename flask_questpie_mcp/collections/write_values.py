@@ -10,6 +10,10 @@ then makes a new row of them, and :func:`put` changes a stored one. What must st
   instance already, and a password that it hashed must not be hashed again.
 - A part of a JSON document that a caller only sent back keeps its stored type, though a
   result shows a large integer as a string.
+
+On an update, a ``post_load`` hook gets what was sent and, if it can't build the model
+from that, the row's values for the other fields. Only the fields that were sent are
+copied to the row, with any columns that the model fills from them.
 """
 
 from __future__ import annotations

@@ -8,6 +8,10 @@ request that overtakes its statement, so it is repeated while the statement runs
 An interrupt must never reach a later request on the same connection. So a connection
 is watched only from a call's first statement to the end of that database transaction,
 and ending the watch waits for an interrupt that is already on its way.
+
+Nothing interrupts PostgreSQL's JIT compiler, nor on SQLite one match of a pattern or a
+wait for a lock, which lasts the driver's ``timeout``. The one connection of a
+``StaticPool`` is shared, so it is not watched.
 """
 
 from __future__ import annotations

@@ -2,6 +2,22 @@
 
 The page is one of the app's resources, named by the tool's ``ui`` option, or the
 built-in one of ``MCP_VIEWS``.
+
+The built-in page holds no data, so it is an unlisted resource that any caller may read.
+It takes the columns' types from the result's ``_meta``, and repeats the call if the
+host drops that. Its pictures must say no more than the data:
+
+- Groups by a date are lines, for the six largest values of a second group. Other groups
+  are bars, for the 15 largest. It fetches up to 20 more pages of groups, unless the
+  agent asked for a part, and says if there are still more.
+- A period with no rows is zero for a sum or a count. The line breaks for any other
+  measure, and where ``having`` or paging may have left the group out.
+- A header reorders the same rows, so a top ten stays those ten. Only a ``list`` with no
+  ``sort`` is sorted as a whole.
+- Only averages and sums of floats are rounded, and a tooltip has the exact value.
+
+claude.ai withholds a result with a ``resource_link`` from the page, so a tool that has
+a page sends its links as text.
 """
 
 from __future__ import annotations

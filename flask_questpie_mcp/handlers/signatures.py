@@ -6,6 +6,12 @@ Start at :func:`typed_handler`, which tells such a handler from one that takes
 the function that it wraps. One that names its own parameters has those.
 
 Annotations are evaluated one by one, since some may not be defined.
+
+``*args``, ``**kwargs`` and what a partial binds are not arguments, and a parameter with
+no annotation takes any JSON. A signature of only ``str``, ``int``, ``float`` and
+``bool`` doesn't import pydantic. ``Model | None`` and ``dict[str, Model]`` as return
+types give no output schema, but the value is dumped through them. Other return types
+are ignored, as is that of an ``(args, ctx)`` handler.
 """
 
 from __future__ import annotations

@@ -30,6 +30,11 @@ if TYPE_CHECKING:
 class JSONSchema:
     """A schema that is advertised as given, and checked by ``jsonschema``.
 
+    Arguments are coerced as for any schema, with no change of time zone. Of the
+    formats, only ``date``, ``time`` and ``date-time`` are asserted, and a ``pattern``
+    is a Python regular expression. An input schema's ``type`` must be ``object``. An
+    output of another type is advertised, and sent, under ``value``.
+
     :param schema: Draft 2020-12, unless its ``$schema`` names another. A ``$ref`` must
         point within it: nothing is fetched.
     """

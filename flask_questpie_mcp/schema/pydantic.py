@@ -2,6 +2,12 @@
 
 pydantic validates them all. It is made to describe and coerce each value as the
 matching marshmallow field does.
+
+- Arguments are validated as JSON, so a strict model works too.
+- ``bytes`` are base64 from pydantic 2.13. An older one needs ``Base64Bytes``.
+- In a union of models, values are coerced and unknown names refused only if a
+  ``Literal`` field tells the models apart.
+- Before Python 3.12, a nested ``TypedDict`` must come from ``typing_extensions``.
 """
 
 from __future__ import annotations

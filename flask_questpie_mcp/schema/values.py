@@ -4,6 +4,9 @@ Start at :func:`to_json`. ``bytes`` are carried as base64, inside pydantic's typ
 which would otherwise take and give them as UTF-8 text. A class that chooses its own
 encoding, and a field with a serializer of its own such as ``Base64Bytes``, is left as
 it is.
+
+A set is sorted, and a lone surrogate becomes U+FFFD. A cycle, or over 64 levels, is
+``output_too_large``.
 """
 
 from __future__ import annotations

@@ -121,7 +121,17 @@ def _expiry(call: Call) -> float:
 
 
 class ToolHandle:
-    """Changes one tool for every worker. It can't release one, or change a rule."""
+    """Changes one tool for every worker. It can't release one, or change a rule.
+
+    A change before ``init_app`` is the default that each process starts from. A later
+    one is stored at ``MCP_STORAGE_URI`` and overrides that, so in start-up code each
+    new worker stores it again. On stdio, or before the app's first use, no store is
+    needed.
+
+    In Redis, the changes are fields of the hash ``questpie-mcp:v1:*:record:tools``,
+    named ``<tool>:disabled``, ``:removed``, ``:title`` and ``:description``. Delete one
+    with ``HDEL`` to undo it, even a removal.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,10 @@
-"""Build the coercer for a marshmallow schema, from the class of each field."""
+"""Build the coercer for a marshmallow schema, from the class of each field.
+
+A ``DateTime`` is converted to the app's zone, or the field's own, and is aware unless
+its ``Range`` has naive bounds. A ``NaiveDateTime`` is converted and made naive, and an
+``AwareDateTime`` keeps its offset. A route's view gets a datetime as it was sent,
+unless its field takes only aware or only naive ones.
+"""
 
 from __future__ import annotations
 

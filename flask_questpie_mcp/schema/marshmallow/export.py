@@ -2,6 +2,16 @@
 
 Start at :func:`export_schema`. marshmallow's own validators become keywords, or else
 words in the description.
+
+A schema is described once, outside any request. If its class has an ``__init__`` of its
+own, each call loads and dumps through a new instance. Nested schemas are written in
+place, and a cycle ends in a plain object, below which arguments are still validated. A
+``OneOfSchema`` is one object with the fields of all its variants, since hosts reject a
+union at the root.
+
+A field's ``json_schema`` replaces the generated one if it has a ``type``, ``enum``,
+``const``, ``anyOf``, ``oneOf`` or ``allOf``, and otherwise adds to it. Results are
+checked against it, but arguments by the field, so the two must agree.
 """
 
 from __future__ import annotations
