@@ -52,12 +52,18 @@ def test_two_apps():
     assert Wire(second).value("where") == {"app": "second"}
 
 
+def server_name(option):
+    """Before Flask 3.1, ``host_matching`` takes every request to be for this name."""
+    is_old = "TRUSTED_HOSTS" not in Flask.default_config
+    return None if is_old and option == "host_matching" else "example.com"
+
+
 @pytest.mark.parametrize("option", ["host_matching", "subdomain_matching"])
 def test_routed_by_host(option):
     """In an app that routes by host, the endpoint is on the public URL's alone."""
     app = Flask("demo", static_folder=None, **{option: True})
     app.config.update(
-        SERVER_NAME="example.com",
+        SERVER_NAME=server_name(option),
         MCP_PUBLIC_URL="https://api.example.com/mcp",
         MCP_ALLOW_ANONYMOUS=True,
     )
@@ -80,7 +86,7 @@ def test_another_host_keeps_its_own_path(option, other, proxied):
     """The same path on another host is the app's, for every method and origin."""
     app = Flask("demo", static_folder=None, **{option: True})
     app.config.update(
-        SERVER_NAME="example.com",
+        SERVER_NAME=server_name(option),
         MCP_PUBLIC_URL="https://api.example.com/mcp",
         MCP_ALLOW_ANONYMOUS=True,
     )
