@@ -217,7 +217,11 @@ def _budget(default: int, ceiling: int, *, adapts: bool = False) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The table of config keys. A field is the key of its name, without ``MCP_``."""
+    """The table of config keys. A field is the key of its name, without ``MCP_``.
+
+    A value exactly at a budget is allowed, except for ``max_catalog_bytes``. A value's
+    root is at depth 0. Every value is a node, and keys are not.
+    """
 
     url_path: str = _key(read_url_path, "/mcp")
     http: bool = _key(read_flag, True)

@@ -137,6 +137,14 @@ class Dispatcher:
 
 @dataclass
 class _RouteCall:
+    """One request to a route tool's view.
+
+    The view may have stored something once it has committed, or has answered a method
+    other than GET or HEAD with a success or with a redirect that is not to the login
+    view. A hook's commit counts only if the view had written or left changes in the
+    session.
+    """
+
     app: Flask
     database: Database
     guard: Guard

@@ -177,7 +177,12 @@ def _documented(params: dict[str, Any], view: View) -> Iterator[Any]:
 
 
 def _restx_place(argument: Any, as_json: bool) -> str | None:
-    """Return where an argument is sent. Headers and cookies are not the caller's."""
+    """Return where an argument is sent. Headers and cookies are not the caller's.
+
+    One with the default location is JSON in a POST, PUT or PATCH that has no other
+    body, and otherwise in the query. An optional file is left out if the view also
+    takes JSON.
+    """
     location = argument.location
     locations = {location} if isinstance(location, str) else set(location)
     in_json = not locations.isdisjoint({"json", "get_json"})

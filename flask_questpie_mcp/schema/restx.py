@@ -1,4 +1,8 @@
-"""The adapters for Flask-RESTX's models and request parsers."""
+"""The adapters for Flask-RESTX's models and request parsers.
+
+A model's ``readonly`` field is not an argument, or is an optional one if it is also
+``required``. An unknown name is refused unless the model has a ``Wildcard``.
+"""
 
 from __future__ import annotations
 

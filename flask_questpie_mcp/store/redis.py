@@ -69,6 +69,15 @@ if ARGV[1] ~= '' then redis.call('PEXPIRE', KEYS[1], ARGV[1]) end
 
 
 class RedisStore:
+    """The store of ``MCP_STORAGE_URI``.
+
+    Its keys and its channel start with ``questpie-mcp:v1:`` and a hash of the app's
+    name and public URL. A tool call makes three round trips, and one more each for a
+    rate limit and for a session. Looking up the host is bounded only by the call's
+    deadline. ``?ssl_cert_reqs=none`` turns off the checks of the certificate and its
+    host name.
+    """
+
     def __init__(self, uri: str, settings: Settings) -> None:
         client = self._client = RedisClient(uri)
         app = sha256(msgspec.json.encode([settings.name, settings.public_url]))

@@ -527,7 +527,12 @@ class HTMLFormAdapter(Adapter):
 
 
 class HTMLFilling(Filling):
-    """The post of a form that is written by hand."""
+    """The post of a form that is written by hand.
+
+    A true boolean is sent as its checkbox's value or ``on``, and a false one not at
+    all. Without a box, a marshmallow field with its own ``truthy`` is sent as one of
+    its words.
+    """
 
     def __init__(
         self, form: HTMLFormAdapter, arguments: dict[str, Any], page: PageForm | None

@@ -11,6 +11,9 @@ a browser would send, which validators and ``request.form`` see. Then, once the 
 form has read that post, :meth:`Submission.complete` gives each field that the call
 didn't name its exact Python value back.
 
+The view's code sees a NULL text or a password as ``""``, and ``populate_obj`` leaves
+those alone.
+
 :class:`WTFormsAdapter` lets a form class serve as a schema.
 """
 
