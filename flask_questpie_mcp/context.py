@@ -104,14 +104,16 @@ def _read_scopes(scopes: object) -> frozenset[str]:
     return frozenset(scopes)
 
 
-def with_tenant(principal: Principal, tenant: str | None) -> Principal:
-    """Return the same caller in this tenant. Their claims are not read."""
-    if tenant == principal.tenant:
-        return principal
-
+def copy_with(principal: Principal, **fields: Any) -> Principal:
+    """Return a copy with these fields as they are given. No claim is read."""
     copy = object.__new__(type(principal))
-    vars(copy).update(vars(principal), tenant=tenant)
+    vars(copy).update(vars(principal), **fields)
     return copy
+
+
+def with_tenant(principal: Principal, tenant: str | None) -> Principal:
+    is_same = tenant == principal.tenant
+    return principal if is_same else copy_with(principal, tenant=tenant)
 
 
 def owner_of(principal: Principal) -> list[str | None]:

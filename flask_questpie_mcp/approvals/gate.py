@@ -13,8 +13,7 @@ nothing stored. So a process that dies can lose an approval, but never repeat on
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
@@ -133,7 +132,7 @@ def _require(call: Call, request: Request, change: Change) -> None:
     if caller is not None and no_page is None:
         key = _call_key(call, caller)
 
-        with rows.reading(endpoint) as connection:
+        with endpoint.tables.join_or_begin(approvals) as connection:
             found = rows.read(endpoint, connection, approvals.c.call_key == key)
 
         if found and found[0].answers(request):
@@ -229,31 +228,27 @@ def _apply(call: Call, approval: Approval) -> None:
 
 
 def _use(call: Call, approval: Approval) -> None:
-    tables, session = call.endpoint.tables, call.endpoint.database.session()
-    use_primary(session)
+    tables = call.endpoint.tables
+    use_primary(call.endpoint.database.session())
 
-    def take(*args: object) -> None:
-        connection = tables.join_session(approvals)
-        assert connection is not None
+    with tables.join_or_begin(approvals) as connection:
         _take(call, connection, approval)
 
     def take_again(*args: object) -> None:
         """A handler that rolled back and went on has undone the first."""
-        connection = tables.join_session(approvals)
-        assert connection is not None
         user = sa.select(approvals.c.used_by).where(approvals.c.id == approval.id)
 
-        if connection.scalar(user) != call.correlation_id:
-            take()
+        with tables.join_or_begin(approvals) as connection:
+            if connection.scalar(user) != call.correlation_id:
+                _take(call, connection, approval)
 
-    take()
     call.before_commit.append(take_again)
 
 
 def _use_apart(call: Call, approval: Approval) -> None:
     callbacks = call.guard.callbacks.copy()
 
-    with rows.begin(call.endpoint) as connection:
+    with call.endpoint.tables.begin_apart(approvals) as connection:
         _take(call, connection, approval)
 
     call.guard.callbacks[:] = callbacks  # The rollback withdrew them.
@@ -274,28 +269,27 @@ def _take(call: Call, connection: sa.Connection, approval: Approval) -> None:
 
 
 def _give_back_on_failure(call: Call, id: str, outcomes: Sequence[str]) -> None:
-    # This runs when the work has ended, with no app context left.
-    begin: Callable[[], Any] = call.endpoint.tables.engine.begin
-    call.cleanups.append(partial(_give_back, call, begin, id, outcomes))
+    # Looked up now, since no app context is left when the work has ended.
+    engine = call.endpoint.tables.engine
 
+    def give_back() -> None:
+        reply = call.outcome
 
-def _give_back(
-    call: Call, begin: Callable[[], Any], id: str, outcomes: Sequence[str]
-) -> None:
-    reply = call.outcome
+        if call.signal.may_have_committed or (
+            isinstance(reply, Reply) and reply.outcome not in outcomes
+        ):
+            return
 
-    if call.signal.may_have_committed or (
-        isinstance(reply, Reply) and reply.outcome not in outcomes
-    ):
-        return
+        try:
+            with engine.begin() as connection:
+                rows.move(connection, id, rows.USED, rows.APPROVED, used_by=None)
+        except Exception:
+            logger.exception(
+                "An approval was not given back (correlation id %s).",
+                call.correlation_id,
+            )
 
-    try:
-        with begin() as connection:
-            rows.move(connection, id, rows.USED, rows.APPROVED, used_by=None)
-    except Exception:
-        logger.exception(
-            "An approval was not given back (correlation id %s).", call.correlation_id
-        )
+    call.cleanups.append(give_back)
 
 
 def _waiting(

@@ -53,7 +53,7 @@ def approval_page(endpoint: Endpoint, id: str) -> ResponseReturnValue:
 
         return pages.send_to_login(endpoint, person)
 
-    with rows.reading(endpoint) as connection:
+    with endpoint.tables.join_or_begin(approvals) as connection:
         is_id = approvals.c.id == id
         found = rows.read(endpoint, connection, is_id) if _ID.fullmatch(id) else []
 
@@ -93,7 +93,7 @@ def approval_page(endpoint: Endpoint, id: str) -> ResponseReturnValue:
         )
 
     # If another decision came first, the page shows that one.
-    with rows.begin(endpoint) as connection:
+    with endpoint.tables.begin_apart(approvals) as connection:
         rows.move(connection, id, status, decision, decided_by=person.principal.id)
 
     return redirect(own_url, 303)
@@ -108,7 +108,7 @@ def waiting(endpoint: Endpoint) -> list[dict[str, Any]]:
     keys = [digest(tenant) for tenant in person.tenants if tenant is not None]
     listed: list[Approval] = []
 
-    with rows.reading(endpoint) as connection:
+    with endpoint.tables.join_or_begin(approvals) as connection:
         candidates = rows.read(
             endpoint,
             connection,
@@ -153,7 +153,7 @@ def _standing(endpoint: Endpoint, person: Person, approval: Approval) -> Standin
         if approval.status != rows.WAITING or approval.is_expired:
             return Standing(is_own, may_decide=True)
 
-        with rows.reading(endpoint) as connection:
+        with endpoint.tables.join_or_begin(approvals) as connection:
             change = rows.read_change(endpoint, connection, approval.id)
 
         state = change and compare(change, ctx, is_own=is_own)

@@ -14,8 +14,6 @@ What it shows is encrypted, and deleted as soon as there is nothing left to deci
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +21,7 @@ import msgspec
 import sqlalchemy as sa
 
 from ..context import Principal
-from ..db.errors import public_failure
-from ..db.tables import DAY, VERSION, approvals, as_tool_errors, digest, now
-from ..db.transaction import unguarded
+from ..db.tables import DAY, VERSION, approvals, digest, now
 from ..errors import ToolError, failure
 from ..server.endpoint import Endpoint
 from ..server.saved_requests import SavedRequest
@@ -70,27 +66,6 @@ class Approval:
         """Whether it stands for this request, and still has a say."""
         is_current = self.status not in (USED, OUTDATED) and not self.is_expired
         return is_current and self.request == request
-
-
-def reading(endpoint: Endpoint) -> AbstractContextManager[sa.Connection]:
-    """Use the session's transaction, which keeps what the app's hooks set up in it."""
-    joined = endpoint.tables.join_session(approvals)
-    return _apart(endpoint) if joined is None else nullcontext(joined)
-
-
-@contextmanager
-def _apart(endpoint: Endpoint) -> Iterator[sa.Connection]:
-    with unguarded(), endpoint.tables.begin(approvals) as connection:
-        yield connection
-
-
-@contextmanager
-def begin(endpoint: Endpoint) -> Iterator[sa.Connection]:
-    """Roll the session back, and begin a transaction that is no part of any call."""
-    endpoint.database.return_connection()
-
-    with as_tool_errors("busy"), _apart(endpoint) as connection:
-        yield connection
 
 
 def read(
@@ -138,7 +113,7 @@ def add(
     """Store a waiting approval unless its call has one, and return the id."""
     for _ in range(MAX_WAITING):
         try:
-            with begin(endpoint) as connection:
+            with endpoint.tables.begin_apart(approvals) as connection:
                 for found in read(endpoint, connection, _columns.call_key == key):
                     if found.answers(request):
                         return found.id
@@ -146,8 +121,8 @@ def add(
                     _retire(connection, found.id)
 
                 return _insert(endpoint, connection, key, requester, request, change)
-        except sa.exc.DBAPIError as error:
-            if (public := public_failure(error)) is None or public.code != "conflict":
+        except ToolError as error:
+            if error.code != "conflict":  # Another call took the key or the slot first.
                 raise
 
     raise failure("busy")

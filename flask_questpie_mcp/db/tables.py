@@ -41,7 +41,7 @@ from ..errors import ConfigurationError, ToolError, logger
 from .drivers import MYSQL
 from .errors import public_failure
 from .session import Database
-from .transaction import roll_back
+from .transaction import roll_back, unguarded
 
 #: The newest format. A release leaves alone the rows of a later one than it knows, so a
 #: row that an earlier release can use as it is keeps that release's number.
@@ -243,7 +243,7 @@ uploads = _table(
     # The digest of the principal, the client and the tenant.
     sa.Column("owner_key", sa.String(64), nullable=False),
     sa.Column("limit_key", sa.String(64), nullable=False),
-    # Both are NULL until the file has arrived. The second is its encrypted name and type.
+    # Both are NULL until the file has arrived. "about" is its encrypted name and type.
     sa.Column("size", sa.BigInteger),
     sa.Column("about", sa.Text),
     sa.Index("ix_mcp_uploads_limit", "limit_key"),
@@ -299,6 +299,30 @@ class Tables:
         """
         with self.engine.begin() as connection:
             yield connection.execution_options(**self._locate(connection, tables))
+
+    @contextmanager
+    def begin_apart(self, *tables: sa.Table) -> Iterator[sa.Connection]:
+        """Roll the session back, and begin a transaction that is no part of a call."""
+        self._database.return_connection()
+
+        with (
+            as_tool_errors("busy", "conflict"),
+            unguarded(),
+            self.begin(*tables) as own,
+        ):
+            yield own
+
+    @contextmanager
+    def join_or_begin(self, *tables: sa.Table) -> Iterator[sa.Connection]:
+        """Use the session's transaction, which has what the app's hooks set up in it.
+
+        An app with no database gets a transaction that is no part of a call.
+        """
+        if (connection := self.join_session(*tables)) is not None:
+            yield connection
+        else:
+            with unguarded(), self.begin(*tables) as connection:
+                yield connection
 
     def join_session(self, *tables: sa.Table) -> sa.Connection | None:
         """Return the session's connection, so that rows commit with the current call.

@@ -15,8 +15,6 @@ rules, scopes and limits of a transfer are the tool's own. What must stay true:
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from tempfile import SpooledTemporaryFile
 from typing import IO, Any
@@ -26,8 +24,7 @@ from werkzeug.datastructures import Headers
 
 from ..concurrency import native_lock
 from ..context import Context, Identity, call_of
-from ..db.tables import as_datetime, as_tool_errors, audit, digest, links, now
-from ..db.transaction import unguarded
+from ..db.tables import as_datetime, audit, digest, links, now
 from ..errors import ToolError, failure
 from ..protocol.messages import Reply
 from ..server import observability
@@ -41,36 +38,20 @@ _MAX_LINKS = 1_000
 _IN_MEMORY_BYTES = 1 << 20
 
 
-@contextmanager
-def begin(endpoint: Endpoint, *tables: sa.Table) -> Iterator[sa.Connection]:
-    """Open a transaction of our own, in place of the one that the session may have."""
-    endpoint.database.return_connection()
-
-    with (
-        as_tool_errors("busy", "conflict"),
-        unguarded(),
-        endpoint.tables.begin(*tables) as connection,
-    ):
-        yield connection
-
-
 def make_link(ctx: Context, **data: Any) -> dict[str, Any]:
     """Save the current call, and return its ``url`` and ``expiresAt``.
 
     :param data: JSON for the handler, when it runs again.
     """
     call = call_of(ctx)
-    endpoint, params = call.endpoint, call.message.params
+    endpoint = call.endpoint
 
     # Its authorization is made by callbacks, which can't be saved.
     if call.transport == "workload":
         raise failure("access_denied")
 
     data |= {
-        "name": params["name"],
-        "arguments": params.get("arguments"),
-        "request_id": call.request_id or 0,
-        "capabilities": dict(call.client_capabilities),
+        "name": call.message.params["name"],
         "correlation_id": call.correlation_id,
         # The handler runs only once a person has agreed.
         "is_confirmed": call.tool is not None and call.tool.operation.confirm,
@@ -81,7 +62,7 @@ def make_link(ctx: Context, **data: Any) -> dict[str, Any]:
     own = (links.c.limit_key == limit_key) & (links.c.expires_at > now())
     is_audited = needs_record(call) and "upload" not in data
 
-    with begin(endpoint, links, audit) as connection:
+    with endpoint.tables.begin_apart(links, audit) as connection:
         count = connection.execute(sa.select(sa.func.count()).where(own)).scalar_one()
 
         if count >= _MAX_LINKS:
@@ -95,7 +76,7 @@ def make_link(ctx: Context, **data: Any) -> dict[str, Any]:
         endpoint.tables.insert(connection, links, id=digest(secret), **row)
 
         if is_audited:
-            observability.record_read(call, connection, "ok")
+            observability.record_now(call, connection, "ok")
 
     base = str(endpoint.settings.at(ctx.tenant).public_url).rstrip("/")
     expires = as_datetime(expires_at).isoformat(timespec="seconds")
@@ -116,7 +97,7 @@ def open_link(endpoint: Endpoint, secret: str) -> SavedRequest | None:
         links.c.expires_at > now(),
     )
 
-    with begin(endpoint, links) as connection:
+    with endpoint.tables.begin_apart(links) as connection:
         sealed = connection.scalar(statement)
 
     return SavedRequest.open(endpoint.app, secret, sealed) if sealed else None

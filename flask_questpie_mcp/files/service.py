@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
-from typing import IO, TYPE_CHECKING, Any
 
 from werkzeug.datastructures import Headers
 
@@ -25,11 +23,11 @@ from .links import LinkCall, make_link
 from .transfers import serve_link
 from .uploads import open_upload, upload_tool, with_uploads
 
-if TYPE_CHECKING:
-    from ..collections.access import CallerView
-
 
 class Files:
+    export = staticmethod(export_records)
+    open_upload = staticmethod(open_upload)
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
         #: The names of the tools that take uploads.
@@ -75,9 +73,6 @@ class Files:
         self._takers = set(changed)
         return [*(changed.get(t.name, t) for t in tools), upload_tool(takers)]
 
-    def export(self, view: CallerView, /, **arguments: Any) -> dict[str, Any]:
-        return export_records(view, **arguments)
-
     def link_or_run(
         self,
         ctx: Context,
@@ -90,9 +85,6 @@ class Files:
 
         run(call.send)
         return None
-
-    def open_upload(self, ctx: Context, id: str) -> tuple[IO[bytes], str, str]:
-        return open_upload(ctx, id)
 
     def add_hint(self, call: Call, error: ToolError) -> None:
         """If an error is about size, and this caller could use a link, say how."""
@@ -116,13 +108,9 @@ class Files:
 
 
 def _with_uploads(tool: Tool) -> Tool:
-    def definition_for(own: Any, ctx: Context) -> Mapping[str, Any]:
-        definition: Mapping[str, Any] = with_uploads(own(ctx))
-        return definition
-
+    own = tool.definition_for
     return replace(
         tool,
         definition=with_uploads(tool.definition),
-        definition_for=tool.definition_for
-        and partial(definition_for, tool.definition_for),
+        definition_for=own and (lambda ctx: with_uploads(own(ctx))),
     )

@@ -50,7 +50,7 @@ from ..transports.streaming import (
     watch_response,
     write_watched,
 )
-from .links import LinkCall, LinkClient, begin, needs_record, open_link
+from .links import LinkCall, LinkClient, needs_record, open_link
 
 _HEADERS = [
     ("Cache-Control", "no-store"),
@@ -275,21 +275,21 @@ def _download_headers(own: Headers, default_name: str) -> Headers:
 
 def _record(call: LinkCall, outcome: str) -> None:
     if needs_record(call):
-        call.audit_id = call.audit_id or secrets.token_hex(16)
-        call.principal = (
-            call.client.saved.principal
-        )  # The last run may have found none.
+        endpoint, call.audit_id = call.endpoint, call.audit_id or secrets.token_hex(16)
+        # The last run may have found no caller.
+        call.principal = call.client.saved.principal
 
-        with call.endpoint.app.app_context(), begin(call.endpoint, audit) as connection:
-            observability.record_read(call, connection, outcome)
+        with (
+            endpoint.app.app_context(),
+            endpoint.tables.begin_apart(audit) as connection,
+        ):
+            observability.record_now(call, connection, outcome)
 
 
 def _upload(transfer: _Transfer) -> Iterator[bytes]:
     call, request = transfer.call, transfer.request
-    method, limit = (
-        request.environ["REQUEST_METHOD"],
-        call.endpoint.settings.max_upload_bytes,
-    )
+    method = request.environ["REQUEST_METHOD"]
+    limit = call.endpoint.settings.max_upload_bytes
     has_length = request.environ.get("CONTENT_LENGTH")
     length = get_content_length(request.environ) if has_length else None
 
@@ -373,9 +373,8 @@ def _receive(
         )
 
         try:
-            [picked] = parser.parse(file, options["boundary"].encode(), None)[
-                1
-            ].values()
+            _, files = parser.parse(file, options["boundary"].encode(), None)
+            [picked] = files.values()
         except (ValueError, KeyError, HTTPException):
             raise ToolError("Choose one file.") from None
 
@@ -387,8 +386,5 @@ def _receive(
         if file.seek(0, 2) > limit:
             raise too_large
 
-    return (
-        file,
-        name,
-        kind if MIME_TYPE.fullmatch(kind) and kind not in _UNTYPED else "",
-    )
+    is_typed = MIME_TYPE.fullmatch(kind) and kind not in _UNTYPED
+    return file, name, kind if is_typed else ""

@@ -10,8 +10,7 @@ The id is stored only as a digest, and the name and the chunks are encrypted wit
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from math import ceil
@@ -33,7 +32,7 @@ from ..protocol.messages import encode
 from ..release import Scopes
 from ..schema.uploads import BAD_FILENAME, FILENAME, is_file
 from ..server.saved_requests import cipher, seal, unseal
-from .links import LinkCall, begin, make_link
+from .links import LinkCall, make_link
 
 _LIFETIME_MS = 3_600_000
 #: Encrypted, this fits MySQL's plain BLOB.
@@ -85,10 +84,8 @@ def with_uploads(node: Any) -> Any:
         return {key: with_uploads(value) for key, value in node.items()}
 
     upload = {"type": "string", "description": "From mcp_upload, in place of the rest."}
-    properties = {"upload": upload, **node["properties"]}
-    return {k: v for k, v in node.items() if k != "required"} | {
-        "properties": properties
-    }
+    optional = {key: value for key, value in node.items() if key != "required"}
+    return optional | {"properties": {"upload": upload, **node["properties"]}}
 
 
 def _upload(args: dict[str, str], ctx: Context) -> dict[str, Any]:
@@ -101,7 +98,7 @@ def _upload(args: dict[str, str], ctx: Context) -> dict[str, Any]:
     id, tables = secrets.token_urlsafe(16), call.endpoint.tables
     link = make_link(ctx, upload=id, filename=args["filename"])
 
-    with begin(call.endpoint, uploads) as connection:
+    with tables.begin_apart(uploads) as connection:
         tables.insert(
             connection,
             uploads,
@@ -123,7 +120,7 @@ def _fill(call: LinkCall) -> None:
     )
     filled = ToolError("This link has its file already.", "conflict")
 
-    with begin(call.endpoint, uploads, upload_chunks) as connection:
+    with tables.begin_apart(uploads, upload_chunks) as connection:
         if call.received is None:
             if not connection.scalar(sa.select(uploads.c.id).where(is_empty)):
                 raise filled
@@ -193,7 +190,7 @@ def _copy(ctx: Context, id: str, file: IO[bytes]) -> list[str]:
         uploads.c.expires_at > now(),
     )
 
-    with _reading(ctx) as connection:
+    with ctx._endpoint.tables.join_or_begin(uploads, upload_chunks) as connection:
         if (row := connection.execute(statement).first()) is None:
             raise unknown
 
@@ -215,18 +212,6 @@ def _copy(ctx: Context, id: str, file: IO[bytes]) -> list[str]:
 
     about: list[str] = unseal(row.about, id)
     return about
-
-
-@contextmanager
-def _reading(ctx: Context) -> Iterator[sa.Connection]:
-    """Use the session's connection, whose transaction has what the hooks set up."""
-    tables = ctx._endpoint.tables
-
-    if (connection := tables.join_session(uploads, upload_chunks)) is not None:
-        yield connection
-    else:
-        with tables.begin(uploads, upload_chunks) as connection:
-            yield connection
 
 
 def _chunk_id(id: str, index: int) -> str:

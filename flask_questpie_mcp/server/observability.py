@@ -210,31 +210,23 @@ def record(call: Call, *, dry_run: bool) -> Iterator[None]:
         raise
 
 
-def record_start(call: Call, connection: sa.Connection) -> None:
-    """Add a record that stays if the process dies. :func:`record` replaces it."""
-    assert call.audit_id is not None
-    _insert(call.audit_id, call, connection, UNFINISHED)
+def record_now(call: Call, connection: sa.Connection, outcome: str) -> None:
+    """Record a read that hands out a file, or a task's run before it starts.
 
-
-def record_read(call: Call, connection: sa.Connection, outcome: str) -> None:
-    """Record a call that changes nothing but hands out data, as an export does."""
+    A later record of a call with an ``audit_id`` replaces an unfinished one.
+    """
     _insert(call.audit_id or secrets.token_hex(16), call, connection, outcome)
 
 
 def discard_start(call: Call, connection: sa.Connection) -> None:
-    """Delete the record of :func:`record_start`, unless it has been replaced."""
+    """Delete a call's unfinished record, unless it has been replaced."""
     unfinished = (audit.c.id == call.audit_id) & (audit.c.outcome == UNFINISHED)
     connection.execute(audit.delete().where(unfinished))
 
 
 def _record_success(record_id: str, call: Call, result: object) -> None:
-    tables = call.endpoint.tables
-
-    if (connection := tables.join_session(audit)) is not None:
+    with call.endpoint.tables.join_or_begin(audit) as connection:
         _insert(record_id, call, connection, "ok")
-    else:
-        with unguarded(), tables.begin(audit) as connection:
-            _insert(record_id, call, connection, "ok")
 
 
 def _record_failure(record_id: str, call: Call, outcome: str) -> None:

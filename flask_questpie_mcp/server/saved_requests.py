@@ -41,7 +41,7 @@ from markupsafe import Markup
 from ..auth.callers import Unauthenticated
 from ..auth.rules import Access
 from ..compat import unproxied
-from ..context import Context, Identity, Principal, Transport, identity_of
+from ..context import Context, Identity, Principal, Transport, copy_with, identity_of
 from ..protocol.messages import Message, encode, modern_request
 from ..protocol.revisions import MODERN_VERSIONS
 from ..subrequest import UnsavedSession
@@ -94,8 +94,14 @@ class SavedRequest:
     has_old_key: bool = False
 
     @classmethod
-    def of(cls, call: Call, data: Any) -> SavedRequest:
-        """Return all of the current request."""
+    def of(cls, call: Call, data: Mapping[str, Any]) -> SavedRequest:
+        """Return all of the current request, and what :func:`tool_call` needs."""
+        message = {
+            # As they were sent, because coerced ones may not be JSON.
+            "arguments": call.message.params.get("arguments"),
+            "request_id": call.request_id or 0,
+            "capabilities": dict(call.client_capabilities),
+        }
         identity = identity_of(call.context)
         by_token: Literal["token", None] = "token" if identity.verify_again else None
         return cls(
@@ -110,7 +116,7 @@ class SavedRequest:
             found_by=by_token if call.client.has_credentials else "login",
             system=identity.system,
             has_user=identity.load_user is not None,
-            data=data,
+            data={**data, **message},
         )
 
     def seal(self, app: Flask, bound_to: str) -> str:
@@ -158,21 +164,11 @@ class SavedRequest:
 
 def with_claims(principal: Principal, claims: Mapping[str, Any]) -> Principal:
     """Copy a principal with claims that were saved, any of which may have been lost."""
-    copy = Principal(
-        principal.id,
-        scopes=principal.scopes,
-        client_id=principal.client_id,
-        tenant=principal.tenant,
-    )
-    vars(copy)["claims"] = MappingProxyType(_RestoredDict(claims))
-    return copy
+    return copy_with(principal, claims=MappingProxyType(_RestoredDict(claims)))
 
 
 def tool_call(name: str, data: Mapping[str, Any]) -> Message:
-    """Rebuild a saved call's message, whose body the app's hooks may read.
-
-    :param data: Has its ``arguments``, ``request_id`` and ``capabilities``.
-    """
+    """Rebuild a saved call's message, whose body the app's hooks may read."""
     id, params = data["request_id"], {"name": name, "arguments": data["arguments"]}
     sent = modern_request(id, "tools/call", params, data["capabilities"])
     return Message(

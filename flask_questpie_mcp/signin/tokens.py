@@ -37,7 +37,7 @@ from ..auth.callers import (
 from ..auth.rules import umbrella
 from ..auth.tenants import NO_TENANT_KEY, SAMPLE_TENANT
 from ..config import origin_of
-from ..context import Identity, Principal
+from ..context import Identity, Principal, copy_with
 from ..db.drivers import without_lock_wait
 from ..db.tables import (
     DAY,
@@ -385,10 +385,8 @@ def current_login(endpoint: Endpoint, principal: Principal) -> SavedRequest:
 def _new_connection(endpoint: Endpoint, login: SavedRequest) -> dict[str, Any]:
     """Return the columns that say whose a connection is."""
     assert login.principal is not None
-    id, identity = (
-        secrets.token_hex(16),
-        endpoint.callers.from_principal(login.principal),
-    )
+    id = secrets.token_hex(16)
+    identity = endpoint.callers.from_principal(login.principal)
     return {
         "id": id,
         "principal_key": digest(login.principal.id),
@@ -586,9 +584,7 @@ def _resume(endpoint: Endpoint, principal: Principal) -> Identity | None:
         raise Unauthenticated
 
     scopes = _common_scopes(principal.scopes or (), row.scopes.split())
-    narrowed = object.__new__(Principal)
-    vars(narrowed).update(vars(principal), scopes=frozenset(scopes))
-    return identify(endpoint, narrowed, row)
+    return identify(endpoint, copy_with(principal, scopes=frozenset(scopes)), row)
 
 
 def _is_revoked(endpoint: Endpoint, principal: Principal) -> bool:

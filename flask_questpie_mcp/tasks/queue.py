@@ -25,9 +25,10 @@ from ..protocol.revisions import TASKS_EXTENSION_ID
 from ..server.call import Call, Denied
 from ..server.endpoint import most_of
 from ..server.pipeline import check_access
+from ..server.saved_requests import SavedRequest
 from . import elicitation, rows
 from .rows import Task
-from .worker import cancel_topic, renew_token, run_task, save_request
+from .worker import cancel_topic, renew_token, run_task
 
 if TYPE_CHECKING:
     from .methods import TaskService
@@ -39,7 +40,8 @@ _MAX_STALE_JOBS = 100
 
 def start(service: TaskService, call: Call, name: str) -> Task:
     """Store a task for a valid call, and queue it. If that fails, none is left."""
-    endpoint, request = call.endpoint, save_request(call)
+    data = {"answers": dict(call.answers), "approval": call.approval}
+    endpoint, request = call.endpoint, SavedRequest.of(call, data)
     endpoint.database.return_connection()
     call.signal.check()
     rows.mark_fetched(endpoint, service.fetched.get(), wait=True)
@@ -80,10 +82,8 @@ def find(service: TaskService, call: Call, task_id: str) -> Task:
     endpoint = call.endpoint
 
     # The rule shares the session's transaction, with whatever the hooks set in it.
-    if (connection := endpoint.tables.join_session(tasks, task_leases)) is not None:
+    with endpoint.tables.join_or_begin(tasks, task_leases) as connection:
         task = rows.read(endpoint, connection, task_id)
-    else:
-        task = rows.reread(endpoint, task_id)
 
     tool = task and service.tools.get(task.tool)
 

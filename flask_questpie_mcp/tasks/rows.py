@@ -43,7 +43,7 @@ _MAX_KEYS = 500
 
 @dataclass(frozen=True)
 class Task:
-    """A row as it was read, without the saved request. See ``tables.definitions``."""
+    """A row as it was read, without the saved request. See ``db.tables.tasks``."""
 
     #: The id that the client has. The row has only its digest.
     id: str

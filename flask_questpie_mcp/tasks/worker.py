@@ -143,9 +143,9 @@ def _claim(service: TaskService, task_id: str) -> TaskCall | None:
         )
         return None
 
-    if (
-        task := rows.fail_if_overdue(endpoint, task)
-    ) is None or task.status != rows.QUEUED:
+    task = rows.fail_if_overdue(endpoint, task)
+
+    if task is None or task.status != rows.QUEUED:
         return None
 
     tool = service.tools.get(task.tool)
@@ -173,7 +173,7 @@ def _claim(service: TaskService, task_id: str) -> TaskCall | None:
         call.signal.may_have_committed = task.may_have_committed
 
         if call.audit_id:
-            observability.record_start(call, connection)
+            observability.record_now(call, connection, observability.UNFINISHED)
 
     return call
 
@@ -337,18 +337,6 @@ def _store_result(call: Call, result: Result) -> None:
             raise failure("cancelled")
 
 
-def save_request(call: Call) -> SavedRequest:
-    data = {
-        # As they were sent, because coerced ones may not be JSON.
-        "arguments": call.message.params.get("arguments"),
-        "answers": dict(call.answers),
-        "approval": call.approval,
-        "request_id": call.request_id or 0,
-        "capabilities": dict(call.client_capabilities),
-    }
-    return SavedRequest.of(call, data)
-
-
 def renew_token(call: Call, task: Task, stored: str) -> str:
     """Return a task's request with this call's token, if it needs one to run again.
 
@@ -363,9 +351,8 @@ def renew_token(call: Call, task: Task, stored: str) -> str:
         return stored
 
     token = {"HTTP_AUTHORIZATION": entry_environ()["HTTP_AUTHORIZATION"]}
-    return replace(saved, environ=dict(saved.environ.items()) | token).seal(
-        app, task.id
-    )
+    renewed = replace(saved, environ=dict(saved.environ.items()) | token)
+    return renewed.seal(app, task.id)
 
 
 def open_client(endpoint: Endpoint, task: Task, stored: str) -> SavedClient | None:

@@ -53,6 +53,16 @@ def test_every_file_argument_takes_an_upload(kind, tmp_path):
     assert got["file"] == ["a.csv", "text/csv", "\xff\r\n"]
 
 
+def test_reading_an_upload_is_no_commit(tmp_path):
+    """In an app with no database, a call that then fails has stored nothing."""
+    config = {"MCP_UPLOADS": True, "MCP_PUBLIC_URL": "http://localhost/mcp"}
+    app = serve("wtforms", str(tmp_path), **config)
+    arguments, url = start(app)
+    put(app, url, b"x")
+    code, text = Wire(app, "ann").error("view", arguments | {"year": "soon"})
+    assert code == "invalid_input" and "committed" not in text
+
+
 def test_a_large_upload_is_never_whole_in_memory(make, tmp_path):
     """From the PUT to the view, Python's peak is a small part of 25 MiB."""
     content = random.Random(0).randbytes(1 << 20) * 25
