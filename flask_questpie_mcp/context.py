@@ -265,6 +265,9 @@ class Context:
     ) -> None:
         """Report progress, if the client asked for it.
 
+        It never blocks. If the client reads too slowly, the oldest reports and log
+        messages beyond 1 MiB are dropped.
+
         :param done: How much is done. It must grow with each report.
         :param total: How much there is to do, if that is known.
         :param message: Text for the user.
@@ -274,6 +277,9 @@ class Context:
 
     def log(self, level: str, data: Any) -> None:
         """Send a log message, if the client asked for that level.
+
+        A modern client names a level in each request, and gets no logs if it doesn't.
+        An older one gets ``info`` and above by default.
 
         :param level: One of the levels of MCP, such as ``"info"`` or ``"warning"``.
         :param data: Any JSON value.
@@ -290,7 +296,9 @@ class Context:
 
         :param key: Tells this question from the handler's others.
         :param message: The text that the user reads.
-        :param schema: The schema of the form's fields.
+        :param schema: The schema of the form's fields. The labels of ``OneOf`` and
+            ``ContainsOnly`` become the choices' titles. If an answer fails a validator,
+            the user is asked again.
         :param about: A JSON value that is part of the question without being shown,
             such as the ids of the rows that it counts. The client gets only a digest.
         """
