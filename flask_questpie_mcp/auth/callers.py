@@ -104,10 +104,11 @@ class Callers:
 
         self._app, self._settings, self._loaders = app, settings, loaders
         self._has_login = manager_of(app) is not None
-        self._load_user = loaders.user
+        #: The app's own loader, which checks nothing.
+        self.load_user = loaders.user
 
         if loaders.user is None and (by_id := user_loader_of(app)):
-            self._load_user = lambda principal: by_id(principal.id)
+            self.load_user = lambda principal: by_id(principal.id)
 
         self._verifiers = [*verifiers, *_configured_verifiers(settings, loaders.token)]
         self.checks_tokens = bool(self._verifiers)
@@ -116,7 +117,7 @@ class Callers:
         """Identify a bearer token's caller, by the first verifier that accepts it."""
         for verifier in self._verifiers if token else ():
             if isinstance(found := verifier.verify(token), Principal):
-                load = self._load_user if verifier.local_ids else self._loaders.user
+                load = self.load_user if verifier.local_ids else self._loaders.user
                 found = self._admit(found, load, by_token=True)
                 found.verify_again = verifier.verify_again
 
@@ -131,7 +132,7 @@ class Callers:
             if verifier.resume and (identity := verifier.resume(principal)):
                 return identity
 
-        return self._admit(principal, self._load_user if has_user else None)
+        return self._admit(principal, self.load_user if has_user else None)
 
     def is_revoked(self, principal: Principal | None) -> bool:
         """Whether work that outlasts its request must stop. This needs no request.
@@ -147,7 +148,7 @@ class Callers:
         if principal is None:
             return self.anonymous()
 
-        return self._admit(principal, self._load_user)
+        return self._admit(principal, self.load_user)
 
     def from_request(self) -> Identity:
         """Identify the caller by the app's own login. Call it after the app's hooks."""
@@ -161,7 +162,7 @@ class Callers:
             if principal is None:
                 return self.anonymous()
 
-            identity = _identify(principal, self._load_user)
+            identity = _identify(principal, self.load_user)
             identity.pinned = identity.load_user is not None
             return identity
 
@@ -193,7 +194,7 @@ class Callers:
             return {}
 
         # The loader expects a user, and might take the issuer's id for one of theirs.
-        if identity.load_user is None and self._load_user is not None:
+        if identity.load_user is None and self.load_user is not None:
             raise ConfigurationError(
                 "With JWTs, the 'tenant_loader' needs an '@mcp.user_loader'."
             )
@@ -281,7 +282,13 @@ class Callers:
             return identity
 
         if len(tenants) != 1:
-            logger.warning("Refused %r: no tenant, or not theirs.", principal.id)
+            logger.warning(
+                "Refused %r: the tenant loader doesn't list %s.",
+                principal.id,
+                "exactly one tenant, and the principal names none"
+                if principal.tenant is None
+                else repr(principal.tenant),
+            )
 
             if principal.tenant is not None:
                 raise TenantLeft
@@ -292,7 +299,7 @@ class Callers:
         return identity
 
     def anonymous(self, *, system: bool = False) -> Identity:
-        has_users = self._load_user is not None or self._has_login
+        has_users = self.load_user is not None or self._has_login
         return Identity(None, (lambda: None) if has_users else None, system=system)
 
     def enter(self, ctx: Context, environ: dict[str, Any]) -> None:

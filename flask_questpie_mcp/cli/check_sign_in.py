@@ -96,6 +96,9 @@ def _credential(endpoint: Endpoint) -> Iterator[Finding]:
 
 def _users_have_password(endpoint: Endpoint) -> bool | None:
     """Try the user loader, and look at the user or else the models that it reads."""
+    if (load_user := endpoint.callers.load_user) is None:
+        return False
+
     ids = ["1", "00000000-0000-0000-0000-000000000001"]
     mappers: list[Mapper[Any]] = []
 
@@ -110,8 +113,8 @@ def _users_have_password(endpoint: Endpoint) -> bool | None:
     try:
         for id in ids:
             with suppress(Exception):
-                identity = endpoint.callers.from_principal(Principal(id))
-                return bool(identity.load_user and passwords_of(identity.user))
+                if user := load_user(Principal(id)):
+                    return bool(passwords_of(user))
     finally:
         sa.event.remove(Session, "do_orm_execute", record)
         endpoint.database.return_connection()

@@ -111,7 +111,12 @@ def config(caller: CallerOptions, client: str, http: bool, url: str | None) -> N
         endpoint = load_endpoint()
 
         if not (http or url):
-            caller.connect(endpoint)
+            try:
+                caller.connect(endpoint)
+            except click.UsageError as error:
+                hint = "That is for stdio. To connect by URL, pass --http."
+                raise click.UsageError(f"{error.message} {hint}") from None
+
             transport, server = "stdio", _stdio_server(caller, format)
         else:
             transport, server = "http", _http_server(endpoint, url, caller, format)

@@ -233,3 +233,8 @@ def test_doctor_blames_the_host_and_not_the_token(dispose_engines):
         assert fix(elsewhere, token).startswith(f"Run this again with {url},")
         invoke(app, "token", "revoke", "--user", "ann")
         assert "current" in fix(url, token)
+
+
+def test_config_without_a_caller_suggests_http(app):
+    ran = invoke(app, "config", "codex")
+    assert ran.code == 2 and "--user ID" in ran.err and "pass --http" in ran.err
