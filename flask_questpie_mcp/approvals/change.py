@@ -17,9 +17,11 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from werkzeug.datastructures import FileStorage
 
 from ..db.tables import digest
 from ..operation import Tool
+from ..schema.uploads import read_files
 from ..schema.values import to_json
 
 _INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
@@ -128,8 +130,9 @@ def _visible(text: str) -> str:
 
 def of_arguments(tool: Tool, arguments: Mapping[str, Any]) -> Change:
     """Return the change of a route or a custom tool: its title and arguments."""
-    given = to_json(dict(arguments))
-    declared = tool.definition["inputSchema"].get("properties", {})
+    schema, given = tool.definition["inputSchema"], to_json(dict(arguments))
+    given = _name_uploads(given, read_files(schema, given, []))
+    declared = schema.get("properties", {})
     names = [name for name in declared if name in given]
     lines = [Line(name, new=show(given[name])) for name in names]
     # An open schema lets the caller choose names too.
@@ -138,6 +141,17 @@ def of_arguments(tool: Tool, arguments: Mapping[str, Any]) -> Change:
         for name in sorted(given.keys() - declared.keys())
     ]
     return Change(tool.definition.get("title") or tool.name, lines)
+
+
+def _name_uploads(given: Any, read: Any) -> Any:
+    """Replace each upload's id, which tells a person nothing, by its name and size."""
+    if isinstance(read, FileStorage) and given.get("upload"):
+        return f"{read.filename} ({read.stream.seek(0, 2):,} bytes)"
+
+    if isinstance(read, dict):
+        return {key: _name_uploads(given[key], read[key]) for key in read}
+
+    return [*map(_name_uploads, given, read)] if isinstance(read, list) else given
 
 
 def as_text(change: Change) -> str:

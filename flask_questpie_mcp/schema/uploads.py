@@ -51,7 +51,11 @@ def describe_upload() -> Node:
 
 
 def is_file(node: Any) -> bool:
-    return isinstance(node, dict) and node.get("properties") == _PROPERTIES
+    given = node.get("properties") if isinstance(node, dict) else None
+    return (
+        isinstance(given, dict)
+        and {key: given[key] for key in given if key != "upload"} == _PROPERTIES
+    )
 
 
 def takes_files(node: Any) -> bool:

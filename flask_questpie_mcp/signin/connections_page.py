@@ -49,6 +49,7 @@ from .pages import (
     current_url,
     if_busy,
     logged_out,
+    name_of,
     new_form_token,
     page,
     public_path,
@@ -280,6 +281,7 @@ def _shared_context(
         "has_older": len(records or ()) > _PAGE_SIZE,
         "summarize": lambda record: _summarize(tools.get(record.tool), record),
         "client_names": _client_names(endpoint, listed, shown or ()),
+        "approver_names": _approver_names(endpoint, person, shown or ()),
         "can_create": person.fresh,
         "form_token": new_form_token(endpoint, person.principal, _FORM),
         "publisher_of": publisher_of,
@@ -351,7 +353,8 @@ def _summarize(tool: Tool | None, record: AuditRecord) -> str:
                 count,
                 name=name,
             )
-    elif tool is None and count:  # A batch, or a tool that the app no longer has.
+    elif tool is None and (count or record.tool == "collections_write"):
+        # A batch, or a tool that the app no longer has.
         tried = _("Tried to change records")
         done = ngettext("Changed %(num)d record", "Changed %(num)d records", count)
     else:
@@ -380,6 +383,26 @@ def _client_names(
             names[id] = _("%(name)s (no longer connected)", name=client.name)
         else:  # It came from the app's own 'token_loader', and may still be valid.
             names[id] = id
+
+    return names
+
+
+def _approver_names(
+    endpoint: Endpoint, person: Person, activity: Sequence[AuditRecord]
+) -> dict[str, str]:
+    """Name the others who approved a call, or else give their id."""
+    tenants = {each.approved_by: each.tenant for each in activity if each.approved_by}
+    names, load_user = {id: id for id in tenants}, endpoint.callers.load_user
+
+    if load_user is None:
+        return names
+
+    for id in tenants.keys() - {person.principal.id}:
+        # A loader that fails must not keep a user from the page that revokes.
+        with suppress(Exception):
+            names[id] = name_of(load_user(Principal(id, tenant=tenants[id]))) or id
+
+        endpoint.database.return_connection()
 
     return names
 

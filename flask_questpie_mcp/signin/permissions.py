@@ -78,6 +78,9 @@ def offer(
             if name in allowed or faults:
                 needed.update(accesses[name].scopes.needed)
 
+    if endpoint.settings.uploads:  # It comes and goes with the tools that take a file.
+        allowed.discard("mcp_upload")
+
     free = [t for t in tools if t.name in allowed and not _scopes_of(t)]
     unscoped = Permission(
         "",

@@ -1,11 +1,14 @@
 """An approval's link: who can decide it, and which call it then lets through."""
 
+from types import SimpleNamespace
+
 import pytest
 import sqlalchemy as sa
+from werkzeug.datastructures import FileStorage
 
 from flask_questpie_mcp import ConfigurationError
 from flask_questpie_mcp.db.tables import approvals, audit
-from tests.collections.batching import WRITE, delete
+from tests.collections.batching import WRITE, delete, update
 from tests.collections.blog import Post, me
 from tests.signin.flows import Browser, Client, Page
 from tests.signin.site import create_site
@@ -268,3 +271,38 @@ def test_batch_that_nobody_could_approve(office):
 def test_bad_approver(lite, kind, options):
     with pytest.raises(ConfigurationError, match=r"\(ctx, requester\)"):
         serve_office(lite, **{kind: options})
+
+
+def test_activity_says_what_waited_and_who_approved(office):
+    mcp = serve_office(office, posts={"approver": another})
+    users = {id: SimpleNamespace(name=f"User {id}") for id in "12"}
+    mcp.user_loader(lambda principal: users.get(principal.id))
+    call = WRITE, {"steps": [update(1, views=6)]}
+    Person(office.app, "2").decide(link_of(office.wire().call(*call)))
+    assert office.wire().value(*call)
+    page = Person(office.app).read(f"{ORIGIN}/mcp/connections")
+    assert "Tried to change records" in page and "Asked for approval" in page
+    assert "Approved by User 2" in page and "Not done" not in page
+
+    del users["2"]
+    assert "Approved by 2" in Person(office.app).read(f"{ORIGIN}/mcp/connections")
+
+
+def test_upload_is_shown_by_its_name_and_size(office):
+    """Text that is sent in the call is still shown whole."""
+
+    @serve_office(office, MCP_UPLOADS=True).tool(confirm=True, **OPEN)
+    def attach(files: list[FileStorage]):
+        return {"sizes": [len(each.read()) for each in files]}
+
+    agent, ann = office.wire(), Person(office.app)
+    made = agent.value("mcp_upload", {"filename": "a.pdf"})
+    office.app.test_client().put(made["url"], data=b"x" * 1500, buffered=True)
+    files = [{"upload": made["upload"]}, {"filename": "b.txt", "text": "Dear Bob"}]
+    page = ann.read(url := link_of(agent.call("attach", {"files": files})))
+    assert "a.pdf (1,500 bytes)" in page and "Dear Bob" in page
+
+    ann.decide(url)
+    assert agent.value("attach", {"files": files}) == {"sizes": [1500, 8]}
+    # It is no permission, nor free of one: it goes with the tool that takes the file.
+    assert "mcp_upload" not in ann.read(f"{ORIGIN}/mcp/connections")

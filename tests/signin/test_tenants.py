@@ -282,6 +282,21 @@ def test_check(place):
     assert ran.code == 0 and "hook" not in ran.out, ran.out
 
 
+def test_check_logs_no_refusal_of_the_users_that_it_tries(caplog):
+    app = sign_in_site("path")
+    connect(app, "acme")
+    assert invoke(app, "check").code == 0 and "Refused" not in caplog.text
+    assert invoke(app, "check", "--user", "ann", "--tenant", "nowhere").code == 1
+    assert "the tenant loader doesn't list 'nowhere'" in caplog.text
+
+
+@in_urls
+def test_connections_page_names_its_tenant(place):
+    """It leaves out the user's other connections, which must not look revoked."""
+    page = Browser(sign_in_site(place), "globex").log_in("ann").get("/mcp/connections")
+    assert "This page is for <b><bdi>Globex Ltd" in page.text
+
+
 def test_check_with_hook():
     """A hook that knows only the real tenants is a warning, and no error."""
     app = sign_in_site("host")
