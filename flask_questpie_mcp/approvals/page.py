@@ -230,6 +230,7 @@ def _render(
         "approval",
         code,
         asked=approval.request,
+        is_own=standing.is_own,
         change=standing.change,
         has_changed=standing.has_changed,
         expires_at=as_datetime(approval.expires_at),

@@ -22,6 +22,7 @@ from math import inf
 from pathlib import Path
 from tempfile import TemporaryFile
 from time import monotonic
+from mimetypes import guess_extension
 from typing import IO, Any
 from urllib.parse import quote
 
@@ -263,7 +264,8 @@ def _download(transfer: _Transfer) -> Iterator[bytes]:
 def _download_headers(own: Headers, default_name: str) -> Headers:
     headers = Headers([*(each for each in own if each[0].lower() in _KEPT), *_HEADERS])
     options = parse_options_header(own.get("Content-Disposition"))[1]
-    name = options.get("filename") or default_name
+    extension = guess_extension(parse_options_header(own.get("Content-Type"))[0])
+    name = options.get("filename") or default_name + (extension or "")
     is_plain = name.isascii() and name.isprintable()
     names = (
         {"filename": name} if is_plain else {"filename*": f"UTF-8''{quote(name, '')}"}

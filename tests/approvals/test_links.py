@@ -171,6 +171,8 @@ def test_approver_decides_in_place_of_the_caller(office):
     assert (ann.waiting(), bob.waiting()) == ([], [url])
 
     bob.decide(url)
+    assert "Tell the person who asked" in bob.read(url)
+    assert "Go back to the assistant" in ann.read(url)
     assert agent.value(**call)["title"] == "New"
     assert office.sql(
         sa.select(audit.c.approved_by).where(audit.c.outcome == "ok")

@@ -45,6 +45,12 @@ def test_a_large_file_is_an_attachment(get):
     assert disposition == "attachment; filename*=UTF-8''%C3%A97.html"
 
 
+def test_a_file_with_no_name_gets_its_types_extension(get):
+    """Without one, a person's device doesn't know how to open it."""
+    response = get(lambda id: Response(b"1", mimetype="application/pdf"), buffered=True)
+    assert response.headers["Content-Disposition"] == "attachment; filename=report.pdf"
+
+
 def breaks_after(event):
     def view(id):
         def chunks():
