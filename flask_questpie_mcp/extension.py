@@ -42,7 +42,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from .approvals.service import Approvals
-    from .server.observability import Diagnostic
     from .signin.connections import Connection
     from .tasks.queue import TaskTool
     from .testing import TestClient
@@ -55,9 +54,58 @@ ScopeSpec = str | Sequence[str] | Literal[False]
 _REQUIRED: Any = object()
 
 
-class Declarer:
-    def __init__(self) -> None:
+class QuestpieMCP:
+    """Make a Flask app a Model Context Protocol server.
+
+    :param app: The app. Omit it to call :meth:`init_app` later, on any number of apps.
+    :param db_session: A ``scoped_session`` or a ``sessionmaker``. The default is the
+        app's Flask-SQLAlchemy or Flask-SQLAlchemy-Lite session, if it has one.
+    """
+
+    def __init__(self, app: Flask | None = None, *, db_session: Any = None) -> None:
         self._declared = Declarations()
+        watch_connections()
+        self._db_session = db_session
+        self._endpoints: WeakSet[Endpoint] = WeakSet()
+
+        if app is not None:
+            self.init_app(app)
+
+    def init_app(self, app: Flask) -> None:
+        """Read the app's config, and register the endpoint and ``flask mcp``.
+
+        :param app: The app, with its ``MCP_*`` config keys already set.
+        """
+        if EXTENSION_KEY in app.extensions:
+            raise ConfigurationError(
+                f"The app {app.name!r} already has a QuestpieMCP. Use that one."
+            )
+
+        endpoint = Endpoint(app, self._declared, self._db_session)
+        blueprint = create_blueprint(endpoint)
+
+        if endpoint.settings.sign_in:
+            from .signin.routes import init_sign_in
+
+            init_sign_in(endpoint, blueprint)
+
+        app.register_blueprint(blueprint)
+        init_subrequests(app)
+        app.extensions[EXTENSION_KEY] = endpoint
+        app.wsgi_app = MCPMiddleware(endpoint)  # type: ignore[method-assign]
+        app.cli.add_command(commands)
+        self._endpoints.add(endpoint)
+
+        if endpoint.settings.tables:
+            endpoint.tables.enable()
+
+        if self._declared.tasks:
+            self._enable_tasks()
+
+        self._enable_files()
+
+        if ToolError not in app.error_handler_spec[None][None]:
+            app.register_error_handler(ToolError, error_response)
 
     def tool(
         self,
@@ -250,8 +298,7 @@ class Declarer:
         _require("expose", access=access)
 
         def decorator(view: F) -> F:
-            declared = declare_route(view, name, access, scopes, options)
-            self._add_route(declared)
+            self._add_route(declare_route(view, name, access, scopes, options))
             return view
 
         return decorator
@@ -274,8 +321,7 @@ class Declarer:
         :param options: Those of :meth:`expose`.
         """
         _require("expose_endpoint", access=access)
-        declared = declare_route(endpoint, name, access, scopes, options)
-        self._add_route(declared)
+        self._add_route(declare_route(endpoint, name, access, scopes, options))
 
     def resource(
         self,
@@ -472,107 +518,6 @@ class Declarer:
         check_handler(function, "task_runner", "task_id")
         self._declared.task_runner = function
         return function
-
-    def _add_route(self, declared: RouteDeclaration) -> None:
-        self._declarations(declared.options).routes.append(declared)
-
-        if declared.options.get("result") == "link":
-            self._declared.has_links = True
-            self._enable_files()
-
-    def _enable_tasks(self) -> None:
-        raise NotImplementedError
-
-    def _enable_files(self) -> None:
-        raise NotImplementedError
-
-    def _declarations(self, options: Mapping[str, Any] | None = None) -> Declarations:
-        """:param options: Those of the declaration that is about to be added."""
-        if self._declared.in_use:
-            raise ConfigurationError(
-                "The MCP catalog is already in use, so this would not be applied"
-                " consistently. Declare everything before the first request."
-            )
-
-        if options and options.get("confirm"):
-            from .approvals.service import Approvals
-
-            self._declared.approvals = Approvals()
-
-        return self._declared
-
-
-def _require(method: str, **options: object) -> None:
-    """Raise unless these arguments were passed. Access has no default."""
-    if any(value is _REQUIRED for value in options.values()):
-        example = "access=authenticated" + (", scopes=False" * ("scopes" in options))
-        raise ConfigurationError(
-            f"'mcp.{method}' must state {' and '.join(map(repr, options))}, such as"
-            f" {example}."
-        )
-
-
-def _name(name: str | None, handler: object) -> str:
-    return getattr(handler, "__name__", "") if name is None else _plain_str(name)
-
-
-def _plain_str(name: str) -> str:
-    """Return a plain ``str`` for a subclass. Any other type is rejected later."""
-    return str.__str__(name) if isinstance(name, str) else name
-
-
-class QuestpieMCP(Declarer):
-    """Make a Flask app a Model Context Protocol server.
-
-    :param app: The app. Omit it to call :meth:`init_app` later, on any number of apps.
-    :param db_session: A ``scoped_session`` or a ``sessionmaker``. The default is the
-        app's Flask-SQLAlchemy or Flask-SQLAlchemy-Lite session, if it has one.
-    """
-
-    def __init__(self, app: Flask | None = None, *, db_session: Any = None) -> None:
-        super().__init__()
-        watch_connections()
-        self._db_session = db_session
-        self._endpoints: WeakSet[Endpoint] = WeakSet()
-
-        if app is not None:
-            self.init_app(app)
-
-    def init_app(self, app: Flask) -> None:
-        """Read the app's config, and register the endpoint and ``flask mcp``.
-
-        :param app: The app, with its ``MCP_*`` config keys already set.
-        """
-        if EXTENSION_KEY in app.extensions:
-            raise ConfigurationError(
-                f"The app {app.name!r} already has a QuestpieMCP. Use that one."
-            )
-
-        endpoint = Endpoint(app, self._declared, self._db_session)
-        blueprint = create_blueprint(endpoint)
-
-        if endpoint.settings.sign_in:
-            from .signin.routes import init_sign_in
-
-            init_sign_in(endpoint, blueprint)
-
-        app.register_blueprint(blueprint)
-        init_subrequests(app)
-        app.extensions[EXTENSION_KEY] = endpoint
-        app.wsgi_app = MCPMiddleware(endpoint)  # type: ignore[method-assign]
-        app.cli.add_command(commands)
-        self._endpoints.add(endpoint)
-
-        if endpoint.settings.tables:
-            endpoint.tables.enable()
-
-        if self._declared.tasks:
-            self._enable_tasks()
-
-        self._enable_files()
-
-        if ToolError not in app.error_handler_spec[None][None]:
-            app.register_error_handler(ToolError, error_response)
 
     @property
     def metadata(self) -> MetaData:
@@ -792,6 +737,28 @@ class QuestpieMCP(Declarer):
 
         return WorkloadServer(self._endpoint_of(app), workload)
 
+    def _add_route(self, declared: RouteDeclaration) -> None:
+        self._declarations(declared.options).routes.append(declared)
+
+        if declared.options.get("result") == "link":
+            self._declared.has_links = True
+            self._enable_files()
+
+    def _declarations(self, options: Mapping[str, Any] | None = None) -> Declarations:
+        """:param options: Those of the declaration that is about to be added."""
+        if self._declared.in_use:
+            raise ConfigurationError(
+                "The MCP catalog is already in use, so this would not be applied"
+                " consistently. Declare everything before the first request."
+            )
+
+        if options and options.get("confirm"):
+            from .approvals.service import Approvals
+
+            self._declared.approvals = Approvals()
+
+        return self._declared
+
     def _enable_tasks(self) -> None:
         from .tasks.methods import TaskService
 
@@ -817,14 +784,29 @@ class QuestpieMCP(Declarer):
 
     def _current_endpoints(self) -> list[Endpoint]:
         """Return the current app's endpoint, or every app's outside an app context."""
-        current = (
-            current_app.extensions.get(EXTENSION_KEY) if has_app_context() else None
+        current = has_app_context() and current_app.extensions.get(EXTENSION_KEY)
+        return [each for each in self._endpoints if each is current] or [
+            *self._endpoints
+        ]
+
+
+def _require(method: str, **options: object) -> None:
+    """Raise unless these arguments were passed. Access has no default."""
+    if any(value is _REQUIRED for value in options.values()):
+        example = "access=authenticated" + (", scopes=False" * ("scopes" in options))
+        raise ConfigurationError(
+            f"'mcp.{method}' must state {' and '.join(map(repr, options))}, such as"
+            f" {example}."
         )
-        return (
-            [current]
-            if current and current in self._endpoints
-            else list(self._endpoints)
-        )
+
+
+def _name(name: str | None, handler: object) -> str:
+    return getattr(handler, "__name__", "") if name is None else _plain_str(name)
+
+
+def _plain_str(name: str) -> str:
+    """Return a plain ``str`` for a subclass. Any other type is rejected later."""
+    return str.__str__(name) if isinstance(name, str) else name
 
 
 def _principal_id(endpoint: Endpoint, user: Any, *others: object) -> str | None:
@@ -856,7 +838,7 @@ class Declarations:
     providers: dict[str, Provider] = field(default_factory=dict)
     loaders: Loaders = field(default_factory=Loaders)
     before_route: list[Callable[[Context], object]] = field(default_factory=list)
-    sinks: list[Callable[[Diagnostic], object]] = field(default_factory=list)
+    sinks: list[Sink] = field(default_factory=list)
     #: Those of the tools that may run as tasks.
     tasks: dict[str, TaskTool] = field(default_factory=dict)
     task_runner: Callable[[str], object] | None = None

@@ -25,7 +25,7 @@ from ..signin.pages import (
     NO_LOGIN_FIX,
     has_login,
     has_login_page,
-    metadata_paths,
+    issuer_metadata_paths,
     public_url,
     rule_path,
 )
@@ -125,7 +125,7 @@ def _users_have_password(endpoint: Endpoint) -> bool | None:
 def _endpoints(endpoint: Endpoint) -> Iterator[Finding]:
     """Request the metadata, and a token with no grant type. Neither stores anything."""
     settings = endpoint.settings.at(SAMPLE_TENANT)
-    metadata, token = metadata_paths(settings)[0], rule_path(settings, "token")
+    metadata, token = issuer_metadata_paths(settings)[0], rule_path(settings, "token")
 
     for method, path, member, expected in (
         ("GET", metadata, "token_endpoint", public_url(settings, "token")),

@@ -1,4 +1,4 @@
-"""What every page for people shares: templates, the stylesheet and translation.
+"""The templates of sign-in's and approvals' pages, their stylesheet and translation.
 
 The pages use no JavaScript and no inline style, so they work under a strict CSP.
 
@@ -14,64 +14,29 @@ from gettext import NullTranslations
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
-from urllib.parse import urlsplit
 
-from flask import (
-    Blueprint,
-    Flask,
-    Response,
-    current_app,
-    make_response,
-    render_template,
-    send_file,
-)
+from flask import Blueprint, Flask, Response, current_app, send_file
 from markupsafe import Markup
 
-from ..auth.tenants import here
 from ..config import app_zone
-from ..server.endpoint import Endpoint
 
-_TEMPLATES = "mcp_templates"
 _DOMAIN_KEY = "questpie_mcp.translations"
 
 
 def init_pages(app: Flask) -> None:
-    """Let an app find the templates. Each feature that has a page calls this."""
-    if _TEMPLATES not in app.blueprints:
-        blueprint = Blueprint(
-            _TEMPLATES, __name__, template_folder="templates", cli_group=None
-        )
-        blueprint.add_app_template_global(_html, "mcp_")
-        blueprint.add_app_template_global(_plural_html, "mcp_n")
-        blueprint.add_app_template_global(format_time, "mcp_time")
-        blueprint.add_app_template_global(_language, "mcp_language")
-        app.register_blueprint(blueprint)
-
-
-def render(
-    endpoint: Endpoint, template: str, status: int = 200, **context: Any
-) -> Response:
-    """Render ``mcp/<template>.html``. Its layout needs a ``stylesheet_url``."""
-    defaults = {
-        "app_name": endpoint.settings.name,
-        "app_host": urlsplit(here(endpoint.settings).public_url or "").netloc,
-    }
-    html = render_template(f"mcp/{template}.html", **defaults | context)
-    return make_response(html, status)
+    """Let an app find the templates, and their functions."""
+    blueprint = Blueprint(
+        "mcp_templates", __name__, template_folder="templates", cli_group=None
+    )
+    blueprint.add_app_template_global(_html, "mcp_")
+    blueprint.add_app_template_global(_plural_html, "mcp_n")
+    blueprint.add_app_template_global(format_time, "mcp_time")
+    blueprint.add_app_template_global(_language, "mcp_language")
+    app.register_blueprint(blueprint)
 
 
 def stylesheet() -> Response:
     return send_file(Path(__file__).with_name("sign-in.css"), "text/css")
-
-
-def protect(response: Response) -> Response:
-    """Keep a page from frames, caches and other origins. The app's CSP applies too."""
-    response.headers.add("Content-Security-Policy", "frame-ancestors 'none'")
-    response.headers["X-Frame-Options"] = "DENY"
-    response.headers["Cache-Control"] = "no-store"
-    response.headers["Referrer-Policy"] = "same-origin"
-    response.headers.remove("Access-Control-Allow-Origin")
-    return response
 
 
 def _(message: str, /, **values: Any) -> str:

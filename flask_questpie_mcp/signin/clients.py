@@ -201,7 +201,7 @@ def stored_client(endpoint: Endpoint, client_id: str) -> OAuthClient | None:
     return OAuthClient(row.client_id, row.name, uris, row.secret_hash, row.stale_at)
 
 
-_MAX_LENGTH = 2048
+_MAX_URL_LENGTH = 2048
 #: RFC 3986's characters, less "#". Without a backslash or white space, a browser finds
 #: the same host as 'urlsplit' does.
 _URI = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*:/[\w.~:/?\[\]@!$&'()*+,;=%-]*", re.A)
@@ -220,7 +220,7 @@ _UNSAFE_SCHEME = re.compile(
 
 def is_allowed(uri: str) -> bool:
     """Whether a URI is HTTPS, HTTP on loopback, or has an app's own scheme."""
-    if len(uri) > _MAX_LENGTH or not _URI.fullmatch(uri):
+    if len(uri) > _MAX_URL_LENGTH or not _URI.fullmatch(uri):
         return False
 
     try:
@@ -270,14 +270,13 @@ _URL = re.compile(
     r"(?P<path>/[\w.~:/@!$&'()*+,;=%-]+)",
     re.A,
 )
-_MAX_URL_LENGTH = 2048
 _MIN_CACHE_SECONDS, _DEFAULT_CACHE_SECONDS, _MAX_CACHE_SECONDS = 300, 3600, 86_400
 _USER_RATES, _HOST_RATES = [Rate(10, 60)], [Rate(60, 60)]
 _MAX_FETCHES = 4
 
 
 class DocumentUnavailable(Exception):
-    """A document can't be fetched right now. The client may still be valid."""
+    """A document can't be fetched now, but may be valid. The message is for the log."""
 
 
 def known_client(endpoint: Endpoint, client_id: str) -> OAuthClient | None:
@@ -386,8 +385,6 @@ def _fetch(endpoint: Endpoint, url: str, user_id: str) -> OAuthClient:
 
     try:
         response = fetch_document(url)
-    except FetchError as error:
-        raise DocumentUnavailable(str(error)) from error
     finally:
         release()
 
@@ -438,10 +435,6 @@ _SPECIAL = [
 ]
 
 
-class FetchError(Exception):
-    """There was no usable response. The message is for the log, not for the user."""
-
-
 @dataclass(frozen=True)
 class Response:
     status: int
@@ -480,7 +473,7 @@ def fetch_document(url: str) -> Response:
                 secure.sendall(request.encode("ascii"))
                 return _read(_BoundedReader(secure, deadline))
     except (OSError, HTTPException, ValueError) as error:
-        raise FetchError(repr(error)[:200]) from error
+        raise DocumentUnavailable(repr(error)[:200]) from error
 
 
 def _resolve(host: str, deadline: float) -> list[str]:
@@ -496,7 +489,7 @@ def _resolve(host: str, deadline: float) -> list[str]:
         resolver.shutdown(wait=False)
 
     if not addresses or not all(map(is_public, addresses)):
-        raise FetchError("The host has an address that is not public.")
+        raise DocumentUnavailable("The host has an address that is not public.")
 
     return addresses
 
@@ -545,7 +538,7 @@ class _BoundedReader(RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if self._received > _MAX_RESPONSE_BYTES:
-            raise FetchError("The response is too large.")
+            raise DocumentUnavailable("The response is too large.")
 
         self._socket.settimeout(_remaining(self._deadline))
         count = self._socket.recv_into(buffer)

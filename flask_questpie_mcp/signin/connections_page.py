@@ -149,10 +149,8 @@ def _change(endpoint: Endpoint, person: Person, own_url: str) -> ResponseReturnV
 
 
 def _create_token(endpoint: Endpoint, person: Person) -> ResponseReturnValue:
-    name, days = (
-        clean_name(request.form.get("name", "")),
-        request.form.get("days", 0, int),
-    )
+    name = clean_name(request.form.get("name", ""))
+    days = request.form.get("days", 0, int)
     offered = offer(endpoint, person, person.tenants).permissions
     scopes, principal, errors = chosen_scopes(offered), person.choose_tenant(), {}
     tenant = principal and principal.tenant
@@ -319,10 +317,8 @@ def _summarize(tool: Tool | None, record: AuditRecord) -> str:
 
     if tool is not None and tool.kind == "global":
         name = settings_name(str(tool.entity))
-        done, tried = (
-            _("Changed %(name)s", name=name),
-            _("Tried to change %(name)s", name=name),
-        )
+        tried = _("Tried to change %(name)s", name=name)
+        done = _("Changed %(name)s", name=name)
     elif tool is not None and tool.kind == "collection":
         name = in_words(str(tool.entity))
 
@@ -359,11 +355,8 @@ def _summarize(tool: Tool | None, record: AuditRecord) -> str:
         done = ngettext("Changed %(num)d record", "Changed %(num)d records", count)
     else:
         name = (tool and tool.definition.get("title")) or in_words(record.tool)
-        done, tried = (
-            _("Used “%(name)s”", name=name),
-            _("Tried to use “%(name)s”", name=name),
-        )
-
+        tried = _("Tried to use “%(name)s”", name=name)
+        done = _("Used “%(name)s”", name=name)
     return done if record.outcome == "ok" else tried
 
 

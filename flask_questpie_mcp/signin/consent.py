@@ -51,6 +51,7 @@ from .pages import (
     render,
     send_to_login,
     set_cookie,
+    start_again,
 )
 from .permissions import Offer, chosen_scopes, covers, offer, with_ticks
 
@@ -132,8 +133,7 @@ def _authorize(endpoint: Endpoint) -> ResponseReturnValue:
                 endpoint, client, authorization.deny(), allowed=False
             )
 
-    link = (_("Start again"), _retry_url())
-    raise PageError(400, _("Choose Allow or Deny"), _("Nothing changed."), link=link)
+    raise start_again(400, _("Choose Allow or Deny"), _retry_url())
 
 
 def _offer(endpoint: Endpoint, person: Person, client: OAuthClient) -> Offer:
@@ -303,13 +303,8 @@ def _return_to_client(
     if not _is_navigation():
         return redirect(location, 303)
 
-    response: Response = render(
-        endpoint,
-        "redirect",
-        client_name=client.name,
-        location=location,
-        allowed=allowed,
-    )
+    context = {"client_name": client.name, "location": location, "allowed": allowed}
+    response = render(endpoint, "redirect", 200, **context)
     response.headers["Refresh"] = f"0; url={location}"
     return response
 

@@ -20,7 +20,9 @@ from flask import (
     Response,
     after_this_request,
     current_app,
+    make_response,
     redirect,
+    render_template,
     request,
     session,
     url_for,
@@ -28,7 +30,6 @@ from flask import (
 from flask.typing import ResponseReturnValue
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from .. import pages
 from ..auth import callers
 from ..auth.callers import Unauthenticated
 from ..auth.tenants import here
@@ -76,7 +77,7 @@ class PageError(Exception):
 def page(
     view: Callable[..., ResponseReturnValue],
 ) -> Callable[..., ResponseReturnValue]:
-    """Pass the state to a view, and render its ``PageError``."""
+    """Pass the app's ``Endpoint`` to a view, and render its ``PageError``."""
 
     @wraps(view)
     def wrapper(**values: Any) -> ResponseReturnValue:
@@ -91,13 +92,7 @@ def page(
         except PageError as error:
             failure = error
         except RequestEntityTooLarge:
-            failure = PageError(
-                413,
-                _("That was too much to send"),
-                _("Nothing changed."),
-                link=(_("Start again"), current_url()),
-            )
-
+            failure = start_again(413, _("That was too much to send"), current_url())
         return render(endpoint, "error", failure.status, **failure.shown)
 
     return wrapper
@@ -132,6 +127,7 @@ def render(
 ) -> Response:
     settings = endpoint.settings
     shared = {
+        "app_name": settings.name,
         "app_host": urlsplit(here(settings).public_url or "").netloc,
         "stylesheet_url": public_path(settings, "stylesheet"),
         "connections_url": public_path(settings, "connections"),
@@ -141,12 +137,18 @@ def render(
         shared["user_name"] = request.environ[_NAME_KEY]
         shared["switch_token"] = new_form_token(endpoint, None, "switch")
 
-    return pages.render(endpoint, template, status, **shared | context)
+    html = render_template(f"mcp/{template}.html", **shared | context)
+    return make_response(html, status)
 
 
 def protect_response(app: Flask, response: Response, **extra: Any) -> None:
+    """Keep a page from frames, caches and other origins. The app's CSP applies too."""
     if request.blueprint == BLUEPRINT:
-        pages.protect(response)
+        response.headers.add("Content-Security-Policy", "frame-ancestors 'none'")
+        response.headers["X-Frame-Options"] = "DENY"
+        response.headers["Cache-Control"] = "no-store"
+        response.headers["Referrer-Policy"] = "same-origin"
+        response.headers.remove("Access-Control-Allow-Origin")
 
 
 NO_LOGIN = "MCP_SIGN_IN can't tell who is logged in."
@@ -351,6 +353,12 @@ def _switch_account(endpoint: Endpoint) -> ResponseReturnValue:
     return redirect(current_url(), 303)
 
 
+def start_again(status: int, title: str, page_url: str) -> PageError:
+    """Return the error for a form that can't be taken as it was sent."""
+    link = (_("Start again"), page_url)
+    return PageError(status, title, _("Nothing changed."), link=link)
+
+
 def logged_out(page_url: str) -> PageError:
     """Return the error for a form whose sender must log in again."""
     message = _("Your login has expired, so nothing changed.")
@@ -416,6 +424,7 @@ _PATHS = {
     "revoke": "/oauth/revoke",
     "keys": "/oauth/keys",
     "connections": "/connections",
+    "approvals": "/approvals",
     "stylesheet": "/sign-in.css",
 }
 _OAUTH_METADATA = "/.well-known/oauth-authorization-server"
@@ -437,7 +446,7 @@ def public_url(settings: Settings, name: str) -> str:
     return settings.root_url + rule_path(settings, name)
 
 
-def metadata_paths(settings: Settings) -> list[str]:
+def issuer_metadata_paths(settings: Settings) -> list[str]:
     """Return the paths of the authorization server's metadata (RFC 8414)."""
     prefix, own = settings.path_prefix, settings.tenant_path
 

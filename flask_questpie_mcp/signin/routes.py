@@ -18,6 +18,7 @@ from flask import (
     abort,
     current_app,
     jsonify,
+    make_response,
     request,
     request_finished,
 )
@@ -31,7 +32,7 @@ from ..pages import init_pages, stylesheet
 from ..server.endpoint import Endpoint, endpoint_of
 from ..server.flask_request import rule_placement
 from ..store.memory import Rate
-from . import connections_page, consent, pages
+from . import consent, pages
 from .clients import (
     AUTH_METHODS,
     GRANT_TYPES,
@@ -41,10 +42,11 @@ from .clients import (
     register_client,
 )
 from .connections import watch_users
+from .connections_page import connections
 from .pages import (
     OPENID_METADATA,
     check_public_host,
-    metadata_paths,
+    issuer_metadata_paths,
     public_url,
     rule_path,
 )
@@ -83,7 +85,7 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
     def path(name: str) -> str:
         return rule_path(settings, name)
 
-    for each in metadata_paths(settings):
+    for each in issuer_metadata_paths(settings):
         add(mcp_blueprint, each, server_metadata, "GET")
 
     if settings.path_prefix:
@@ -93,18 +95,11 @@ def init_sign_in(endpoint: Endpoint, mcp_blueprint: Blueprint) -> None:
     add(mcp_blueprint, path("token"), token, "POST")
     add(mcp_blueprint, path("revoke"), revoke, "POST")
     add(mcp_blueprint, path("stylesheet"), stylesheet, "GET")
-    approvals = f"{settings.url_path.rstrip('/')}/approvals/<id>"
-    add(pages_blueprint, approvals, approval, "GET", "POST")
+    add(pages_blueprint, f"{path('approvals')}/<id>", approval, "GET", "POST")
     pages_blueprint.context_processor(lambda: {"waiting_approvals": _waiting_approvals})
     add(pages_blueprint, path("authorize"), consent.authorize, "GET", "POST")
     add(pages_blueprint, f"{path('resume')}/<key>", consent.resume, "GET")
-    add(
-        pages_blueprint,
-        path("connections"),
-        connections_page.connections,
-        "GET",
-        "POST",
-    )
+    add(pages_blueprint, path("connections"), connections, "GET", "POST")
 
     def before_hooks(endpoint: str | None, values: Any) -> None:
         if endpoint not in own_views:
@@ -244,14 +239,11 @@ def register(endpoint: Endpoint) -> Response:
         return response
 
     try:
-        response = jsonify(
-            register_client(endpoint, parse_metadata(request.get_data()))
-        )
+        registered = register_client(endpoint, parse_metadata(request.get_data()))
     except InvalidMetadata as error:
         return _error(400, error.error, str(error))
 
-    response.status_code = 201
-    return response
+    return make_response(registered, 201)
 
 
 @_endpoint
@@ -279,6 +271,4 @@ def _unexpected_error(error: Exception) -> Response:
 
 
 def _error(status: int, error: str, description: str) -> Response:
-    response = jsonify(error=error, error_description=description)
-    response.status_code = status
-    return response
+    return make_response({"error": error, "error_description": description}, status)
