@@ -12,7 +12,7 @@ import flask_seasurf
 import flask_talisman
 import pytest
 import sqlalchemy as sa
-from flask import Flask, request
+from flask import Flask, redirect, request
 from marshmallow import Schema, fields
 from werkzeug.middleware.proxy_fix import ProxyFix
 
@@ -142,6 +142,26 @@ def test_flask_principal(status, caplog):
     assert Wire(app, "ann").value("view") == {"allowed": True}
     assert Wire(app, "bob").error("view")
     assert "identity_loader" not in caplog.text
+
+
+@pytest.mark.parametrize("stores", [True, False])
+def test_flask_principal_and_a_redirect(stores, caplog, tmp_path):
+    """A view that stores and then redirects wasn't refused, so nothing is logged."""
+    app, mcp = make_app(MCP_ROUTES=["view"], login=User)
+    flask_principal.Principal(app)
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/app.db", poolclass=sa.NullPool)
+    table = sa.Table("shelf", sa.MetaData(), sa.Column("id", sa.Integer))
+    table.create(engine)
+
+    def view():
+        with engine.begin() as connection:
+            connection.execute(table.insert() if stores else table.select())
+
+        return redirect("/")
+
+    expose(app, mcp, view, "POST", form={})
+    assert Wire(app, "ann").value("view")["stored"] is stores
+    assert ("'identity_loader'" in caplog.text) is not stores
 
 
 def test_default_limit_of_flask_limiter(caplog):

@@ -124,7 +124,7 @@ class CallerOptions:
         assert authority.principal is not None
         raise click.ClickException(
             f"The user loader {outcome} for {authority.principal.id!r}. Pass --user an"
-            " id that the loader accepts."
+            " id that the loader accepts, or set another with '@mcp.user_loader'."
         )
 
 

@@ -41,7 +41,8 @@ class Database:
             raise ConfigurationError(
                 "'db_session' must be a scoped_session or a sessionmaker, not"
                 f" {type(db_session).__name__}, since calls run side by side. Leave it"
-                " out to use Flask-SQLAlchemy's."
+                " out to use Flask-SQLAlchemy's. If your views share one session, also"
+                " set MCP_INLINE, or calls will use it from other threads."
             )
 
         listen()

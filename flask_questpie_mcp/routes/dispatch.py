@@ -106,7 +106,9 @@ class Dispatcher:
             with self.database.suspend_session(), guard.around_view():
                 inner.send(self.app, wsgi_app, environ)
         finally:
-            if route.lacks_identity and not inner.status.startswith("2"):
+            succeeded = inner.status.startswith("2") or route.stored
+
+            if route.lacks_identity and not succeeded:
                 warn_of_identity(name, ctx)
 
         ctx.signal.check()

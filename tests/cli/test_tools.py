@@ -156,5 +156,6 @@ def test_loader_that_raises_is_explained(command):
     assert (ran.code, ran.out) == (1, "")
     assert ran.err == (
         "Error: The user loader raised (ValueError: invalid literal for int() with base"
-        " 10: 'ann') for 'ann'. Pass --user an id that the loader accepts.\n"
+        " 10: 'ann') for 'ann'. Pass --user an id that the loader accepts, or set"
+        " another with '@mcp.user_loader'.\n"
     )

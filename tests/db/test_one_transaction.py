@@ -205,5 +205,5 @@ def test_no_database(caplog):
 
 def test_a_plain_session_is_refused():
     """One session can't serve calls that run side by side."""
-    with pytest.raises(ConfigurationError, match="scoped_session or a sessionmaker"):
+    with pytest.raises(ConfigurationError, match="or a sessionmaker.*MCP_INLINE"):
         make_app(db_session=orm.Session())
