@@ -77,7 +77,7 @@ def test_all_gives_every_reason(make_notes):
         "gone": "removed through mcp.get_tool()",
         "report": "not released in MCP_ROUTES",
     } | dict.fromkeys(
-        ["notes_count", "notes_get", "notes_update", "notes_delete"],
+        ["notes_count", "notes_export", "notes_get", "notes_update", "notes_delete"],
         "not released in MCP_COLLECTIONS",
     )
 
