@@ -78,8 +78,12 @@ def offer(
             if name in allowed or faults:
                 needed.update(accesses[name].scopes.needed)
 
-    if endpoint.settings.uploads:  # It comes and goes with the tools that take a file.
+    # These only serve other tools, whose permissions are the ones to decide on.
+    if endpoint.settings.uploads:
         allowed.discard("mcp_upload")
+
+    if endpoint.settings.task_tools:
+        allowed -= {"mcp_task_get", "mcp_task_cancel"}
 
     free = [t for t in tools if t.name in allowed and not _scopes_of(t)]
     unscoped = Permission(

@@ -306,5 +306,14 @@ def test_upload_is_shown_by_its_name_and_size(office):
 
     ann.decide(url)
     assert agent.value("attach", {"files": files}) == {"sizes": [1500, 8]}
-    # It is no permission, nor free of one: it goes with the tool that takes the file.
-    assert "mcp_upload" not in ann.read(f"{ORIGIN}/mcp/connections")
+
+
+def test_tools_that_serve_others_are_not_offered(office):
+    """A person decides on the tool that takes the file, or that starts the task."""
+
+    @serve_office(office, MCP_UPLOADS=True, MCP_TASK_TOOLS=True).tool(**OPEN)
+    def attach(file: FileStorage): ...
+
+    assert {"mcp_upload", "mcp_task_get"} <= office.wire().tools().keys()
+    page = Person(office.app).read(f"{ORIGIN}/mcp/connections")
+    assert "by_task" in page and "mcp_" not in page
