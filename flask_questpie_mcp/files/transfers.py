@@ -19,10 +19,10 @@ from dataclasses import dataclass
 from functools import cache
 from http import HTTPStatus
 from math import inf
+from mimetypes import guess_extension
 from pathlib import Path
 from tempfile import TemporaryFile
 from time import monotonic
-from mimetypes import guess_extension
 from typing import IO, Any
 from urllib.parse import quote
 
