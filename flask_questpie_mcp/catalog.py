@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from flask import Flask
-
 from .auth.rule_lint import check_rule_source
 from .auth.rules import Access, umbrella
 from .collections.api import Registry
@@ -22,19 +20,16 @@ from .collections.describe import schema_resources
 from .collections.released import ReleaseIndex
 from .collections.tools import build_toolset
 from .config import Settings
-from .db.session import Database
-from .db.tables import Tables
 from .errors import ConfigurationError, suggest
 from .handlers.apps import view_resources, with_built_in_view
 from .handlers.resources import Prompt, Provider, Resource
-from .operation import Tool, ToolFlags
+from .operation import Tool
 from .release import add_unique
 from .routes.tools import route_tools
-from .store.memory import Store
 
 if TYPE_CHECKING:
     from .extension import Declarations
-    from .files.service import Files
+    from .server.endpoint import Endpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,17 +53,9 @@ class Catalog:
     warnings: Sequence[str]
 
     @classmethod
-    def resolve(
-        cls,
-        app: Flask,
-        declared: Declarations,
-        settings: Settings,
-        database: Database,
-        store: Store,
-        flags: ToolFlags,
-        tables: Tables,
-        files: Files | None,
-    ) -> Catalog:
+    def resolve(cls, endpoint: Endpoint, declared: Declarations) -> Catalog:
+        app, settings, database = endpoint.app, endpoint.settings, endpoint.database
+        store, files = endpoint.store, endpoint.files
         entities = [
             replace(each, dialect=database.dialect_for(each.model))
             for each in (*declared.collections.values(), *declared.globals.values())
@@ -78,7 +65,7 @@ class Catalog:
             app, declared.routes, settings, database, store, declared.before_route
         )
         releases = ReleaseIndex(registry, settings)
-        toolset = build_toolset(releases, tables)
+        toolset = build_toolset(releases, endpoint.tables)
         generated = [*toolset.listed, *routes]
 
         if settings.views:
@@ -90,7 +77,7 @@ class Catalog:
         resources = declared.resources | views
         described = [*toolset.replaced, *generated]
 
-        for each in schema_resources(described, releases, settings, flags):
+        for each in schema_resources(described, releases, settings, endpoint.flags):
             add_unique(resources, each.uri, each, "resources")
 
         _check_count(len(tools), settings.max_tools, "tools")

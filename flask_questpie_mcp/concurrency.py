@@ -139,13 +139,7 @@ class Permits:
 
 
 class FairSemaphore:
-    """Permits that callers share, handed out in order of arrival.
-
-    A request takes its permit before anyone knows whose it is, and claims it once the
-    caller is known. It may then turn out to be over that caller's share, or to have a
-    bad token. So nobody is refused on account of a permit that is still unclaimed: they
-    wait for the moment that this takes.
-    """
+    """Permits that callers share, handed out in order of arrival."""
 
     #: How long a permit may be unclaimed before it counts as taken.
     GRACE_SECONDS = 1.0

@@ -250,7 +250,7 @@ class Settings:
 
     storage_uri: str | None = _key(read_text)
     rate_limit: str | None = _key(read_text)
-    #: Also true if any feature that needs the tables is on.
+    #: Also true under ``audit``, ``batch_writes`` or ``sign_in``.
     tables: bool = _key(read_flag)
     batch_writes: bool = _key(read_flag)
     shared_tools: bool = _key(read_flag)

@@ -208,7 +208,7 @@ class Tool:
 
     @cached_property
     def encoded(self) -> bytes:
-        return msgspec.json.encode(self.definition, enc_hook=encode_text)
+        return _encode(self.definition)
 
     @cached_property
     def mirrored_headers(self) -> tuple[str, ...]:
@@ -313,7 +313,7 @@ class Flags:
         definition = (
             tool.definition_for(ctx) if tool.definition_for else tool.definition
         )
-        return msgspec.json.encode({**definition, **overrides}, enc_hook=encode_text)
+        return _encode({**definition, **overrides})
 
     def _overrides(self, name: str) -> dict[str, Any]:
         return {

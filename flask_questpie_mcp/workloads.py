@@ -36,6 +36,7 @@ from .protocol.messages import (
     Reply,
     RequestId,
     error_reply,
+    error_result,
     modern_request,
     parse_message,
 )
@@ -101,11 +102,8 @@ class WorkloadPort:
             return mcp_types.CallToolResult.model_validate(reply["result"])
 
         error = reply["error"]
-        return mcp_types.CallToolResult(
-            content=[mcp_types.TextContent(text=error["message"])],
-            is_error=True,
-            _meta={ERROR_KEY: error["data"][ERROR_KEY]},
-        )
+        result = error_result(error["message"], error["data"][ERROR_KEY])
+        return mcp_types.CallToolResult.model_validate(result)
 
     def _request(
         self,

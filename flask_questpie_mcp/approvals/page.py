@@ -85,13 +85,7 @@ def approval_page(endpoint: Endpoint, id: str) -> ResponseReturnValue:
         return _render(endpoint, approval, standing, 200, **form | names)
 
     if (decision := _DECISIONS.get(request.form.get("decision", ""))) is None:
-        raise PageError(
-            400,
-            _("Choose to approve or decline"),
-            _("Nothing changed."),
-            link=(_("Start again"), own_url),
-        )
-
+        raise pages.start_again(400, _("Choose to approve or decline"), own_url)
     # If another decision came first, the page shows that one.
     with endpoint.tables.begin_apart(approvals) as connection:
         rows.move(connection, id, status, decision, decided_by=person.principal.id)

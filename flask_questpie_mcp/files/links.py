@@ -24,7 +24,7 @@ from werkzeug.datastructures import Headers
 
 from ..concurrency import native_lock
 from ..context import Context, Identity, call_of
-from ..db.tables import as_datetime, audit, digest, links, now
+from ..db.tables import VERSION, as_datetime, audit, digest, links, now
 from ..errors import ToolError, failure
 from ..protocol.messages import Reply
 from ..server import observability
@@ -94,6 +94,7 @@ def open_link(endpoint: Endpoint, secret: str) -> SavedRequest | None:
     statement = sa.select(links.c.request).where(
         links.c.id == digest(secret),
         links.c.app_key == endpoint.tables.app_key,
+        links.c.version <= VERSION,
         links.c.expires_at > now(),
     )
 

@@ -24,7 +24,7 @@ from marshmallow import ValidationError, fields
 
 from ..auth.rules import Access
 from ..context import Context, call_of, owner_of
-from ..db.tables import digest, now, upload_chunks, uploads
+from ..db.tables import VERSION, digest, now, upload_chunks, uploads
 from ..errors import ToolError
 from ..handlers.tools import ToolOptions, custom_tool
 from ..operation import Tool
@@ -187,6 +187,7 @@ def _copy(ctx: Context, id: str, file: IO[bytes]) -> list[str]:
     statement = uploads.select().where(
         uploads.c.id == digest(id),
         uploads.c.owner_key == _owner_key(ctx),
+        uploads.c.version <= VERSION,
         uploads.c.expires_at > now(),
     )
 

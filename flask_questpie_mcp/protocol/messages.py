@@ -283,11 +283,7 @@ def error_reply(
 
     if not isinstance(error, RPCError):
         if message.method == "tools/call" and message.is_request:
-            result = {
-                "content": [{"type": "text", "text": text}],
-                "isError": True,
-                "_meta": {ERROR_KEY: details},
-            }
+            result = error_result(text, details)
             info = settings.server_info
             adapted = adapt_result(result, message.method, message.version, info)
             body = response(message.id, encode(adapted))
@@ -303,6 +299,12 @@ def error_reply(
     return Reply(
         body, error.status, error.headers, "error", error.code, error.rpc_code, failure
     )
+
+
+def error_result(text: str, details: dict[str, Any]) -> dict[str, Any]:
+    """Return a failure as a tool's result, which the model can read."""
+    content = [{"type": "text", "text": text}]
+    return {"content": content, "isError": True, "_meta": {ERROR_KEY: details}}
 
 
 def describe_error(

@@ -112,7 +112,7 @@ class Endpoint:
         self.verifiers: list[TokenVerifier] = []
         #: ``app.wsgi_app`` as it was before the extension wrapped it.
         self.wsgi_app = app.wsgi_app
-        #: This process's permits, and its server's threads. See ``limits``.
+        #: This process's permits, and its server's threads.
         self.calls = PerProcess(FairSemaphore)
         self.threads = PerProcess(FairSemaphore)
         #: Counts its open streams, and whatever else is never waited for.
@@ -146,16 +146,7 @@ class Endpoint:
         if self.tasks is not None:
             declared = replace(declared, tools=self.tasks.custom_tools())
 
-        catalog = Catalog.resolve(
-            app,
-            declared,
-            settings,
-            self.database,
-            self.store,
-            self.flags,
-            self.tables,
-            self.files,
-        )
+        catalog = Catalog.resolve(self, declared)
         pool = self.database.pool_capacity()
         concurrency = Concurrency.resolve(settings, pool, has_tasks=has_tasks)
         keys = _secret_keys(app)

@@ -115,10 +115,8 @@ def claim_share(call: Call) -> None:
 
     This precedes the name lookup too, and the rules, which may be slow.
     """
-    caller, share = (
-        call.endpoint.tables.key(call.bucket),
-        call.endpoint.concurrency.share,
-    )
+    caller = call.endpoint.tables.key(call.bucket)
+    share = call.endpoint.concurrency.share
     claim_thread(call)
 
     if call.permit is not None and not call.permit.claim(caller, share):

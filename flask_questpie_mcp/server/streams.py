@@ -225,11 +225,7 @@ def topic_of(name: str, tenant: str | None) -> str:
 
 
 class PendingChanges:
-    """The changes that a subscriber has not been sent yet.
-
-    Each list or URI is recorded once, however often it changes, so a subscriber that
-    doesn't read takes no more memory than one that does.
-    """
+    """The changes that a subscriber has not been sent yet, each recorded once."""
 
     def __init__(self, subscription: Subscription) -> None:
         self.wakeup = Event()

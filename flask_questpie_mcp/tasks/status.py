@@ -8,7 +8,7 @@ from ..config import Settings
 from ..db.tables import as_datetime, now
 from ..errors import ERROR_KEY, ToolError
 from ..protocol.errors import INTERNAL_ERROR
-from ..protocol.messages import MAY_HAVE_COMMITTED, describe_error
+from ..protocol.messages import MAY_HAVE_COMMITTED, describe_error, error_result
 from . import elicitation, rows
 from .rows import Task
 
@@ -67,11 +67,7 @@ def tool_result(task: Task, settings: Settings) -> dict[str, Any]:
         return dict(task.outcome["result"])
 
     error = _rpc_error(task, settings)
-    return {
-        "content": [{"type": "text", "text": error["message"]}],
-        "isError": True,
-        "_meta": {ERROR_KEY: error["data"][ERROR_KEY]},
-    }
+    return error_result(error["message"], error["data"][ERROR_KEY])
 
 
 def _rpc_error(task: Task, settings: Settings) -> dict[str, Any]:

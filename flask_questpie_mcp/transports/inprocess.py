@@ -104,11 +104,8 @@ def address(endpoint: Endpoint, tenant: str | None) -> dict[str, Any]:
 
 def base_url(endpoint: Endpoint, tenant: str | None = None) -> str:
     """Return the app's root URL as clients see it, on a host that the app accepts."""
-    settings, config = (
-        endpoint.settings.at(tenant or SAMPLE_TENANT),
-        endpoint.app.config,
-    )
-
+    settings = endpoint.settings.at(tenant or SAMPLE_TENANT)
+    config = endpoint.app.config
     if settings.public_url:
         url = urlsplit(settings.public_url)
         return f"{url.scheme}://{url.netloc}{settings.path_prefix}"

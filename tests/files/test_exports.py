@@ -204,7 +204,11 @@ def test_a_link_is_a_secret_that_expires(make):
     assert not any(each in stored for each in (url[-43:], "needle", "Bearer"))
     assert app.test_client().put(url).status_code == 405
 
-    for change in ({"app_key": "other"}, {"expires_at": tables.now() - 1}):
+    for change in (
+        {"app_key": "other"},
+        {"expires_at": tables.now() - 1},
+        {"version": tables.VERSION + 1},
+    ):
         url = link(app)
         run(app, tables.links.update().values(change))
         response = fetch(app, url)

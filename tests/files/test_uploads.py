@@ -89,6 +89,7 @@ def test_a_large_upload_is_never_whole_in_memory(make, tmp_path):
         sa.update(Token).values(client="other"),
         sa.update(Token).values(tenant="other"),
         tables.uploads.update().values(expires_at=1),
+        tables.uploads.update().values(version=tables.VERSION + 1),
         tables.upload_chunks.delete(),
     ],
 )
