@@ -124,7 +124,8 @@ def _of_sample_tenant(finding: Finding) -> Finding:
         "hook",
         f"For the made-up tenant {SAMPLE_TENANT!r}: {finding.message}",
         "Where request.blueprint == 'mcp', let the request through, or anyone can tell"
-        " which tenants exist. The endpoint itself refuses whoever isn't in the tenant.",
+        " which tenants exist. The endpoint itself refuses whoever isn't in the"
+        " tenant.",
     )
 
 
@@ -270,10 +271,8 @@ def _has_required_field(form: Any) -> bool:
 
 def unannotated_parameters(endpoint: Endpoint) -> Iterator[Finding]:
     empty = Input(None, "An empty schema").json_schema
-    tools, prompts = (
-        endpoint.declared.tools.values(),
-        endpoint.declared.prompts.values(),
-    )
+    tools = endpoint.declared.tools.values()
+    prompts = endpoint.declared.prompts.values()
     operations = [
         *(("tool", t.operation) for t in tools if t.definition["inputSchema"] == empty),
         *(
@@ -349,9 +348,9 @@ def unknown_names(endpoint: Endpoint) -> Iterator[Finding]:
 
 
 def late_config(endpoint: Endpoint) -> Iterator[Finding]:
-    for message in endpoint.settings.late_changes(
-        endpoint.app.config, endpoint.app.name
-    ):
+    app = endpoint.app
+
+    for message in endpoint.settings.late_changes(app.config, app.name):
         yield Finding("error", "config", message, LATE_CONFIG_FIX)
 
 

@@ -66,14 +66,11 @@ def create(
     with result_writer() as write:
         endpoint = _load_endpoint()
         CallerOptions(user, (), False, False, tenant).connect(endpoint)
+        principal = Principal(user, tenant=tenant)
         chosen = " ".join(scopes or endpoint.catalog.scopes())
 
         try:
-            write(
-                create_token(
-                    endpoint, Principal(user, tenant=tenant), name, chosen, days
-                )
-            )
+            write(create_token(endpoint, principal, name, chosen, days))
         except ConfigurationError as error:
             raise click.UsageError(str(error)) from None
 

@@ -35,6 +35,7 @@ from ..errors import ToolError, suggest
 from ..schema.coercion import parse_period
 from ..schema.values import to_json
 from .access import CallerView
+from .custom_types import overrides
 from .dialects import MAX_VALUE_BYTES, UTCTimestamp, allow_null, is_null, utc_to_zone
 from .errors import invalid, read_names
 from .fields import Field, expression_field
@@ -50,7 +51,7 @@ from .kinds import (
     show_integer,
 )
 from .paging import read_directions, term_of
-from .read import MAX_OFFSET, read_limit
+from .read import read_limit, read_offset
 from .records import ReadBudget, Record, Shape
 from .relations import Paths
 from .types import declared_places
@@ -194,13 +195,7 @@ def aggregate_records(
     kept = _HavingParser(query).conditions(having, "having")
     order = _order(query, read_names(sort, "sort"))
     size = view.exposure.page_size if limit is None else read_limit(view, limit)
-    skip: int = 0 if offset is None else INTEGER.read(offset, "offset")
-
-    if not 0 <= skip <= MAX_OFFSET:
-        raise invalid(
-            "offset", f"Must be from 0 to {MAX_OFFSET}. Narrow 'where' to go further."
-        )
-
+    skip = read_offset(offset, "Narrow 'where'")
     rows = query.rows().where(
         *view.conditions("read"),
         *view.listener_conditions(),
@@ -306,10 +301,7 @@ class _Query:
         field = term.fields[0]
 
         if function in PERIODS:
-            bind = {"mapper": self.view.entity.mapper}
-            name = period(
-                field, function, dialect, partial(self.view.session.connection, bind)
-            )
+            name = period(field, function, dialect, self.view.connection)
             group = _computed(self._carry(name), TEXT_OR_DIGITS)
             self.periods[group] = function
             return group
@@ -495,10 +487,9 @@ def _is_bit(field: Field) -> bool:
 
 
 def _converts(decorator: Any) -> bool:
-    own = type(decorator)
     # The package's own decorators wrap a result only to let NULL through.
-    return not own.__module__.startswith(__package__) and any(
-        getattr(own, name) is not getattr(sa.TypeDecorator, name)
+    return not type(decorator).__module__.startswith(__package__) and any(
+        overrides(decorator, name)
         for name in ("process_result_value", "result_processor", "column_expression")
     )
 
@@ -655,8 +646,8 @@ def measure(function: str, number: Number, dialect: sa.Dialect) -> tuple[Any, Ki
 
 
 def too_large_for_sqlite() -> ToolError:
-    message = "measures: A result is beyond the database's 64-bit integers."
-    return ToolError(f"{message} Use avg, or fewer rows.", "invalid_input")
+    message = "A result is beyond the database's 64-bit integers."
+    return invalid("measures", f"{message} Use avg, or fewer rows.")
 
 
 def _scale(field: Field) -> int:

@@ -6,9 +6,7 @@ which a hook's commit can't end early. ``{"step": n}`` is replaced with the key 
 row that an earlier step created.
 
 With an ``idempotency_key``, a repeat of the same steps gets the first result and writes
-nothing.
-
-Of two calls that race with one key, the second waits for the first.
+nothing. Of two calls that race with one key, the second waits for the first.
 """
 
 from __future__ import annotations
@@ -161,10 +159,8 @@ def _read_step(index: int, given: Any, caller: Caller, is_batch: bool) -> Step:
         )
 
     arguments = dict(given)
-    name, operation = (
-        arguments.pop("collection", None),
-        arguments.pop("operation", None),
-    )
+    name = arguments.pop("collection", None)
+    operation = arguments.pop("operation", None)
     operations = WRITES + LINKS if is_batch else WRITES
 
     if operation is None:
@@ -234,10 +230,8 @@ def _explain_misuse(
 
 def _require_list(caller: Caller, name: str, tool: Tool) -> None:
     """A count of matches is a read, so it needs all that ``list`` needs."""
-    needed, own = (
-        caller.require(name, "list").operation.workload,
-        tool.operation.workload,
-    )
+    needed = caller.require(name, "list").operation.workload
+    own = tool.operation.workload
 
     if caller.ctx.transport == "workload" and needed and own:
         if needed.handoff not in (None, own.handoff):

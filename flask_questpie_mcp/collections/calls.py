@@ -155,7 +155,7 @@ def named_arguments(
 def _changes(view: CallerView, arguments: Arguments, settings: Settings) -> Arguments:
     """Return an update's values. Only ``clear`` sets a field to null."""
     data, nulls = _data(view, arguments, settings)
-    fields = settable(view, view.writable(), creating=False)
+    fields = settable(view.entity, view.writable(), creating=False)
     nullable = [name for name, field in fields.items() if clearable(field)]
 
     for name in read_names(arguments.get("clear"), "clear"):

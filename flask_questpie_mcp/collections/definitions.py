@@ -17,14 +17,16 @@ from ..config import app_zone
 from ..handlers.signatures import docstring
 from ..operation import ASKS_FIRST
 from ..release import COLLECTION_OPERATIONS, tool_name
-from ..schema.nodes import open_objects, portable_enums
+from ..schema.nodes import object_schema, open_objects, portable_enums
 from ..schema.values import encode_text
 from .entities import Entity
 from .fields import Field
 from .kinds import ARRAY_TESTS, OPERATORS
 from .read import DEFAULT_PAGE_SIZE, MAX_OFFSET
 from .released import ReleasedEntity
-from .write_values import clearable
+from .write_values import clearable, settable
+
+READS = tuple(name for name, each in COLLECTION_OPERATIONS.items() if each.read_only)
 
 # Some hosts truncate longer descriptions.
 _MAX_DESCRIPTION = 2_000
@@ -282,11 +284,7 @@ def _paging(shown: ToolView, default: int) -> dict[str, Any]:
 
 def _changes(shown: ToolView, verb: str, comments: bool) -> dict[str, Any]:
     creating = verb == "create"
-    fields = {
-        name: field
-        for name, field in shown.writable.items()
-        if creating or field not in shown.entity.key
-    }
+    fields = settable(shown.entity, shown.writable, creating)
     data = object_schema(
         {name: _value(field, creating, comments) for name, field in fields.items()},
         [name for name, field in fields.items() if creating and field.required],
@@ -331,17 +329,8 @@ def _plain(field: Field, **extra: str) -> dict[str, Any]:
 
 
 def _choice(names: Collection[str], description: str) -> dict[str, Any]:
-    items = {"type": "string", "enum": list(names)}
+    return array_of({"type": "string", "enum": list(names)}, description)
+
+
+def array_of(items: Mapping[str, Any], description: str) -> dict[str, Any]:
     return {"type": "array", "items": items, "description": description}
-
-
-def object_schema(properties: Mapping[str, Any], required: list[str]) -> dict[str, Any]:
-    return {
-        "type": "object",
-        "properties": properties,
-        **({"required": required} if required else {}),
-        "additionalProperties": False,
-    }
-
-
-READS = tuple(name for name, each in COLLECTION_OPERATIONS.items() if each.read_only)

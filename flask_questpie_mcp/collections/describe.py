@@ -151,7 +151,7 @@ def _details(caller: Caller, name: str) -> dict[str, Any]:
     return described
 
 
-_READS = {"execute", *(n for n, o in COLLECTION_OPERATIONS.items() if o.read_only)}
+_READS = {"execute", *READS}
 
 
 def schema_resources(

@@ -146,15 +146,17 @@ def matches(
     if dialect.name == "sqlite":
         return _interruptible(text.ilike(like, escape="/"), pattern)
 
-    # MariaDB's usual collations ignore both case and accents.
     if dialect.name in MYSQL:
-        from sqlalchemy.dialects import mysql
-
-        text = sa.cast(text, mysql.CHAR(charset="utf8mb4")).collate("utf8mb4_bin")
+        text = _exact_text(text)
     elif dialect.name == "postgresql":
         text = sa.cast(text, sa.Text)  # What is text elsewhere may be a UUID here.
 
     return (text.ilike if ignore_case else text.like)(like, escape="/")
+
+
+def _exact_text(text: Any) -> sa.ColumnElement[str]:
+    """MariaDB's usual collations ignore both case and accents."""
+    return sa.cast(text, mysql.CHAR(charset="utf8mb4")).collate("utf8mb4_bin")
 
 
 def _interruptible(match: Condition, pattern: Pattern) -> Condition:
@@ -317,8 +319,7 @@ def word_test(word: str, dialect: sa.Dialect) -> Callable[[Any], Condition]:
     if dialect.name not in MYSQL:
         return lambda text: sa.cast(text, sa.Text).regexp_match(pattern)
 
-    utf8 = mysql.CHAR(charset="utf8mb4")
-    return lambda text: sa.cast(text, utf8).collate("utf8mb4_bin").regexp_match(pattern)
+    return lambda text: _exact_text(text).regexp_match(pattern)
 
 
 def _indexed_text(expression: Any) -> sa.ColumnElement[str]:

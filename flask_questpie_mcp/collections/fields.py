@@ -13,7 +13,6 @@ sorting or comparing would reveal. So it can only be tested for null.
 from __future__ import annotations
 
 import copy
-import dataclasses
 import datetime as dt
 import sys
 import typing
@@ -35,7 +34,7 @@ from ..release import Rule
 from ..schema.coercion import InputError
 from ..schema.marshmallow import load_field
 from ..schema.marshmallow.export import as_schema, export_field
-from ..schema.marshmallow.introspection import serialize
+from ..schema.marshmallow.introspection import is_iso_datetime, serialize
 from ..schema.values import to_json
 from .declare import Declaration
 from .kinds import BY_CLASS, NULL_TESTS, Kind
@@ -342,7 +341,7 @@ def _with_rules(field: Field, declared: Declaration, mapper: Mapper[Any]) -> Fie
             f" which have no JSON form. {DESCRIBE_THE_TYPE}"
         )
 
-    return dataclasses.replace(
+    return replace(
         field,
         read_rule=read_rule,
         write_rule=writable and rules.get("write", True),
@@ -428,9 +427,8 @@ def schema_fields(
 
         # Older auto schemas also limit the length of an enum's member, which has none.
         if replaced or isinstance(given, fields.Enum | fields.NaiveDateTime):
-            given = schema.fields[name] = _on_columns_clock(
-                copy.copy(given), field.kind
-            )
+            given = schema.fields[name] = copy.copy(given)
+            _use_columns_clock(given, field.kind)
             given.validators = [
                 each for each in given.validators if not _limits_storage(each, field)
             ]
@@ -451,7 +449,7 @@ def schema_fields(
         exported = export_field(given, "dump" if given.dump_only else "load", where)
         # A lazy string must not wait for the language of whoever asks first.
         description = str(given.metadata.get("description") or "")
-        yield dataclasses.replace(
+        yield replace(
             field,
             name=given.data_key or name,
             description=description or field.description,
@@ -467,13 +465,11 @@ def schema_fields(
         )
 
 
-def _on_columns_clock(given: Any, kind: Kind) -> Any:
+def _use_columns_clock(given: Any, kind: Kind) -> None:
     """A naive value is stored as it is loaded, so load it in its column's zone."""
     if isinstance(given, fields.NaiveDateTime) and given.timezone is None:
         if kind.in_utc and kind is not BY_CLASS[dt.datetime]:
             given.timezone = dt.timezone.utc
-
-    return given
 
 
 def _is_computed(given: Any) -> bool:
@@ -551,11 +547,7 @@ def _show(given: Any, field: Field) -> Callable[[Any], Any] | None:
         return field.show
 
     # marshmallow leaves the offset off a naive datetime, which hosts reject.
-    if (
-        isinstance(given, fields.DateTime)
-        and not isinstance(given, fields.Date | fields.Time)
-        and given.format in (None, "iso", "iso8601")
-    ):
+    if is_iso_datetime(given):
         states_zone = getattr(given, "timezone", None)
         return partial(serialize, given) if states_zone else field.show
 

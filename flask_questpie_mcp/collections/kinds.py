@@ -9,7 +9,6 @@ first, with functions that return the value to send or raise ``ValidationError``
 
 from __future__ import annotations
 
-import base64
 import datetime as dt
 import enum
 import ipaddress
@@ -33,7 +32,7 @@ from ..errors import ToolError
 from ..schema import coercion
 from ..schema.coercion import InputError
 from ..schema.marshmallow import load_field
-from ..schema.values import MAX_SAFE_INTEGER, to_json
+from ..schema.values import MAX_SAFE_INTEGER, decode_base64, to_json
 
 _INTEGER_BITS = {"TINYINT": 8, "MEDIUMINT": 24}
 _MAX_DIGITS = 300
@@ -263,7 +262,7 @@ def binary(value: bytes | str) -> bytes:
         return value
 
     try:
-        return base64.b64decode("".join(value.split()), validate=True)
+        return decode_base64(value)
     except ValueError:
         raise ValidationError("Not valid base64.") from None
 

@@ -76,7 +76,7 @@ def list_records(
     followed = read_with(view, with_)
     plan = plan_for(view, paths.columns(columns), order, bool(followed), paths)
     size = read_limit(view, limit)
-    start = Cursor(skip=_read_offset(offset))
+    start = Cursor(skip=read_offset(offset, "Use 'cursor'"))
     # A position ends in the key, so it is only for callers who may read that.
     keyed = all(view.readable.get(field.name) is field for field in view.entity.key)
     listing = fingerprint(
@@ -196,12 +196,12 @@ def read_limit(view: CallerView, given: Any) -> int:
     return min(limit, view.exposure.page_size)
 
 
-def _read_offset(given: Any) -> int:
+def read_offset(given: Any, advice: str) -> int:
     offset: int = 0 if given is None else INTEGER.read(given, "offset")
 
     if not 0 <= offset <= MAX_OFFSET:
         raise invalid(
-            "offset", f"Must be from 0 to {MAX_OFFSET}. Use 'cursor' to go further."
+            "offset", f"Must be from 0 to {MAX_OFFSET}. {advice} to go further."
         )
 
     return offset

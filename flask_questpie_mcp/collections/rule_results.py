@@ -243,8 +243,8 @@ class _RuleParser(FilterParser):
 
         try:
             return model_field(self.entity.declared, mapper, name)
-        except ConfigurationError:
-            return opaque_field(mapper, name)
+        except ConfigurationError:  # It has no JSON form, so only rules can test it.
+            return expression_field(name, getattr(mapper.class_, name), _OPAQUE)
 
     def _hybrid(self, name: str) -> Field:
         """Run a hybrid as a part of the rule, since it too may look at the caller."""
@@ -308,11 +308,6 @@ def checked_value(
         return value
 
     raise wrong_type(value, types[0].__name__, path)
-
-
-def opaque_field(mapper: Mapper[Any], name: str) -> Field:
-    """Return a field for a column with no JSON form, which only rules can test."""
-    return expression_field(name, getattr(mapper.class_, name), _OPAQUE)
 
 
 def wrong_type(value: Any, expected: str, path: str) -> ToolError:

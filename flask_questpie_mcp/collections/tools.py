@@ -17,7 +17,7 @@ from ..context import Context
 from ..db.tables import Tables
 from ..operation import Arguments, Operation, Tool
 from ..release import COLLECTION_OPERATIONS, shared_tool_name
-from ..schema.nodes import open_objects
+from ..schema.nodes import object_schema, open_objects
 from .api import dispatch
 from .batch import LINKS, WRITES, Step, confirm, normalize_batch, run_batch
 from .calls import (
@@ -32,11 +32,11 @@ from .calls import (
 from .definitions import (
     READS,
     ToolView,
+    array_of,
     define,
     describes_fields,
     filter_syntax,
     input_schema,
-    object_schema,
     title,
 )
 from .describe import describe_tool
@@ -69,9 +69,9 @@ def build_toolset(releases: ReleaseIndex, tables: Tables) -> Toolset:
     if settings.shared_tools and members_for(releases, COLLECTION_OPERATIONS):
         listed += [describe_tool(releases), *read_tools(releases)]
 
-    if (settings.shared_tools or settings.batch_writes) and members_for(
-        releases, WRITES
-    ):
+    has_steps = settings.shared_tools or settings.batch_writes
+
+    if has_steps and members_for(releases, WRITES):
         listed.append(write_tool(releases, tables))
 
     return Toolset(listed, replaced)
@@ -198,7 +198,6 @@ def _definition_for(
     return definition
 
 
-NAME = "collections_write"
 KEY_SCHEMA = {"anyOf": [{"type": "integer"}, {"type": "string"}, {"type": "object"}]}
 
 # Past these, the names would make some hosts cut the description or strip the schema.
@@ -259,7 +258,7 @@ def _define_write(
             "description": f"For create and update: values, not formulas, for the"
             f" fields in {fields}. Those left out or null stay as they are.",
         },
-        "clear": _array({"type": "string"}, "For update: fields to set to null."),
+        "clear": array_of({"type": "string"}, "For update: fields to set to null."),
         "expected_version": {
             "anyOf": KEY_SCHEMA["anyOf"][:2],
             "description": "If the collection has versions: the one you last read.",
@@ -273,7 +272,7 @@ def _define_write(
 
     if has_links:
         step["relation"] = {"type": "string", "description": "For link and unlink."}
-        step["ids"] = _array(KEY_SCHEMA, "For link and unlink: the related keys.")
+        step["ids"] = array_of(KEY_SCHEMA, "For link and unlink: the related keys.")
 
     if is_batch:
         description = _batch_description(settings, has_links, relations)
@@ -299,7 +298,7 @@ def _define_write(
         description += " Asks the user for approval of some changes first."
 
     return {
-        "name": NAME,
+        "name": "collections_write",
         "title": title("collections", "write"),
         "description": description,
         "inputSchema": open_objects(object_schema(properties, ["steps"])),
@@ -338,10 +337,6 @@ def _batch_description(
     return f"{text}. The relations are: {listed}."
 
 
-def _array(items: Mapping[str, Any], description: str) -> dict[str, Any]:
-    return {"type": "array", "items": items, "description": description}
-
-
 _PATHS = (
     'A field may be a path through relations to one record, as "album.artist.name". In'
     " where, a relation to many takes {rel: {some|none|every: {..}}}."
@@ -349,11 +344,7 @@ _PATHS = (
 #: The arguments whose schemas depend on the collection. The rest are the single tool's.
 _GENERIC: Mapping[str, Mapping[str, Any]] = {
     "id": KEY_SCHEMA | {"description": "The record's key; an object if it has parts."},
-    "with": {
-        "type": "array",
-        "items": {"type": "string"},
-        "description": "Relations whose records to add.",
-    },
+    "with": array_of({"type": "string"}, "Relations whose records to add."),
     "search": {
         "type": "string",
         "description": "Words to find, if the collection has search fields.",

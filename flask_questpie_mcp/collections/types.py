@@ -101,10 +101,9 @@ def with_own_places(sql: Any) -> Any:
     SQLAlchemy types ``rate * hours`` as ``rate``, so results would be rounded to that
     scale. SQLite computes in floats, whose error must go before they are compared.
     """
-    if isinstance(sql.expression, sa.Column) or not isinstance(sql.type, sa.Numeric):
-        return sql
+    is_decimal = isinstance(sql.type, sa.Numeric) and not isinstance(sql.type, sa.Float)
 
-    if isinstance(sql.type, sa.Float):
+    if isinstance(sql.expression, sa.Column) or not is_decimal:
         return sql
 
     places = _places(sql.expression)
@@ -158,17 +157,13 @@ def _compile_rounded(element: _Rounded, compiler: Any, **options: Any) -> str:
 
 
 def _kind(sql_type: Any, hint: Any, dialect: sa.Dialect) -> Kind | None:
-    is_decorator = isinstance(sql_type, sa.TypeDecorator) and not isinstance(
-        sql_type, sa.Interval | sa.PickleType
-    )
-
     if library_name(sql_type) == "PasswordType":
         return PASSWORD
 
     if (described := described_kind(sql_type, dialect)) is not None:
         return described
 
-    if not is_decorator:
+    if base_type(sql_type) is sql_type:  # It decorates no other type.
         return _builtin_kind(sql_type, hint, dialect)
 
     resolve = partial(kind_of, hint=hint, dialect=dialect)

@@ -49,7 +49,7 @@ _SQLITE_TOO_DEEP = ("parser stack overflow", "Recursion limit")
 
 def read_where(view: CallerView, where: Any) -> list[Condition]:
     """Parse a ``where`` into conditions, all of which a row must meet."""
-    return [] if where is None else WhereParser(view).conditions(where, "where")
+    return WhereParser(view).conditions(where, "where")
 
 
 def parse_where(view: CallerView, where: Any) -> list[Node]:

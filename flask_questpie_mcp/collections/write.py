@@ -415,7 +415,9 @@ def _store(writes: Sequence[Write], flush: Callable[[], None]) -> None:
 
     for write, record in zip(writes, records, strict=True):
         write.record.update(record)
-        _after_commit(view, write.row, action)
+
+        if (hook := entity.declared.after_commit) is not None:
+            after_commit(view.session, partial(hook, write.row, action, view.ctx))
 
     if call := view.ctx._call:
         entries = [(entity.name, _id_of(view, key)) for key in keys]
@@ -607,17 +609,11 @@ def _before_write(view: CallerView, row: Any, operation: str) -> None:
         hook(row, operation, view.ctx)
 
 
-def _after_commit(view: CallerView, row: Any, operation: str) -> None:
-    if (hook := view.entity.declared.after_commit) is not None:
-        after_commit(view.session, partial(hook, row, operation, view.ctx))
-
-
 @contextmanager
 def atomic(view: CallerView, read_back: bool = True) -> Iterator[None]:
     """Begin a set of writes, unless the view is in one. Undo it if the block raises.
 
-    A handler may catch the error and go on to commit, and a row that its rule refused
-    must not be stored then. Nor may a hook commit the row before its rule is checked.
+    No hook can commit a row in it before the row's rule is checked.
     """
     if view.writes.is_open:
         yield

@@ -27,6 +27,7 @@ from .entities import Entity, Relation, hides
 from .errors import invalid, unknown
 from .filter_sql import query_filter
 from .kinds import INTEGER
+from .paging import any_of
 from .records import Record, equal_to, key_record, not_found, read_id
 from .statements import count_of, execute
 from .where import nesting_errors, read_where
@@ -287,7 +288,7 @@ def _set_members(
     if is_large:  # Too large to load, perhaps.
         keys = [sa.inspect(other).identity for other in others]
         statement = statement.where(sa.tuple_(*far.primary_key).in_(keys))
-        links = links.where(sa.or_(sa.false(), *(_has(pair) for pair in pairs)))
+        links = links.where(any_of(map(_has, pairs)))
 
     # Only one of the two rows is locked, and the table may have no key to stop a link
     # that is made from the other side at the same time.

@@ -39,17 +39,17 @@ from ..schema.marshmallow.introspection import has_own_init
 from ..schema.values import MAX_SAFE_INTEGER, to_json
 from .access import CallerView
 from .dialects import UTCTimestamp, from_session_zone, to_session_zone
-from .entities import attributes_of
+from .entities import Entity, attributes_of
 from .errors import invalid, unknown
 from .fields import Field, schema_fields, schema_of
 from .kinds import JSON, base_type, lost_precision
 
 
 def settable(
-    view: CallerView, writable: Mapping[str, Field], creating: bool
+    entity: Entity, writable: Mapping[str, Field], creating: bool
 ) -> dict[str, Field]:
     """Return the writable fields that this operation takes. A key is set only once."""
-    return {n: f for n, f in writable.items() if creating or f not in view.entity.key}
+    return {n: f for n, f in writable.items() if creating or f not in entity.key}
 
 
 def clearable(field: Field) -> bool:
@@ -93,7 +93,7 @@ def read_data(
     reserved = assigned_names(view) if assigned is None else assigned
     fields = {
         name: field
-        for name, field in settable(view, view.writable(), creating).items()
+        for name, field in settable(view.entity, view.writable(), creating).items()
         if field.attribute not in reserved
     }
     problems = [

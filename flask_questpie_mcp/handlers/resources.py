@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from base64 import b64encode
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -244,8 +243,7 @@ def _contents(value: Any, settings: Settings) -> dict[str, str]:
         return {"mimeType": "text/plain", "text": to_json(str.__str__(value))}
 
     if isinstance(value, bytes | bytearray | memoryview):
-        blob = b64encode(value).decode()
-        return {"mimeType": "application/octet-stream", "blob": blob}
+        return {"mimeType": "application/octet-stream", "blob": to_json(value)}
 
     text = encode_output(to_json(value, settings.max_value_nodes), settings).decode()
     return {"mimeType": "application/json", "text": text}

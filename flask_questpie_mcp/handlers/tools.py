@@ -125,7 +125,12 @@ class _Icon(msgspec.Struct, rename="camel"):
 
 def check_tool_options(name: str, options: ToolOptions) -> None:
     """Raise ``ConfigurationError`` for a bad name or option."""
-    _check_name(name)
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigurationError(
+            f"{name!r} can't name a tool. Use up to 128 letters, digits and"
+            " underscores, such as 'post_summary'."
+        )
+
     workload_policy(name, options)
     check_approver(options, f"of {name!r}")
     BUDGETS["timeout_ms"].read(options.get("timeout_ms"), f"'timeout_ms' of {name!r}")
@@ -175,14 +180,6 @@ def tool_definition(
     )
     find_mirrored_headers(name, definition["inputSchema"])  # Raises for a bad one.
     return definition
-
-
-def _check_name(name: object) -> None:
-    if not isinstance(name, str) or not _NAME.fullmatch(name):
-        raise ConfigurationError(
-            f"{name!r} can't name a tool. Use up to 128 letters, digits and"
-            " underscores, such as 'post_summary'."
-        )
 
 
 class Link(dict[str, Any]):

@@ -34,7 +34,6 @@ from ..schema.coercion import (
 from ..schema.jsonschema import JSONSchema
 from ..schema.marshmallow import flatten_messages
 from ..schema.nodes import Direction, Node, pick, types_of, with_references_under
-from ..schema.uploads import read_files
 from ..schema.values import decode_text
 
 
@@ -173,13 +172,7 @@ class ArgumentLayout:
     def with_files(self, form: Arguments) -> Arguments:
         """Return a form that :meth:`split` has accepted, with its files read."""
         assert self._body is not None
-        problems: Problems = []
-        read: Arguments = read_files(self._body.exact_schema, form, problems)
-
-        if problems:
-            raise input_error(problems)
-
-        return read
+        return self._body.with_files(form)
 
     def _unknown(self, given: Arguments, fixed: Collection[str]) -> Iterator[Problem]:
         names = [key for key in self._names if key not in fixed]

@@ -167,13 +167,19 @@ class Input:
             raise input_error(self.problems(arguments, arguments.problems))
 
         if self.takes_files:
-            problems: Problems = []
-            arguments = read_files(self.exact_schema, arguments, problems)
-
-            if problems:
-                raise input_error(problems)
+            arguments = self.with_files(arguments)
 
         return self.adapter.load(arguments)
+
+    def with_files(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Return normalized arguments with their files read."""
+        problems: Problems = []
+        read: dict[str, Any] = read_files(self.exact_schema, arguments, problems)
+
+        if problems:
+            raise input_error(problems)
+
+        return read
 
     def load(self, given: dict[str, Any]) -> Any:
         """Normalize and load arguments, or raise ``invalid_input``."""

@@ -34,6 +34,7 @@ from .nodes import (
     add_bound,
     allow_large_integers,
     describe_pattern,
+    map_nodes,
     note,
     nullable,
     one_of,
@@ -53,25 +54,18 @@ _datetime = temporal_coercer(fields.DateTime(), misreads=lambda value: True)
 
 def map_subschemas(node: Node, function: Callable[[Node], Node]) -> Node:
     """Return a copy with the function applied to each direct subschema."""
-
-    def apply(value: Any) -> Any:
-        if isinstance(value, list):
-            return [apply(each) for each in value]
-
-        return function(value) if isinstance(value, dict) else value
-
     new = dict(node)
 
     for key, value in node.items():
         if key in ("properties", "patternProperties", "$defs"):
-            new[key] = {name: apply(each) for name, each in value.items()}
+            new[key] = {name: map_nodes(function, each) for name, each in value.items()}
         elif key.endswith(("Of", "Items")) or key in (
             "items",
             "additionalProperties",
             "propertyNames",
             "contentSchema",
         ):
-            new[key] = apply(value)
+            new[key] = map_nodes(function, value)
 
     return new
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
@@ -96,6 +96,15 @@ def one_of(values: Iterable[Any]) -> Node:
         node["items"] = {}
 
     return node if choices else {"not": {}}
+
+
+def object_schema(properties: Mapping[str, Any], required: list[str]) -> Node:
+    return {
+        "type": "object",
+        "properties": properties,
+        **({"required": required} if required else {}),
+        "additionalProperties": False,
+    }
 
 
 def tuple_of(items: list[Node]) -> Node:
@@ -201,15 +210,8 @@ def portable_enums(node: Node) -> Node:
     if node.keys().isdisjoint(_MAY_HAVE_ENUM):
         return node
 
-    new = dict(node)
-
-    for keyword in _HOLDS_NAMED:
-        if keyword in node:
-            new[keyword] = {k: _portable(each) for k, each in node[keyword].items()}
-
     # Under 'not' and 'if', allowing more values would change what the parent rejects.
-    for keyword in (node.keys() & _HOLDS_SCHEMAS) - {"not", "if"}:
-        new[keyword] = _portable(node[keyword])
+    new = _map_children(node, portable_enums, but=("not", "if"))
 
     # Alternatives that differed only in their choices now overlap.
     if new.get("oneOf") != node.get("oneOf") and "anyOf" not in new:
@@ -225,11 +227,26 @@ def portable_enums(node: Node) -> Node:
     return _rewrite_enum(new) if "enum" in new and not _is_portable_enum(new) else new
 
 
-def _portable(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_portable(each) for each in value]
+def _map_children(
+    node: Node, function: Callable[[Node], Node], but: Collection[str] = ()
+) -> Node:
+    new = dict(node)
 
-    return portable_enums(value) if isinstance(value, dict) else value
+    for key in node.keys() & _HOLDS_NAMED:
+        new[key] = {k: map_nodes(function, each) for k, each in node[key].items()}
+
+    for key in (node.keys() & _HOLDS_SCHEMAS).difference(but):
+        new[key] = map_nodes(function, node[key])
+
+    return new
+
+
+def map_nodes(function: Callable[[Node], Node], value: Any) -> Any:
+    """Apply a function to a keyword's subschema, or to each one in its list."""
+    if isinstance(value, list):
+        return [map_nodes(function, each) for each in value]
+
+    return function(value) if isinstance(value, dict) else value
 
 
 def open_objects(root: Node) -> Node:
@@ -241,17 +258,8 @@ def open_objects(root: Node) -> Node:
     if root.keys().isdisjoint(_MAY_HAVE_ENUM) and "object" not in types_of(root):
         return root
 
-    def rewrite(node: Any) -> Any:
-        if isinstance(node, list):
-            return [rewrite(each) for each in node]
-
-        if not isinstance(node, dict):
-            return node
-
-        new = node | {key: rewrite(node[key]) for key in node.keys() & _HOLDS_SCHEMAS}
-
-        for key in node.keys() & _HOLDS_NAMED:
-            new[key] = {name: rewrite(each) for name, each in node[key].items()}
+    def rewrite(node: Node) -> Node:
+        new = _map_children(node, rewrite)
 
         if "object" in types_of(node):
             new.setdefault("additionalProperties", True)
@@ -262,8 +270,7 @@ def open_objects(root: Node) -> Node:
     if any("unevaluatedProperties" in node for _, node in _nodes(root, ())):
         return root
 
-    opened: Node = rewrite(root)
-    return opened
+    return rewrite(root)
 
 
 def _is_portable_enum(node: Node) -> bool:

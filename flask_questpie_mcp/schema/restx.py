@@ -30,7 +30,7 @@ from .coercion import (
 )
 from .generated import generated_coercer, inline, map_subschemas
 from .jsonschema import Validator
-from .nodes import Direction, Node, note, nullable
+from .nodes import Direction, Node, note, nullable, object_schema, pick
 from .uploads import coerce_upload, describe_upload
 from .values import to_json
 
@@ -138,7 +138,7 @@ def _field(field: Any, direction: Direction, definitions: dict[str, Node]) -> No
         if isinstance(field, fields.Fixed | fields.Arbitrary):
             node["type"] = "string"
 
-        node = {key: node[key] for key in ("type", "description") if key in node}
+        node = pick(node, ("type", "description"))
 
     if type(field) is fields.Raw:  # Swagger 2 can't say "anything", and says "object".
         del node["type"]
@@ -184,20 +184,12 @@ class ParserAdapter(Adapter):
     def __init__(self, arguments: Iterable[Argument], where: str) -> None:
         super().__init__(where)
         self._arguments = {each.name: each for each in arguments}
-        self._schema: Node = {"type": "object", "properties": {}}
         definitions: dict[str, Node] = {}
-
-        for name, each in self._arguments.items():
-            self._schema["properties"][name] = _argument(each, definitions)
-
-            if each.required:
-                self._schema.setdefault("required", []).append(name)
-
-        self._schema |= {"additionalProperties": False, "$defs": definitions}
-        checked = {
-            name: _to_check(self._arguments[name], node)
-            for name, node in self._schema["properties"].items()
-        }
+        named = self._arguments.items()
+        properties = {name: _argument(each, definitions) for name, each in named}
+        required = [name for name, each in named if each.required]
+        self._schema = object_schema(properties, required) | {"$defs": definitions}
+        checked = {name: _to_check(each, properties[name]) for name, each in named}
         self._validator = Validator(self._schema | {"properties": checked}, where)
 
     def describe(self, direction: Direction) -> Node:

@@ -23,7 +23,7 @@ from ..context import CONTEXT_KEY, files_of
 from ..errors import suggest
 from .adapter import Adapter
 from .coercion import Coercer, Path, Problem, Problems, decoder
-from .nodes import Direction, Node, pick, types_of
+from .nodes import Direction, Node, object_schema, pick, types_of
 from .values import decode_base64
 
 _PROPERTIES = {
@@ -162,12 +162,7 @@ class MultipartAdapter(Adapter):
 
     def describe(self, direction: Direction) -> Node:
         required = [key for _, node in self._parts for key in node.get("required", ())]
-        return {
-            "type": "object",
-            "properties": self._properties,
-            **({"required": required} if required else {}),
-            "additionalProperties": False,
-        }
+        return object_schema(self._properties, required)
 
     def coercer(self) -> Coercer:
         parts = [(each.coercer(), node["properties"]) for each, node in self._parts]

@@ -353,7 +353,7 @@ def _base64_schema(node: Any) -> Any:
         marked,
         ref=ref,
         serialization=core_schema.plain_serializer_function_ser_schema(
-            lambda value: b64encode(value).decode(), when_used="json-unless-none"
+            _base64, when_used="json-unless-none"
         ),
     )
 

@@ -707,7 +707,7 @@ def walk(parent: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def _read_field(field: Any, path: Path, has_source: bool) -> ShownField:
     kind = "csrf" if _is_flask_csrf_token(field) else kind_of(field)
 
-    if kind in ("form", "list", "file", "button", "csrf"):
+    if kind in _HOLDS_NO_VALUE:
         return ShownField(kind, path, [], is_editable(field))
 
     data, given = field.data, getattr(field, "object_data", None)

@@ -258,18 +258,12 @@ def _inferred(field: Field, place: _Location) -> Node:
 
     constrain(node, field, place.direction)
 
+    # NaN and large integers are dumped as null and as strings.
     if place.direction == "dump" and isinstance(field, fields.Number):
-        node = _as_dumped(node, field)
+        has_nan = getattr(field, "allow_nan", False)
+        node = nullable(node) if has_nan else allow_large_integers(node)
 
     return {**node, **_copy(field.metadata.get("json_schema", {}))}
-
-
-def _as_dumped(node: Node, field: Field) -> Node:
-    """Allow for NaN and large integers, which are dumped as null and strings."""
-    if getattr(field, "allow_nan", False):
-        return nullable(node)
-
-    return allow_large_integers(node)
 
 
 def _container(field: Field, place: _Location) -> Node | None:
