@@ -8,15 +8,14 @@ shows. To anyone else but the requester, it doesn't exist.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from flask import redirect, request
 from flask.typing import ResponseReturnValue
 
 from ..auth.callers import Unauthenticated
-from ..context import CONTEXT_KEY, Context, Principal, with_tenant
+from ..context import with_tenant
 from ..db.tables import approvals, as_datetime, digest, now
 from ..pages import _
 from ..server.endpoint import Endpoint
@@ -135,7 +134,9 @@ def _standing(endpoint: Endpoint, person: Person, approval: Approval) -> Standin
     if requester.tenant not in person.tenants:
         return Standing()
 
-    with _acting_as(endpoint, with_tenant(person.principal, requester.tenant)) as ctx:
+    principal = with_tenant(person.principal, requester.tenant)
+
+    with pages.acting_as(endpoint, endpoint.callers.from_principal(principal)) as ctx:
         try:
             approvers = approvers_of(endpoint, asked.tool, asked.collections)
         except KeyError:  # The app no longer has the tool.
@@ -155,18 +156,6 @@ def _standing(endpoint: Endpoint, person: Person, approval: Approval) -> Standin
     # Only the requester is known to have had the right to read the earlier values.
     is_shown = state == "same" or (state == "changed" and is_own)
     return Standing(is_own, True, change if is_shown else None, state == "changed")
-
-
-@contextmanager
-def _acting_as(endpoint: Endpoint, principal: Principal) -> Iterator[Context]:
-    ctx = Context(endpoint, endpoint.callers.from_principal(principal))
-    # The app's own query filters may ask 'current_principal()' for the tenant.
-    request.environ[CONTEXT_KEY] = ctx
-
-    try:
-        yield ctx
-    finally:
-        del request.environ[CONTEXT_KEY]
 
 
 def _check_open(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -35,7 +35,7 @@ from ..auth.callers import Unauthenticated
 from ..auth.tenants import here
 from ..compat import login_package, session_login_id
 from ..config import Settings, origin_of
-from ..context import Identity, Principal, with_tenant
+from ..context import CONTEXT_KEY, Context, Identity, Principal, with_tenant
 from ..db.tables import as_tool_errors, digest
 from ..errors import ConfigurationError, ToolError, logger
 from ..pages import _
@@ -180,6 +180,38 @@ class Person:
                 return with_tenant(self.principal, tenant)
 
         return None
+
+
+@contextmanager
+def acting_as(endpoint: Endpoint, identity: Identity) -> Iterator[Context]:
+    """Let rules and queries on a page see what they would in this identity's call.
+
+    The app's filters take the tenant from ``current_principal()``. But the page's
+    transaction began, and its objects were loaded, in another tenant or in none. A
+    savepoint runs ``after_begin`` listeners again, and undoing it undoes their
+    ``SET LOCAL``. A rollback would lose what the app's hooks have set up.
+    """
+    ctx = Context(endpoint, identity)
+
+    with ExitStack() as stack:
+        if ctx.tenant is not None and endpoint.tables.join_session() is not None:
+            db_session = endpoint.database.session()
+            db_session.flush()
+            db_session.expire_all()
+            stack.callback(db_session.expire_all)
+
+            if db_session.dispatch.after_begin:
+                savepoint = db_session.begin_nested()
+
+                @stack.callback
+                def undo() -> None:
+                    # A rule that failed may have ended the whole transaction.
+                    if db_session.get_nested_transaction() is savepoint:
+                        savepoint.rollback()
+
+        request.environ[CONTEXT_KEY] = ctx
+        stack.callback(request.environ.pop, CONTEXT_KEY)
+        yield ctx
 
 
 def has_login(endpoint: Endpoint) -> bool:

@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from flask import request
 
 from ..auth.rules import collect_faults, umbrella
-from ..context import Context, Principal, with_tenant
+from ..context import Principal, with_tenant
 from ..operation import Tool
 from ..pages import _
 from ..server.endpoint import Endpoint
-from .pages import Person
+from .pages import Person, acting_as
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,16 @@ def offer(
 
     for tenant in tenants:
         identity = replace(person.identity, principal=with_tenant(caller, tenant))
-        ctx = Context(endpoint, identity)
 
-        for name in accesses.keys() - allowed:
-            with collect_faults() as faults:
-                if accesses[name].rules_allow(ctx):
-                    allowed.add(name)
+        with acting_as(endpoint, identity) as ctx:
+            for name in accesses.keys() - allowed:
+                with collect_faults() as faults:
+                    if accesses[name].rules_allow(ctx):
+                        allowed.add(name)
 
-            # A rule that failed may need what the app's hooks set up only for a call.
-            if name in allowed or faults:
-                needed.update(accesses[name].scopes.needed)
+                # A rule that failed may need what hooks set up only for a call.
+                if name in allowed or faults:
+                    needed.update(accesses[name].scopes.needed)
 
     # These only serve other tools, whose permissions are the ones to decide on.
     if endpoint.settings.uploads:

@@ -6,8 +6,10 @@ from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from flask import g, request
 
 from flask_questpie_mcp import authenticated
+from tests.approvals.office import link_of
 from tests.auth.tenant_site import (
     PLACES,
     USERS,
@@ -16,6 +18,8 @@ from tests.auth.tenant_site import (
     fill,
     run_recipes,
 )
+from tests.signin.flows import Page
+from tests.support.apps import create_all
 from tests.support.waiting import eventually
 
 TENANTS = ("acme", "globex")
@@ -134,5 +138,88 @@ def test_schemas(database_url, way, has_copies):
     try:
         check_apart(app, "public.")
         assert execute(app, "SELECT count(*) FROM org_acme.invoice") == [(2,)]
+    finally:
+        execute(app, "DROP SCHEMA org_acme, org_globex CASCADE")
+
+
+def serve_pages(database):
+    """Ann may approve only where she has an invoice. She has one in each tenant."""
+    config = {"MCP_SIGN_IN": True, "SERVER_NAME": "example.com"}
+    app = create_site(database=database, access=authenticated, **config)
+    db, Invoice = app.db, app.Invoice
+
+    class Owner(db.Model):
+        id = db.Column(db.String(40), primary_key=True)
+        invoices = db.relationship(
+            Invoice, primaryjoin=lambda: sa.orm.foreign(Invoice.title) == Owner.id
+        )
+
+    @app.mcp.user_loader
+    def load_user(principal):
+        return db.session.get(Owner, principal.id)
+
+    @app.before_request
+    def load_menu():
+        if request.blueprint == "mcp_pages":
+            g.owner = db.session.get(Owner, "ann")
+            g.menu = [*g.owner.invoices]
+
+    def has_invoice(ctx, requester):
+        return bool(ctx.user.invoices)
+
+    def has_globex_invoice(ctx):
+        return any(each.org == "globex" for each in ctx.user.invoices)
+
+    @app.mcp.tool(**USERS, confirm=True, approver=has_invoice)
+    def pay(args, ctx):
+        return {"orgs": [each.org for each in ctx.user.invoices]}
+
+    @app.mcp.tool(access=has_globex_invoice, scopes="audit")
+    def audit(args, ctx):
+        return {}
+
+    create_all(fill(app), Owner(id="ann"))
+    create_all(app, *(Invoice(org=org, title="ann") for org in TENANTS))
+    return app
+
+
+def check_pages(app, invoices="invoice"):
+    browser, wire = app.test_client(), TenantWire(app, "ann@globex")
+    browser.post("https://example.com/login", data={"name": "ann"})
+
+    with browser.session_transaction("https://example.com") as session:
+        session["org"] = "acme"
+
+    assert 'value="audit"' in browser.get("https://example.com/mcp/connections").text
+    link = link_of(wire.call("pay"))
+    form = {"csrf_token": Page(browser.get(link).text).csrf_token}
+    assert browser.post(link, data=form | {"decision": "approve"}).status_code == 303
+    assert wire.value("pay") == {"orgs": ["globex"]}
+
+    execute(app, f"DELETE FROM {invoices} WHERE org = 'globex'")
+    assert browser.get(link_of(wire.call("pay"))).status_code == 403
+
+
+def test_pages_under_loader_criteria(tmp_path, dispose_engines):
+    """A rule sees its own tenant's rows, whichever the browser was in."""
+    app = serve_pages(f"sqlite:///{tmp_path}/db")
+    run_recipes(app, "def current_tenant", "with_loader_criteria")
+    check_pages(app)
+
+
+@on_postgresql
+def test_pages_under_set_local(database_url):
+    """A page's rules run in the schema of the tenant that they are about."""
+    app = serve_pages(database_url)
+
+    for tenant in TENANTS:
+        own = f"SELECT * FROM invoice WHERE org = '{tenant}'"
+        execute(app, f"CREATE SCHEMA org_{tenant}")
+        execute(app, f"CREATE TABLE org_{tenant}.invoice AS {own}")
+
+    run_recipes(app, "def current_tenant", "def set_schema")
+
+    try:
+        check_pages(app, "org_globex.invoice")
     finally:
         execute(app, "DROP SCHEMA org_acme, org_globex CASCADE")
