@@ -9,7 +9,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from ..db.tables import metadata
 from ..server.observability import AuditRecord, has_other_apps, read_audit
 from .support import (
-    describe_error,
+    describe_exception,
     echo_err,
     format_json,
     format_table,
@@ -74,8 +74,8 @@ def init_db() -> None:
                 write(f"Added {added}.")
         except SQLAlchemyError as error:
             raise click.ClickException(
-                f"{describe_error(error)}\nOnce that is fixed, run this command again."
-                " It continues where it stopped."
+                f"{describe_exception(error)}\nOnce that is fixed, run this command"
+                " again. It continues where it stopped."
             ) from error
 
         if added is None:

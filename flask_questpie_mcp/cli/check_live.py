@@ -35,7 +35,7 @@ from .support import (
     Finding,
     RequestFailed,
     RequestIntercepted,
-    describe_error,
+    describe_exception,
     describe_fault,
     http_request,
     run_in_context,
@@ -115,7 +115,7 @@ def tables(endpoint: Endpoint) -> Iterator[Finding]:
         with endpoint.app.app_context():
             missing = endpoint.tables.missing()
     except (ConfigurationError, SQLAlchemyError) as error:
-        text = f"The extension's tables can't be reached. {describe_error(error)}"
+        text = f"The extension's tables can't be reached. {describe_exception(error)}"
         yield Finding("error", "tables", text)
     else:
         if missing:
@@ -208,7 +208,7 @@ def rules_that_admit_all(registry: Registry, ctx: Context) -> Iterator[Finding]:
                     "error",
                     "rule",
                     f"{entity.name}: The {action} rule's SQL failed."
-                    f" {describe_error(error)}",
+                    f" {describe_exception(error)}",
                     f"See its SQL with 'flask mcp rules {entity.name}'.",
                 )
                 break
@@ -240,7 +240,7 @@ def _admits_all(entity: Entity, rows: Verdict, ctx: Context) -> bool:
 
     session = ctx.db_session
     first = sa.select(entity.key[0].expression).select_from(entity.model).limit(1)
-    first = first.where(*query_filter(entity, session))
+    first = first.where(*query_filter(entity.mapper, session))
     denied = first.where(sa.case((rows, 1), else_=0) == 0)
     return not session.execute(denied).first() and bool(session.execute(first).first())
 

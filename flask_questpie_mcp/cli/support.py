@@ -117,7 +117,7 @@ class CallerOptions:
             if authority.principal is None or isinstance(error, ConfigurationError):
                 raise
 
-            outcome = f"raised ({describe_error(error)})"
+            outcome = f"raised ({describe_exception(error)})"
         else:
             return client
 
@@ -210,11 +210,11 @@ def report_config_errors() -> Iterator[None]:
 
 
 def describe_fault(fault: RuleFault) -> str:
-    cause = "" if fault.error is None else f" {describe_error(fault.error)}"
+    cause = "" if fault.error is None else f" {describe_exception(fault.error)}"
     return fault.message() + cause
 
 
-def describe_error(error: BaseException) -> str:
+def describe_exception(error: BaseException) -> str:
     """Return the exception's type and the first line of its message."""
     return ": ".join([type(error).__name__, *str(error).splitlines()[:1]])
 

@@ -39,7 +39,7 @@ from .support import (
     CallerOptions,
     RequestFailed,
     caller_options,
-    describe_error,
+    describe_exception,
     describe_fault,
     echo_err,
     format_json,
@@ -326,7 +326,7 @@ def _report(
             session.rollback()
 
         count = sa.select(sa.func.count()).select_from(entity.model)
-        count = count.where(*query_filter(entity, session))
+        count = count.where(*query_filter(entity.mapper, session))
 
         if isinstance(rows, bool):
             total = session.scalar(count)
@@ -338,7 +338,7 @@ def _report(
             admitted = session.scalar(count.where(rows))
     except SQLAlchemyError as error:
         session.rollback()
-        errors.append(f"The rows could not be counted. {describe_error(error)}")
+        errors.append(f"The rows could not be counted. {describe_exception(error)}")
 
     return {
         "kind": owner.declared.kind.removesuffix("s"),

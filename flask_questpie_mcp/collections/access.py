@@ -177,7 +177,7 @@ class CallerView:
         if rows is False or action != "read":
             return as_conditions(rows)
 
-        return [*query_filter(self.entity, self.session), *as_conditions(rows)]
+        return [*query_filter(self.entity.mapper, self.session), *as_conditions(rows)]
 
     def listener_conditions(self) -> list[sa.ColumnElement[bool]]:
         """What to add to the read conditions where the model is not selected."""

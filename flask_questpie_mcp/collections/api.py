@@ -100,7 +100,7 @@ def update_global(view: CallerView, data: Any, expected_version: Any = None) -> 
 
 
 def _any_row(view: CallerView) -> sa.Select[Any]:
-    conditions = query_filter(view.entity, view.session)
+    conditions = query_filter(view.entity.mapper, view.session)
     return sa.select(view.entity.key[0].expression).where(*conditions).limit(1)
 
 

@@ -403,20 +403,13 @@ def _is_plain(mapper: Mapper[Any]) -> bool:
     )
 
 
-def query_filter(entity: Entity, session: Session) -> list[sa.ColumnElement[bool]]:
-    """Return the conditions that the app's own queries of the entity's model have."""
-    return model_filter(entity.mapper, session)
-
-
-def model_filter(mapper: Mapper[Any], session: Session) -> list[sa.ColumnElement[bool]]:
-    """Like :func:`query_filter`, for any model, declared or not."""
+def query_filter(mapper: Mapper[Any], session: Session) -> list[Condition]:
+    """Return the conditions that the app's own queries of the model have."""
     query = _app_query(mapper.class_, session)
     return [] if query is None else _filter_of(query.statement, mapper)
 
 
-def listener_filter(
-    mapper: Mapper[Any], session: Session
-) -> list[sa.ColumnElement[bool]]:
+def listener_filter(mapper: Mapper[Any], session: Session) -> list[Condition]:
     """Return the ``where`` that listeners add, for a model that is not selected."""
     if not session.dispatch.do_orm_execute:
         return []
@@ -443,7 +436,7 @@ def _after_listeners(mapper: Mapper[Any], session: Session) -> sa.Select[Any]:
     return compat.as_listeners_leave(session, sa.select(mapper).limit(0)).limit(None)
 
 
-def _filter_of(statement: Any, mapper: Mapper[Any]) -> list[sa.ColumnElement[bool]]:
+def _filter_of(statement: Any, mapper: Mapper[Any]) -> list[Condition]:
     where = statement.whereclause
 
     if not compat.has_joins(statement):

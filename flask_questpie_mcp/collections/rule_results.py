@@ -50,7 +50,7 @@ from .filter_sql import (
     Not,
     all_of,
     listener_filter,
-    model_filter,
+    query_filter,
     uses_only_own_table,
 )
 from .filters import SUBSTRING_TESTS, FilterParser, Step
@@ -202,7 +202,7 @@ class _RuleParser(FilterParser):
 
     def _app_filter(self) -> list[Condition]:
         mapper, session = self.mapper, self.ctx.db_session
-        return [*model_filter(mapper, session), *listener_filter(mapper, session)]
+        return [*query_filter(mapper, session), *listener_filter(mapper, session)]
 
     def _dialect(self) -> sa.Dialect:
         return self.ctx.db_session.get_bind(self.entity.mapper).dialect

@@ -930,7 +930,7 @@ def _readable(
     elif len(keys) == 1 and tuple(keys[0]) in known:
         return True
 
-    where = [*as_conditions(rows), *query_filter(target, view.session)]
+    where = [*as_conditions(rows), *query_filter(target.mapper, view.session)]
     found = _find(view, target, fields, keys, where)
 
     # An update may hide a row of its own table from the next write.

@@ -243,7 +243,7 @@ def related_rows(
     readable = (
         sa.select(target.model)
         .where(*as_conditions(verdict(target, "read", view.ctx)))
-        .where(*query_filter(target, session))
+        .where(*query_filter(target.mapper, session))
         .options(lazyload("*"))
         .limit(1)
     )
