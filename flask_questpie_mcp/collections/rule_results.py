@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import datetime as dt
 import math
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -44,6 +44,7 @@ from .entities import Entity
 from .errors import invalid, unknown
 from .fields import Field, bare_sql, expression_field, model_field
 from .filter_sql import (
+    Comparison,
     Constant,
     Hop,
     Node,
@@ -53,7 +54,7 @@ from .filter_sql import (
     query_filter,
     uses_only_own_table,
 )
-from .filters import SUBSTRING_TESTS, FilterParser, Step
+from .filters import LOGIC, SUBSTRING_TESTS, FilterParser, Step
 from .kinds import (
     ARRAY_TESTS,
     EQUALITY,
@@ -67,6 +68,7 @@ from .kinds import (
 
 _ROOT = "filter"
 _MIXED = "A filter can't hold a SQL condition. Write the rule in one form."
+_SCALARS = frozenset((str, int, bool, UUID))
 
 
 def parse_rule_filter(filter: Mapping[Any, Any], entity: Entity, ctx: Context) -> Node:
@@ -113,7 +115,7 @@ def _content(value: Any) -> tuple[Any, ...]:
     if kind is list:
         return kind, *map(_content, value)
 
-    if kind not in (str, int, bool, UUID, type(None)):
+    if kind not in _SCALARS and value is not None:
         raise TypeError
 
     return kind, value
@@ -134,6 +136,18 @@ class _RuleParser(FilterParser):
             raise invalid(path, _MIXED)
 
         return super().parse(group, path, level)
+
+    def clause(self, name: Any, value: Any, path: str, level: int) -> Iterable[Node]:
+        # Every listing parses every rule, and most clauses are 'column: value'.
+        if (
+            type(value) in _SCALARS
+            and isinstance(field := self._known.get(name), Field)
+            and "eq" in field.operators
+            and name not in LOGIC
+        ):
+            return [Comparison(field, "eq", self.value(field, value, f"{path}.{name}"))]
+
+        return super().clause(name, value, path, level)
 
     def has_field(self, name: str) -> bool:
         return isinstance(self._attribute(name), Field)
