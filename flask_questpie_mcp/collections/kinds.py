@@ -262,7 +262,7 @@ def binary(value: bytes | str) -> bytes:
         return value
 
     try:
-        return decode_base64(value)
+        return decode_base64(value, padded=True)
     except ValueError:
         raise ValidationError("Not valid base64.") from None
 

@@ -288,12 +288,19 @@ BASE64 = "questpie_mcp_base64"
 _VALUES = ("default", "metadata", "expected", "members", "custom_error_context")
 
 
-def decode_base64(encoded: str) -> bytes:
-    """Accept line breaks, no padding, the URL-safe alphabet and a ``data:`` URL."""
-    digits = re.sub(r"\Adata:[^,]*;base64,|\s", "", encoded).rstrip("=")
+def decode_base64(encoded: str, *, padded: bool = False) -> bytes:
+    """Accept line breaks, the URL-safe alphabet and a ``data:`` URL.
+
+    :param padded: Require the padding, without which most plain words are base64 too.
+    """
+    digits = re.sub(r"\Adata:[^,]*;base64,|\s", "", encoded)
+
+    if not padded:
+        digits = digits.rstrip("=")
+        digits += "=" * (-len(digits) % 4)
 
     try:
-        return b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
+        return b64decode(digits, b"-_", validate=True)
     except ValueError:
         raise ValueError("This is not valid base64.") from None
 
