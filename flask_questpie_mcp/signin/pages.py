@@ -173,9 +173,9 @@ class Person:
 
     def choose_tenant(self) -> Principal | None:
         """Return their principal in their only tenant, or the one that a form names."""
-        sent, own = request.form.getlist("tenant"), list(self.tenants)
+        sent = request.form.getlist("tenant") if request.method == "POST" else []
 
-        match sent or own:
+        match sent or list(self.tenants):
             case [tenant] if tenant in self.tenants:
                 return with_tenant(self.principal, tenant)
 
