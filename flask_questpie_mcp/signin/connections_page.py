@@ -332,7 +332,8 @@ def _summarize(tool: Tool | None, record: AuditRecord) -> str:
             )
         elif tool.verb == "export":
             tried = _("Tried to download %(name)s", name=name)
-            done = _("Downloaded %(name)s", name=name)
+            # Making the link has a record too, and nobody may have opened that.
+            done = _("Asked to download %(name)s", name=name)
         elif tool.verb.startswith("delete"):
             tried = _("Tried to delete from %(name)s", name=name)
             done = ngettext(
