@@ -174,8 +174,9 @@ class Person:
     def choose_tenant(self) -> Principal | None:
         """Return their principal in their only tenant, or the one that a form names."""
         sent = request.form.getlist("tenant") if request.method == "POST" else []
+        own = list(self.tenants)
 
-        match sent or list(self.tenants):
+        match sent or own:
             case [tenant] if tenant in self.tenants:
                 return with_tenant(self.principal, tenant)
 
