@@ -188,7 +188,7 @@ def extension_of(app: Flask, package: str) -> Any:
     """Return an extension that is not in ``app.extensions``, by its request hook."""
     if package in sys.modules:
         for hook in app.before_request_funcs.get(None, ()):
-            if getattr(hook, "__module__", "").partition(".")[0] == package:
+            if str(getattr(hook, "__module__", None)).partition(".")[0] == package:
                 return getattr(hook, "__self__", None)
 
     return None
