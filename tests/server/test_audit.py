@@ -1,3 +1,4 @@
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -171,7 +172,7 @@ def test_calls_that_commit_and_fail_at_once_are_all_recorded(shop):
         raise ToolError("No.")
 
     def hold(connection, cursor, sql, *rest):
-        if sql.startswith("INSERT INTO mcp_audit"):
+        if re.match(r"INSERT INTO \S*mcp_audit", sql):
             together.wait(30)
 
     with shop.app.app_context():

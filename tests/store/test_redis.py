@@ -117,7 +117,7 @@ def test_keys_are_versioned_and_expire(redis):
     unasked = {"jsonrpc": "2.0", "id": "unasked", "result": {}}
     assert wire.http.post("/mcp", json=unasked, headers=wire.headers).status_code == 202
     keys = wire.value("lifetimes")
-    assert len(keys) == 6
+    assert len(keys) == 7 and sum(":instructions:" in key for key in keys) == 1
     assert all(key.startswith("questpie-mcp:v1:") for key in keys)
     assert [k.rpartition(":")[2] for k, ttl in keys.items() if ttl < 0] == ["tools"]
 

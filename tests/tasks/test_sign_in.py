@@ -81,12 +81,13 @@ def test_expired_access_token_stops_nothing(app):
     ] * 2
 
 
-def test_pages_name_the_polling_tools(app, caplog):
-    """They need no scope, so every token can use them."""
+def test_pages_leave_out_the_polling_tools(app, caplog):
+    """They only follow a task, whose own tool is the one to allow."""
     client, ann = Client(app), Browser(app).log_in()
     client.register()
 
     for url in (client.url(), "/mcp/connections"):
-        assert "mcp_task_cancel" in ann.get(url).text
+        page = ann.get(url)
+        assert page.status_code == 200 and "mcp_task" not in page.text
 
     assert caplog.text == ""

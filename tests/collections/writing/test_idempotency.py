@@ -1,5 +1,6 @@
 """A batch with an ``idempotency_key`` is stored once."""
 
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -79,7 +80,7 @@ def test_race(site, first_fails):
 
     @sa.event.listens_for(site.engine, "before_cursor_execute")
     def note(connection, cursor, statement, *rest):
-        if statement.startswith("INSERT INTO mcp_idempotency_keys"):
+        if re.match(r"INSERT INTO \S*mcp_idempotency_keys", statement):
             inserts.append(statement)
 
             if len(inserts) == 2:
@@ -103,7 +104,8 @@ def test_race(site, first_fails):
     assert added(site) == 1
 
     if first_fails:
-        assert first.result()["isError"] and "replayed" not in second
+        assert first.result()["content"][0]["text"].endswith(" No.")
+        assert "replayed" not in second
     else:
         assert second == first.result()["structuredContent"] | {"replayed": True}
 

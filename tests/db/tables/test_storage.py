@@ -1,3 +1,4 @@
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -193,7 +194,7 @@ def test_workers_that_prune_at_once_store_their_rows(database_url, tmp_path):
     apps, calls, together = [], [], threading.Barrier(2)
 
     def meet(connection, cursor, sql, *rest):
-        if sql.startswith("INSERT INTO mcp_audit") or "FOR UPDATE" in sql:
+        if re.match(r"INSERT INTO \S*mcp_audit", sql) or "FOR UPDATE" in sql:
             together.wait(30)
 
     engines = [sa.create_engine(database_url) for _ in range(3)]
@@ -235,7 +236,7 @@ def test_pruning_spares_a_row_that_was_just_renewed(tmp_path):
             connection.exec_driver_sql(f"UPDATE mcp_audit SET expires_at = {time}")
 
     def renew(connection, cursor, sql, *rest):
-        if sql.startswith("DELETE FROM mcp_audit"):
+        if re.match(r"DELETE FROM \S*mcp_audit", sql):
             expire_at(2**62)
 
     expire_at(1)
