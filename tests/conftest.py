@@ -1,5 +1,6 @@
 import gc
 import os
+import shutil
 
 import pytest
 from hypothesis import given
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 from sqlalchemy import Engine
 
 from tests.support import databases, wire
+
+MEMORY = "/dev/shm"
 
 pytest_plugins = [
     "tests.store.fixtures",
@@ -16,8 +19,12 @@ pytest_plugins = [
 
 
 def pytest_configure():
-    """With the defaults, collecting garbage takes a tenth of the tests' time."""
+    # With the defaults, collecting garbage takes a tenth of the tests' time.
     gc.set_threshold(20_000)
+
+    # On a disk, SQLite waits for a sync after each table and index that a test creates.
+    if os.path.isdir(MEMORY) and shutil.disk_usage(MEMORY).free > 2**31:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", MEMORY)
 
 
 def pytest_collection_finish():
