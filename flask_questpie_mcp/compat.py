@@ -32,6 +32,7 @@ from sqlalchemy import (
     Select,
     UnaryExpression,
 )
+from sqlalchemy.event.registry import _EventKey
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import (
     InstrumentedAttribute,
@@ -802,6 +803,22 @@ def has_compile_listeners(query_class: Any) -> bool:
 def _compile_listeners(query_class: Any) -> Any:
     """Return a live view, which also shows listeners that are added later."""
     return query_class.dispatch._for_class(query_class).before_compile
+
+
+@contextmanager
+def listening(connection: Connection, name: str, listener: Any) -> Iterator[None]:
+    """Listen to one connection's event during the block.
+
+    In SQLAlchemy 2.0.23, ``event.listen`` refuses a connection of an engine that
+    ``execution_options`` made, as for a tenant's schema.
+    """
+    key = _EventKey(connection, name, listener, connection)
+    key.listen()
+
+    try:
+        yield
+    finally:
+        key.remove()
 
 
 def is_flush_statement(connection: Connection, options: Mapping[str, Any]) -> bool:

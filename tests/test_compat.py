@@ -578,3 +578,19 @@ def test_overrides_serialize():
     assert Masked().serialize("a", {"a": "secret"}) == "***"
     assert compat.overrides_serialize(Masked())
     assert not compat.overrides_serialize(ma.fields.String())
+
+
+def test_listening_on_an_engine_with_options(dispose_engines):
+    engine, seen = sa.create_engine("sqlite://").execution_options(tenant="a"), []
+
+    def note(connection, cursor, sql, *rest):
+        seen.append(sql)
+
+    with engine.connect() as connection, engine.connect() as other:
+        with compat.listening(connection, "before_cursor_execute", note):
+            connection.exec_driver_sql("SELECT 1")
+            other.exec_driver_sql("SELECT 2")
+
+        connection.exec_driver_sql("SELECT 3")
+
+    assert seen == ["SELECT 1"]

@@ -708,12 +708,8 @@ def _counting_rows(view: CallerView, connection: sa.Connection) -> Iterator[None
             ):
                 compat.set_row_count(result, named)
 
-    sa.event.listen(connection, "after_execute", check)
-
-    try:
+    with compat.listening(connection, "after_execute", check):
         yield
-    finally:
-        sa.event.remove(connection, "after_execute", check)
 
 
 S = TypeVar("S", bound=sa.GenerativeSelect)

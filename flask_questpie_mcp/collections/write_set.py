@@ -103,18 +103,18 @@ class WriteSet:
         attributes = vars(self._session)
         outer = {"flush": attributes["flush"]} if "flush" in attributes else {}
         attributes["flush"] = self._flush_for_app
-        sa.event.listen(connection, "before_cursor_execute", self._before_statement)
+        watch = self._before_statement
 
         try:
-            try:
-                yield
-            except Exception:
-                self.store_waiting()  # An earlier write's error comes first.
-                raise
+            with compat.listening(connection, "before_cursor_execute", watch):
+                try:
+                    yield
+                except Exception:
+                    self.store_waiting()  # An earlier write's error comes first.
+                    raise
 
-            self.store_waiting()
+                self.store_waiting()
         finally:
-            sa.event.remove(connection, "before_cursor_execute", self._before_statement)
             del attributes["flush"]
             attributes.update(outer)
             self._forget()
