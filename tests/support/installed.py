@@ -11,7 +11,7 @@ package = Path(str(files("flask_questpie_mcp")))
 assert package.is_relative_to(sys.prefix), f"Imported from {package}."
 
 for name in (
-    *("py.typed", "features/view.html"),
+    *("py.typed", "handlers/view.html", "files/upload.html"),
     *("pages/sign-in.css", "pages/templates/mcp/consent.html"),
 ):
     assert (package / name).exists(), name
