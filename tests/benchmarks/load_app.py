@@ -183,6 +183,9 @@ def create_app(**config):
     app.add_url_rule("/memory", view_func=measure_memory)
 
     with app.app_context():
-        db.create_all()  # A preloaded worker inherits this connection.
+        # A preloaded worker inherits this connection. Others start at the same time.
+        with db.engine.begin() as connection:
+            connection.exec_driver_sql("SELECT pg_advisory_xact_lock(1)")
+            db.metadata.create_all(connection)
 
     return app
