@@ -208,8 +208,9 @@ class QuestpieMCP:
             ``create`` only.
         :param assign: A function of ``ctx`` that returns values for a new row. Callers
             can't write those fields. It is also called on an update, to learn which
-            they are, so it should have no side effects. If it raises there, the update
-            goes on and only ``writable`` protects them.
+            they are, so it should have no side effects. If it raises there, they are
+            read from its source. Unless that spells out every key, no field can be
+            written.
         :param field_access: Maps fields to a dict of their ``read`` and ``write``
             rules.
         :param relations: Maps relationships to the names of declared collections.

@@ -18,6 +18,7 @@ copied to the row, with any columns that the model fills from them.
 
 from __future__ import annotations
 
+import ast
 import copy
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -27,9 +28,11 @@ from functools import lru_cache, partial, wraps
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.orm import MANYTOONE
 from sqlalchemy.orm.attributes import flag_modified, set_committed_value
 from sqlalchemy.sql import visitors
 
+from ..auth.rule_lint import definitions_of
 from ..compat import hook_names, signature, type_variant
 from ..errors import ConfigurationError, ToolError, logger, suggest
 from ..schema import Input
@@ -90,7 +93,7 @@ def read_data(
         raise invalid("data", "Must be an object.")
 
     creating = assigned is not None
-    reserved = assigned_names(view) if assigned is None else assigned
+    reserved = assigned_names(view, assigned)
     fields = {
         name: field
         for name, field in settable(view.entity, view.writable(), creating).items()
@@ -167,14 +170,63 @@ def _column_value(view: CallerView, field: Field, value: Any, sent: bool) -> Any
     return value
 
 
-def assigned_names(view: CallerView) -> Collection[str]:
-    """Return the attributes that ``assign`` sets, which callers can never write."""
+def assigned_names(view: CallerView, keys: Collection[str] | None = None) -> set[str]:
+    """Return the attributes that ``assign`` sets, which callers can never write.
+
+    :param keys: Those of its result, if it has just run.
+    """
+    mapper = view.entity.mapper
+    names = set(_assigned_keys(view) if keys is None else keys)
+
+    for name in [*names]:
+        if (to := mapper.relationships.get(name)) and to.direction is MANYTOONE:
+            names.update(attributes_of(mapper, to.local_columns))
+
+    return names
+
+
+def _assigned_keys(view: CallerView) -> Collection[str]:
+    declared = view.entity.declared
+
     try:
         return read_assigned(view)
     except Exception:
         # It may assume a caller who is allowed to create, and this one need not be.
-        logger.debug("'assign' of %s raised.", view.entity.declared, exc_info=True)
-        return ()
+        code = getattr(declared.assign, "__code__", None)
+        trees = definitions_of(code) if code else []
+        keys = [key for each in trees for key in _keys(each)]
+
+        if view.ctx.access_mode == "system" or (keys and None not in keys):
+            return [key for key in keys if key is not None]
+
+        logger.warning(
+            "'assign' of %s raised, and its source doesn't spell out its keys, so an"
+            " update may write no field. Have it return a dict for this caller too.",
+            declared,
+            exc_info=True,
+        )
+        return [field.attribute for field in view.entity.fields.values()]
+
+
+def _keys(node: ast.AST | None) -> list[str | None]:
+    """Return every key that a function's result may have. ``None`` stands for any."""
+    match node:
+        case ast.FunctionDef():
+            parts = [e.value for e in ast.walk(node) if isinstance(e, ast.Return)]
+        case ast.Lambda():
+            parts = [node.body]
+        case ast.IfExp():
+            parts = [node.body, node.orelse]
+        case ast.Dict():
+            return [
+                str(k.value) if type(k) is ast.Constant else None for k in node.keys
+            ]
+        case ast.Call(func=ast.Name(id="dict"), args=[]):
+            return [each.arg for each in node.keywords]
+        case _:
+            return [] if node is None or isinstance(node, ast.Constant) else [None]
+
+    return [key for each in parts for key in _keys(each)]
 
 
 def _not_writable(view: CallerView, name: Any, fields: Collection[str]) -> ToolError:

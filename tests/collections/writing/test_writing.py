@@ -1,13 +1,22 @@
 """Creating, updating and deleting, under rules."""
 
 import sys
+from functools import partial
 
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import DeclarativeBase
 
-from flask_questpie_mcp import ToolError, authenticated
-from tests.collections.blog import Post, is_ann, open_blog, own, serve_blog, visible
+from flask_questpie_mcp import ToolError, authenticated, public_error_code
+from tests.collections.blog import (
+    Post,
+    User,
+    is_ann,
+    open_blog,
+    own,
+    serve_blog,
+    visible,
+)
 from tests.collections.site import Site
 from tests.support.wire import text_of
 
@@ -296,6 +305,51 @@ def test_assign_is_for_creating(lite):
             "posts_update", {"id": 1, "data": {"views": 1}}
         )
         assert changed["author_id"] == 1
+
+
+def by_statements(ctx):
+    if ctx.principal.id == "9":
+        return {}
+
+    return dict(author_id=1) if ctx.principal else None
+
+
+def by_computed_key(ctx):
+    return {"_".join(["author", "id"]): int(ctx.principal.id)}
+
+
+@pytest.mark.parametrize(
+    ("assign", "others"),
+    [
+        (lambda ctx: {"author_id": int(ctx.principal.id)}, None),
+        (lambda ctx: {"author": ctx.principal.id}, None),
+        (by_statements, None),
+        (by_computed_key, "invalid_input"),
+        (lambda ctx: {"status": "draft", **by_statements(ctx)}, "invalid_input"),
+        (partial(by_statements), "invalid_input"),
+    ],
+)
+def test_assign_raises_on_update(lite, caplog, assign, others):
+    """What it would set stays protected. If that can't be known, all fields do."""
+    posts = {"writable": ["title", "author_id"], "access": True, "assign": assign}
+    serve_blog(open_blog(lite), posts=posts, users={"access": True})
+    wire, before = lite.wire(None), lite.sql(POSTS)
+    refused = wire.error("posts_update", {"id": 1, "data": {"author_id": 2}})
+    assert (refused[0], lite.sql(POSTS)) == ("invalid_input", before)
+    result = wire.call("posts_update", {"id": 1, "data": {"title": "New"}})
+    assert public_error_code(result) == others
+    assert ("Have it return a dict for this caller" in caplog.text) == bool(others)
+
+
+def test_assigned_relationship(lite):
+    """Its foreign key is assigned too."""
+    posts = {"writable": ["title", "author_id"], "access": True}
+    posts["assign"] = lambda ctx: {"author": ctx.db_session.get(User, 1)}
+    serve_blog(open_blog(lite), posts=posts)
+    wire, data = lite.wire(), {"title": "A", "author_id": 2}
+    assert wire.error("posts_create", {"data": data})[0] == "invalid_input"
+    assert wire.error("posts_update", {"id": 1, "data": data})[0] == "invalid_input"
+    assert wire.value("posts_create", {"data": {"title": "A"}})["author_id"] == 1
 
 
 def test_delete_with_dependants(blog):
