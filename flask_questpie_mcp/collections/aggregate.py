@@ -39,7 +39,6 @@ from .custom_types import overrides
 from .dialects import MAX_VALUE_BYTES, UTCTimestamp, allow_null, is_null, utc_to_zone
 from .errors import invalid, read_names
 from .fields import Field, expression_field
-from .filters import Step
 from .kinds import (
     BY_CLASS,
     INTEGER,
@@ -347,10 +346,10 @@ class _HavingParser(WhereParser):
         super().__init__(query.view)
         self._query = query
 
-    def has_field(self, name: str) -> bool:
-        return name not in ("and", "or", "not")
+    def field(self, name: str, path: str) -> Field | None:
+        if name in ("and", "or", "not"):
+            return None
 
-    def field(self, name: str, path: str) -> Field:
         query = self._query
         field = query.group_or_measure(name, path)
 
@@ -365,9 +364,6 @@ class _HavingParser(WhereParser):
             query.periods[seen] = query.periods[field]
 
         return seen
-
-    def follow(self, name: str, path: str, depth: int) -> Step | None:
-        return None
 
     def period(
         self, field: Field, given: Any, path: str

@@ -52,6 +52,8 @@ _PERIOD_TESTS = {
     "lt": ("lt", None),
     "lte": (None, "lt"),
 }
+#: Every listing parses every rule, and a dict is much quicker to recognise.
+_MAPPINGS = (dict, Mapping)
 _EMPTY = "Must not be empty. Give a condition, or leave it out."
 
 
@@ -74,23 +76,22 @@ class FilterParser(ABC):
         """Return the clauses of a group, which must all be true."""
         group = self.decode(group)
 
-        if not isinstance(group, Mapping):
-            raise invalid(path, f"Must be an object, such as {self.example}.")
+        if not isinstance(group, _MAPPINGS):
+            raise invalid(path, self.not_a_group(group))
 
         self.check_size(len(group), level, path)
         clauses: list[Node] = []
 
         for name, value in group.items():
-            clauses += self.clause(name, value, path, level)
+            clauses += self._clause(name, value, path, level)
 
         return clauses
 
     @abstractmethod
-    def has_field(self, name: str) -> bool: ...
+    def field(self, name: str, path: str) -> Field | None: ...
 
     @abstractmethod
-    def field(self, name: str, path: str) -> Field:
-        """Return the field of this name, or raise the error for an unknown one."""
+    def unknown_name(self, name: str, path: str) -> ToolError: ...
 
     @abstractmethod
     def follow(self, name: str, path: str, depth: int) -> Step | None:
@@ -114,6 +115,9 @@ class FilterParser(ABC):
 
     @abstractmethod
     def flag(self, given: Any, path: str) -> bool: ...
+
+    def not_a_group(self, given: Any) -> str:
+        return f"Must be an object, such as {self.example}."
 
     def decode(self, given: Any, field: Field | None = None) -> Any:
         """Decode a value into a group, or into a field's tests."""
@@ -145,12 +149,12 @@ class FilterParser(ABC):
         """Whether an ``OR`` with no members matches no row, or is an error."""
         return False
 
-    def clause(self, name: Any, value: Any, path: str, level: int) -> Iterable[Node]:
+    def _clause(self, name: Any, value: Any, path: str, level: int) -> Iterable[Node]:
         """Parse one key of a group, with its value."""
         if not isinstance(name, str):
             raise invalid(path, f"A key must be a string, not {type(name).__name__}.")
 
-        if name in ("and", "or", "not") and not self.has_field(name):
+        if name in ("and", "or", "not") and self.field(name, path) is None:
             name = name.upper()
 
         if name in LOGIC:
@@ -169,11 +173,11 @@ class FilterParser(ABC):
         parser = self
         steps: list[Step] = []
 
-        while not parser.has_field(name):
+        while (field := parser.field(name, path)) is None:
             head, dot, rest = name.partition(".")
 
             if (step := parser.follow(head, path, len(steps))) is None:
-                break
+                raise parser.unknown_name(name, path)
 
             if not dot:
                 return steps, step
@@ -188,7 +192,7 @@ class FilterParser(ABC):
             steps.append(step)
             parser, name, path = step.parser, rest, f"{path}.{head}"
 
-        return steps, parser.field(name, path)
+        return steps, field
 
     def _logic(self, name: str, given: Any, path: str, level: int) -> list[Node]:
         if (absent := self.absent(given)) is not None:
@@ -258,23 +262,23 @@ class FilterParser(ABC):
 
     def _tests(
         self, steps: Sequence[Step], field: Field, given: Any, path: str
-    ) -> Iterator[Node]:
+    ) -> list[Node]:
         given = self.decode(given, field)
-        holds_list = field.kind.json_schema.get("type") == "array"
 
         if (
-            isinstance(given, list | tuple)
+            isinstance(given, (list, tuple))
             and "in" in field.operators
-            and not holds_list
+            and field.kind.json_schema.get("type") != "array"
         ):
             raise invalid(path, 'To match any of several values, use {"in": [...]}.')
 
         if not isinstance(given, Mapping):
-            yield self._test(steps, field, "eq", given, path)
-            return
+            return [self._test(steps, field, "eq", given, path)]
 
         if not given:
             raise invalid(path, 'Give a value, or an operator such as {"eq": value}.')
+
+        tests = []
 
         for name, operand in given.items():
             if not isinstance(name, str) or name not in OPERATORS:
@@ -284,7 +288,9 @@ class FilterParser(ABC):
 
                 raise unknown("operator", name, field.operators, path)
 
-            yield self._test(steps, field, name, operand, f"{path}.{name}")
+            tests.append(self._test(steps, field, name, operand, f"{path}.{name}"))
+
+        return tests
 
     def _test(
         self, steps: Sequence[Step], field: Field, name: str, operand: Any, path: str
@@ -301,6 +307,13 @@ class FilterParser(ABC):
         if operand is None:
             raise invalid(path, "Must not be null. To find nulls, use isNull.")
 
+        if name in _PERIOD_TESTS:
+            if days := self.period(field, operand, path):
+                return _through(steps, self._period_test(field, name, *days, path))
+
+            value = self.value(field, operand, path)
+            return _through(steps, Comparison(field, name, value))
+
         if name in _NEGATIONS:
             positive = self._test(steps, field, _NEGATIONS[name], operand, path)
             return self.negate(positive)
@@ -312,20 +325,13 @@ class FilterParser(ABC):
         if name == "in":
             return self._one_of(steps, field, self.values(operand, path), path)
 
-        if name in ("like", "ilike", *SUBSTRING_TESTS):
-            texts = self.spellings(self.text(operand, path))
-            tests = tuple(_pattern_test(field, name, text) for text in texts)
-            return _through(steps, tests[0] if len(tests) == 1 else Or(tests))
-
-        if name in _PERIOD_TESTS and (days := self.period(field, operand, path)):
-            return _through(steps, self._period_test(field, name, *days, path))
-
         if name in ARRAY_TESTS:
-            operand = self.values(operand, path)
+            items = self.value(field, self.values(operand, path), path)
+            return _through(steps, Comparison(field, name, items))
 
-        return _through(
-            steps, Comparison(field, name, self.value(field, operand, path))
-        )
+        texts = self.spellings(self.text(operand, path))
+        tests = tuple(_pattern_test(field, name, text) for text in texts)
+        return _through(steps, tests[0] if len(tests) == 1 else Or(tests))
 
     def _one_of(
         self, steps: Sequence[Step], field: Field, given: list[Any], path: str

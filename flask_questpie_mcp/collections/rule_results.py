@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import datetime as dt
 import math
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache, partial
@@ -44,7 +44,6 @@ from .entities import Entity
 from .errors import invalid, unknown
 from .fields import Field, bare_sql, expression_field, model_field
 from .filter_sql import (
-    Comparison,
     Constant,
     Hop,
     Node,
@@ -54,7 +53,7 @@ from .filter_sql import (
     query_filter,
     uses_only_own_table,
 )
-from .filters import LOGIC, SUBSTRING_TESTS, FilterParser, Step
+from .filters import SUBSTRING_TESTS, FilterParser, Step
 from .kinds import (
     ARRAY_TESTS,
     EQUALITY,
@@ -131,34 +130,18 @@ class _RuleParser(FilterParser):
         self._known = entity.rule_attributes[mapper]
         self._hybrids: dict[str, Field] = {}
 
-    def parse(self, group: Any, path: str, level: int = 1) -> list[Node]:
-        if isinstance(group, sa.ColumnElement | QueryableAttribute):
-            raise invalid(path, _MIXED)
+    def field(self, name: str, path: str) -> Field | None:
+        found = self._known.get(name) or self._attribute(name)
+        return found if isinstance(found, Field) else None
 
-        return super().parse(group, path, level)
-
-    def clause(self, name: Any, value: Any, path: str, level: int) -> Iterable[Node]:
-        # Every listing parses every rule, and most clauses are 'column: value'.
-        if (
-            type(value) in _SCALARS
-            and isinstance(field := self._known.get(name), Field)
-            and "eq" in field.operators
-            and name not in LOGIC
-        ):
-            return [Comparison(field, "eq", self.value(field, value, f"{path}.{name}"))]
-
-        return super().clause(name, value, path, level)
-
-    def has_field(self, name: str) -> bool:
-        return isinstance(self._attribute(name), Field)
-
-    def field(self, name: str, path: str) -> Field:
-        if isinstance(found := self._attribute(name), Field):
-            return found
-
+    def unknown_name(self, name: str, path: str) -> ToolError:
         names = self.mapper.all_orm_descriptors.keys()
         known = [each for each in names if self._is_usable(each)]
-        raise unknown("attribute", name.partition(".")[0], known, path)
+        return unknown("attribute", name.partition(".")[0], known, path)
+
+    def not_a_group(self, given: Any) -> str:
+        is_sql = isinstance(given, sa.ColumnElement | QueryableAttribute)
+        return _MIXED if is_sql else super().not_a_group(given)
 
     def follow(self, name: str, path: str, depth: int) -> Step | None:
         found = self._attribute(name)

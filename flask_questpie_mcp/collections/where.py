@@ -82,14 +82,11 @@ class WhereParser(FilterParser):
         clauses = [] if given is None else self.parse(given, path)
         return [compile_filter(clause, self.view.dialect) for clause in clauses]
 
-    def has_field(self, name: str) -> bool:
-        return name in self.view.readable
+    def field(self, name: str, path: str) -> Field | None:
+        return self.view.readable.get(name)
 
-    def field(self, name: str, path: str) -> Field:
-        if name not in self.view.readable:
-            raise unknown_name(self.view, name, self.view.readable, path)
-
-        return self.view.readable[name]
+    def unknown_name(self, name: str, path: str) -> ToolError:
+        return unknown_name(self.view, name, self.view.readable, path)
 
     def follow(self, name: str, path: str, depth: int) -> Step | None:
         if (followed := follow_path(self.view, name, path)) is None:
