@@ -138,7 +138,7 @@ def _draft(
             name = _name_of(specs[0], view, namespace)
             arguments.append(f"{key}={name or _class_name(specs[0])}")
             is_complete = name is not None
-        elif view.method != "GET" and "form" in found.names:
+        elif view.method != "GET" and found.names & {"form", "files"}:
             items, page = by_hand.draft(view)
 
             if is_complete := bool(items):
@@ -179,7 +179,8 @@ def _draft(
 
 
 def _item(module: str | None, name: str, kind: str, is_list: bool) -> str:
-    code = f"{module}.{kind}()"
+    call = 'Raw(metadata={"type": "file"})' if kind == "File" else f"{kind}()"
+    code = f"{module}.{call}"
     return f"{json.dumps(name)}: {f'{module}.List({code})' if is_list else code},"
 
 
@@ -275,6 +276,7 @@ _BY_INPUT = {
     "date": "Date",
     "time": "Time",
     "datetime-local": "DateTime",
+    "file": "File",
 }
 #: These stand for the view's URL in a template, and for any other expression.
 _TARGET = "/target"
@@ -310,7 +312,7 @@ class HandWrittenForms:
             found = inputs.get(name, Input("text"))
 
             # A hidden input is the page's to fill, unless it tells its forms apart.
-            if (found.type is None and len(forms) < 2) or found.type == "file":
+            if found.type is None and len(forms) < 2:
                 continue
 
             if name != "csrf_token" and name not in SAVE_BUTTONS:
@@ -371,7 +373,7 @@ def _parse(function: Any) -> ast.AST:
 
 
 def _reads(tree: ast.AST) -> Iterator[tuple[str, str]]:
-    """Yield each name that the code reads from ``request.form``, and its kind."""
+    """Yield each name that the code reads from the request's form, and its kind."""
     nodes = sorted(
         (node for node in ast.walk(tree) if isinstance(node, ast.expr | ast.Assign)),
         key=lambda node: (node.lineno, node.col_offset),
@@ -382,7 +384,7 @@ def _reads(tree: ast.AST) -> Iterator[tuple[str, str]]:
     def is_form(node: ast.AST) -> bool:
         match node:
             case ast.Attribute(
-                ast.Name("request") | ast.Attribute(attr="request"), "form"
+                ast.Name("request") | ast.Attribute(attr="request"), "form" | "files"
             ):
                 return True
 
@@ -418,6 +420,7 @@ def _reads(tree: ast.AST) -> Iterator[tuple[str, str]]:
                 kind = next(
                     (_BY_FUNCTION[c] for c in casts if c in _BY_FUNCTION), "String"
                 )
+                kind = "File" if "request.files" in ast.unparse(node) else kind
                 is_list = getattr(getattr(node, "func", None), "attr", "") == "getlist"
                 yield name, f"{kind}[]" if is_list else kind
 
@@ -426,6 +429,7 @@ def _field(read_as: str, found: Input) -> tuple[str, bool]:
     """Return the name of a field's class, and whether it is a list of those."""
     kind = read_as.removesuffix("[]")
     is_list = kind != read_as or found.type == "select-multiple"
+    is_list |= found.type == "file" and "multiple" in found.limits
 
     if found.type in ("checkbox", "submit") and len(found.choices) == 1 and not is_list:
         return "Boolean", False

@@ -305,6 +305,10 @@ def update(id):
     hours, owner = float(form["hours"]), form.get("owner", type=int)
     tags, due, version = form.getlist("tags"), form.get("due"), form["version"]
     return {"title": form["title"], "public": "public" in request.form, "due": due}
+
+@app.post("/import")
+def load():
+    return {"names": [each.filename for each in request.files.getlist("sheets")]}
 """
 EDIT_PAGE = """
 <form action="{{ url_for('edit', id=id) }}"><input name=q></form>
@@ -314,6 +318,7 @@ EDIT_PAGE = """
   <input type=checkbox name=public {% if id > 0 %}checked{% endif %}>
   <input type=checkbox name=tags value=a><button name=save></button>
   <input type=number name=day><input type=number name=rate step=0.01>
+  <input type=file name=photo><input type=file name=scans multiple>
 </form>
 """
 
@@ -333,14 +338,21 @@ def test_fields_of_a_form_written_by_hand_are_drafted(tmp_path):
         "public": "Boolean()",
         "day": "Integer()",
         "rate": "Decimal()",
+        "photo": 'Raw(metadata={"type": "file"})',
+        "scans": 'List(fields.Raw(metadata={"type": "file"}))',
+        "sheets": 'List(fields.Raw(metadata={"type": "file"}))',
     }
 
-    release = 'app.config["MCP_ROUTES"] = ["update"]\n'
+    release = 'app.config["MCP_ROUTES"] = ["update", "load"]\n'
     pasted = opened(code).replace('app.config["MCP_ROUTES"] = []\n', release)
     (tmp_path / "app/__init__.py").write_text(BY_HAND + pasted)
     call = ["mcp", "call", "update", '{"id": 1, "due": "2025-03-01"}', "--user", "7"]
     result = forked(tmp_path, *call).json
     assert result == {"title": "Milk", "public": True, "due": "2025-03-01"}
+
+    sheets = '{"sheets": [{"filename": "a.csv", "text": "1"}]}'
+    result = forked(tmp_path, "mcp", "call", "load", sheets, "--user", "7").json
+    assert result == {"names": ["a.csv"]}
 
 
 def test_views_are_drafted(tmp_path):
