@@ -36,6 +36,11 @@ _MAX_MESSAGE_LENGTH = 1000
 #: The keys that common JSON error formats use for the message.
 _MESSAGE_KEYS = ("message", "msg", "error", "description", "detail", "errors")
 _FAILURE_CATEGORIES = ("error", "danger", "warning")
+#: A refusal that is flashed with no category can't be told from a confirmation.
+_NOT_STORED = (
+    "No write to the database was seen. The view may have refused, or had nothing to"
+    " change. Don't report a change unless its messages or a fresh read confirm it."
+)
 
 #: A flashed message's category and text.
 Flash = tuple[str, str]
@@ -61,6 +66,13 @@ class _Data:
 
     value: Any
     note: str | None
+
+
+@dataclass(frozen=True)
+class _Posted:
+    """The result of a form."""
+
+    value: dict[str, Any]
 
 
 def failure_text(flashes: Iterable[Flash]) -> str:
@@ -111,11 +123,11 @@ def read_response(
         return _Data(_parse(response), pagination_note(response))
 
     if is_form:
-        return {
-            "redirect": response.location if status >= 300 else None,
-            "messages": [{"category": c, "text": t} for c, t in response.flashes],
-            "stored": response.stored,
-        }
+        messages = [{"category": c, "text": t} for c, t in response.flashes]
+        to = response.location if status >= 300 else None
+        return _Posted(
+            {"redirect": to, "messages": messages, "stored": response.stored}
+        )
 
     if flashed_failure:
         raise ToolError(flashed_failure)
@@ -139,6 +151,11 @@ def read_response(
 def render_response(value: Any, settings: Settings, output: Output | None) -> Result:
     if isinstance(value, _File):
         return render_file(value.response)
+
+    if isinstance(value, _Posted):
+        result = render(value.value, settings, output)
+        notes = [] if value.value["stored"] else [text_block(_NOT_STORED)]
+        return result | {"content": [*result["content"], *notes]}
 
     if not isinstance(value, _Data):
         return render(value, settings, output)
