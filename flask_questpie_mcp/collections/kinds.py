@@ -207,13 +207,8 @@ def naive_local(value: dt.datetime) -> dt.datetime:
 
 def storable_local(value: dt.datetime) -> None:
     """Reject a time of the app's zone that would be read back as another moment."""
-    moment = value.replace(tzinfo=app_zone())
-
-    if coercion.is_skipped(moment):
-        raise ValidationError(f"The clocks of {moment.tzinfo} skip this time.")
-
     with _as_invalid():
-        coercion.naive_datetime(moment)
+        coercion.local_time(value.replace(tzinfo=app_zone()))
 
 
 def utc(value: dt.datetime) -> dt.datetime:

@@ -184,7 +184,7 @@ def without_offset(time: dt.time) -> dt.time:
 
 def naive_datetime(moment: dt.datetime) -> dt.datetime:
     """Drop a moment's zone, unless it would then be taken for another moment."""
-    if moment.fold and is_repeated(moment):
+    if moment.fold and _clock_change(moment) < dt.timedelta():
         raise ValueError(
             f"The clocks of {moment.tzinfo} show this time twice, and this field can"
             " only hold the first."
@@ -207,17 +207,29 @@ def in_zone(moment: dt.datetime, zone: dt.tzinfo) -> dt.datetime:
         raise ValueError("Not a valid datetime.") from None
 
 
-def is_skipped(moment: dt.datetime) -> bool:
-    """Whether the clocks of a moment's zone jump over its time."""
-    return _clock_change(moment) > dt.timedelta()
+def one_moment(sent: dt.datetime, zone: dt.tzinfo) -> dt.datetime:
+    """Like :func:`in_zone`, but refuse a naive time that names no moment, or two."""
+    moment = in_zone(sent, zone)
+
+    # Midnight also stands for the start of a day, which every day has.
+    if not sent.tzinfo and sent.time() != dt.time() and _clock_change(moment):
+        raise ValueError(
+            f"The clocks of {zone} skip or repeat this time. Give it with an offset."
+        )
+
+    return moment
 
 
-def is_repeated(moment: dt.datetime) -> bool:
-    """Whether the clocks of a moment's zone show its time twice."""
-    return _clock_change(moment) < dt.timedelta()
+def local_time(sent: dt.datetime) -> dt.datetime:
+    """Return a naive time of the app's zone to store, if it reads back the same."""
+    if _clock_change(moment := in_zone(sent, app_zone())) > dt.timedelta():
+        raise ValueError(f"The clocks of {moment.tzinfo} skip this time.")
+
+    return naive_datetime(moment)
 
 
 def _clock_change(moment: dt.datetime) -> dt.timedelta:
+    """Positive if the zone's clocks skip this time, and negative if they repeat it."""
     before, after = (moment.replace(fold=n).utcoffset() for n in (0, 1))
     return (after or dt.timedelta()) - (before or dt.timedelta())
 

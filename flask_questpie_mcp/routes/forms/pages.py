@@ -44,8 +44,7 @@ from ...schema.coercion import (
     Path,
     Problem,
     Problems,
-    in_zone,
-    naive_datetime,
+    local_time,
     parse_date,
     parse_datetime,
     parse_number,
@@ -448,13 +447,11 @@ def no_value(found: Input) -> str:
 
 def wall_clock(moment: dt.datetime) -> dt.datetime:
     """Return a moment for a field that has no zone, or raise ``ValueError``."""
-    zone = app_zone()
-
     # Many forms are in local time, though their app has stated no zone.
-    if moment.utcoffset() and zone is dt.timezone.utc:
+    if moment.utcoffset() and app_zone() is dt.timezone.utc:
         raise ValueError("The form has no time zone. Give the time without an offset.")
 
-    return naive_datetime(in_zone(moment, zone))
+    return local_time(moment)
 
 
 class HTMLFormAdapter(Adapter):
@@ -472,6 +469,11 @@ class HTMLFormAdapter(Adapter):
         #: The schema of each argument.
         self.arguments: Mapping[str, Any] = self._node.get("properties", {})
         self.required: Collection[str] = self._node.get("required", ())
+        self.datetimes = {
+            key
+            for key, each in self.arguments.items()
+            if isinstance(each, dict) and each.get("format") == "date-time"
+        }
         declared = inner.fields if isinstance(inner, MarshmallowAdapter) else {}
         #: The booleans that state which words they read.
         self.worded = {
@@ -589,6 +591,10 @@ class HTMLFilling(Filling):
             value = value in worded.truthy
 
         items = value if isinstance(value, list) else [value]
+
+        # In any type of input, the view gets a naive time as it was sent.
+        if name in self._form.datetimes and _LOCAL_DATETIME.fullmatch(str(value)):
+            local_time(parse_datetime(value))
 
         if type(value) is bool:
             texts = _for_boolean(found, value)

@@ -43,8 +43,8 @@ from ...schema.coercion import (
     Path,
     Problem,
     Problems,
-    in_zone,
     input_error,
+    one_moment,
     parse_date,
     parse_datetime,
     parse_integer,
@@ -400,7 +400,7 @@ class Submission(Filling):
                 return f"{parse_number(value):f}"
             case "datetime" if getattr(field, "tz", None) is not None:
                 moment = self._moments[path] = parse_datetime(value)
-                local = moment if callable(field.tz) else in_zone(moment, field.tz)
+                local = moment if callable(field.tz) else one_moment(moment, field.tz)
                 return _format(field, local.replace(tzinfo=None))
             case "date" | "month" | "time" | "datetime":
                 return _format(field, _parse_moment(control, value))
@@ -474,9 +474,9 @@ def _parse_moment(control: Control, value: Any) -> dt.datetime:
         raise ValueError("Not a valid month. Write it as 2025-03.")
 
     if has_offset:
-        return in_zone(moment, app_zone())
+        return one_moment(moment, app_zone())
 
-    return wall_clock(moment)
+    return wall_clock(moment) if control.kind == "datetime" else moment
 
 
 def _format(field: Any, moment: dt.datetime) -> str:
@@ -497,7 +497,7 @@ def _set_moment(field: Any, moment: dt.datetime) -> None:
     zone = field.tz() if callable(field.tz) else field.tz
 
     try:
-        field.data = wall_clock(moment) if zone is None else in_zone(moment, zone)
+        field.data = wall_clock(moment) if zone is None else one_moment(moment, zone)
     except ValueError as e:
         field.process_errors.append(str(e))
 

@@ -27,12 +27,11 @@ from ..coercion import (
     decoder,
     in_zone,
     is_numeric,
-    is_repeated,
-    is_skipped,
     json_schema_coercer,
     lazy,
     naive_datetime,
     object_coercer,
+    one_moment,
     parse_date,
     parse_datetime,
     parse_integer,
@@ -240,17 +239,10 @@ def _datetime(field: Any, loads: Misreads) -> Callable[[dt.datetime, Any], str]:
         if keeps_offset and sent.tzinfo:
             return sent.isoformat()
 
-        moment = in_zone(sent, assumed_zone(field))
+        if naive:
+            return naive_datetime(in_zone(sent, assumed_zone(field))).isoformat()
 
-        # Midnight also stands for the start of a day, which every day has.
-        if not sent.tzinfo and not naive and sent.time() != dt.time():
-            if is_skipped(moment) or is_repeated(moment):
-                raise ValueError(
-                    f"The clocks of {moment.tzinfo} skip or repeat this time. Give it"
-                    " with an offset."
-                )
-
-        return naive_datetime(moment).isoformat() if naive else str(to_json(moment))
+        return str(to_json(one_moment(sent, assumed_zone(field))))
 
     return spell
 

@@ -418,6 +418,30 @@ def test_field_with_a_zone_gets_the_same_instant(site, methods, is_callable, giv
     site.value(x=given)
     assert accepted[0]["x"].tzinfo is berlin
     assert f"{accepted[0]['x'].astimezone(dt.timezone.utc):%FT%TZ}" == given
+    assert "skip or repeat this time" in site.error(x="2025-03-30T02:30")[1]
+
+
+@BOTH
+@pytest.mark.parametrize(
+    ("field", "given", "message"),
+    [
+        (w.DateTimeLocalField(), "2024-09-08T00:30", "skip this time"),
+        (w.DateTimeLocalField(format="%Y%m%d %H%M%z"), "2024-09-08T00:30", "an offset"),
+        (w.DateTimeLocalField(format="%Y%m%d %H%M%z"), "2024-04-06T23:30", "an offset"),
+        (w.DateTimeLocalField(), "2024-04-06T23:30", None),
+        (w.DateField(), "2024-09-08", None),
+    ],
+)
+def test_time_that_the_clocks_change_over(make_site, methods, field, given, message):
+    """What names no moment, or two, is refused. A day without a midnight is not."""
+    site = make_site(MCP_TIMEZONE="America/Santiago")
+    accepted = serve(site, form_of(x=field), methods=methods)
+
+    if message is None:
+        site.value(x=given)
+        assert accepted[0]["x"].isoformat().startswith(given)
+    else:
+        assert (message in site.error(x=given)[1], accepted) == (True, [])
 
 
 def test_stored_value_that_is_no_longer_a_choice(site):

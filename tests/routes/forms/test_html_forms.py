@@ -249,6 +249,29 @@ def test_flash_and_redirect_are_the_result(site):
     }
 
 
+def test_reply_says_in_words_that_nothing_was_stored(site):
+    """A refusal that is flashed with no category looks just like "Saved."."""
+    serve(site, TITLE, lambda: flash("No.") or redirect("/n"), title=fields.Str())
+    _, note = site.wire.call("view", {"title": "new"})["content"]
+    assert note["text"].startswith("No write to the database was seen")
+
+
+@pytest.mark.parametrize(
+    ("field", "kind"),
+    [
+        (fields.Str(), "datetime-local"),
+        (fields.DateTime(), "text"),
+        (fields.NaiveDateTime(), "text"),
+    ],
+)
+def test_time_that_the_clocks_skip_is_refused(make_site, field, kind):
+    site = make_site(MCP_TIMEZONE="Europe/Rome")
+    serve(site, f"<input name=x type={kind}>", x=field)
+    message = "x: The clocks of Europe/Rome skip this time."
+    assert site.error(x="2025-03-30T02:30") == ("invalid_input", message)
+    assert site.value(x="2025-03-30T03:30") == {"x": ["2025-03-30T03:30"]}
+
+
 def test_flashed_error_is_the_error(make_site, tmp_path, dispose_engines):
     from flask_sqlalchemy import SQLAlchemy
 
