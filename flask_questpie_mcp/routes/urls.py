@@ -2,7 +2,8 @@
 
 :class:`PathBuilder` fills in the rule's variables, and matches the path against the
 rule again. Each value must come back as it went in, so that no part of one is read as
-another, such as a tenant that the app chose.
+another, such as a tenant that the app chose. Where the endpoint's URL has a tenant, the
+rule's variable in that place is filled with the caller's.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ from ..config import Settings
 from ..errors import ConfigurationError, ToolError
 from .declare import RouteDeclaration
 
+#: How the names of the extension's own endpoints begin.
+OWN_ENDPOINTS = ("mcp.", "mcp_pages.")
 #: Flask adds these to rules automatically, so they are used only when asked for.
 _IMPLIED_METHODS = frozenset({"HEAD", "OPTIONS"})
 
@@ -58,8 +61,11 @@ def find_view(app: Flask, declared: RouteDeclaration) -> View | None:
     if not views:
         return None
 
-    if any(view.rule.endpoint.startswith("mcp.") for view in views):
-        raise ConfigurationError(f"{label!r} is the MCP endpoint: it can't be exposed.")
+    # A token's call has its login's session, so the pages could take it for the person.
+    if any(view.rule.endpoint.startswith(OWN_ENDPOINTS) for view in views):
+        raise ConfigurationError(
+            f"{label!r} is the MCP endpoint or one of its pages: it can't be exposed."
+        )
 
     chosen = [
         view

@@ -178,6 +178,19 @@ def test_the_mcp_endpoint_cannot_be_exposed(site):
         site.mcp.scopes()
 
 
+@pytest.mark.parametrize("path", ["approvals/<id>", "oauth/authorize", "connections"])
+def test_sign_ins_pages_cannot_be_exposed(make_site, path):
+    """A token's call has its login's session, and must not approve or grant with it."""
+    site = make_site(
+        MCP_SIGN_IN=True, MCP_PUBLIC_URL="http://localhost/mcp", SECRET_KEY="k" * 32
+    )
+    rule = next(r for r in site.app.url_map.iter_rules() if r.rule == f"/mcp/{path}")
+    site.mcp.expose_endpoint(rule.endpoint, "view", access=True, method="POST")
+
+    with pytest.raises(ConfigurationError, match="can't be exposed"):
+        site.mcp.scopes()
+
+
 def test_released_but_not_routed(site):
     """A view hidden by a decorator without 'wraps' is an error that names the way."""
 
