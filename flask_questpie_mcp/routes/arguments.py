@@ -31,9 +31,15 @@ from ..schema.coercion import (
     object_coercer,
     unknown_field,
 )
-from ..schema.jsonschema import JSONSchema
 from ..schema.marshmallow import flatten_messages
-from ..schema.nodes import Direction, Node, pick, types_of, with_references_under
+from ..schema.nodes import (
+    Direction,
+    Node,
+    object_schema,
+    pick,
+    types_of,
+    with_references_under,
+)
 from ..schema.values import decode_text
 
 
@@ -62,8 +68,7 @@ class ArgumentLayout:
         self._variables = path
         self._queries = [_input(each, f"The query of {name!r}") for each in queries]
         self._url_inputs = [Input(dict(path), f"The path of {name!r}"), *self._queries]
-        wrapped = wrap_non_object(body, f"The body of {name!r}") if as_json else None
-        self._wrapped = wrapped is not None
+        self._wrapped = False
         self._body = None
         self._clear = None
         #: What the request carries: a ``body`` of JSON, a ``form``, or nothing.
@@ -71,7 +76,12 @@ class ArgumentLayout:
 
         if body is not None:
             self.content = "body" if as_json else "form"
-            self._body = _input(wrapped or body, f"The {self.content} of {name!r}")
+            where = f"The {self.content} of {name!r}"
+            adapter = adapt(body, where, for_view=True)
+            self._wrapped = as_json and adapter.describe("load").get("type") != "object"
+            self._body = Input(
+                _wrap(body, adapter) if self._wrapped else adapter, where
+            )
 
         for each in (*self._queries, self._body if as_json else None):
             if each and each.takes_files:
@@ -314,44 +324,26 @@ def _allows_null(schema: Any) -> bool:
 DEFINITIONS = ("$defs", "definitions")
 
 
-def wrap_non_object(body: Any, where: str) -> Any:
-    """Return a schema with the one argument ``body``, or ``None`` for an object."""
-    if body is None:
-        return None
-
-    if isinstance(body, Schema) and body.many:
+def _wrap(body: Any, adapter: Adapter) -> Any:
+    """Return a schema with the one argument ``body``."""
+    if isinstance(body, Schema):
         return {"body": fields.Nested(body, many=True, required=True)}
 
-    if isinstance(body, JSONSchema) and body.schema.get("type") != "object":
-        return JSONSchema(under_body(body.schema) | {"required": ["body"]})
-
-    if isinstance(body, Schema | JSONSchema | Mapping):
-        return None
-
-    adapter = adapt(body, where, for_view=True)
-    is_object = adapter.describe("load").get("type") == "object"
-    return None if is_object else _UnderBody(adapter)
+    return _UnderBody(adapter)
 
 
 def under_body(schema: Node) -> Node:
     schema = with_references_under("body", schema, keep=DEFINITIONS)
     inner = {k: v for k, v in schema.items() if k not in (*DEFINITIONS, "$schema")}
-    outer: Node = {
-        "type": "object",
-        "properties": {"body": inner},
-        "additionalProperties": False,
-    }
-
-    if schema.get("required"):
-        outer["required"] = ["body"]
-
-    return outer | pick(schema, DEFINITIONS)
+    required = ["body"] if schema.get("required") else []
+    return object_schema({"body": inner}, required) | pick(schema, DEFINITIONS)
 
 
 class _UnderBody(Adapter):
     def __init__(self, inner: Adapter) -> None:
         super().__init__(inner.where)
         self._inner = inner
+        self.verbatim = inner.verbatim
 
     def describe(self, direction: Direction) -> Node:
         return under_body(self._inner.describe(direction)) | {"required": ["body"]}

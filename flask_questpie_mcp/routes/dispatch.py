@@ -12,6 +12,7 @@ has seen that environ already. What must stay true:
 - The request passes Flask-WTF's CSRF check, since the MCP endpoint has already ruled
   out a forged request by its content type and origin. The view stays protected for
   every other request.
+- A link's download is passed on piece by piece, but never a login page or a failure.
 """
 
 from __future__ import annotations

@@ -20,7 +20,12 @@ from ..handlers.signatures import docstring
 from ..schema.values import is_pydantic_model
 from .urls import View, layers
 
-_APIFLASK_PLACES = {
+#: By a location of webargs, or by the type of an APIFlask body.
+_PLACES = {
+    "json": "body",
+    "json_or_form": "body",
+    "form": "form",
+    "files": "files",
     "query": "query",
     "querystring": "query",
     "application/json": "body",
@@ -77,10 +82,10 @@ def _declared(app: Flask, view: View) -> Iterator[tuple[str, Any]]:
 
     # A view class has inputs both on its method and in its 'decorators'.
     inputs = {
-        (_APIFLASK_PLACES[location], id(schema)): schema
+        (_PLACES[location], id(schema)): schema
         for function in (*layers(view.function), *layers(registered))
         for location, schema in apiflask_inputs(function)
-        if location in _APIFLASK_PLACES
+        if location in _PLACES
     }
     yield from ((place, schema) for (place, _), schema in inputs.items())
 
@@ -197,16 +202,6 @@ def _restx_place(argument: Any, as_json: bool) -> str | None:
         return "form"
 
     return "body" if in_json else None
-
-
-_PLACES = {
-    "json": "body",
-    "json_or_form": "body",
-    "form": "form",
-    "query": "query",
-    "querystring": "query",
-    "files": "files",
-}
 
 
 def declared_schemas(function: Any) -> dict[str, list[Any]]:

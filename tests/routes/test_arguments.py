@@ -196,6 +196,19 @@ def test_body_that_is_not_an_object(site, body):
     assert site.error(body=[{}])[0] == site.error()[0] == "invalid_input"
 
 
+def test_a_list_body_keeps_its_dialect(site):
+    """It is validated by the draft that it names, though it goes under 'body'."""
+    cards = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "type": "array",
+        "items": {"type": "object", "dependencies": {"card": ["expiry"]}},
+    }
+    site.route("/", "POST", body=JSONSchema(cards))(echo)
+    whole = [{"card": "1", "expiry": "2"}]
+    assert site.value(body=whole)["json"] == whole
+    assert site.error(body=[{"card": "1"}])[0] == "invalid_input"
+
+
 @pytest.mark.parametrize("section", ["$defs", "definitions"])
 @pytest.mark.parametrize(("kind", "sent"), [("array", [1]), ("object", {"id": 1})])
 def test_references_under_body(site, section, kind, sent):
