@@ -6,7 +6,7 @@ values the coercion that marshmallow fields of the same types get.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 from marshmallow import fields
@@ -28,13 +28,15 @@ from .coercion import (
 )
 from .marshmallow.coercion import temporal_coercer
 from .nodes import (
+    ANNOTATIONS,
     MAX_NESTING,
+    TESTS,
     Direction,
     Node,
     add_bound,
     allow_large_integers,
     describe_pattern,
-    map_nodes,
+    map_subschemas,
     note,
     nullable,
     one_of,
@@ -45,29 +47,10 @@ from .nodes import (
 _FORMATS = ("date", "date-time", "duration", "uuid")
 #: Libraries allow more than hosts do in these formats, so a result can't promise them.
 _INPUT_FORMATS = ("email", "uri", "ipv4", "ipv6")
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated"}
 _DROPPED = {COERCER, "$defs", "$schema", "discriminator", "readOnly", "writeOnly"}
 _integer = parsing(parse_integer, spell_integer, is_numeric)
 _number = parsing(parse_number, spell_float, is_numeric)
 _datetime = temporal_coercer(fields.DateTime(), misreads=lambda value: True)
-
-
-def map_subschemas(node: Node, function: Callable[[Node], Node]) -> Node:
-    """Return a copy with the function applied to each direct subschema."""
-    new = dict(node)
-
-    for key, value in node.items():
-        if key in ("properties", "patternProperties", "$defs"):
-            new[key] = {name: map_nodes(function, each) for name, each in value.items()}
-        elif key.endswith(("Of", "Items")) or key in (
-            "items",
-            "additionalProperties",
-            "propertyNames",
-            "contentSchema",
-        ):
-            new[key] = map_nodes(function, value)
-
-    return new
 
 
 def inline(root: Node, direction: Direction) -> Node:
@@ -89,7 +72,7 @@ def inline(root: Node, direction: Direction) -> Node:
             return rewrite(target | rest, (*within, name))
 
         kept = {key: value for key, value in node.items() if key not in _DROPPED}
-        node = map_subschemas(kept, lambda each: rewrite(each, within))
+        node = map_subschemas(kept, lambda each: rewrite(each, within), TESTS)
         return _join_alternatives(_portable_keywords(node, direction), direction)
 
     return rewrite(root, ())
@@ -145,7 +128,7 @@ def _join_alternatives(node: Node, direction: Direction) -> Node:
 
         node = only | node
         # Clients drop a tool whose mirrored argument has more than one type.
-        typed = node.keys() - _ANNOTATIONS and "x-mcp-header" not in node
+        typed = node.keys() - set(ANNOTATIONS) and "x-mcp-header" not in node
         return nullable(node) if optional and typed else node
 
     # Among alternatives, a naive datetime is not found and given its offset.

@@ -193,13 +193,15 @@ _REFUSED = {
     "exclusiveMaximum": "use 'maximum'",
 }
 _HOLDS_NAMED = ("properties", "patternProperties", "$defs", "definitions")
+#: Under these, allowing more values would change what the parent rejects.
+TESTS = ("not", "if")
 _HOLDS_SCHEMAS = (
     *_UNIONS,
     *("items", "prefixItems", "additionalProperties", "propertyNames", "contains"),
-    *("not", "if", "then", "else"),
+    *(*TESTS, "then", "else", "additionalItems", "contentSchema"),
 )
 _MAY_HAVE_ENUM = {"enum", *_HOLDS_NAMED, *_HOLDS_SCHEMAS}
-_ANNOTATIONS = ("title", "description", "default", "examples", "deprecated")
+ANNOTATIONS = ("title", "description", "default", "examples", "deprecated")
 
 
 def portable_enums(node: Node) -> Node:
@@ -210,8 +212,7 @@ def portable_enums(node: Node) -> Node:
     if node.keys().isdisjoint(_MAY_HAVE_ENUM):
         return node
 
-    # Under 'not' and 'if', allowing more values would change what the parent rejects.
-    new = _map_children(node, portable_enums, but=("not", "if"))
+    new = map_subschemas(node, portable_enums, TESTS)
 
     # Alternatives that differed only in their choices now overlap.
     if new.get("oneOf") != node.get("oneOf") and "anyOf" not in new:
@@ -227,24 +228,25 @@ def portable_enums(node: Node) -> Node:
     return _rewrite_enum(new) if "enum" in new and not _is_portable_enum(new) else new
 
 
-def _map_children(
+def map_subschemas(
     node: Node, function: Callable[[Node], Node], but: Collection[str] = ()
 ) -> Node:
+    """Return a copy with the function applied to each direct subschema."""
     new = dict(node)
 
     for key in node.keys() & _HOLDS_NAMED:
-        new[key] = {k: map_nodes(function, each) for k, each in node[key].items()}
+        new[key] = {k: _map_nodes(function, each) for k, each in node[key].items()}
 
     for key in (node.keys() & _HOLDS_SCHEMAS).difference(but):
-        new[key] = map_nodes(function, node[key])
+        new[key] = _map_nodes(function, node[key])
 
     return new
 
 
-def map_nodes(function: Callable[[Node], Node], value: Any) -> Any:
+def _map_nodes(function: Callable[[Node], Node], value: Any) -> Any:
     """Apply a function to a keyword's subschema, or to each one in its list."""
     if isinstance(value, list):
-        return [map_nodes(function, each) for each in value]
+        return [_map_nodes(function, each) for each in value]
 
     return function(value) if isinstance(value, dict) else value
 
@@ -259,7 +261,7 @@ def open_objects(root: Node) -> Node:
         return root
 
     def rewrite(node: Node) -> Node:
-        new = _map_children(node, rewrite)
+        new = map_subschemas(node, rewrite)
 
         if "object" in types_of(node):
             new.setdefault("additionalProperties", True)
@@ -296,7 +298,7 @@ def _rewrite_enum(node: Node) -> Node:
     if "null" not in types or None not in node["enum"]:
         return text
 
-    annotations = {key: text.pop(key) for key in _ANNOTATIONS if key in text}
+    annotations = {key: text.pop(key) for key in ANNOTATIONS if key in text}
     return {"anyOf": [text, {"type": "null"}], **annotations}
 
 

@@ -44,11 +44,11 @@ from .coercion import (
     parse_datetime,
     without_value,
 )
-from .generated import generated_coercer, inline, map_subschemas
+from .generated import generated_coercer, inline
 from .jsonschema import ResultError
 from .marshmallow.coercion import field_coercer, temporal_coercer
 from .marshmallow.export import describe_scalar
-from .nodes import Direction, Node, note, pick
+from .nodes import Direction, Node, map_subschemas, note, pick
 from .uploads import coerce_upload, describe_upload, takes_files
 from .values import BASE64, to_json, use_base64
 

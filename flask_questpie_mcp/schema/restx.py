@@ -28,9 +28,9 @@ from .coercion import (
     parsing,
     without_value,
 )
-from .generated import generated_coercer, inline, map_subschemas
+from .generated import generated_coercer, inline
 from .jsonschema import Validator
-from .nodes import Direction, Node, note, nullable, object_schema, pick
+from .nodes import Direction, Node, map_subschemas, note, nullable, object_schema, pick
 from .uploads import coerce_upload, describe_upload
 from .values import to_json
 
