@@ -165,6 +165,9 @@ def gunicorn_worker() -> GunicornWorker | None:
 
 def server_threads(environ: Mapping[str, Any]) -> int | None:
     """Return how many requests this process of the calling server handles at once."""
+    if "gunicorn.socket" in environ:
+        return _gunicorn_capacity()
+
     if check := environ.get("waitress.client_disconnected"):
         return int(check.__self__.adj.threads)
 
@@ -172,6 +175,11 @@ def server_threads(environ: Mapping[str, Any]) -> int | None:
         if f"{module}.version" in environ:
             return getattr(sys.modules.get(module), name, None)
 
+    return None
+
+
+@cache  # A process is one worker, and reading the stack is slow.
+def _gunicorn_capacity() -> int | None:
     worker = gunicorn_worker()
     return worker.capacity if worker else None
 

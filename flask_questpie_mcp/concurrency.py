@@ -147,10 +147,11 @@ class FairSemaphore:
     def __init__(self) -> None:
         self._lock = native_lock()
         self._waiting: deque[Event] = deque()
-        self._taken = 0
         #: When each was taken, oldest first.
         self._unclaimed: dict[Permit, float] = {}
-        self._claimed: dict[str, set[Permit]] = {}
+        #: The caller of each, and how many each caller has.
+        self._claimed: dict[Permit, str] = {}
+        self._counts: dict[str, int] = {}
 
     def acquire(
         self,
@@ -196,44 +197,11 @@ class FairSemaphore:
             self._waiting.remove(wakeup)
             self._wake_next()
 
-    def claim(self, permit: Permit, caller: str, share: int) -> bool:
-        """Count a permit as a caller's, once. Return ``False`` if over its share."""
-        with self._lock:
-            if permit not in self._unclaimed:
-                return True
-
-            if len(self._claimed.get(caller, ())) >= share:
-                return False
-
-            del self._unclaimed[permit]
-            self._claimed.setdefault(caller, set()).add(permit)
-            permit.caller = caller
-
-        self._wake_next()
-        return True
-
-    def release(self, permit: Permit) -> None:
-        with self._lock:
-            if permit in self._unclaimed:
-                del self._unclaimed[permit]
-            elif permit in (own := self._claimed.get(permit.caller, set())):
-                own.remove(permit)
-
-                if not own:
-                    del self._claimed[permit.caller]
-            else:
-                return
-
-            self._taken -= 1
-
-        self._wake_next()
-
     def _take(self, limit: int) -> Permit | None:
         with self._lock:
-            if self._taken >= limit:
+            if len(self._unclaimed) + len(self._claimed) >= limit:
                 return None
 
-            self._taken += 1
             self._unclaimed[permit := Permit(self)] = monotonic()
             return permit
 
@@ -242,25 +210,49 @@ class FairSemaphore:
             return next(reversed(self._unclaimed.values()), -inf)
 
     def _wake_next(self) -> None:
-        if self._waiting:
-            with suppress(IndexError):
-                self._waiting[0].set()
+        with suppress(IndexError):
+            self._waiting[0].set()
 
 
 class Permit:
     """One of a :class:`FairSemaphore`'s permits. It is its own ``ReleasePermit``."""
 
-    __slots__ = ("_semaphore", "caller")
+    __slots__ = ("_semaphore",)
 
     def __init__(self, semaphore: FairSemaphore) -> None:
         self._semaphore = semaphore
-        self.caller = ""
 
     def claim(self, caller: str, share: int) -> bool:
-        return self._semaphore.claim(self, caller, share)
+        """Count it as a caller's, once. Return ``False`` if that is over its share."""
+        semaphore = self._semaphore
+
+        with semaphore._lock:
+            if self not in semaphore._unclaimed:
+                return True
+
+            if (held := semaphore._counts.get(caller, 0)) >= share:
+                return False
+
+            del semaphore._unclaimed[self]
+            semaphore._claimed[self] = caller
+            semaphore._counts[caller] = held + 1
+
+        if semaphore._waiting:
+            semaphore._wake_next()
+
+        return True
 
     def __call__(self) -> None:
-        self._semaphore.release(self)
+        semaphore = self._semaphore
+
+        with semaphore._lock:
+            if (caller := semaphore._claimed.pop(self, None)) is None:
+                semaphore._unclaimed.pop(self, None)
+            elif others := semaphore._counts.pop(caller) - 1:
+                semaphore._counts[caller] = others
+
+        if semaphore._waiting:
+            semaphore._wake_next()
 
 
 class Event:

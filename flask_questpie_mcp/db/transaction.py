@@ -6,11 +6,11 @@
   SQLAlchemy carries on, so that a commit would store only what came afterwards. If that
   cost the call a write, the commit is refused, unless the app has rolled back itself.
 
-Start at :meth:`Guard.transaction`. The app's code may commit at any point, so every
-commit passes ``_admit_commit``, and the :class:`Phase` says whose it is. A refused one
-is rolled back in the driver, or the connection's next user would commit its rows. The
-app's hooks get a short grace period after the deadline, so that they can record a call
-that has timed out.
+Start at :meth:`Guard.run_transaction`. The app's code may commit at any point, so
+every commit passes ``_admit_commit``, and the :class:`Phase` says whose it is. A
+refused one is rolled back in the driver, or the connection's next user would commit its
+rows. The app's hooks get a short grace period after the deadline, so that they can
+record a call that has timed out.
 
 The listeners are on every engine, not on a session, because a session's events miss
 ``engine.begin()`` and fire for savepoints. They find the guard through a context
@@ -146,16 +146,19 @@ class Guard:
         finally:
             self._lenient = True
 
-    @contextmanager
-    def transaction(self, database: Database, read_only: bool) -> Iterator[None]:
-        """Run a handler's work, and roll it back unless :meth:`commit` is called."""
+    def run_transaction(
+        self, database: Database, read_only: bool, work: Callable[[], T]
+    ) -> T:
+        """Run a handler's work, and then commit. Roll back if either fails."""
         self._database, self._read_only, self.phase = database, read_only, Phase.WORK
         self._succeeded = self.committing = False
         self._forbidden, self.callbacks = None, []
 
         try:
             try:
-                yield
+                result = work()
+                self._commit()
+                return result
             finally:
                 self._end_transaction()
         except Exception as error:
@@ -168,7 +171,7 @@ class Guard:
 
             raise
 
-    def commit(self) -> None:
+    def _commit(self) -> None:
         """Store the call's work, or raise if it is too late or part of it is lost."""
         self._check()
         session = None if self._read_only else self._database.existing_session()
@@ -225,17 +228,16 @@ class Guard:
         self.phase = Phase.OUTSIDE
         # Taken first, since the rollback of a 'read_only' call would withdraw them.
         callbacks = self.callbacks.copy() if self._succeeded else ()
-        session = self._database.existing_session()
 
-        if session is not None and (self._read_only or not self._succeeded):
-            roll_back(session)
+        if self._read_only or not self._succeeded:
+            self._database.return_connection()
 
         # After 'scoped_session.remove()', this is another session.
         if self._forbidden is not None:
             roll_back(self._forbidden[0])
 
         if callbacks:
-            run_callbacks(callbacks, session)
+            run_callbacks(callbacks, self._database.existing_session())
 
     def _levels_of(self, connection: Connection) -> list[_Level]:
         return self._levels.setdefault(connection, [_Level()])

@@ -22,6 +22,7 @@ import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
@@ -115,6 +116,8 @@ class Endpoint:
         #: This process's permits, and its server's threads.
         self.calls = PerProcess(FairSemaphore)
         self.threads = PerProcess(FairSemaphore)
+        #: Returns the limits for a server with this many threads.
+        self.thread_limits = cache(partial(ThreadLimits.resolve, self.settings))
         #: Counts its open streams, and whatever else is never waited for.
         self.permits = Permits()
         #: Limits how many streams use the database at once.

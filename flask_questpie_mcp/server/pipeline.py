@@ -52,7 +52,7 @@ def _execute(
     settings, database = call.endpoint.settings, call.endpoint.database
     arguments = call.arguments = _read_arguments(call, operation, given)
 
-    with call.guard.transaction(database, operation.read_only):
+    def work() -> bytes:
         loaded = operation.load(arguments, call.context)
 
         if operation.confirm:
@@ -66,8 +66,9 @@ def _execute(
         for function in call.before_commit:
             function(call, result)
 
-        call.guard.commit()
+        return encoded
 
+    encoded = call.guard.run_transaction(database, operation.read_only, work)
     call.succeeded = True
     return encoded
 
@@ -115,8 +116,9 @@ def claim_share(call: Call) -> None:
 
     This precedes the name lookup too, and the rules, which may be slow.
     """
-    caller = call.endpoint.tables.key(call.bucket)
-    share = call.endpoint.concurrency.share
+    endpoint, share = call.endpoint, call.endpoint.concurrency.share
+    # Tasks count against the same share, and know their caller only by a digest.
+    caller = endpoint.tables.key(call.bucket) if endpoint.tasks else call.bucket
     claim_thread(call)
 
     if call.permit is not None and not call.permit.claim(caller, share):

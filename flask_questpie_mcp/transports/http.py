@@ -31,7 +31,7 @@ from ..protocol.errors import INTERNAL_ERROR, INVALID_REQUEST, RPCError
 from ..protocol.messages import Message, Reply, error_reply, parse_message, too_large
 from ..protocol.revisions import HTTP_VERSIONS, SESSION_HEADER
 from ..server.call import Call, Client, Handler, Outcome
-from ..server.endpoint import FEATURES, Endpoint, StreamLimits, ThreadLimits
+from ..server.endpoint import FEATURES, Endpoint, StreamLimits
 from ..server.flask_request import run_flask_request
 from ..server.methods import dispatch, end_session, open_session_stream
 from ..server.supervisor import drain, supervise
@@ -138,7 +138,7 @@ class HTTPClient(Client):
         self.can_stream = "text/event-stream" in environ.get("HTTP_ACCEPT", "").lower()
         self.can_wait = bool(environ.get("wsgi.multithread")) or in_greenlet()
         self._threads = server_threads(environ) if self.can_wait else None
-        self.thread_limits = ThreadLimits.resolve(endpoint.settings, self._threads)
+        self.thread_limits = endpoint.thread_limits(self._threads)
         self.shares_store = endpoint.settings.storage_uri is not None
         self.features = FEATURES if self.shares_store else _WITHOUT_STORE
         self._environ = environ
