@@ -14,6 +14,7 @@ MEMORY = "/dev/shm"
 pytest_plugins = [
     "tests.store.fixtures",
     "tests.support.browser",
+    "tests.support.clock",
     "tests.support.selection",
 ]
 

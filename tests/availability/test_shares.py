@@ -24,12 +24,13 @@ from .test_unread_replies import code_for, start
 @pytest.mark.parametrize(("pool", "share"), [(1, 1), (2, 1), (3, 1), (6, 3), (15, 8)])
 @pytest.mark.parametrize("timeout_ms", [None, 300], ids=["running", "timed out"])
 def test_a_caller_leaves_a_permit_whatever_the_pool(
-    stack, sqlite_pool, pool, share, timeout_ms
+    stack, clock, sqlite_pool, pool, share, timeout_ms
 ):
     gate = Gate(timeout_ms, db_session=sqlite_pool(pool))
     stack.enter_context(gate.pool)
     stack.callback(gate.opened.set)
     calls = [gate.occupy("ann") for _ in range(share)]
+    clock.start()
 
     if timeout_ms:
         assert {public_error_code(each.result()) for each in calls} == {"timeout"}

@@ -14,7 +14,7 @@ from tests.support.waiting import PATIENCE
 from .site import DEADLINE_MS, STYLES, Note, Site
 
 
-def test_late_handler_cannot_commit(site):
+def test_late_handler_cannot_commit(site, clock):
     """A handler that ignores its deadline is refused, and leaves no row behind."""
     refused = []
 
@@ -22,6 +22,7 @@ def test_late_handler_cannot_commit(site):
     def stubborn(args, ctx):
         ctx.db_session.add(Note(text="late"))
         ctx.db_session.flush()
+        clock.start()
         ctx.signal.wait()
 
         try:
@@ -190,16 +191,18 @@ def test_failure_after_a_commit_says_so(site, code):
     assert site.stored() == ["kept"]
 
 
-def test_deadline_during_the_commit_says_so(sqlite_url):
+def test_deadline_during_the_commit_says_so(sqlite_url, clock):
     """A commit that began in time is seen through, and the timeout warns of it."""
     site = Site(sqlite_url)
 
     @site.tool(timeout_ms=DEADLINE_MS)
     def add(args, ctx):
         ctx.db_session.add(Note(text="a"))
-        sa.event.listen(
-            ctx.db_session, "after_commit", lambda s: answered.wait(PATIENCE)
-        )
+
+        @sa.event.listens_for(ctx.db_session, "after_commit")
+        def linger(session):
+            clock.start()
+            answered.wait(PATIENCE)
 
     answered = threading.Event()
     site.wire.tools()

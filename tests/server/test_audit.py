@@ -122,12 +122,13 @@ def test_users_are_told_apart_exactly(shop):
     assert "\x1b" not in invoke(shop.app, "audit").out
 
 
-def test_timeout(database_url):
+def test_timeout(database_url, clock):
     shop, ended = Shop(database_url), threading.Event()
     shop.app.teardown_request(lambda error: ended.set())
 
     @shop.mcp.tool(access=True, scopes=False, timeout_ms=200)
     def slow(args, ctx):
+        clock.start()
         ctx.signal.wait()
 
     assert public_error_code(shop.call("slow")) == "timeout"

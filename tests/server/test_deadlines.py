@@ -70,11 +70,13 @@ def gate():
 @pytest.mark.parametrize(
     "limit", ["MCP_MAX_CONCURRENCY", "MCP_MAX_CONCURRENCY_PER_PRINCIPAL"]
 )
-def test_overrun(gate, limit):
+def test_overrun(gate, clock, limit):
     """Overrunning work is answered ``timeout``, and keeps its permit to its end."""
     gate = gate(timeout_ms=300, **{limit: 1})
-    assert Wire(gate.app, "ann").error("hold")[0] == "timeout"
+    call = gate.pool.submit(Wire(gate.app, "ann").error, "hold")
     signal = gate.entered.get(timeout=PATIENCE)
+    clock.start()
+    assert call.result()[0] == "timeout"
     assert (signal.cancelled, signal.remaining) == (True, 0)
     assert gate.code("ann") == "busy"
     assert public_error_code(Wire(gate.app, "ann").send("tools/list")) == "busy"
@@ -82,14 +84,15 @@ def test_overrun(gate, limit):
     gate.wait_until_free("ann")
 
 
-def test_teardown_waits(gate):
+def test_teardown_waits(gate, clock):
     """After a timeout the request stays whole, and is torn down once, when it ends."""
     gate = gate(timeout_ms=300, MCP_MAX_CONCURRENCY=1)
     torn_down = []
     gate.app.before_request(lambda: setattr(g, "late", not gate.opened.is_set()))
     gate.app.teardown_request(lambda error: g.late and torn_down.append(error))
-    assert Wire(gate.app).error("hold")[0] == "timeout"
-    gate.entered.get(timeout=PATIENCE)
+    call = gate.occupy(None)
+    clock.start()
+    assert public_error_code(call.result()) == "timeout"
     assert torn_down == []
     gate.opened.set()
     gate.wait_until_free()
@@ -133,12 +136,13 @@ def test_remaining(default, own, seconds):
     assert seconds - 9 < Wire(app).value("left")["value"] <= seconds
 
 
-def test_waiting_handler(gate):
+def test_waiting_handler(gate, clock):
     """``signal.wait`` wakes at the deadline, and ``check`` then raises ``timeout``."""
     gate = gate()
 
     @gate.mcp.tool(**OPEN, timeout_ms=300)
     def patient(args, ctx):
+        clock.start()
         woken = ctx.signal.wait(3600)
 
         with pytest.raises(ToolError) as caught:
@@ -266,19 +270,24 @@ def test_context_variables():
     assert Wire(app).call("swap")["content"][0]["text"] == trace.get() == "outer"
 
 
-def test_unpatched_greenlets(gate):
+def test_unpatched_greenlets(gate, clock):
     """Greenlets wait for their calls side by side, though nothing is patched."""
     limits = {"MCP_MAX_CONCURRENCY": 3, "MCP_MAX_CONCURRENCY_PER_PRINCIPAL": 3}
-    gate = gate(timeout_ms=300, **limits)
-    both_inside = threading.Barrier(2)
+    gate = gate(**limits)
+    both_inside, all_inside = threading.Barrier(2), threading.Barrier(3, clock.start)
     gate.mcp.tool("meet", **OPEN)(lambda args, ctx: both_inside.wait(PATIENCE))
+
+    @gate.mcp.tool(**OPEN, timeout_ms=300)
+    def stay(args, ctx):
+        all_inside.wait(PATIENCE)
+        gate.opened.wait(PATIENCE)
 
     def call_all(name, count):
         calls = [gevent.spawn(Wire(gate.app).call, name) for _ in range(count)]
         return [public_error_code(each.get(timeout=PATIENCE)) for each in calls]
 
     assert call_all("meet", 2) == [None, None]
-    assert call_all("hold", 4) == ["timeout", "timeout", "timeout", "busy"]
+    assert call_all("stay", 4) == ["timeout", "timeout", "timeout", "busy"]
     gate.opened.set()
     gate.wait_until_free()
 

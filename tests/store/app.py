@@ -64,7 +64,8 @@ def create_app(files, **config):
 
         return "released"
 
-    @tool(timeout_ms=200, yields=fields.Boolean(load_default=True))
+    # Long enough for a new worker to reach the handler.
+    @tool(timeout_ms=3000, yields=fields.Boolean(load_default=True))
     def stubborn(args, ctx):
         record(ctx, "start")
 

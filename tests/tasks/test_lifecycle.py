@@ -108,10 +108,12 @@ def test_run_that_lost_its_lease_stores_nothing(new_site):
     assert site.notes() == []
 
 
-def test_timeout(new_site):
+def test_timeout(new_site, clock):
     site = new_site(queue=True, TIMEOUT_MS=300)
     task_id = site.client().start("flush pause")
-    site.run()
+    thread = site.run_in_background()
+    clock.start()
+    thread.join()
     task = site.client().get(task_id)
     assert (task["status"], details(task)["code"]) == ("failed", "timeout")
     assert site.notes() == []

@@ -152,12 +152,13 @@ def test_slow_reader():
     assert public_error_code(reply) is None
 
 
-def test_deadline_with_stalled_reader():
+def test_deadline_with_stalled_reader(clock):
     """A reader that has stopped can't put off the deadline."""
     woken = queue.Queue()
 
     def work(args, ctx):
         ctx.progress(1)
+        clock.start()
         woken.put(ctx.signal.wait(3600))
         ctx.progress(2)
 

@@ -118,7 +118,7 @@ def test_broken_handoff_is_internal(handoff):
 
 @pytest.mark.parametrize("phase", ["discovery", "call"])
 @pytest.mark.parametrize("step", ["authorize", "bind", "audit", "handoff"])
-def test_hanging_step_times_out(step, phase):
+def test_hanging_step_times_out(clock, step, phase):
     """The caller is answered while the step hangs, and the handler never runs."""
     jobs = make_jobs(MCP_TIMEOUT_MS=300)
     release, ended = threading.Event(), threading.Event()
@@ -126,6 +126,7 @@ def test_hanging_step_times_out(step, phase):
     jobs.app.teardown_request(lambda error: ended.set() if release.is_set() else None)
 
     def hang(*args):
+        clock.start()
         release.wait(30)
         return working(*args)
 

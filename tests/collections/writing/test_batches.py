@@ -21,6 +21,7 @@ from tests.collections.batching import (
 )
 from tests.collections.blog import Post, Tag, post_tags
 from tests.collections.site import ALL
+from tests.support.waiting import PATIENCE
 from tests.support.wire import Wire, text_of
 
 
@@ -91,9 +92,10 @@ def test_last_step_fails(blog):
     assert "steps[2]" in text and "You may not update this record." in text
 
 
-def test_timeout(blog):
+def test_timeout(blog, clock):
     def wait(row, operation, ctx):
         if operation == "delete":
+            clock.start()
             ctx.signal.wait()
 
     ended = threading.Event()
@@ -104,7 +106,7 @@ def test_timeout(blog):
     ended.clear()
     steps = [create(title="a"), delete(2)]
     assert blog.wire().error(WRITE, {"steps": steps})[0] == "timeout"
-    assert ended.wait(5)
+    assert ended.wait(PATIENCE)
     assert stored(blog) == before
 
 
