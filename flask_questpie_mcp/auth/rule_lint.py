@@ -16,9 +16,10 @@ None of the app's code is run here, not even a property or a proxy. A finding is
 ``ConfigurationError``, so a name whose value can't be determined is assumed to be
 neither SQL nor a filter. ``None`` stands for such a value.
 
-So it misses a rule without source, a column or a function that is chosen at run time, a
-condition that another module built at import, and a filter that is filled in key by
-key, passed as an argument or kept in a variable that is set twice.
+So it misses a column or a function that is chosen at run time, a condition that another
+module built at import, and a filter that is filled in key by key, passed as an argument
+or kept in a variable that is set twice. Of a function without source, as in an app that
+is deployed as ``.pyc`` files, the bytecode is read, which shows only ``is`` and ``in``.
 """
 
 from __future__ import annotations
