@@ -3,7 +3,8 @@
 pydantic validates them all. It is made to describe and coerce each value as the
 matching marshmallow field does.
 
-- Arguments are validated as JSON, so a strict model works too.
+- Arguments are validated as JSON, so a strict model works too. Beside a file they are
+  validated as Python values, and a strict model then takes no date or UUID.
 - ``bytes`` are base64 from pydantic 2.13. An older one needs ``Base64Bytes``.
 - In a union of models, values are coerced and unknown names refused only if a
   ``Literal`` field tells the models apart.
@@ -119,7 +120,9 @@ class PydanticAdapter(Adapter):
 
     def _parse(self, arguments: dict[str, Any]) -> Any:
         if self._takes_files:
-            return self._type.validate_python(arguments, by_alias=True)
+            return self._type.validate_python(
+                arguments, by_alias=True, context={BASE64: True}
+            )
 
         # As JSON, since a strict model takes a date or a UUID as text only from JSON.
         return self._type.validate_json(msgspec.json.encode(arguments), by_alias=True)

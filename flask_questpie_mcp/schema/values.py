@@ -282,7 +282,8 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
 }
 
 
-#: Marks, in its metadata, the schema of bytes that are carried as base64.
+#: Marks, in its metadata, the schema of bytes that are carried as base64. In a
+#: validation's context, it says that Python values came as JSON.
 BASE64 = "questpie_mcp_base64"
 #: The keys of a core schema that hold the app's values, rather than schemas.
 _VALUES = ("default", "metadata", "expected", "members", "custom_error_context")
@@ -355,8 +356,8 @@ def _base64_schema(node: Any) -> Any:
 
     marked = node | {"metadata": {BASE64: True}}
     ref = marked.pop("ref", None)
-    return core_schema.json_or_python_schema(
-        core_schema.no_info_before_validator_function(_decode, marked),
+    return core_schema.with_info_before_validator_function(
+        _decode,
         marked,
         ref=ref,
         serialization=core_schema.plain_serializer_function_ser_schema(
@@ -365,8 +366,9 @@ def _base64_schema(node: Any) -> Any:
     )
 
 
-def _decode(value: Any) -> Any:
-    return decode_base64(value) if isinstance(value, str) else value
+def _decode(value: Any, info: Any) -> Any:
+    is_sent = info.mode == "json" or BASE64 in (info.context or ())
+    return decode_base64(value) if is_sent and isinstance(value, str) else value
 
 
 def dump_model(model: Any) -> Any:

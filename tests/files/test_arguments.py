@@ -197,3 +197,20 @@ def test_json_cannot_carry_a_file():
 
     with pytest.raises(ConfigurationError, match="only a form can carry"):
         mcp.scopes(app)
+
+
+class Signed(pydantic.BaseModel):
+    file: pydantic.InstanceOf[FileStorage]
+    signature: bytes
+
+
+def test_bytes_beside_a_file():
+    """A model's bytes are decoded from base64, whether or not it has a file too."""
+    app, mcp = make_app()
+
+    @mcp.tool(input_schema=Signed, **OPEN)
+    def sign(args, ctx):
+        return {"read": [args.file.read().decode(), args.signature.decode()]}
+
+    given = {"file": {"filename": "a.txt", "text": "Hello"}, "signature": "QW5u"}
+    assert Wire(app, "ann").value("sign", given) == {"read": ["Hello", "Ann"]}
