@@ -24,7 +24,7 @@ from __future__ import annotations
 import hmac
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -32,12 +32,12 @@ from functools import lru_cache, partial
 from itertools import product
 from operator import getitem
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
 import sqlalchemy as sa
-from flask import current_app, has_app_context
+from flask import current_app, g, has_app_context
 from sqlalchemy.orm import (
     InstanceState,
     Mapper,
@@ -46,12 +46,14 @@ from sqlalchemy.orm import (
     object_session,
 )
 
+from ..auth.tenants import SAMPLE_TENANT
 from ..config import EXTENSION_KEY
-from ..context import Identity, Principal
+from ..context import Context, Identity, Principal
 from ..db.app_session import after_commit
 from ..db.tables import as_datetime, as_tool_errors, connections, digest, now, tokens
 from ..errors import ConfigurationError
 from ..server.endpoint import Endpoint
+from ..server.saved_requests import SavedRequest
 from ..subrequest import call_in_context
 from .pages import resource_of
 
@@ -67,6 +69,7 @@ _ID = re.compile(r"[0-9a-f]{32}")
 #: How many sign-ins a connection keeps. A new one ends the least recently used.
 MAX_SIGN_INS = 50
 
+T = TypeVar("T")
 _Rows = list[sa.Row[Any]]
 
 
@@ -91,12 +94,9 @@ def list_connections(
     endpoint: Endpoint, principal_id: str | None, tenant: str | None = None
 ) -> list[Connection]:
     """Return the connections that match what is given, newest first."""
-    with _begin_beside_app(endpoint) as connection:
-        rows = _read(endpoint, connection, *_matching(principal_id, tenant))
-
     groups: dict[object, _Rows] = {}
 
-    for row in rows:
+    for row in _find(endpoint, principal_id, tenant):
         if row.kind != PENDING:
             groups.setdefault(_owner(row), []).append(row)
 
@@ -132,14 +132,89 @@ def _read(
     return [row for row in rows if row.expires_at > now()]
 
 
-def _matching(
-    principal_id: str | None, tenant: str | None
-) -> Iterator[sa.ColumnElement[bool]]:
-    if principal_id is not None:
-        yield _belongs_to(principal_id)
+def _find(
+    endpoint: Endpoint,
+    principal_id: str | None,
+    tenant: str | None,
+    *where: sa.ColumnElement[bool],
+) -> _Rows:
+    """Return the rows that match what is given.
 
-    if tenant is not None:
-        yield connections.c.tenant_key == digest(tenant)
+    A row from before the app had tenants takes one on its next use. Until then it is in
+    each that its user is in.
+    """
+    key, logins = connections.c.tenant_key, {}
+
+    if principal_id is not None:
+        where += (_belongs_to(principal_id),)
+
+    with _begin_beside_app(endpoint) as connection:
+        if tenant is None:
+            return _read(endpoint, connection, *where)
+
+        if endpoint.declared.loaders.tenants is not None:
+            older = sa.select(connections.c.id, connections.c.login)
+            older = older.where(is_for_this_app(endpoint), key.is_(None), *where)
+            logins = {id: login for id, login in connection.execute(older)}
+
+        is_in = key == digest(tenant)
+        rows = _read(
+            endpoint, connection, is_in | key.is_(None) if logins else is_in, *where
+        )
+
+    return [
+        row
+        for row in rows
+        if row.tenant or tenant in _tenants_of(endpoint, row, logins.get(row.id))
+    ]
+
+
+def _tenants_of(endpoint: Endpoint, row: sa.Row[Any], sealed: str | None) -> list[str]:
+    """An inactive user has theirs too, since they may come back."""
+    login = sealed and SavedRequest.open(endpoint.app, row.id, sealed)
+    login = login or SavedRequest(principal=None)
+    principal = login.principal or Principal(row.principal_id)
+
+    def load() -> list[str]:
+        load_user = endpoint.callers.load_user
+        identity = Identity(principal, load_user and partial(load_user, principal))
+
+        if load_user and Context(endpoint, identity).user in (None, False):
+            return []
+
+        return list(endpoint.callers.tenants_of(identity) or ())
+
+    return call_with_login(endpoint, login, load)
+
+
+def call_with_login(
+    endpoint: Endpoint, login: SavedRequest, function: Callable[[], T]
+) -> T:
+    """Call a function in a request of its own, which has a saved login's session.
+
+    No hook runs. It shares the current database session, so it needs no second
+    connection, and what it puts in ``g`` is taken out again.
+    """
+    database, tenant = endpoint.database, login.principal and login.principal.tenant
+    url = endpoint.settings.at(tenant or SAMPLE_TENANT).public_url or ""
+    shared = database.default_engine() and database.session()
+    kept = vars(g).copy()
+
+    def run() -> T:
+        login.restore_session()
+
+        try:
+            return function()
+        finally:
+            # From Flask 3.2, a request has its own app context, and so its own session.
+            if (own := database.existing_session()) not in (None, shared):
+                own.close()
+
+    try:
+        return call_in_context(endpoint.app.test_request_context(url), run)
+    finally:
+        vars(g).clear()
+        vars(g).update(kept)
 
 
 def _owner(row: sa.Row[Any]) -> tuple[str, str, str | None]:
@@ -234,21 +309,18 @@ def revoke(
     :param id: A connection's, or that of any of its rows.
     :return: The number of connections.
     """
-    columns, where = connections.c, list(_matching(principal_id, tenant))
-
     # Apart, because a transaction may be unable to delete what changed after its read.
-    with _begin_beside_app(endpoint) as connection:
-        if id is None:
-            rows = _read(endpoint, connection, *where)
-        else:
-            named = (columns.id == id) | (columns.shared_id == id)
-            found = _ID.fullmatch(id) and _read(endpoint, connection, named, *where)
+    if id is None:
+        rows = _find(endpoint, principal_id, tenant)
+    else:
+        named = (connections.c.id == id) | (connections.c.shared_id == id)
+        found = _ID.fullmatch(id) and _find(endpoint, principal_id, tenant, named)
 
-            if not found:
-                return 0
+        if not found:
+            return 0
 
-            rows = _read(endpoint, connection, _belongs_to(found[0].principal_id))
-            rows = [row for row in rows if _owner(row) in map(_owner, found)]
+        rows = _find(endpoint, found[0].principal_id, None)
+        rows = [row for row in rows if _owner(row) in map(_owner, found)]
 
     def delete(connection: sa.Connection) -> int:
         """Go by key, as a refresh locks a row. On MariaDB another order deadlocks."""
@@ -445,7 +517,8 @@ def watch_users(endpoint: Endpoint) -> None:
     if not sa.event.contains(Mapper, "before_delete", _on_delete):
         sa.event.listen(Mapper, "before_delete", _on_delete)
         sa.event.listen(Mapper, "after_insert", _on_insert)
-        sa.event.listen(Mapper, "before_update", _on_update)
+        # Not wrapped, so that an approval's preview can tell it from the app's own.
+        sa.event.listen(Mapper, "before_update", _on_update, raw=True, retval=True)
 
 
 def _on_delete(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
@@ -461,13 +534,13 @@ def _on_insert(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> N
             _end_after_commit(endpoint, connection, target)
 
 
-def _on_update(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
+def _on_update(mapper: Mapper[Any], connection: sa.Connection, state: Any) -> None:
     keys = password_columns(mapper)
 
-    if keys and any(sa.inspect(target).attrs[k].history.has_changes() for k in keys):
+    if keys and any(state.attrs[k].history.has_changes() for k in keys):
         for endpoint in _current_apps():
             if endpoint.declared.loaders.credential is None:
-                _end_after_commit(endpoint, connection, target)
+                _end_after_commit(endpoint, connection, state.obj())
 
 
 def _current_apps() -> list[Endpoint]:

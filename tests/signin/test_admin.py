@@ -1,11 +1,14 @@
 """The methods for an admin's page or a script."""
 
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
+from flask import g, session
 
 from flask_questpie_mcp import ConfigurationError
 from tests.cli.running import invoke
+from tests.support.apps import User
 
 from .flows import Browser, Client
 from .site import READ, WRITE, create_site
@@ -66,6 +69,33 @@ def test_filters_combine(app, mcp, client):
 
     with pytest.raises(dataclasses.FrozenInstanceError):
         one.tenant = "a"
+
+
+def test_connection_from_before_there_were_tenants(tmp_path, dispose_engines):
+    """It counts as in each tenant that it could go on to act in, and in no other."""
+    orgs = {"ann": "a", "bob": "b", "cy": "ab", "di": "a", "gone": "a"}
+    old, app = (create_site(f"sqlite:///{tmp_path}/db") for _ in range(2))
+    old.users.update({id: User(id) for id in orgs})
+    (client := Client(old)).register()
+    made = {id: client.connect(Browser(old).log_in(id)) for id in orgs}
+    app.users.update(cy=User("cy"), di=SimpleNamespace(id="di", is_active=False))
+
+    @app.mcp.tenant_loader
+    def load_tenants(user):
+        g.user = session["_user_id"]
+        return dict.fromkeys(orgs[g.user], "Org")
+
+    with app.test_request_context():
+        g.user = "admin"
+        listed = app.mcp.connections(tenant="a")
+        assert sorted(each.principal_id for each in listed) == ["ann", "cy", "di"]
+        [bobs] = app.mcp.connections("bob")
+        assert app.mcp.revoke_connections(tenant="a", id=bobs.id) == 0
+        assert app.mcp.revoke_connections(tenant="a") == 3
+        assert (g.user, dict(session)) == ("admin", {})
+
+    orgs["cy"], app.users["di"] = "a", User("di")
+    assert [id for id in made if Client(app).whoami(made[id])] == ["bob"]
 
 
 def test_commands_take_a_tenant(app, mcp, client):

@@ -199,6 +199,15 @@ def test_a_new_password_ends_an_old_connection(app, by):
     assert client.refresh(TOKENS).status_code == 400
 
 
+def test_a_tenants_admin_ends_an_unused_old_connection(app):
+    """It has no tenant yet, and would take its user's."""
+    app.mcp.tenant_loader(lambda user: {"acme": "Acme"})
+    invoke(app, "init-db")
+    assert app.mcp.revoke_connections(tenant="globex") == 0
+    assert app.mcp.revoke_connections(tenant="acme")
+    assert old_client(app).whoami(TOKENS) is None
+
+
 def test_old_sign_ins_are_one_connection(app):
     """They take their user's only tenant, and a new consent limits them all."""
     app.mcp.tenant_loader(lambda user: {"acme": "Acme"})
@@ -212,7 +221,8 @@ def test_old_sign_ins_are_one_connection(app):
     ann.decide(client.url(), access="read")
 
     with app.app_context():
-        (own,) = app.mcp.connections(tenant="acme")
+        listed = app.mcp.connections(tenant="acme")
+        (own,) = (each for each in listed if each.client_id == client.id)
         assert len(app.mcp.audit_records(connection=own.id)) == 2
 
     for token in (TOKENS, second):
