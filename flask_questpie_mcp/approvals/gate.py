@@ -135,7 +135,7 @@ def _require(call: Call, request: Request, change: Change) -> None:
         with endpoint.tables.join_or_begin(approvals) as connection:
             found = rows.read(endpoint, connection, approvals.c.call_key == key)
 
-        if found and found[0].answers(request):
+        if found and found[0].answers(request) and _stands(call, found[0]):
             return _apply(call, found[0])
 
     if not request.has_approver:
@@ -202,6 +202,30 @@ def _ask(call: Call, request: Request, change: Change) -> str | None:
         raise ToolError(_NOT_CONFIRMED)
 
     return None
+
+
+def _stands(call: Call, approval: Approval) -> bool:
+    """Withdraw an approval whose approver could no longer give it."""
+    if approval.status != rows.APPROVED or not approval.request.has_approver:
+        return True
+
+    from .page import may_still_approve
+
+    if may_still_approve(call.endpoint, approval):
+        return True
+
+    call.signal.check()  # A rule that the deadline broke has denied nothing.
+    logger.warning(
+        "%r may no longer approve %s, so it asks again (correlation id %s).",
+        approval.decided_by,
+        call.operation,
+        call.correlation_id,
+    )
+
+    with call.endpoint.tables.begin_apart(approvals) as connection:
+        rows.move(connection, approval.id, rows.APPROVED, rows.OUTDATED)
+
+    return False
 
 
 def _apply(call: Call, approval: Approval) -> None:

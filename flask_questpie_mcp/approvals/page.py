@@ -2,26 +2,30 @@
 
 Only a login decides, never a token. The person must be in the approval's tenant, pass
 its ``approver`` rules or else be the one who asked, and be able to read now all that it
-shows. To anyone else but the requester, it doesn't exist.
+shows. To anyone else but the requester, it doesn't exist. When the call is repeated,
+their right to approve it is checked again, with the login that they decided by.
 """
 
 from __future__ import annotations
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from flask import redirect, request
 from flask.typing import ResponseReturnValue
 
-from ..auth.callers import Unauthenticated
+from ..auth.callers import Unauthenticated, set_current_user
 from ..context import with_tenant
 from ..db.tables import approvals, as_datetime, digest, now
 from ..pages import _
 from ..server.endpoint import Endpoint
+from ..server.saved_requests import SavedRequest
 from ..signin import pages
-from ..signin.connections import list_connections
+from ..signin.connections import call_with_login, credential_digest, list_connections
 from ..signin.pages import PageError, Person
+from ..signin.tokens import current_login
 from . import rows
 from .change import Change
 from .gate import admits, approvers_of, url_of
@@ -85,11 +89,39 @@ def approval_page(endpoint: Endpoint, id: str) -> ResponseReturnValue:
 
     if (decision := _DECISIONS.get(request.form.get("decision", ""))) is None:
         raise pages.start_again(400, _("Choose to approve or decline"), own_url)
-    # If another decision came first, the page shows that one.
-    with endpoint.tables.begin_apart(approvals) as connection:
-        rows.move(connection, id, status, decision, decided_by=person.principal.id)
 
+    principal = with_tenant(person.principal, approval.requester.tenant)
+    identity = endpoint.callers.from_principal(principal)
+    credential = credential_digest(endpoint, identity, id)
+    login = replace(current_login(endpoint, principal), data=credential)
+    # If another decision came first, the page shows that one.
+    rows.decide(endpoint, approval, decision, login)
     return redirect(own_url, 303)
+
+
+def may_still_approve(endpoint: Endpoint, approval: Approval) -> bool:
+    """Whether the person who approved has the same account, tenant and right now."""
+    sealed, asked = approval.login, approval.request
+
+    if not (login := sealed and SavedRequest.open(endpoint.app, approval.id, sealed)):
+        return False
+
+    def check() -> bool:
+        try:
+            identity = endpoint.callers.from_principal(login.principal)
+        except Unauthenticated:
+            return False
+
+        if credential_digest(endpoint, identity, approval.id) != login.data:
+            return False
+
+        set_current_user(identity.user if identity.load_user else None)
+        approvers = approvers_of(endpoint, asked.tool, asked.collections)
+
+        with pages.acting_as(endpoint, identity) as ctx:
+            return all(admits(each, ctx, approval.requester) for each in approvers)
+
+    return call_with_login(endpoint, login, check)
 
 
 def waiting(endpoint: Endpoint) -> list[dict[str, Any]]:

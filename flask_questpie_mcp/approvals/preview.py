@@ -4,8 +4,8 @@ This takes the write's own path up to the point where it would touch a row: the 
 validation, rules and locks. So a call that can be known to fail does so here, and the
 rows stay as they were shown until the transaction ends. No hook runs.
 
-- Only what the caller may read is shown: a stored value needs a read tool that they may
-  use, and any value needs its field's read rule.
+- A stored value is shown only if the caller may read its field, with a read tool. A new
+  value is always shown, so another person must be able to read its field to decide.
 - Every step is shown against the rows as they are before the first. So a ``where`` must
   match the same rows when its turn comes, which the batch checks against ``matches``.
 """
@@ -16,11 +16,15 @@ import json
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import nullcontext
+from decimal import Decimal
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any, Literal
+from uuid import UUID
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapper
+from sqlalchemy.sql import operators, visitors
 
 from ..collections.access import CallerView
 from ..collections.api import NO_VERSION, get_global
@@ -48,6 +52,7 @@ from ..collections.write import (
     locked,
     read_version,
     references_to_check,
+    refused_values,
     rule_admits,
     stale,
 )
@@ -57,9 +62,11 @@ from ..collections.write_values import (
     Values,
     as_operands,
     columns_of,
+    has_stock_constructor,
     read_assigned,
     read_data,
 )
+from ..compat import type_variant
 from ..context import Context
 from ..db.drivers import MYSQL
 from ..errors import ToolError
@@ -81,6 +88,11 @@ _LABEL_LENGTH = 80
 #: The characters that a call's old values share, and the fewest that each one gets.
 _OLD_BUDGET, _OLD_LENGTH = 64_000, 120
 _ROWS_PER_QUERY = 25
+#: The types whose values compare alike before and after they are stored.
+_EXACT_TYPES = {
+    *(sa.Boolean, sa.SmallInteger, sa.Integer, sa.BigInteger, sa.Numeric),
+    *(sa.String, sa.Unicode, sa.Text, sa.UnicodeText, sa.Enum, sa.Uuid),
+}
 
 
 class Preview:
@@ -140,7 +152,7 @@ class Preview:
 
     def _create(self, step: Step, view: CallerView) -> Record:
         data = self._data(step, view)
-        new = self._new_values(view, data, None, read_assigned(view))
+        new = self._new_values(view, data, None, [], read_assigned(view))
         self._source(view, new, [])
         self._created[step.index] = id = Value("new", str(len(self._created) + 1))
         self._creates_in[view.entity.name] += 1
@@ -148,10 +160,10 @@ class Preview:
 
     def _change(self, step: Step, view: CallerView) -> Iterator[Record]:
         """Yield each record that an update or a delete finds."""
-        (row, keys, unmade), new = self._targets(step, view), {}
+        (row, keys, fresh, unmade), new = self._targets(step, view), {}
 
         if step.operation == "update":
-            new = self._new_values(view, self._data(step, view), row)
+            new = self._new_values(view, self._data(step, view), row, fresh)
 
         for id in unmade:
             self._source(view, new, [])
@@ -172,7 +184,7 @@ class Preview:
         if not isinstance(name, str) or name not in relations:
             raise unknown("linkable relation", name, relations, "relation")
 
-        _, keys, unmade = self._targets(step, view)
+        _, keys, _, unmade = self._targets(step, view)
         records = [record for record, _ in self._stored(view, keys)]
         [record] = records or [Record(unmade[0], {}, [])]
         target, followed = relations[name].target, view.follow(name)
@@ -194,30 +206,32 @@ class Preview:
 
     def _targets(
         self, step: Step, view: CallerView
-    ) -> tuple[Any, list[list[Any]], Sequence[Value | None]]:
+    ) -> tuple[Any, list[list[Any]], list[list[Any]], Sequence[Value | None]]:
         """Lock a step's rows, and check its rule.
 
-        Return the first row, the keys of all, and the ids of those yet to be made.
+        Return the first row, the keys of all, the keys of those that no earlier step
+        changes, and the ids of those yet to be made.
         """
         entity, arguments = view.entity, step.arguments
         version, unmade = arguments.get("expected_version"), []
 
         if entity.declared.kind == "globals":
             if (row := _global_row(view, version)) is None:
-                return None, [], [None]
+                return None, [], [], [None]
 
-            return row, [as_operands(view, entity.key, sa.inspect(row).identity)], []
+            keys = [as_operands(view, entity.key, sa.inspect(row).identity)]
+            return row, keys, keys, []
 
         if "where" in arguments:
             ids, version = self._matching(step, view), None
             unmade = [Value("new")] * (step.count - len(ids))
         elif new := self._reference(view, "id", arguments["id"], arguments["id"]):
-            return None, [], [new]
+            return None, [], [], [new]
         else:
             ids = [arguments["id"]]
 
         if not (keys := [read_id(entity, id) for id in ids]):
-            return None, [], unmade
+            return None, [], [], unmade
 
         # An earlier step may give a row the values that this one needs.
         marks = [(entity.name, repr(key)) for key in keys]
@@ -240,7 +254,7 @@ class Preview:
                 "access_denied",
             )
 
-        return row, keys, unmade
+        return row, keys, fresh, unmade
 
     def _matching(self, step: Step, view: CallerView) -> list[Any]:
         where, keys = step.arguments["where"], []
@@ -289,6 +303,7 @@ class Preview:
         view: CallerView,
         data: Mapping[str, Any],
         row: Any,
+        fresh: list[list[Any]],
         assigned: Mapping[str, Any] | None = None,
     ) -> dict[str, Value]:
         """Validate a step's data, and return it as it would be stored."""
@@ -313,19 +328,22 @@ class Preview:
         if row is not None or assigned is not None:
             _check_keys(view, values, row, assigned or {})
 
+        if not later and (fresh or assigned is not None):
+            _check_rule(view, values, fresh, assigned or {})
+
         shown = {}
 
         for name in filter(data.__contains__, fields):
             field, given = fields[name], data[name]
+            sent = given.value if isinstance(given, JSONText) else given
 
-            if name not in view.readable:
-                shown[name] = HIDDEN
-            elif name in later:
+            if name in later:
                 shown[name] = later[name]
+            elif name not in view.readable:
+                # As it was sent, since the schema may add to it what is stored.
+                shown[name] = show(to_json(sent))
             elif (value := values.get(field.attribute)) is None:
-                is_null = field.attribute in values
-                sent = given.value if isinstance(given, JSONText) else given
-                shown[name] = show(None if is_null else sent)
+                shown[name] = show(None if field.attribute in values else sent)
             else:
                 [value] = as_operands(view, [field], [value])
                 shown[name] = show(to_json(field.show(value) if field.show else value))
@@ -368,7 +386,7 @@ class Preview:
         source = self._sources.setdefault(
             (kind, name, *stored), Source(kind, name, [], stored, {})
         )
-        source.fields = sorted({*source.fields, *stored, *view.readable.keys() & shown})
+        source.fields = sorted({*source.fields, *stored, *shown})
         return source
 
     def _cascades(self, view: CallerView) -> list[str | None]:
@@ -432,6 +450,105 @@ def _check_keys(
     }
     stand_in = SimpleNamespace(**{**before, **values, **assigned})
     check_references(view, stand_in, references_to_check(view, values), written)
+
+
+def _check_rule(
+    view: CallerView, values: Values, keys: Sequence[Any], assigned: Mapping[str, Any]
+) -> None:
+    """Refuse values that are certain to fail the rule of a create, or of these rows.
+
+    The values take their columns' places in each part of the rule that must hold. One
+    with a subquery, or a column whose value isn't known yet, is left to the write.
+    """
+    action, mapper = "update" if keys else "create", view.entity.mapper
+    new = {**values, **assigned}
+
+    if isinstance(rule := view.rows(action), bool) or _app_takes_part(
+        view, action, new
+    ):
+        return
+
+    known: Any = {}
+
+    for name, column in mapper.columns.items():
+        if not isinstance(column, sa.Column):
+            continue
+
+        if name in new:
+            # A default may yet take the place of None.
+            if (keys or new[name] is not None) and values.instance is None:
+                known[column] = _stand_in(view, column, new[name])
+        elif keys and column is not mapper.version_id_col:
+            if column.onupdate is None and column.server_onupdate is None:
+                known[column] = column
+
+    def is_known(element: Any) -> bool:
+        if isinstance(element, sa.ColumnClause):
+            return known.get(element) is not None
+
+        if isinstance(element, sa.BindParameter):
+            return not element.required  # A listener of the app's gives it a value.
+
+        return not isinstance(element, sa.ScalarSelect | sa.TextClause)
+
+    parts: Any = (
+        rule.get_children()
+        if getattr(rule, "operator", None) is operators.and_
+        else [rule]
+    )
+    conditions = [
+        visitors.replacement_traverse(part, {}, known.get)
+        for part in parts
+        if all(map(is_known, visitors.iterate(part)))
+    ]
+
+    if not conditions:
+        return
+
+    if keys:
+        view.assume(action, sa.and_(*conditions))
+        admits = rule_admits(view, keys, action)
+    else:
+        admitted = sa.case((sa.and_(*conditions), 1), else_=0)
+        admits = bool(view.connection().scalar(sa.select(admitted)))
+
+    if not admits:
+        raise refused_values(action)
+
+
+def _app_takes_part(view: CallerView, action: str, names: Collection[str]) -> bool:
+    """Whether the app's code may set other values than these attributes are given."""
+    declared, mapper = view.entity.declared, view.entity.mapper
+    event = "before_update" if action == "update" else "before_insert"
+    listeners = [*getattr(mapper.dispatch, event), *view.session.dispatch.before_flush]
+    return (
+        declared.before_write is not None
+        or action in declared.perform
+        or (action == "create" and not has_stock_constructor(view))
+        or any(name not in mapper.column_attrs for name in names)
+        or any(mapper.class_manager[name].dispatch.set for name in names)
+        or not all(
+            each.__module__.startswith("flask_questpie_mcp.") for each in listeners
+        )
+    )
+
+
+def _stand_in(view: CallerView, column: sa.Column[Any], value: Any) -> Any:
+    """Return SQL that compares as the column would with this value, or ``None``."""
+    kind = type_variant(column.type, view.dialect)
+
+    if type(kind) not in _EXACT_TYPES or getattr(kind, "collation", None):
+        return None
+
+    if not isinstance(value, str | int | Decimal | UUID | Enum | None):
+        return None
+
+    # There, only the column itself has its table's collation.
+    if view.dialect.name in MYSQL:
+        no_value = sa.select(column).where(sa.false()).correlate(None)
+        return sa.func.coalesce(sa.literal(value, kind), no_value.scalar_subquery())
+
+    return sa.cast(sa.literal(value, kind), kind)
 
 
 def _step_numbers(given: Any) -> set[int]:
@@ -534,7 +651,8 @@ def compare(
 
         if (
             view.decision("read") is False
-            or not view.readable.keys() >= {*source.fields}
+            or not view.readable.keys()
+            >= {*(source.stored if is_own else source.fields)}
             or (source.stored and view.reach(entity, "get", ctx) is None)
         ):
             return "unreadable"

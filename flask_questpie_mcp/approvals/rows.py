@@ -2,8 +2,8 @@
 
 ``waiting`` becomes ``approved`` or ``declined`` on the page, and ``approved`` becomes
 ``used`` in a call. Either of the open two becomes ``outdated`` once its call would make
-another change. Each step is one UPDATE that names the status it leaves, so of any that
-race, one wins.
+another change, or its approver may no longer approve it. Each step is one UPDATE that
+names the status it leaves, so of any that race, one wins.
 
 Two unique indexes keep the rest true without a lock: a call has one current row, by
 ``call_key``, and a waiting row holds one of its user's slots.
@@ -57,6 +57,8 @@ class Approval:
     decided_by: str | None
     requester: Principal
     request: Request
+    #: The sealed login of the person who approved it under an ``approver`` rule.
+    login: str | None
 
     @property
     def is_expired(self) -> bool:
@@ -83,6 +85,7 @@ def read(
             row.decided_by,
             saved.principal,
             msgspec.convert(saved.data, Request),
+            saved.data.get("login"),
         )
         for row in connection.execute(statement)
         if (saved := SavedRequest.open(endpoint.app, row.id, row.request))
@@ -105,6 +108,23 @@ def move(connection: sa.Connection, id: str, old: str, new: str, **values: Any) 
     )
     changes = statement.values(status=new, slot=None, shown=None, **values)
     return connection.execute(changes).rowcount == 1
+
+
+def decide(
+    endpoint: Endpoint, approval: Approval, status: str, login: SavedRequest
+) -> None:
+    """Store a person's decision, unless another came first."""
+    assert login.principal is not None
+    id, values = approval.id, {"decided_by": login.principal.id}
+
+    if status == APPROVED and approval.request.has_approver:
+        data = msgspec.to_builtins(approval.request)
+        data["login"] = login.seal(endpoint.app, id)
+        saved = SavedRequest(principal=approval.requester, data=data)
+        values["request"] = saved.seal(endpoint.app, id)
+
+    with endpoint.tables.begin_apart(approvals) as connection:
+        move(connection, id, WAITING, status, **values)
 
 
 def add(

@@ -306,6 +306,11 @@ def stale() -> ToolError:
     )
 
 
+def refused_values(action: str) -> ToolError:
+    text = f"You may not {action} a record with these values."
+    return ToolError(text, "access_denied")
+
+
 def insert(
     view: CallerView, values: Values, assigned: Mapping[str, Any], action: str
 ) -> Record:
@@ -407,9 +412,7 @@ def _store(writes: Sequence[Write], flush: Callable[[], None]) -> None:
         keys = [_key_of(view, write.row) for write in writes]
 
         if not rule_admits(view, keys, action):
-            raise ToolError(
-                f"You may not {action} a record with these values.", "access_denied"
-            )
+            raise refused_values(action)
 
         records = _read_back(view, keys)
 

@@ -627,7 +627,7 @@ def _arguments(view: CallerView, values: Mapping[str, Any]) -> dict[str, Any]:
 
     # A constructor that takes '**kwargs' may use any of them.
     if any(each.kind is each.VAR_KEYWORD for each in named):
-        if not _has_stock_constructor(view):
+        if not has_stock_constructor(view):
             arguments |= values
 
     return arguments
@@ -646,7 +646,7 @@ def _set(view: CallerView, row: Any, values: Values, attributes: Iterable[str]) 
             flag_modified(row, attribute)
 
 
-def _has_stock_constructor(view: CallerView) -> bool:
+def has_stock_constructor(view: CallerView) -> bool:
     """Whether it only sets attributes, which :func:`_set` does with better errors."""
     original = view.entity.mapper.class_manager.original_init
     return bool(original.__module__.startswith("sqlalchemy."))

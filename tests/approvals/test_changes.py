@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import ExitStack
 
 import pytest
 import sqlalchemy as sa
@@ -16,7 +17,7 @@ from tests.collections.batching import (
     open_batches,
     update,
 )
-from tests.collections.blog import Post, is_ann
+from tests.collections.blog import POSTS, Post, User, is_ann
 from tests.collections.columns.test_column_table import cases_for, model_of
 from tests.signin.flows import Page
 from tests.support.wire import Wire
@@ -94,17 +95,100 @@ def test_call_that_would_fail_does_not_ask(office, step, code):
     assert office.wire().error(WRITE, {"steps": [step]})[0] == code
 
 
+RULES = {
+    "filter": lambda ctx: {"author_id": 1, "status": "draft", "views": {"lt": 10}},
+    "sql": lambda ctx: (
+        (Post.author_id == 1)
+        & Post.status.in_(["draft"])
+        & ((Post.views < 10) | (Post.title == "Another title"))
+        & Post.author.has(name="ann")
+    ),
+}
+
+
+def serve_with_rule(site, rule, **options):
+    access = POSTS["access"] | {"create": rule, "update": rule}
+    serve_office(site, posts={"access": access} | options)
+
+
+@pytest.mark.parametrize("form", RULES)
+def test_values_that_fail_the_rule_do_not_ask(site, form):
+    """The error is the one that the write would give, and good values still ask."""
+    refused = [
+        update(2, status="published"),
+        update(2, views=10),
+        update(where={"views": 9}, expected_count=1, views=10),
+        create(title="a", status="published"),
+        create(title="a", views=10),
+    ]
+    serve_with_rule(open_batches(site), RULES[form], confirm=None)
+    errors = [site.wire().error(WRITE, {"steps": [step]}) for step in refused]
+    assert all("with these values" in text for _, text in errors)
+
+    serve_with_rule(site, RULES[form])
+    assert [site.wire().error(WRITE, {"steps": [step]}) for step in refused] == errors
+
+    for step in (update(2, views=3, status="draft"), create(title="a")):
+        assert link_of(site.wire().call(WRITE, {"steps": [step]}))
+
+
+@pytest.mark.parametrize("by", ["hook", "event", "earlier step"])
+def test_values_that_may_yet_pass_the_rule_ask(office, by):
+    def lower(row):
+        row.views = 0
+
+    def listener(mapper, connection, row):
+        lower(row)
+
+    hook = {"before_write": lambda row, *args: lower(row)} if by == "hook" else {}
+    serve_with_rule(office, RULES["sql"], **hook)
+    steps = [update(2, title="Another title")] * (by == "earlier step")
+    call = WRITE, {"steps": [*steps, update(2, views=10)]}
+
+    with ExitStack() as stack:
+        if by == "event":
+            sa.event.listen(Post, "before_update", listener)
+            stack.callback(sa.event.remove, Post, "before_update", listener)
+
+        Person(office.app).decide(link_of(office.wire().call(*call)))
+        assert office.wire().value(*call)
+
+
+def test_rule_compares_new_values_as_their_column_would(site):
+    """A call asks exactly if, without ``confirm``, it would have been stored."""
+    open_batches(site)
+    rules = [
+        lambda ctx: Post.author == ctx.db_session.get(User, 1),
+        lambda ctx: Post.author == ctx.db_session.get(User, 2),
+        lambda ctx: (
+            Post.author_id == sa.type_coerce(ctx.principal.id, sa.types.NullType)
+        ),
+        lambda ctx: Post.title == "TITLE",
+        lambda ctx: sa.func.length(Post.title).between(1, 5),
+        lambda ctx: {"title": {"contains": "itl"}},
+        lambda ctx: {"NOT": {"title": {"in": ["title"]}}},
+    ]
+    call, rule = ("posts_create", {"data": {"title": "title"}}), None
+    serve_with_rule(site, lambda ctx: rule(ctx), confirm=None)
+    direct = site.wire()
+    serve_with_rule(site, lambda ctx: rule(ctx))
+
+    for rule in rules:  # noqa: B007
+        expected = "access_denied" if direct.call(*call).get("isError") else None
+        assert site.wire().error(*call)[0] == (expected or "approval_required")
+
+
 def test_only_what_the_caller_reads(office):
-    """Neither a hidden field, nor stored values for a token that can only write."""
+    """A hidden field, or a token that can only write, shows just what was sent."""
     rules = {"body": {"read": is_ann}}
     serve_office(office, posts={"field_access": rules})
     office.sql("UPDATE posts SET body = 'Private'")
     arguments = {"id": 3, "data": {"title": "a", "body": "Sent"}}
     asked = question(office, "posts_update", arguments, "2")
-    assert "body: (hidden) → (hidden)" in asked
+    assert 'body: (hidden) → "Sent"' in asked
     url = link_of(office.wire("2").call("posts_update", arguments))
     page = Person(office.app, "2").read(url)
-    assert "50% off" in page and "Private" not in page and "Sent" not in page
+    assert "50% off" in page and "Private" not in page and "Sent" in page
 
     # A change to what is hidden doesn't show as a new question.
     office.sql("UPDATE posts SET body = 'Other'")

@@ -4,18 +4,21 @@ from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
+from flask import g, session
+from flask_login import current_user
 from werkzeug.datastructures import FileStorage
 
-from flask_questpie_mcp import ConfigurationError
+from flask_questpie_mcp import ConfigurationError, Principal, current_principal
 from flask_questpie_mcp.db.tables import approvals, audit
-from tests.collections.batching import WRITE, delete, update
-from tests.collections.blog import Post, me
+from tests.collections.batching import WRITE, delete, open_batches, update
+from tests.collections.blog import Post, User, me
 from tests.signin.flows import Browser, Client, Page
 from tests.signin.site import create_site
 from tests.support.apps import OPEN
 from tests.support.wire import LEGACY, Wire, headers_for, message, text_of
 
 from .office import ORIGIN, Person, link_of, serve_office
+from .test_tools import CALLS, views
 
 RETITLE = "posts_update", {"id": 2, "data": {"title": "New", "views": 1}}
 
@@ -220,6 +223,91 @@ def test_approver_is_in_the_same_tenant(office):
     assert "Acme" in colleague.read(url) and colleague.waiting() == [url]
     del members["1"]["a"]
     assert colleague.get(url).status_code == 410
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        None,
+        {"orgs": {"b": "B"}},
+        {"is_active": False},
+        {"boss": False},
+        {"password": ""},
+    ],
+    ids=["deleted", "left", "suspended", "demoted", "new password"],
+)
+def test_approval_ends_with_its_approvers_right(office, change):
+    """The call asks again, and another approver's answer then counts."""
+    users = {
+        id: SimpleNamespace(orgs={"a": "A"}, boss=id != "1", password=id)
+        for id in "123"
+    }
+    mcp = serve_office(office, tools={"approver": lambda ctx, who: ctx.user.boss})
+    mcp.user_loader(lambda principal: users.get(principal.id))
+    mcp.tenant_loader(lambda user: user.orgs)
+    call, colleague = ("by_tool", {"id": 1}), Person(office.app, "3")
+    Person(office.app, "2").decide(url := link_of(office.wire().call(*call)))
+
+    users["2"] = change and SimpleNamespace(**vars(users["2"]) | change)
+    assert (again := link_of(office.wire().call(*call))) != url
+    assert "was replaced" in colleague.read(url)
+    colleague.decide(again)
+    assert office.wire().value(*call) == {"id": 1}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_approver_is_checked_inside_the_calls_transaction(site, name):
+    """That holds in an app that sets each transaction up for its tenant."""
+    options = {"approver": lambda ctx, who: ctx.db_session.get(User, me(ctx)).id == 2}
+    mcp = serve_office(open_batches(site), posts=options, tools=options)
+    mcp.tenant_loader(lambda principal: {"a": "A"})
+    sa.event.listen(site.sessions, "after_begin", lambda *args: None)
+    Person(site.app, "2").decide(link_of(site.wire().call(name, CALLS[name])))
+    assert site.wire().value(name, CALLS[name]) and views(site) == 6
+    assert link_of(site.wire().call(name, CALLS[name]))
+
+
+def test_approver_is_checked_again_as_they_were_logged_in(dispose_engines):
+    """Their rule sees their claims and session, and the handler none of them."""
+    app, seen = create_site(), []
+
+    def note():
+        names = g.get("loaded"), current_user.id, current_principal().id
+        seen.append({*names, session["_user_id"], *current_principal().claims["names"]})
+        return True
+
+    @app.mcp.principal_loader
+    def load_principal():
+        id = session.get("_user_id")
+        return id and Principal(id, claims={"names": [id]})
+
+    @app.mcp.user_loader
+    def load_user(principal):
+        g.loaded = principal.id
+        return app.users[principal.id]
+
+    options = {"confirm": True, "approver": lambda ctx, who: note()}
+    app.mcp.tool("send", **options, **OPEN)(lambda args, ctx: note())
+    client, bob = Client(app), Browser(app).log_in("bob")
+    client.register()
+    tokens = client.connect(Browser(app).log_in())
+    url = link_of(client.call(tokens, "send").json["result"])
+    form = {"csrf_token": Page(bob.get(url).text).csrf_token, "decision": "approve"}
+    bob.post(url, data=form)
+    seen.clear()
+    client.call(tokens, "send")
+    assert seen == [{"bob"}, {"ann"}]
+
+
+def test_approver_sees_a_value_that_the_caller_can_only_write(office):
+    """One who can't read that field can't decide."""
+    rules = {"body": {"read": lambda ctx: me(ctx) == 2}}
+    serve_office(office, posts={"field_access": rules, "approver": another})
+    call = "posts_update", {"id": 1, "data": {"body": "The new text"}}
+    url, bob = link_of(office.wire().call(*call)), Person(office.app, "2")
+    assert "The new text" in bob.read(url)
+    refused = Person(office.app, "3").get(url)
+    assert refused.status_code == 403 and "The new text" not in refused.text
 
 
 def test_link_is_at_the_tenants_url(office):

@@ -3,12 +3,13 @@
 import pytest
 import sqlalchemy as sa
 
+from flask_questpie_mcp import Grant, Principal, Workload
 from flask_questpie_mcp.db.tables import audit
 from tests.collections.batching import WRITE, update
 from tests.collections.blog import Post
 from tests.support.apps import OPEN, make_app
 from tests.support.waiting import eventually
-from tests.support.wire import Wire, text_of
+from tests.support.wire import Wire, message, text_of
 
 from .office import SIGN_IN, Person, link_of, serve_office
 
@@ -126,6 +127,29 @@ def test_app_with_no_database(tmp_path, read_only):
 def test_bad_arguments_fail_without_asking(office):
     for name in ("by_tool", "by_route"):
         assert office.wire().error(name, {"id": "x"})[0] == "invalid_input"
+
+
+@pytest.mark.parametrize("name", ["posts_update", WRITE])
+def test_workloads_handoff_is_refused(office, name):
+    """No record is read outside the handoff, nobody is asked, and nothing changes."""
+    policy = {"capabilities": ["posts"], "handoff": "editor"}
+    release = {"posts": {"operations": ["get", "update"], "workload": policy}}
+    handed = []
+    workload = Workload(
+        envelope="job",
+        authorize=lambda request: Grant(None),
+        bind=lambda grant, tool: Principal("1"),
+        handoff=lambda call: handed.append(call) or call.invoke(),
+    )
+    server = serve_office(office, release=release).workload_server(office.app, workload)
+    sent = message("tools/call", {"name": name, "arguments": CALLS[name]})
+
+    with office.statements() as seen:
+        result = server.handle(sent)["result"]
+
+    assert result["isError"] and "outside the workload's handoff" in text_of(result)
+    assert not handed and not [sql for sql in seen if "FROM posts" in sql]
+    assert views(office) == 5 and Person(office.app).waiting() == []
 
 
 def test_no_way_to_ask(office):
