@@ -235,7 +235,9 @@ def _default_button(controls: Mapping[str, Control]) -> str | None:
     buttons = [key for key, each in controls.items() if each.kind == "button"]
 
     # An edit form may declare only "Trash", and leave "Save" to its template.
-    return next((k for k in buttons if k in SAVE_BUTTONS or len(controls) == 1), None)
+    saving = [key for key in buttons if key in SAVE_BUTTONS or len(controls) == 1]
+    # Beside "Save draft", the button named 'submit' may send the draft off.
+    return saving[0] if len(saving) == 1 else None
 
 
 _SCALARS: dict[str, Node] = {

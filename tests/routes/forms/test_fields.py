@@ -230,6 +230,14 @@ def test_buttons(site, buttons, given, pressed):
     assert [name for name in buttons if accepted[0][name]] == pressed
 
 
+@pytest.mark.parametrize("given", [{}, {"save": True}, {"submit": True}])
+def test_neither_of_two_saving_buttons_is_assumed(site, given):
+    form = form_of(submit=w.SubmitField("Publish"), save=w.SubmitField("Keep draft"))
+    accepted = serve(site, form)
+    site.value(**given)
+    assert accepted == [{"submit": False, "save": False} | given]
+
+
 def test_button_that_is_the_only_control_is_pressed(site):
     accepted = serve(site, form_of(id=w.HiddenField(), revoke=w.SubmitField()))
     site.value()
