@@ -8,6 +8,7 @@ import sqlalchemy as sa
 
 from flask_questpie_mcp import ToolError, public_error_code
 from tests.collections.batching import WRITE
+from tests.support.databases import mariadb
 from tests.support.waiting import PATIENCE
 from tests.tasks.app import TASKS, TaskWire
 
@@ -140,6 +141,27 @@ def test_error_that_costs_only_its_write(site):
 
     assert not site.wire.call("careful").get("isError")
     assert site.stored() == ["1", "2", "a", "b"]
+
+
+@pytest.mark.integration
+def test_server_that_rolls_back_on_a_lock_timeout(dispose_engines):
+    """The row from before the timeout is gone, so the call can't succeed."""
+    options = "--innodb-rollback-on-timeout", "--innodb-lock-wait-timeout=0"
+
+    with mariadb(*options) as server, server.database() as url:
+        site = serve(url)
+
+        @site.tool()
+        def careless(args, ctx):
+            ctx.collections.notes.create({"text": "before"})
+
+            with site.engine.connect() as rival, pytest.raises(sa.exc.OperationalError):
+                rival.execute(star(2, 1))
+                by_session(ctx)
+
+            ctx.collections.notes.create({"text": "after"})
+
+        assert (site.fail("careless")["code"], site.stored()) == ("busy", ["1", "2"])
 
 
 @DROPPING

@@ -164,10 +164,11 @@ def postgresql():
 
 
 @contextmanager
-def mariadb():
+def mariadb(*options):
+    """With options for ``mariadbd``, the server is the caller's own."""
     pytest.importorskip("pymysql")
 
-    if url := os.environ.get("TEST_MARIADB_URL"):
+    if not options and (url := os.environ.get("TEST_MARIADB_URL")):
         yield MariaDB(url)
         return
 
@@ -190,7 +191,7 @@ def mariadb():
         command = [mysqld, *common, *own, "--bind-address=127.0.0.1", f"--port={port}"]
         command += [f"--socket={home}/socket", f"--pid-file={home}/pid"]
         command += ["--character-set-server=utf8mb4", "--innodb-file-per-table=0"]
-        command += ["--max-connections=500"]
+        command += ["--max-connections=500", *options]
         url = f"{dialect}+pymysql://root@127.0.0.1:{port}/?charset=utf8mb4"
         # Or PyMySQL would load the system's certificates for each connection.
         url += "&ssl_disabled=true"
