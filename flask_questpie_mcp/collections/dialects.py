@@ -242,6 +242,10 @@ def _compare_clock(field: Field, how: str, longest: str) -> Condition:
     if dated:
         # A bare date is midnight. The bounds on the day are what an index can use.
         shortest = shortest.removesuffix(" 00:00:00")
+
+        if shortest == day and how in ("gte", "lt"):
+            return raw >= day if how == "gte" else raw < day
+
         parts += [raw >= day] if how in ("eq", "gt", "gte") else []
         parts += [raw < f"{day}U"] if how in ("eq", "lt", "lte") else []
 
