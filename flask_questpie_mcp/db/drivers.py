@@ -33,6 +33,10 @@ MYSQL = ("mysql", "mariadb")
 #: The Python function that SQLite calls for ``search``.
 SQLITE_SEARCH = "questpie_mcp_search"
 
+#: SQLite takes up to 50 bytes for each character of a statement that it has prepared.
+_LONG_SQL = 2_000
+_MAX_PREPARED_SQL = 200_000
+
 BLOCKING_DRIVER = "On gevent, each psycopg2 query blocks the whole worker."
 BLOCKING_DRIVER_FIX = (
     "Call 'psycogreen.gevent.patch_psycopg()' before the app connects, or use psycopg 3"
@@ -64,6 +68,23 @@ def without_lock_wait(connection: Connection) -> Iterator[None]:
         yield
     finally:
         driver.execute(f"PRAGMA busy_timeout = {timeout:d}").close()
+
+
+def limit_prepared(connection: Connection, sql: str) -> None:
+    """Have the pool reopen a SQLite connection that has run many long statements.
+
+    The driver keeps 128 of them prepared, whatever their size, until it is closed.
+    """
+    if len(sql) > _LONG_SQL:
+        pooled = connection.connection
+        seen = pooled.info.setdefault("questpie_mcp.prepared", set())
+        seen.add(sql)
+
+        if sum(map(len, seen)) > _MAX_PREPARED_SQL:
+            seen.clear()
+
+            if _has_file(pooled):
+                pooled.invalidate(soft=True)
 
 
 #: The process that opened each connection.

@@ -26,7 +26,7 @@ from sqlalchemy.pool import StaticPool
 
 from ..concurrency import Event, Signal, is_patched, spawn, watch
 from ..errors import logger
-from .drivers import MYSQL, SQLITE_SEARCH
+from .drivers import MYSQL, SQLITE_SEARCH, limit_prepared
 
 _KEY = "questpie_mcp.watch"
 
@@ -54,7 +54,7 @@ class Watch:
     _progress: _ProgressHandler | None = None
 
     def __init__(self, connection: Connection, signal: Signal) -> None:
-        self._info = connection.info
+        self._connection, self._info = connection, connection.info
         self._undo: Callable[[], object] | None = None
         self._info[_KEY] = self
         engine, driver = connection.engine, connection.connection.driver_connection
@@ -78,6 +78,7 @@ class Watch:
         self.running = True
 
         if self._progress is not None:
+            limit_prepared(self._connection, sql)
             self._progress.install(_sqlite_steps(sql, parameters))
 
     def end(self) -> None:

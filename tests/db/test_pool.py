@@ -52,3 +52,20 @@ def test_in_memory_database(dispose_engines):
 
     with app.app_context():
         assert db.session.scalar(sa.select(Note.text)) == "a"
+
+
+@pytest.mark.parametrize(("differ", "reopens"), [(True, True), (False, False)])
+def test_sqlite_drops_many_long_statements(sqlite_url, differ, reopens):
+    """Its driver keeps them until it is closed, which waits for the call's commit."""
+    site, opened = Site(sqlite_url), []
+    sa.event.listen(site.engine, "connect", lambda *args: opened.append(1))
+
+    @site.tool()
+    def run(args, ctx):
+        ctx.db_session.execute(sa.insert(Note).values(text="kept"))
+
+        for n in range(30):
+            ctx.db_session.execute(sa.text(f"SELECT {n * differ}{' ' * 10_000}"))
+
+    assert not site.wire.call("run").get("isError")
+    assert (site.stored(), bool(opened)) == (["kept"], reopens)
