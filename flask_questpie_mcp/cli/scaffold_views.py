@@ -29,7 +29,7 @@ from ..errors import ConfigurationError
 from ..routes.declare import RouteDeclaration
 from ..routes.forms.pages import SAVE_BUTTONS, Input, PageForm, read_forms
 from ..routes.frameworks import can_infer, declared_schemas
-from ..routes.urls import View, layers, views_of
+from ..routes.urls import OWN_ENDPOINTS, View, layers, views_of
 from ..schema import adapt, is_form_class
 from .support import LINE_WIDTH
 
@@ -67,7 +67,7 @@ def draft_views(
     for endpoint in sorted(
         app.view_functions, key=lambda each: bool(_ACCOUNT_VIEWS.search(each))
     ):
-        if re.search(r"^mcp(_pages)?\.|(^|\.)static$", endpoint):
+        if endpoint.startswith(OWN_ENDPOINTS) or endpoint.split(".")[-1] == "static":
             continue
 
         views = list(views_of(app, endpoint))

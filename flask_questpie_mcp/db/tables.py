@@ -11,7 +11,8 @@ part in a step of its own. So it can be repeated, or resumed after any step, whe
 not the database can roll DDL back.
 
 Several apps may share the tables, with different users under the same ids. Each row
-therefore has its app's key, except those that format 1 wrote.
+therefore has its app's key, except those that format 1 wrote. Statements name the
+tables' schema, since the app may have pointed its connection at a tenant's.
 
 An :class:`IdempotencyKey` is stored in the transaction of the call that used it, so it
 is kept exactly if that call's writes are.

@@ -5,7 +5,8 @@ conventions for MCP.
 
 Under ``MCP_AUDIT``, each call that may change data gets a row, with the keys of the
 records that it wrote. A success is recorded in the call's own transaction, so that both
-are stored or neither. A failure is recorded after its rollback.
+are stored or neither. A failure is recorded after its rollback. ``files`` records the
+downloads, which change nothing.
 """
 
 from __future__ import annotations

@@ -4,9 +4,9 @@ A call that gets here has a process permit and a deadline, its caller is known, 
 app's hooks have let it through. :func:`run_operation` checks its access, takes the
 caller's permit, and measures and coerces the arguments.
 
-Inside one transaction the operation then loads them, runs its handler and renders the
-result, which is encoded and measured. The commit comes last, so a result that is
-invalid or too large rolls the work back.
+Inside one transaction the operation then loads them, gets a person's approval if it
+needs one, runs its handler and renders the result, which is encoded and measured. The
+commit comes last, so a result that is invalid or too large rolls the work back.
 """
 
 from __future__ import annotations

@@ -3,6 +3,8 @@
 :class:`MCPMiddleware` runs on the server's own thread, before any of Flask. It checks
 which web page is calling, reads the bounded body, and hands a ``Call`` to the
 supervisor. The reply is JSON, or an event stream if something comes before it.
+
+A file link's URL is answered here too, by ``endpoint.files``.
 """
 
 from __future__ import annotations
