@@ -37,26 +37,17 @@ from ..collections.batch import (
 )
 from ..collections.calls import named_arguments
 from ..collections.errors import unknown
-from ..collections.records import (
-    Shape,
-    equal_to,
-    id_of,
-    key_record,
-    not_found,
-    read_id,
-)
-from ..collections.write import (
-    atomic,
-    check_references,
+from ..collections.records import Shape, equal_to, id_of, key_record, not_found, read_id
+from ..collections.write import atomic, read_version
+from ..collections.write_locks import (
     lock_row,
     locked,
-    read_version,
-    references_to_check,
     refused_values,
     rule_admits,
     stale,
 )
 from ..collections.write_many import linkable_relations, lock_matching, related_rows
+from ..collections.write_references import check_references, references_to_check
 from ..collections.write_values import (
     JSONText,
     Values,

@@ -14,6 +14,8 @@ For each call:
 - ``calls`` and ``api``: the operations, for the tools and for ``ctx.collections``.
 - ``filters``, ``where`` and ``filter_sql``: parse a filter, and compile it.
 - ``read``, ``paging``, ``relations`` and ``aggregate``: the reads.
-- ``write``, ``write_set``, ``write_values``, ``write_many`` and ``batch``: the writes.
+- ``write``, ``write_many`` and ``batch``: writes of one row, of several, and in steps.
+- ``write_values``, ``write_locks`` and ``write_references``: a write's data, its locks
+  and its foreign keys. ``write_set`` decides which writes share a flush.
 - ``records``, ``statements``, ``dialects`` and ``errors``: what all of those rest on.
 """

@@ -37,14 +37,11 @@ from .write import (
     change,
     create_record,
     delete_record,
-    first_row_lock,
     insert,
-    lock_row,
-    locked,
     read_version,
-    stale,
     update_record,
 )
+from .write_locks import first_row_lock, lock_row, locked, stale
 from .write_many import (
     change_links,
     check_row_count,

@@ -39,13 +39,15 @@ from .filters import LOGIC
 from .kinds import INTEGER, JSON
 from .records import Record, id_of, key_record, read_id
 from .released import ReleasedEntity
-from .write import check_ahead, lock_ahead, write_set
+from .write import write_set
+from .write_locks import lock_ahead
 from .write_many import (
     check_row_count,
     linkable_relations,
     read_expected_count,
     read_ids,
 )
+from .write_references import check_ahead
 
 WRITES = tuple(n for n, each in COLLECTION_OPERATIONS.items() if not each.read_only)
 LINKS = ("link", "unlink")

@@ -31,18 +31,15 @@ from .paging import any_of
 from .records import Record, equal_to, key_record, not_found, read_id
 from .statements import count_of, execute
 from .where import nesting_errors, read_where
-from .write import (
-    atomic,
-    change,
+from .write import atomic, change, remove, write_set
+from .write_locks import (
     find_keys,
     load_row,
     lock_ahead,
     lock_name,
     lock_row,
-    remove,
     rule_admits,
     stale,
-    write_set,
 )
 from .write_values import Values, read_data, rejected
 
