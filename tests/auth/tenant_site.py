@@ -5,10 +5,10 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import sqlalchemy as sa
-from flask import redirect, request
+from flask import redirect, request, session
 from flask_login import login_user
 
-from flask_questpie_mcp import Principal, authenticated
+from flask_questpie_mcp import Principal, authenticated, current_principal
 from tests.support.apps import User, bare_app, create_all
 from tests.support.wire import Wire
 
@@ -120,6 +120,7 @@ def run_recipes(app, *markers):
     page = (Path(__file__).parents[2] / "docs/tenants.md").read_text("utf-8")
     blocks = [part.partition("```")[0] for part in page.split("```py\n")[1:]]
     names = {"app": app, "db": app.db, "mcp": app.mcp, "Invoice": app.Invoice}
+    names |= {"session": session, "current_principal": current_principal}
 
     for marker in markers:
         [block] = [block for block in blocks if marker in block]

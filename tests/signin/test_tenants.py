@@ -9,7 +9,7 @@ from urllib.parse import urljoin, urlsplit
 import httpx2
 import pytest
 import sqlalchemy as sa
-from flask import abort, request
+from flask import abort, request, session
 from flask_wtf import CSRFProtect
 from mcp import Client as OfficialClient
 from mcp.client.auth import OAuthClientProvider
@@ -19,6 +19,7 @@ from mcp.shared.auth import AuthorizationCodeResult, OAuthClientMetadata
 from tests.auth.oauth.test_sign_in import Desk
 from tests.auth.tenant_site import (
     PLACES,
+    USERS,
     TenantWire,
     create_site,
     fill,
@@ -303,6 +304,28 @@ def test_check_with_hook():
     app.before_request(lambda: None if "acme." in request.host else abort(404))
     ran = invoke(app, "check")
     assert ran.code == 0 and "made-up tenant" in ran.out, ran.out
+
+
+@pytest.mark.parametrize(("hook", "seen"), [(False, "acme"), (True, "globex")])
+def test_tenant_in_the_session(hook, seen):
+    """A view sees the login's tenant, until the manual's hook sets the chosen one."""
+    app = create_site(MCP_SIGN_IN=True, MCP_ROUTES=["current"])
+
+    @app.get("/current")
+    @app.mcp.expose(**USERS)
+    def current():
+        return {"org": session.setdefault("org", "acme")}
+
+    if hook:
+        run_recipes(app, "def enter_tenant")
+
+    client, ann = Client(fill(app), "globex"), Browser(app, "globex").log_in()
+    ann.get("/current")
+    client.register()
+    answer = ann.decide(client.url(resource=url_of(app, "globex")), tenant="globex")
+    tokens = client.exchange(query_of(answer.location)["code"]).json
+    assert TenantWire(app, tokens["access_token"]).value("current") == {"org": seen}
+    assert ann.get("/current").json == {"org": "acme"}
 
 
 def test_admins_page(monkeypatch):
