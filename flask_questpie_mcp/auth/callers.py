@@ -73,6 +73,11 @@ class TenantMissing(TenantRefused):
 
     text = "No organisation is chosen. Connect again, and choose one that you are in."
 
+    def __init__(self, tenants: Mapping[str, str]) -> None:
+        """:param tenants: Those that the user could choose, for a command to list."""
+        super().__init__()
+        self.tenants = tenants
+
 
 @dataclass
 class Loaders:
@@ -293,7 +298,8 @@ class Callers:
             if principal.tenant is not None:
                 raise TenantLeft
 
-            raise TenantRefused if url_tenant(self._settings) else TenantMissing
+            named = url_tenant(self._settings)
+            raise TenantRefused if named else TenantMissing(tenants)
 
         identity.principal = with_tenant(principal, *tenants)
         return identity

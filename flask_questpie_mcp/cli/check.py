@@ -33,7 +33,7 @@ from ..errors import LOGGER_NAME, ConfigurationError
 from ..handlers.signatures import handler_layers, has_wrapper, without_decorators
 from ..protocol.messages import encode
 from ..protocol.revisions import MODERN_VERSIONS, adapt_result
-from ..release import OPERATIONS, SHARED_TOOLS
+from ..release import COLLECTION_OPERATIONS, OPERATIONS, SHARED_TOOLS
 from ..routes.frameworks import can_infer, declared_schemas
 from ..routes.urls import View, find_view
 from ..schema import Input
@@ -386,13 +386,13 @@ def denied_operations(endpoint: Endpoint) -> Iterator[Finding]:
     for entity, released in _released(endpoint):
         denied = [v for v, access in released.access.items() if access.rule is False]
 
-        if denied:
+        if rules := {COLLECTION_OPERATIONS[verb].rule for verb in denied}:
             yield Finding(
                 "warning",
                 "access",
                 f"{entity.name!r} releases {', '.join(denied)}, which its 'access'"
                 " denies to every caller.",
-                "Give it a rule, such as access={'read': authenticated}.",
+                f"Give 'access' a rule for {', '.join(map(repr, sorted(rules)))}.",
             )
 
 

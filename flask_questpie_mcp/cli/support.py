@@ -24,7 +24,7 @@ from flask import Flask
 from flask.cli import ScriptInfo
 from werkzeug.datastructures import Headers
 
-from ..auth.callers import TenantRefused, Unauthenticated
+from ..auth.callers import TenantMissing, TenantRefused, Unauthenticated
 from ..auth.rules import RuleFault
 from ..config import BUDGETS, Settings
 from ..context import Context, Principal
@@ -105,11 +105,17 @@ class CallerOptions:
 
         try:
             client.verify()
-        except TenantRefused:
-            given = "exactly one tenant" if self.tenant is None else repr(self.tenant)
+        except TenantMissing as error:
+            listed = ", ".join(f"{key} ({name})" for key, name in error.tenants.items())
             raise click.ClickException(
-                f"The tenant loader doesn't list {given} for this user. Pass --tenant"
-                " one that it lists."
+                f"This user has several tenants. Pass --tenant one of: {listed}."
+                if listed
+                else "The tenant loader lists no tenant for this user."
+            ) from None
+        except TenantRefused:
+            raise click.ClickException(
+                f"The tenant loader doesn't list {self.tenant!r} for this user. Pass"
+                " --tenant a key of the dict that it returns."
             ) from None
         except Unauthenticated:
             outcome = "returned no active user"

@@ -129,6 +129,8 @@ def hidden_tools(client: LocalClient) -> dict[str, str]:
     endpoint = client.endpoint
     catalog = endpoint.catalog
 
+    # The listing or the call has logged the broken rules that concern it.
+    @collect_faults()
     def reasons(ctx: Context) -> dict[str, str]:
         flags, tools = endpoint.flags.read(), catalog.tools
         found = {name: _reason(tool, flags, ctx) for name, tool in tools.items()}

@@ -328,7 +328,8 @@ def _apply(
         return _to_decision(result, entity, ctx, parsed)
     except UnsafeCondition as error:
         fix = (
-            "Correct that part of the filter. Its keys are the model's attributes."
+            "Correct that part of the filter. Its keys are the model's attributes, and"
+            " its values have their Python types, as in int(ctx.tenant) or Status.open."
             if isinstance(error, InvalidFilter)
             else "Correct the SQL condition, or return a filter in its place."
         )

@@ -285,6 +285,16 @@ def test_commands(place):
         assert refused.code != 0 and "--tenant" in refused.err
 
 
+@everywhere
+def test_commands_name_the_choices(place):
+    """Without ``--tenant``, the error lists the user's tenants, if they have any."""
+    app = fill(create_site(place))
+    listed = invoke(app, "tools", "--user", "ann").err
+    assert "acme (Acme Ltd)" in listed and "globex (Globex Ltd)" in listed
+    assert "initech" not in listed
+    assert "lists no tenant" in invoke(app, "tools", "--user", "eve").err
+
+
 @in_urls
 def test_config_command(place):
     """A client's settings have one tenant's URL."""

@@ -101,6 +101,13 @@ def test_hidden_tool(make_notes):
     assert "'notes_list' is hidden: its access rule denies." in ran.err
 
 
+def test_broken_rule_is_logged_once(make_notes):
+    """Finding why a tool is hidden doesn't log every other tool's broken rule."""
+    app, _ = make_notes({"access": lambda ctx: {"id": "one"}})
+    ran = invoke(app, "call", "notes_list", "--user", "ann")
+    assert ran.err.count("Must be int, not str") == 1
+
+
 def test_question():
     """A tool that asks a question fails with the reason."""
     ran = call(lambda args, ctx: ctx.ask("ok", "Sure?", {"ok": fields.Boolean()}))

@@ -98,7 +98,9 @@ def test_unreleased(make_notes):
 def test_released_but_denied(make_notes):
     """An operation that is released with no rule to allow it is named."""
     app, _ = make_notes({"access": {"read": authenticated}})
-    assert "'notes' releases create," in only(findings(app), "access")["message"]
+    finding = only(findings(app), "access")
+    assert "'notes' releases create," in finding["message"]
+    assert finding["fix"] == "Give 'access' a rule for 'create'."
 
 
 def test_secret_field(make_notes):

@@ -180,6 +180,13 @@ def test_one_error_and_fix_for_each_cause(rule, fix):
     assert only(ran.json["findings"], "rule")["fix"].startswith(fix)
 
 
+def test_tenant_compared_with_an_integer():
+    """A tenant is a string, so the fix shows how to compare it with an integer key."""
+    app, _ = posts(access=lambda ctx: {"user_id": ctx.tenant})
+    ran = invoke(app, "check", "--json", "--user", "ann", "--tenant", "7")
+    assert "int(ctx.tenant)" in only(ran.json["findings"], "rule")["fix"]
+
+
 def test_two_invalid_filters_are_two_errors():
     access = {"read": lambda ctx: {"usr_id": 1}, "create": lambda ctx: {"bdy": ""}}
     read, create = messages(posts(access=access)[0], "rule", "--user", "ann")
