@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 import threading
 from collections import defaultdict, deque
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -26,6 +26,8 @@ from ..errors import ConfigurationError, suggest
 from .declare import Declaration
 from .fields import Field, check_search, declared_fields, model_field, schema_of
 from .filter_sql import Hop
+
+_Relationships = Sequence[RelationshipProperty[Any]]
 
 
 class StatementCache:
@@ -146,17 +148,6 @@ class Entity:
 def resolve(declared: Declaration) -> Entity:
     mapper: Mapper[Any] = sa.inspect(declared.model)
     schema = schema_of(declared)
-    models = [each.class_ for each in mapper.registry.mappers]
-
-    for action, rule in declared.access.items():
-        check_rule_source(rule, f"The {action} rule of {declared}", models)
-
-    for name, rules in declared.field_access.items():
-        for side, rule in rules.items():
-            check_rule_source(
-                rule, f"The {side} rule for {name!r} of {declared}", models
-            )
-
     fields = declared_fields(declared, mapper, schema)
     check_search(declared, fields)
 
@@ -214,8 +205,11 @@ def _field_for(
     return next(found, None) or model_field(declared, mapper, attribute)
 
 
-def link(entities: Iterable[Entity], collections: Mapping[str, Entity]) -> None:
-    """Fill in the relations and references of each entity."""
+def link(entities: Collection[Entity], collections: Mapping[str, Entity]) -> None:
+    """Fill in the relations and references of each entity, and check its rules."""
+    registries = {entity.mapper.registry for entity in entities}
+    models = {each: [mapper.class_ for mapper in each.mappers] for each in registries}
+    to_many = {each: _one_to_many(each.mappers) for each in registries}
     by_table: dict[Any, list[Entity]] = {}
 
     for each in collections.values():
@@ -231,7 +225,39 @@ def link(entities: Iterable[Entity], collections: Mapping[str, Entity]) -> None:
         for name in entity.declared.linkable:
             _check_linkable(entity, name)
 
-        entity.references.extend(_references(entity, by_table))
+        mapper = entity.mapper
+        _check_rules(entity.declared, models[mapper.registry])
+        incoming = to_many[mapper.registry][mapper.base_mapper]
+        entity.references.extend(_references(entity, by_table, incoming))
+
+
+def _check_rules(declared: Declaration, models: Sequence[type]) -> None:
+    rules = {f"{action} rule": rule for action, rule in declared.access.items()}
+
+    for name, sides in declared.field_access.items():
+        rules |= {f"{side} rule for {name!r}": rule for side, rule in sides.items()}
+
+    rules |= {f"linkable {name!r}": rule for name, rule in declared.linkable.items()}
+    checked = set()
+
+    for label, rule in rules.items():
+        if id(rule) not in checked:  # One rule often serves for every action.
+            checked.add(id(rule))
+            check_rule_source(rule, f"The {label} of {declared}", models)
+
+
+def _one_to_many(
+    mappers: Iterable[Mapper[Any]],
+) -> Mapping[Mapper[Any], _Relationships]:
+    """Return the one-to-many relationships, by the base mapper of their targets."""
+    found = defaultdict(list)
+
+    for mapper in mappers:
+        for each in mapper.relationships:
+            if each.direction is ONETOMANY:
+                found[each.mapper.base_mapper].append(each)
+
+    return found
 
 
 def _relation(
@@ -305,9 +331,6 @@ def _check_linkable(entity: Entity, name: str) -> None:
             " change any other, make its foreign key writable."
         )
 
-    models = [each.class_ for each in entity.mapper.registry.mappers]
-    check_rule_source(entity.declared.linkable[name], where, models)
-
 
 def _order(relationship: RelationshipProperty[Any]) -> tuple[tuple[str, bool], ...]:
     """Return the relationship's ``order_by``, if it is plain columns of its target."""
@@ -329,13 +352,14 @@ def _order(relationship: RelationshipProperty[Any]) -> tuple[tuple[str, bool], .
 
 
 def _references(
-    entity: Entity, by_table: Mapping[Any, list[Entity]]
+    entity: Entity, by_table: Mapping[Any, list[Entity]], incoming: _Relationships
 ) -> Iterator[Reference]:
     mapper, found = entity.mapper, {}
     writable = [field for field in entity.fields.values() if field.write_rule]
     sets = {field.attribute: _set_through(mapper, field) for field in writable}
     keys = [
-        (key, _required_values(mapper, join)) for key, join in _foreign_keys(mapper)
+        (key, _required_values(mapper, join))
+        for key, join in _foreign_keys(mapper, incoming)
     ]
 
     for pairs, values in keys:
@@ -387,7 +411,9 @@ def _set_through(mapper: Mapper[Any], field: Field) -> set[str]:
         return {*mapper.column_attrs.keys()}
 
 
-def _foreign_keys(mapper: Mapper[Any]) -> Iterator[tuple[list[tuple[Any, Any]], Any]]:
+def _foreign_keys(
+    mapper: Mapper[Any], incoming: _Relationships
+) -> Iterator[tuple[list[tuple[Any, Any]], Any]]:
     """Yield the tables' foreign keys, and those that only a relationship defines.
 
     Each is pairs of a column and the one that it refers to, with any join condition.
@@ -405,11 +431,9 @@ def _foreign_keys(mapper: Mapper[Any]) -> Iterator[tuple[list[tuple[Any, Any]], 
             yield list(each.local_remote_pairs or ()), each.primaryjoin
 
     # A one-to-many relationship writes a key too, and may have no backref.
-    for parent in mapper.registry.mappers:
-        for each in parent.relationships:
-            if each.direction is ONETOMANY and mapper.common_parent(each.mapper):
-                if pairs := [(own, key) for key, own in each.synchronize_pairs]:
-                    yield pairs, each.primaryjoin
+    for each in incoming:
+        if pairs := [(own, key) for key, own in each.synchronize_pairs]:
+            yield pairs, each.primaryjoin
 
 
 def _required_values(mapper: Mapper[Any], join: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from types import SimpleNamespace, UnionType
 from typing import Any
 
@@ -138,8 +138,7 @@ def model_field(
         column = first if isinstance(first, sa.Column) else None
         sql = getattr(mapper.class_, name)
         description = getattr(first, "comment", None) or mapper.column_attrs[name].doc
-        owners = (c for c in mapper.class_.__mro__ if name in annotations_of(c))
-        hint = _hint(next(owners, None), name)
+        hint = _hint(_annotated_in(mapper).get(name), name)
     elif isinstance(descriptor, hybrid_property):
         if sql is None:
             compute = partial(hybrid_sql, mapper, name)
@@ -267,6 +266,13 @@ def _as_kind(sql: Any, kind: Kind) -> Any:
         return with_own_places(sql)
 
     return sql if kind.sql_type is None else sa.type_coerce(sql, kind.sql_type)
+
+
+@lru_cache(maxsize=1)  # A model's fields are resolved one after another.
+def _annotated_in(mapper: Mapper[Any]) -> Mapping[str, type]:
+    """Return the nearest class that annotates each of a model's attributes."""
+    classes = reversed(mapper.class_.__mro__)
+    return {name: each for each in classes for name in annotations_of(each)}
 
 
 def _hint(owner: Any, name: str) -> Any:
