@@ -18,6 +18,7 @@ from sqlalchemy.orm import RelationshipProperty, lazyload, object_mapper, with_p
 from sqlalchemy.orm.attributes import set_committed_value
 from sqlalchemy.orm.collections import collection_adapter
 
+from ..db.app_session import note_write
 from ..db.drivers import MYSQL
 from ..errors import ToolError
 from ..schema.values import decode_text
@@ -28,7 +29,7 @@ from .errors import invalid, unknown
 from .filter_sql import query_filter
 from .kinds import INTEGER
 from .paging import any_of
-from .records import Record, equal_to, key_record, not_found, read_id
+from .records import Record, equal_to, id_of, key_record, not_found, read_id
 from .statements import count_of, execute
 from .where import nesting_errors, read_where
 from .write import atomic, change, remove, write_set
@@ -52,9 +53,6 @@ def update_matching(
     first = [read_data(view, data)]
 
     def update(row: Any) -> None:
-        if row is None:
-            raise stale()
-
         # Rows must not share a mutable value, or the salt of a hash.
         change(view, row, first.pop() if first else read_data(view, data))
 
@@ -64,13 +62,7 @@ def update_matching(
 def delete_matching(view: CallerView, where: Any, expected_count: Any) -> Record:
     view.require("delete")
     conditions, count = _read_target(view, where, expected_count)
-
-    def delete(row: Any) -> None:
-        # The deletion of an earlier row may have cascaded to this one.
-        if row is not None:
-            remove(view, row)
-
-    return _write_matching(view, conditions, count, "delete", delete)
+    return _write_matching(view, conditions, count, "delete", partial(remove, view))
 
 
 def _write_matching(
@@ -78,7 +70,7 @@ def _write_matching(
     conditions: Sequence[Condition],
     count: int,
     action: str,
-    write: Callable[[Any], None],
+    write: Callable[[Any], object],
 ) -> Record:
     with atomic(view):
         keys = _lock_keys(view, conditions, count, action)
@@ -86,7 +78,14 @@ def _write_matching(
     def write_all() -> None:
         for key in keys:
             view.writes.join(view, action)
-            write((found := load_row(view, key, None)) and found[0])
+
+            if found := load_row(view, key, None):
+                write(found[0])
+            elif action == "update":
+                raise stale()
+            elif call := view.ctx._call:  # An earlier row's cascade has deleted it.
+                id = id_of(view.entity, key_record(view.entity, key))
+                note_write(view.session, call.writes, (view.entity.name, id))
 
     write_set(view, count, write_all, lambda _: lock_ahead(view, keys[1:], None))
     return {"count": count}

@@ -1,5 +1,7 @@
 """Batches on composite keys, versions, cascades and each kind of relationship."""
 
+import json
+
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import (
@@ -12,7 +14,7 @@ from sqlalchemy.orm import (
 from tests.collections.batching import WRITE, create, delete, link, update
 
 
-def serve(site, **relationship_options):
+def serve(site, *, audit=False, **relationship_options):
     class Base(DeclarativeBase):
         pass
 
@@ -46,7 +48,7 @@ def serve(site, **relationship_options):
             return seat
 
     site.create(Base)
-    mcp = site.serve(["seats", "bookings"], MCP_BATCH_WRITES=True)
+    mcp = site.serve(["seats", "bookings"], MCP_BATCH_WRITES=True, MCP_AUDIT=audit)
     key, columns = ["aisle", "number"], ["notes", "parent_id"]
     mcp.collection("seats", Seat, fields=[*key, "version"], writable=key, access=True)
     mcp.collection(
@@ -58,6 +60,7 @@ def serve(site, **relationship_options):
         relations={"seats": "seats"},
         linkable={"seats": True},
     )
+    mcp.metadata.create_all(site.engine)
     return site.wire()
 
 
@@ -114,3 +117,13 @@ def test_cascade_and_json(site):
     steps = of_bookings(delete(where={"id": {"gt": 0}}, expected_count=2))
     assert wire.value(WRITE, {"steps": steps}) == {"results": [{"count": 2}]}
     assert site.sql("SELECT * FROM bookings") == []
+
+
+def test_audit_of_a_cascade(lite):
+    """A delete by ``where`` records a match that another one's cascade took first."""
+    wire = serve(lite, audit=True)
+    lite.sql("INSERT INTO bookings (id, parent_id) VALUES (1, NULL), (2, 1), (3, 2)")
+    steps = of_bookings(delete(where={"id": {"lt": 3}}, expected_count=2))
+    wire.value(WRITE, {"steps": steps})
+    [(writes,)] = lite.sql("SELECT writes FROM mcp_audit")
+    assert json.loads(writes) == {"bookings": [1, 2]}
