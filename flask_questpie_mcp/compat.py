@@ -496,6 +496,19 @@ class _WrappedListeners:
         return getattr(self._listeners, name)
 
 
+def has_foreign_listeners(target: Any, names: Iterable[str]) -> bool:
+    """Whether a mapper or a session has listeners of these events, other than ours."""
+    for listener in (each for n in names for each in getattr(target.dispatch, n)):
+        # SQLAlchemy wraps most listeners, and doesn't copy their names.
+        if getattr(listener, "__module__", None) == "sqlalchemy.orm.events":
+            listener = inspect.getclosurevars(listener).nonlocals.get("fn")
+
+        if not str(getattr(listener, "__module__", "")).startswith(f"{__package__}."):
+            return True
+
+    return False
+
+
 def count_changes(session: Session, row: Any = None) -> tuple[int, int]:
     """Count the session's unflushed changes, and those of them that are one row's.
 

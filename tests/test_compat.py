@@ -41,6 +41,23 @@ def test_max_overflow(limit):
     assert compat.max_overflow(sa.QueuePool(object, max_overflow=limit)) == limit
 
 
+def test_has_foreign_listeners():
+    """Ours don't count, though SQLAlchemy wraps a mapper's."""
+
+    class Base(DeclarativeBase):
+        pass
+
+    class Row(Base):
+        __tablename__ = "row"
+        id = sa.Column(sa.Integer, primary_key=True)
+
+    for target, name in (Row.__mapper__, "after_insert"), (Session(), "after_flush"):
+        sa.event.listen(target, name, compat.count_changes)
+        assert not compat.has_foreign_listeners(target, [name])
+        sa.event.listen(target, name, lambda *_: None)
+        assert compat.has_foreign_listeners(target, [name])
+
+
 def test_wrap_session_event():
     """The wrapper runs in place of all listeners, early or late, of one session."""
     maker, seen = sa.orm.sessionmaker(), []

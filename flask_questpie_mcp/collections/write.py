@@ -139,17 +139,25 @@ def write_set(
     :param read_back: Whether results have the rows' fields, or only their keys.
     """
     # The first write is stored alone, so two have nothing to share.
-    if count > 2:
-        try:
-            with atomic(view, read_back), _unless_contended():
-                with view.writes.watch(view, _store, look_ahead):
-                    with deferring_commits(view.session):
-                        return write_all()
-        except Undo:
-            view.session.expire_all()
+    if count <= 2:
+        with atomic(view, read_back):
+            return write_all()
 
+    try:
+        with atomic(view, read_back), _unless_contended():
+            with view.writes.watch(view, _store, look_ahead):
+                with deferring_commits(view.session):
+                    return write_all()
+    except Undo:
+        view.session.expire_all()
+
+    # Only to find the write that fails. The hooks run again, so nothing may be stored.
     with atomic(view, read_back):
-        return write_all()
+        write_all()
+        raise ToolError(
+            "These writes depend on each other. Make them in separate calls.",
+            "conflict",
+        )
 
 
 @contextmanager
@@ -330,7 +338,7 @@ def _read_back(view: CallerView, keys: Sequence[Key]) -> list[Record]:
     }
 
     if len(found.keys() - map(tuple, keys)):
-        raise Undo
+        return [record for key in keys for record in _read_back(view, [key])]
 
     return [
         record | found.get(tuple(key), {})

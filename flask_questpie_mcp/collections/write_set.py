@@ -3,9 +3,12 @@
 A set must store and answer what its writes would one at a time. So each write is still
 made in its turn, with all of the app's rules, validators and hooks. Only its flush and
 the checks after it may wait for the next writes, and only while nothing could tell.
-That is observed, not guessed:
+Hooks can't be run again, since a rollback undoes only their SQL. So whether a write may
+wait is settled before it does:
 
-- The first write never waits, which shows what the app's ORM events do in a flush.
+- The first write never waits, which shows what a flush does. Nor does the first to
+  change anything or to use a column's default, nor one with a subquery for a value.
+- None waits if the app listens to the flush, as an event may run SQL for any one row.
 - Before any other SQL runs, or the app flushes, the waiting writes are stored. So a
   rule, validator or hook that counts rows counts them too.
 - The rest go one at a time once a write may depend on another: the app has read the
@@ -14,9 +17,9 @@ That is observed, not guessed:
   another object or a unique column, since a flush doesn't keep the order of updates.
 - They do from the start if the table has a trigger, or a delete can cascade.
 
-If waiting writes fail, or their flush turns out to run other SQL, :class:`Undo` is
-raised. The set is then rolled back and written one at a time, so that an error is that
-of the first write to fail.
+If waiting writes fail, or their flush reads their table after all, :class:`Undo` is
+raised. The set is then rolled back and tried one at a time, only to find the first
+write that fails. It fails even if none does.
 
 SQL is judged by the tables that it names, so a view or a function is opaque. Even then,
 the app's query sees all earlier writes, and no row is left outside its rule.
@@ -33,6 +36,7 @@ from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Mapper
+from sqlalchemy.sql import visitors
 
 from .. import compat
 from ..db.drivers import MYSQL
@@ -44,10 +48,19 @@ if TYPE_CHECKING:
     from .write import Write
 
 _LOCKING = re.compile(r" FOR (NO KEY )?UPDATE OF .*")
+_ROW_EVENTS = {
+    "create": ("before_insert", "after_insert"),
+    "update": ("before_update", "after_update"),
+    "delete": ("before_delete", "after_delete"),
+}
+_FLUSH_EVENTS = (
+    *("before_flush", "after_flush", "after_flush_postexec"),
+    *("pending_to_persistent", "persistent_to_deleted"),
+)
 
 
 class Undo(BaseException):
-    """The set must be written again. It passes the app's ``except Exception``."""
+    """Some write of the set has failed. It passes the app's ``except Exception``."""
 
 
 class WriteSet:
@@ -56,7 +69,7 @@ class WriteSet:
     #: Whether the first write has been stored, and later ones may wait.
     may_wait = False
     #: Whether :meth:`watch` has seen nothing yet by which writes could depend.
-    _independent = _has_stored = False
+    _independent = _has_stored = _has_updated = False
     #: The entity that one of our statements is selecting, and whether we are flushing.
     _selecting: Entity | None = None
     _flushing = _storing_many = False
@@ -99,6 +112,7 @@ class WriteSet:
             re.compile(rf"\b{re.escape(table.name)}\b(?![\"`]?\.)", re.I)
             for table in _tables(view.entity.mapper)
         ]
+        self._untried_defaults = _computed_defaults(view.entity.mapper)
         # An autoflush, a savepoint and a deferred commit all call this.
         attributes = vars(self._session)
         outer = {"flush": attributes["flush"]} if "flush" in attributes else {}
@@ -128,6 +142,7 @@ class WriteSet:
             self._view, self.action = view, action
             view.decision(action)
             self._unique = _unique_attributes(view.entity.mapper)
+            self._has_listeners = _app_listens(view, action)
 
             with self._undoing(), self.selecting(view.entity):
                 self._independent &= not _database_acts(view, action)
@@ -140,10 +155,16 @@ class WriteSet:
 
     def defer(self, write: Write) -> bool:
         """Let a write wait if it can. Otherwise, the caller must flush it now."""
+        may_run_sql = self._independent and self._may_run_sql(write)
+
         if self.may_wait and not write.is_alone:
             total, own = compat.count_changes(self._session, write.row)
 
             if total == self._changes + own and not self._changes_unique(write):
+                if may_run_sql or self._has_listeners:
+                    self.store_waiting()
+                    return False
+
                 self._waiting.append(write)
                 self._changes = total
                 return True
@@ -200,7 +221,7 @@ class WriteSet:
 
         # A listener has made changes for the next flush.
         if self._independent and compat.count_changes(self._session)[0]:
-            self._found_dependence()
+            self._forget()
 
     @contextmanager
     def _undoing(self) -> Iterator[None]:
@@ -213,14 +234,6 @@ class WriteSet:
         except Exception as error:
             self._undo = Undo()
             raise self._undo from error
-
-    def _found_dependence(self) -> None:
-        self._forget()
-
-        # Not 'Undo' itself, for which SQLAlchemy could drop the connection.
-        if self._storing_many:
-            self._undo = Undo()
-            raise RuntimeError("These rows must be written one at a time.")
 
     def _forget(self) -> None:
         self.may_wait = self._independent = False
@@ -240,7 +253,7 @@ class WriteSet:
         context: Any,
         many: bool,
     ) -> None:
-        if not self._independent or sql.startswith("ROLLBACK"):
+        if not (self._independent or self._storing_many) or sql.startswith("ROLLBACK"):
             return
 
         is_select = sql.startswith(("SELECT", "SHOW"))
@@ -256,10 +269,36 @@ class WriteSet:
             is_independent = is_select and named <= is_own
         else:
             self.store_waiting()
-            is_independent = is_select and not named
+            is_own, is_independent = False, is_select and not named
 
         if not is_independent:
-            self._found_dependence()
+            self._forget()
+
+        # Not 'Undo' itself, for which SQLAlchemy could drop the connection.
+        if self._storing_many and named > is_own:
+            self._undo = Undo()
+            raise RuntimeError("These rows must be written one at a time.")
+
+    def _may_run_sql(self, write: Write) -> bool:
+        """Whether its flush may run SQL that no earlier write's has shown."""
+        values, untried = vars(write.row), self._untried_defaults
+
+        if write.action == "update" and not self._has_updated:
+            self._has_updated = self._session.is_modified(write.row)
+
+            if self._has_updated:
+                return True
+        elif untried and write.action == "create":
+            if used := {name for name in untried if values.get(name) is None}:
+                untried -= used
+                return True
+
+        return any(
+            isinstance(part, sa.Select | sa.TextClause)
+            for value in values.values()
+            if isinstance(value, sa.ClauseElement)
+            for part in visitors.iterate(value)
+        )
 
     def _changes_unique(self, write: Write) -> bool:
         return write.action == "update" and any(
@@ -302,6 +341,8 @@ def _unique_attributes(mapper: Mapper[Any]) -> set[str]:
         ):
             if isinstance(each, sa.UniqueConstraint | sa.PrimaryKeyConstraint):
                 columns.update(each.columns)
+            elif each.__visit_name__ == "exclude_constraint":
+                columns.update(table.columns)
             elif isinstance(each, sa.Index) and each.unique:
                 # An expression or a condition may be of any of the table's columns.
                 is_plain = not each.kwargs and {*each.expressions} == {*each.columns}
@@ -313,6 +354,23 @@ def _unique_attributes(mapper: Mapper[Any]) -> set[str]:
         for attribute in each.column_attrs
         if columns.intersection(attribute.columns)
     }
+
+
+def _computed_defaults(mapper: Mapper[Any]) -> set[str]:
+    """Return the attributes whose default is a function, SQL or the database's."""
+    return {
+        name
+        for name, column in mapper.columns.items()
+        if isinstance(column, sa.Column)
+        and (column.server_default or (column.default and not column.default.is_scalar))
+    }
+
+
+def _app_listens(view: CallerView, action: str) -> bool:
+    mappers = view.entity.mapper.self_and_descendants
+    return compat.has_foreign_listeners(view.session, _FLUSH_EVENTS) or any(
+        compat.has_foreign_listeners(each, _ROW_EVENTS[action]) for each in mappers
+    )
 
 
 def _database_acts(view: CallerView, action: str) -> bool:

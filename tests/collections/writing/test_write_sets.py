@@ -25,6 +25,11 @@ class Shelf:
         self.site, self.habit, self.calls, self.boxes = site, habit, Counter(), boxes
         shelf = self
 
+        def default(context):
+            return self.total(context.connection)
+
+        defaults = {"default": {"default": default}, "onupdate": {"onupdate": default}}
+
         class Base(DeclarativeBase):
             pass
 
@@ -39,7 +44,7 @@ class Shelf:
             id = sa.Column(sa.Integer, primary_key=True, autoincrement=False)
             name = sa.Column(sa.String(9), unique=True)
             size = sa.Column(sa.Integer, sa.CheckConstraint("size != 97"))
-            rank = sa.Column(sa.Integer)
+            rank = sa.Column(sa.Integer, **defaults.get(habit, {}))
             body = sa.Column(sa.Text)
             box_id = sa.Column(sa.ForeignKey("boxes.id"))
             after_id = sa.Column(sa.ForeignKey("items.id") if habit else sa.Integer)
@@ -60,8 +65,9 @@ class Shelf:
             if habit == "event" or (habit == "rare event" and row.size == 7):
                 row.rank = self.total(connection)
 
-        sa.event.listen(Item, "before_insert", event)
-        sa.event.listen(Item, "before_update", event)
+        for name in ("before_insert", "before_update") if "event" in str(habit) else ():
+            sa.event.listen(Item, name, event)
+
         self.Box, self.Item = Box, Item
         site.create(Base)
         mcp = site.serve(
@@ -160,6 +166,11 @@ class Shelf:
             row.rank = self.box(ctx).used
         elif self.habit == "hook" and is_rare:
             row.rank = self.total(session)
+        elif self.habit == "default" and not is_rare:
+            row.rank = 0
+        elif self.habit == "expression" and is_rare:
+            others = sa.select(self.Item.size).subquery()
+            row.rank = sa.select(sa.func.sum(others.c.size)).scalar_subquery()
         elif self.habit == "counter" and is_rare:
             box = self.box(ctx)
             box.used = row.rank = box.used + 1
@@ -243,7 +254,8 @@ def one_at_a_time(shelf, steps):
 
 HABITS = [
     *("plain", "user", "quota", "memory", "subquery", "loaded", "validator"),
-    *("hook", "counter", "commit", "event", "rare event", "trigger"),
+    *("hook", "counter", "commit", "trigger", "default", "expression"),
+    *("event", "rare event", "quiet event"),
 ]
 
 
@@ -270,8 +282,7 @@ def test_same_as_one_at_a_time(site, habit):
 
         if code is None:
             assert result["structuredContent"]["results"] == reply
-            assert shelf.calls["after_commit"] == calls["after_commit"]
-            assert shelf.calls == calls or habit == "rare event"
+            assert shelf.calls == calls
         else:
             assert f"steps[{reply[0]}]" in text_of(result), steps
             assert reply[1] in text_of(result) and not shelf.calls["after_commit"]
@@ -305,7 +316,78 @@ def test_statements(site, job):
 
     assert len(seen) <= 22, seen
     assert shelf.calls["hook"] == shelf.calls["after_commit"] == rows
-    assert shelf.calls["event"] == shelf.calls["validator"] == rows * ("del" not in job)
+    assert shelf.calls["validator"] == rows * ("del" not in job)
+
+
+@pytest.mark.parametrize("job", ["create", "update", "update where"])
+def test_statements_with_events(site, job):
+    """A row that an event listens to takes its own flush and check, and no more."""
+    shelf, rows = Shelf(site, "quiet event", boxes=50), 30
+    shelf.reset(rows)
+    site.wire().tools()
+
+    with site.statements() as seen:
+        site.wire().value(WRITE, {"steps": JOBS[job](rows)})
+
+    assert len(seen) <= 22 + 2 * rows, seen
+    assert shelf.calls["event"] == rows
+
+
+@pytest.mark.parametrize(
+    "name", ["before_insert", "after_insert", "before_flush", "after_flush"]
+)
+def test_event_that_seldom_runs_sql(lite, name):
+    """What it notes outside the database, as for mail, is noted once for each row."""
+    shelf, noted = Shelf(lite), []
+    shelf.reset()
+
+    def note(connection, rows):
+        for row in rows:
+            noted.append(row.id)
+
+            if row.size == 7:
+                shelf.total(connection)
+
+    if "flush" in name:
+        sa.event.listen(lite.sessions, name, lambda s, *_: note(s.connection(), s.new))
+    else:
+        sa.event.listen(shelf.Item, name, lambda _, c, row: note(c, [row]))
+
+    steps = [step("create", 20 + n, size=size) for n, size in enumerate([1, 1, 7, 1])]
+    assert shelf.outcome(steps)[0] is None
+    assert noted == [20, 21, 22, 23]
+
+
+@pytest.mark.parametrize("habit", ["default", "expression"])
+def test_sql_in_a_later_flush(site, habit):
+    """It sees the earlier rows, though the first write's flush ran none."""
+    shelf = Shelf(site, habit)
+    shelf.reset()
+    sizes = [1, 1, 7, 7, 1]
+    steps = [step("create", 20 + n, size=size) for n, size in enumerate(sizes)]
+    assert shelf.outcome(steps)[0] is None
+    assert site.sql("SELECT items.rank FROM items WHERE id = 23") == [(37,)]
+    assert shelf.calls["hook"] == 5
+
+
+def test_first_update_changes_nothing(lite):
+    """So only the second shows that a flush runs SQL."""
+    shelf = Shelf(lite, "onupdate")
+    shelf.reset(3)
+    assert shelf.outcome([by_where("update", 3, size=1)])[0] is None
+    assert lite.sql("SELECT rank FROM items ORDER BY id") == [(None,), (6,), (5,)]
+
+
+def test_second_try_stores_nothing(lite):
+    """Its hooks have run twice. Only the database knows that these need an order."""
+    shelf = Shelf(lite)
+    shelf.reset(4)
+    lite.sql("CREATE UNIQUE INDEX sizes ON items (size)")
+    before = shelf.stored()
+    steps = [step("update", id, size=size) for id, size in [(1, 5), (3, 6), (2, 3)]]
+    code, text, stored = shelf.outcome(steps)
+    assert (code, stored) == ("conflict", before) and "separate calls" in text
+    assert not shelf.calls["after_commit"]
 
 
 @pytest.mark.parametrize(
