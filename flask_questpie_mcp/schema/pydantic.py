@@ -304,6 +304,9 @@ class SchemaGenerator(GenerateJsonSchema):
         config = getattr(schema.get("cls"), "__pydantic_config__", {})
         return self._object(super().typed_dict_schema(schema), config)
 
+    def bool_schema(self, schema: Any) -> Node:
+        return self._coerced(super().bool_schema(schema), fields.Boolean())
+
     def enum_schema(self, schema: Any) -> Node:
         node = super().enum_schema(schema)
         return self._coerced(node, fields.Enum(schema["cls"], by_value=True))

@@ -1,6 +1,7 @@
 """One flat object of arguments reaches the view as a path, a query and a body."""
 
 import marshmallow as ma
+import pydantic
 import pytest
 from flask import request
 from jsonschema import Draft202012Validator
@@ -38,6 +39,15 @@ def test_flat_object(site):
         "form": {},
         "json": {"title": "T"},
     }
+
+
+@pytest.mark.parametrize(
+    "schema", [{"x": fields.Boolean()}, pydantic.create_model("Flag", x=(bool, ...))]
+)
+@pytest.mark.parametrize(("given", "meant"), [("No", False), (0, False), ("on", True)])
+def test_word_for_a_boolean_reaches_the_view_as_one(site, schema, given, meant):
+    site.route("/", "POST", body=schema)(echo)
+    assert site.value(x=given)["json"]["x"] is meant
 
 
 def test_arguments_as_models_send_them(site):

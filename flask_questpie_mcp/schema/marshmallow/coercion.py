@@ -24,6 +24,7 @@ from ..coercion import (
     Problems,
     array_coercer,
     check_places,
+    decoded,
     decoder,
     in_zone,
     is_numeric,
@@ -114,6 +115,8 @@ def field_coercer(field: Field, partial: Partial = None) -> Coercer:
             )
         case fields.Number():
             return parsing(parse_number, spell_float, _loads(fields.Float()))
+        case fields.Boolean(truthy=fields.Boolean.truthy, falsy=fields.Boolean.falsy):
+            return _boolean
         case fields.Boolean() if True in field.truthy or not field.truthy:
             return decoder(bool)
         case fields.TimeDelta():
@@ -172,6 +175,19 @@ def _loads(stock: Field) -> Misreads:
         return True
 
     return loads
+
+
+def _boolean(value: Any, path: Path, problems: Problems) -> Any:
+    """A view that only tests its input would take ``"no"`` for true."""
+    value = decoded(value, bool)
+
+    if FORWARDING.get() and isinstance(value, str | int | float):
+        word = value.lower() if isinstance(value, str) else value
+
+        if word in fields.Boolean.truthy or word in fields.Boolean.falsy:
+            return word in fields.Boolean.truthy
+
+    return value
 
 
 def _decimal(field: fields.Decimal, number: Any, given: Any) -> Any:
