@@ -99,6 +99,8 @@ class PageForm:
     inputs: dict[str, Input] = field(default_factory=dict)
     #: Whether a button without a name submits it.
     has_plain_button: bool = False
+    #: The name of the button that Enter presses, which is empty if it has none.
+    first_button: str | None = None
 
 
 def read_forms(html: str, url: str, target: str) -> list[PageForm]:
@@ -194,6 +196,9 @@ class _Page:
         if kind == "submit" and "formaction" in given:
             if not self._aim(form, self._attribute(node, "formaction")):
                 return
+
+        if kind == "submit" and form.first_button is None:
+            form.first_button = name
 
         if not name:
             form.has_plain_button |= kind == "submit"
@@ -346,8 +351,18 @@ REQUIRED_UNLESS_SHOWN = "Required, unless the form already has a value for it."
 SAVE_BUTTONS = ("submit", "save")
 
 _MAX_LISTED_CHOICES = 20
-_EMAIL = re.compile(r"[^\s@,]+@[^\s@,]+")
-_ABSOLUTE_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*:\S")
+#: The text that a type of input can hold, and the message for any other.
+_SHAPES: dict[str | None, tuple[str, str]] = {
+    "text": (r"[^\r\n]*", "Must be a single line."),
+    "email": (r"[^\s@,]+@[^\s@,]+", "Not a valid email address."),
+    "url": (
+        r"[a-zA-Z][a-zA-Z0-9+.-]*:\S.*",
+        "Not a valid URL. Start it with a scheme, such as https://.",
+    ),
+    "month": (r"\d{4}-(0[1-9]|1[0-2])", "Not a valid month. Write it as 2025-03."),
+    "week": (r"\d{4}-W[0-5]\d", "Not a valid week. Write it as 2025-W09."),
+    "color": (r"#[0-9a-fA-F]{6}", "Not a valid color. Write it as #1a2b3c."),
+}
 _PATTERNED = ("text", "search", "tel", "url", "email", "password")
 #: The types of input that have a ``min`` and a ``max``, and how to read those.
 _ORDERED: dict[str | None, Callable[[str], Any]] = {
@@ -402,8 +417,10 @@ class Filling:
             for value in each.choices
         ]
         is_only = is_bare and len(controls) == 1 and not self.page.has_plain_button
+        # After a plain "Save", a button named 'submit' does something else.
+        names = ("save",) if self.page.first_button == "" else SAVE_BUTTONS
         saving = [each for each in buttons if each[1].lower() == "save"] or [
-            each for each in buttons if is_only or each[0] in SAVE_BUTTONS
+            each for each in buttons if is_only or each[0] in names
         ]
 
         if len(saving) == 1:
@@ -472,7 +489,9 @@ class HTMLFormAdapter(Adapter):
         self.datetimes = {
             key
             for key, each in self.arguments.items()
-            if isinstance(each, dict) and each.get("format") == "date-time"
+            if isinstance(each, dict)
+            and isinstance(item := each.get("items", each), dict)
+            and item.get("format") == "date-time"
         }
         declared = inner.fields if isinstance(inner, MarshmallowAdapter) else {}
         #: The booleans that state which words they read.
@@ -593,8 +612,9 @@ class HTMLFilling(Filling):
         items = value if isinstance(value, list) else [value]
 
         # In any type of input, the view gets a naive time as it was sent.
-        if name in self._form.datetimes and _LOCAL_DATETIME.fullmatch(str(value)):
-            local_time(parse_datetime(value))
+        for each in items if name in self._form.datetimes else ():
+            if _LOCAL_DATETIME.fullmatch(str(each)):
+                local_time(parse_datetime(each))
 
         if type(value) is bool:
             texts = _for_boolean(found, value)
@@ -614,11 +634,7 @@ class HTMLFilling(Filling):
             raise ValueError(bad_choice(found))
 
         for text in texts or [""]:
-            _check_limits(found, text)
-
-            # What the page shows may be sent back, as it is if the call leaves it out.
-            if text and text not in found.values and (fault := _misfit(found, text)):
-                raise ValueError(fault)
+            check_text(found, text)
 
         if found.type == "radio" and len(texts) > 1:
             raise ValueError("Choose only one.")
@@ -682,7 +698,7 @@ def _for_input(found: Input, value: Any) -> str:
     return text if found.is_free else find_choice(text, found.choices)
 
 
-def _check_limits(found: Input, text: str) -> None:
+def check_text(found: Input, text: str) -> None:
     """Refuse what a browser wouldn't submit. Views often rely on it to check."""
     start, end = found.limits.get("min", ""), found.limits.get("max", "")
 
@@ -697,6 +713,10 @@ def _check_limits(found: Input, text: str) -> None:
         _check_range(found, "", "Must be", parse(text), parse)
     elif found.is_free:
         _check_range(found, "length", "Its length must be", len(text), int)
+
+    # What the page shows may be sent back, as it is if the call leaves it out.
+    if text and text not in found.values and (fault := _misfit(found, text)):
+        raise ValueError(fault)
 
 
 def _check_range(
@@ -722,11 +742,9 @@ def _misfit(found: Input, text: str) -> str | None:
     is_list = found.type == "email" and "multiple" in limits
     parts = [each.strip() for each in text.split(",")] if is_list else [text]
 
-    if found.type == "email" and not all(map(_EMAIL.fullmatch, parts)):
-        return "Not a valid email address."
-
-    if found.type == "url" and not _ABSOLUTE_URL.match(text):
-        return "Not a valid URL. Start it with a scheme, such as https://."
+    if shape := _SHAPES.get(found.type):
+        if not all(re.fullmatch(shape[0], each) for each in parts):
+            return shape[1]
 
     # A browser too ignores what it can't read, such as the step "any".
     with suppress(ValueError):

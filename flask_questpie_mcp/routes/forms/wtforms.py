@@ -25,6 +25,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from decimal import Decimal, InvalidOperation
 from enum import Enum
+from math import isfinite
 from numbers import Number
 from typing import Any, TypeVar
 
@@ -64,6 +65,7 @@ from .pages import (
     Input,
     PageForm,
     bad_choice,
+    check_text,
     find_choice,
     list_choices,
     no_value,
@@ -259,6 +261,8 @@ class Submission(Filling):
                 if kept.kind not in _HOLDS_NO_VALUE:
                     value = each.object_data if is_reloaded else kept.data
                     _keep(each, value, is_reloaded)
+                elif kept.kind == "file":
+                    _keep(each, None, False)
 
     def _can_press(self, name: str) -> bool:
         """The template may write a plain button of its own, in place of the field."""
@@ -348,6 +352,9 @@ class Submission(Filling):
         for path, item in given.items():
             try:
                 value: Any = self._form_value(control, item, path)
+
+                if found and found.is_free and value and isinstance(value, str):
+                    _check_template_limits(control, found, value)
             except ValueError as e:
                 self.problems.append((path, str(e)))
                 continue
@@ -419,6 +426,15 @@ class Submission(Filling):
         elif control.kind not in ("form", "list", "password", "button", "file"):
             if control.kind == "boolean" or is_multiple(field) or field.flags.required:
                 self._values[name] = _default_values(control)
+
+
+def _check_template_limits(control: Control, found: Input, text: str) -> None:
+    """Enforce the limits that the page adds to those of the field's validators."""
+    flags = control.field.flags
+    own = {k: v for k, v in found.limits.items() if getattr(flags, k) is None}
+
+    if own.keys() - {"required"} and own != {"step": "any"}:
+        check_text(replace(found, limits=own), text)
 
 
 def _bounds_problem(control: Control, value: Any) -> str | None:
@@ -519,7 +535,7 @@ def _keep(field: Any, value: Any, is_reloaded: bool) -> None:
         field.data = value
 
     kept, populate = field.data, field.populate_obj
-    is_withheld = kind_of(field) == "password" and not kept
+    is_withheld = kind_of(field) in ("password", "file") and not kept
     # Otherwise None means that only the posted text has the value.
     is_known = is_reloaded or value is not None or not kept
 
@@ -725,6 +741,9 @@ def _read_field(field: Any, path: Path, has_source: bool) -> ShownField:
     elif kind == "decimal" and isinstance(data, Decimal | float):
         # The field shows two places, and posting that would round the stored number.
         values = [f"{Decimal(str(data)):f}".replace(".", decimal_point(field))]
+
+    if kind == "integer" and isinstance(given, Decimal | float) and isfinite(given):
+        given = int(given)  # As the field has done.
 
     is_as_given = bool(data is given or data == given or not (data or given))
     items = data if isinstance(data, list | tuple) else [data]

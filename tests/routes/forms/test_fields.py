@@ -341,8 +341,11 @@ def test_populate_obj_leaves_what_a_post_cannot_carry(site):
         box=w.BooleanField(),
         key=w.PasswordField(),
         day=w.DateField(),
+        hours=w.IntegerField(),
+        scans=w.MultipleFileField(),
     )
     stored = dict(text=None, box=None, key="k", day=dt.datetime(2025, 3, 1, 9))
+    stored |= dict(hours=Decimal("1.5"), scans=["a.png"])
     note = SimpleNamespace(title="old", **stored)
 
     @site.app.route("/", methods=["GET", "POST"])
@@ -409,6 +412,26 @@ def test_what_the_page_does_not_offer_is_refused(site, html, title):
     serve_page(site, form, f"<form method=post>{title}{html}</form>", plan="free")
     code, text = site.error(plan="pro")
     assert (code, text[:5]) == ("invalid_input", "plan:")
+
+
+@pytest.mark.parametrize(
+    ("field", "limit", "fits", "given", "message"),
+    [
+        (w.IntegerField(), "type=number max=5", 5, 6, "x: Must be at most 5."),
+        (w.StringField(), "pattern=a+", "aa", "b", "x: Must match the pattern a+."),
+        (
+            w.IntegerField(validators=[v.NumberRange(0, message="Its own words.")]),
+            "type=number min=0",
+            0,
+            -1,
+            "x: Its own words.",
+        ),
+    ],
+)
+def test_limit_in_the_template_is_enforced(site, field, limit, fits, given, message):
+    serve_page(site, form_of(x=field), f"<form method=post><input name=x {limit}>")
+    assert site.value(x=fits) == {"x": fits}
+    assert site.error(x=given) == ("invalid_input", message)
 
 
 @pytest.mark.interop  # Python 3.10 gets an older WTForms.
