@@ -50,7 +50,15 @@ from ..auth.tenants import SAMPLE_TENANT
 from ..config import EXTENSION_KEY
 from ..context import Context, Identity, Principal
 from ..db.app_session import after_commit
-from ..db.tables import as_datetime, as_tool_errors, connections, digest, now, tokens
+from ..db.tables import (
+    as_datetime,
+    as_tool_errors,
+    audit,
+    connections,
+    digest,
+    now,
+    tokens,
+)
 from ..errors import ConfigurationError
 from ..server.endpoint import Endpoint
 from ..server.saved_requests import SavedRequest
@@ -444,6 +452,8 @@ class _Row:
     #: What may be its principal's id. A connection of format 1 names nothing else.
     ids: list[str]
     is_login_user: bool
+    is_new: bool
+    has_get_id: bool
 
 
 _apps: WeakKeyDictionary[Endpoint, _UserTables] = WeakKeyDictionary()
@@ -582,7 +592,8 @@ def _end_after_commit(
     mapper = object_mapper(target)
     session, table, ids = object_session(target), _table_of(mapper), []
     assert session is not None
-    key = sa.inspect(target).identity or mapper.primary_key_from_instance(target)
+    stored = sa.inspect(target).identity
+    key = stored or mapper.primary_key_from_instance(target)
 
     with suppress(Exception):  # 'get_id' may fail for a user that isn't complete yet.
         ids = ids_of(target)
@@ -595,7 +606,8 @@ def _end_after_commit(
         end = partial(_end_connections, endpoint, batch)
         after_commit(session, partial(call_in_context, endpoint.app.app_context(), end))
 
-    row = _Row(table, _key_of(table, key), ids, _is_login_user(mapper))
+    flags = _is_login_user(mapper), not stored, hasattr(target, "get_id")
+    row = _Row(table, _key_of(table, key), ids, *flags)
     session.info[_BATCH_KEY][1].append(row)
 
 
@@ -613,6 +625,28 @@ def _end_connections(endpoint: Endpoint, rows: list[_Row]) -> None:
             by_row = connections.c.user_key.in_([row.key for row in batch])
             by_id = connections.c.principal_key.in_(ids) & connections.c.login.is_(None)
             delete_rows(endpoint, (by_row | by_id) & is_for_this_app(endpoint))
+            # With users in several tables, the id may still be another one's.
+            new = [
+                row
+                for row in users
+                if row.is_new and (known == {row.table} if known else row.has_get_id)
+            ]
+
+            if new and endpoint.settings.audit:
+                _disown_records(endpoint, [id for row in new for id in row.ids[:1]])
+
+
+def _disown_records(endpoint: Endpoint, ids: list[str]) -> None:
+    """Keep the audit records of these ids' earlier users from their new ones."""
+    is_this_apps = audit.c.app_key == endpoint.tables.app_key
+    theirs = is_this_apps & audit.c.principal_key.in_([*map(digest, ids)])
+
+    with endpoint.tables.begin(audit) as connection:
+        found = connection.scalar(sa.select(audit.c.id).where(theirs).limit(1))
+
+    if found is not None:  # Nearly never, so a new user takes no lock.
+        with endpoint.tables.begin(audit) as connection:
+            connection.execute(audit.update().where(theirs).values(principal_key=None))
 
 
 def _stored_tables(endpoint: Endpoint) -> set[str]:

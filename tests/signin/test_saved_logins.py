@@ -347,6 +347,44 @@ def test_user_who_was_deleted_unseen(how):
     assert client.whoami(tokens) is None
 
 
+@pytest.mark.parametrize("flask_login", [False, True])
+def test_new_user_has_none_of_their_ids_activity(database_url, flask_login):
+    """The records stay, and are the deleted user's until another gets the id."""
+    app = org_app(database_url, flask_login=flask_login, MCP_AUDIT=True)
+
+    def users_of(*user):
+        with app.app_context():
+            return sorted(each.principal_id for each in app.mcp.audit_records(*user))
+
+    for name in "12":
+        result(*connect(app, name), "whoami")
+
+    delete_user(app)
+    assert users_of(2) == ["2"]
+    add_user(org_app(database_url, flask_login=flask_login, MCP_AUDIT=True))
+    assert (users_of(1), users_of(2), users_of()) == (["1"], [], ["1", "2"])
+    page = Browser(app).log_in("2").get("/mcp/connections").text
+    assert "Nothing has been changed yet." in page
+
+
+@pytest.mark.parametrize("flask_login", [False, True])
+def test_other_model_with_a_users_id_leaves_their_activity(flask_login):
+    app = org_app(flask_login=flask_login, MCP_AUDIT=True)
+
+    class Mailbox(app.db.Model):
+        id = sa.Column(sa.Integer, primary_key=True)
+        password = sa.Column(sa.String(20))
+        is_authenticated = sa.Column(sa.Boolean)
+
+    result(*connect(app), "whoami")
+
+    with app.app_context():
+        app.db.create_all()
+        app.db.session.add(Mailbox(id=2))
+        app.db.session.commit()
+        assert len(app.mcp.audit_records(2)) == 1
+
+
 def test_tool_that_deletes_a_user_ends_their_connections(database_url):
     app = org_app(database_url, "other")
     app.mcp.tool("leave", access=authenticated, scopes=False)(
