@@ -23,13 +23,12 @@ from ..context import Context, Principal, identity_of, owner_of
 from ..db.app_session import use_primary
 from ..db.tables import approvals
 from ..errors import ToolError, logger
-from ..protocol.messages import Reply
+from ..protocol.messages import InputRequired, Reply
 from ..release import Approver
 from ..schema.jsonschema import JSONSchema
 from ..schema.values import to_json
-from ..server.call import Approved, Call
+from ..server.call import CONNECTION_ID_CLAIM, Approved, Call
 from ..server.endpoint import Endpoint
-from ..server.observability import CONNECTION_ID_CLAIM
 from . import rows
 from .change import Change, as_text, digest_of, of_arguments
 from .rows import Approval, Request
@@ -205,14 +204,21 @@ def _ask(call: Call, request: Request, change: Change) -> str | None:
 
 
 def _stands(call: Call, approval: Approval) -> bool:
-    """Withdraw an approval whose approver could no longer give it."""
-    if approval.status != rows.APPROVED or not approval.request.has_approver:
+    """Withdraw an approval whose approver could no longer give it.
+
+    The check ends the call's transaction, with its locks and all that the hooks set up
+    in it. So if the approval stands, the call begins again.
+    """
+    needs_check = approval.status == rows.APPROVED and approval.request.has_approver
+
+    if not needs_check or call.checked_approval == approval.id:
         return True
 
-    from .page import may_still_approve
+    service = call.endpoint.declared.approvals
 
-    if may_still_approve(call.endpoint, approval):
-        return True
+    if service is not None and service.may_still_approve(call, approval):
+        call.checked_approval, call.runs_again = approval.id, True
+        raise InputRequired({}, {})
 
     call.signal.check()  # A rule that the deadline broke has denied nothing.
     logger.warning(

@@ -9,21 +9,33 @@ their right to approve it is checked again, with the login that they decided by.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
 from flask import redirect, request
 from flask.typing import ResponseReturnValue
 
-from ..auth.callers import Unauthenticated, set_current_user
-from ..context import with_tenant
+from ..auth.callers import Unauthenticated
+from ..concurrency import Deadline
+from ..context import Context, identity_of, with_tenant
 from ..db.tables import approvals, as_datetime, digest, now
+from ..errors import failure
 from ..pages import _
+from ..protocol.messages import Reply, modern_request
+from ..server.call import Call
 from ..server.endpoint import Endpoint
-from ..server.saved_requests import SavedRequest
+from ..server.saved_requests import (
+    SavedClient,
+    SavedRequest,
+    as_message,
+    lasting_environ,
+)
 from ..signin import pages
-from ..signin.connections import call_with_login, credential_digest, list_connections
+from ..signin.connections import credential_digest, list_connections
 from ..signin.pages import PageError, Person
 from ..signin.tokens import current_login
 from . import rows
@@ -31,6 +43,8 @@ from .change import Change
 from .gate import admits, approvers_of, url_of
 from .preview import compare
 from .rows import Approval
+
+T = TypeVar("T")
 
 _ID = re.compile(r"[0-9a-f]{32}")
 _DECISIONS = {"approve": rows.APPROVED, "decline": rows.DECLINED}
@@ -60,9 +74,13 @@ def approval_page(endpoint: Endpoint, id: str) -> ResponseReturnValue:
         is_id = approvals.c.id == id
         found = rows.read(endpoint, connection, is_id) if _ID.fullmatch(id) else []
 
-    standing = _standing(endpoint, person, found[0]) if found else Standing()
+    standing = None
 
-    if not (standing.is_own or standing.may_decide):
+    if found and (tenant := found[0].requester.tenant) in person.tenants:
+        login = _login(endpoint, person, tenant)
+        standing = _run_as(endpoint, login, lambda ctx: _standing(ctx, found[0]))
+
+    if standing is None or not (standing.is_own or standing.may_decide):
         raise PageError(
             404,
             _("You have no such request"),
@@ -90,38 +108,25 @@ def approval_page(endpoint: Endpoint, id: str) -> ResponseReturnValue:
     if (decision := _DECISIONS.get(request.form.get("decision", ""))) is None:
         raise pages.start_again(400, _("Choose to approve or decline"), own_url)
 
-    principal = with_tenant(person.principal, approval.requester.tenant)
-    identity = endpoint.callers.from_principal(principal)
-    credential = credential_digest(endpoint, identity, id)
-    login = replace(current_login(endpoint, principal), data=credential)
+    identity = endpoint.callers.from_principal(login.principal)
+    login = replace(login, data=credential_digest(endpoint, identity, id))
     # If another decision came first, the page shows that one.
     rows.decide(endpoint, approval, decision, login)
     return redirect(own_url, 303)
 
 
-def may_still_approve(endpoint: Endpoint, approval: Approval) -> bool:
+def may_still_approve(call: Call, approval: Approval) -> bool:
     """Whether the person who approved has the same account, tenant and right now."""
-    sealed, asked = approval.login, approval.request
+    endpoint, sealed = call.endpoint, approval.login
 
     if not (login := sealed and SavedRequest.open(endpoint.app, approval.id, sealed)):
         return False
 
-    def check() -> bool:
-        try:
-            identity = endpoint.callers.from_principal(login.principal)
-        except Unauthenticated:
-            return False
+    def check(ctx: Context) -> bool:
+        credential = credential_digest(endpoint, identity_of(ctx), approval.id)
+        return credential == login.data and _standing(ctx, approval).may_decide
 
-        if credential_digest(endpoint, identity, approval.id) != login.data:
-            return False
-
-        set_current_user(identity.user if identity.load_user else None)
-        approvers = approvers_of(endpoint, asked.tool, asked.collections)
-
-        with pages.acting_as(endpoint, identity) as ctx:
-            return all(admits(each, ctx, approval.requester) for each in approvers)
-
-    return call_with_login(endpoint, login, check)
+    return bool(_run_as(endpoint, login, check, call.signal))
 
 
 def waiting(endpoint: Endpoint) -> list[dict[str, Any]]:
@@ -143,10 +148,14 @@ def waiting(endpoint: Endpoint) -> list[dict[str, Any]]:
             (columns.user_key == own) | columns.has_approver,
         )
 
-    for each in candidates:
-        if len(listed) < _MAX_LISTED and _standing(endpoint, person, each).change:
-            listed.append(each)
+    def keep_open(ctx: Context) -> None:
+        own = (each for each in candidates if each.requester.tenant == ctx.tenant)
+        listed.extend(islice((e for e in own if _standing(ctx, e).change), _MAX_LISTED))
 
+    for tenant in person.tenants.keys() & {e.requester.tenant for e in candidates}:
+        _run_as(endpoint, _login(endpoint, person, tenant), keep_open)
+
+    listed.sort(key=lambda each: (-each.created_at, each.id))
     endpoint.database.return_connection()
     return [
         {
@@ -154,37 +163,76 @@ def waiting(endpoint: Endpoint) -> list[dict[str, Any]]:
             "url": url_of(endpoint, each.requester.tenant, each.id),
             "created_at": as_datetime(each.created_at),
         }
-        for each in listed
+        for each in listed[:_MAX_LISTED]
         if not endpoint.callers.is_revoked(each.requester)
     ]
 
 
-def _standing(endpoint: Endpoint, person: Person, approval: Approval) -> Standing:
-    requester, asked = approval.requester, approval.request
-    is_own = person.principal.id == requester.id
+def _login(endpoint: Endpoint, person: Person, tenant: str | None) -> SavedRequest:
+    """Return the request that the person's own token would make in a tenant."""
+    path = endpoint.settings.at(tenant).url_path
+    environ = lasting_environ(request.environ) | {
+        "REQUEST_METHOD": "POST",
+        "PATH_INFO": unquote(path, "latin-1"),
+        "QUERY_STRING": "",
+        "CONTENT_TYPE": "application/json",
+    }
+    environ.pop("HTTP_COOKIE", None)
+    login = current_login(endpoint, with_tenant(person.principal, tenant))
+    return replace(login, environ=environ)
 
-    if requester.tenant not in person.tenants:
-        return Standing()
 
-    principal = with_tenant(person.principal, requester.tenant)
+def _run_as(
+    endpoint: Endpoint,
+    login: SavedRequest,
+    function: Callable[[Context], T],
+    signal: Deadline | None = None,
+) -> T | None:
+    """Return ``function(ctx)``, or ``None`` if the loaders or hooks refuse the login.
 
-    with pages.acting_as(endpoint, endpoint.callers.from_principal(principal)) as ctx:
-        try:
-            approvers = approvers_of(endpoint, asked.tool, asked.collections)
-        except KeyError:  # The app no longer has the tool.
-            return Standing(is_own)
+    It runs in a request of its own, after the app's hooks. What they have put in ``g``
+    for the current one may be about another tenant, or another person.
+    """
+    results: list[T] = []
 
-        if not all(admits(each, ctx, requester) for each in approvers):
-            return Standing(is_own)
+    def handler(call: Call) -> Reply:
+        results.append(function(call.context))
+        return call.reply({})
 
-        if approval.status != rows.WAITING or approval.is_expired:
-            return Standing(is_own, may_decide=True)
+    sent = modern_request(0, "server/discover", {}, {})
+    call = Call(client := SavedClient(endpoint, login), as_message(sent), handler)
+    call.signal = signal or call.signal
 
-        with endpoint.tables.join_or_begin(approvals) as connection:
-            change = rows.read_change(endpoint, connection, approval.id)
+    with endpoint.database.suspend_session():
+        reply = client.run(call)
 
-        state = change and compare(change, ctx, is_own=is_own)
+    call.finish()
 
+    if not results and isinstance(reply, Reply) and reply.code != "access_denied":
+        raise failure("busy" if reply.code in ("busy", "timeout") else "internal")
+
+    return results[0] if results else None
+
+
+def _standing(ctx: Context, approval: Approval) -> Standing:
+    endpoint, requester, asked = ctx._endpoint, approval.requester, approval.request
+    is_own = ctx.principal is not None and ctx.principal.id == requester.id
+
+    try:
+        approvers = approvers_of(endpoint, asked.tool, asked.collections)
+    except KeyError:  # The app no longer has the tool.
+        return Standing(is_own)
+
+    if not all(admits(each, ctx, requester) for each in approvers):
+        return Standing(is_own)
+
+    if approval.status != rows.WAITING or approval.is_expired:
+        return Standing(is_own, may_decide=True)
+
+    with endpoint.tables.join_or_begin(approvals) as connection:
+        change = rows.read_change(endpoint, connection, approval.id)
+
+    state = change and compare(change, ctx, is_own=is_own)
     # Only the requester is known to have had the right to read the earlier values.
     is_shown = state == "same" or (state == "changed" and is_own)
     return Standing(is_own, True, change if is_shown else None, state == "changed")

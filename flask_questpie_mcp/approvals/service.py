@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..server.call import Call
 from ..server.endpoint import Endpoint
 from . import gate
+from .rows import Approval
 
 
 class Approvals:
@@ -17,6 +19,11 @@ class Approvals:
         from .page import approval_page
 
         return approval_page(endpoint, id)
+
+    def may_still_approve(self, call: Call, approval: Approval) -> bool:
+        from .page import may_still_approve
+
+        return may_still_approve(call, approval)
 
     def waiting(self, endpoint: Endpoint) -> list[Any]:
         from .page import waiting

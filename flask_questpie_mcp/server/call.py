@@ -70,6 +70,9 @@ if TYPE_CHECKING:
 Outcome = Reply | Subscription | InputRequired
 Handler = Callable[["Call"], Outcome]
 
+#: The claim in which a token of sign-in names its connection.
+CONNECTION_ID_CLAIM = "mcp_connection_id"
+
 
 class Approved(NamedTuple):
     """The approval that a call used, and who gave it. A form's answer has neither."""
@@ -183,6 +186,10 @@ class Call:
     arguments: Mapping[str, Any]
     #: Set by a transfer's handler, to be run again once its client is ready.
     has_more = False
+    #: Set by a step that had to end the transaction, to begin the Flask request again.
+    runs_again = False
+    #: The id of the approval whose approver has just been checked.
+    checked_approval: str | None = None
 
     def __init__(
         self,
@@ -225,6 +232,7 @@ class Call:
         """Prepare to run the handler again with answers, under a new deadline."""
         committed = self.signal.may_have_committed
         self._start(answers)
+        self.checked_approval = None
         self.signal.may_have_committed = committed
 
         if self.cancelled:
@@ -541,12 +549,17 @@ def scope_challenge(
     if not denied.scopes or ctx.transport != "http" or ctx.principal is None:
         return None
 
+    settings = settings.at(ctx.tenant)
+    text = f"This needs a token with these scopes: {' '.join(denied.scopes)}."
+
+    if settings.sign_in and (id := ctx.principal.claims.get(CONNECTION_ID_CLAIM)):
+        page = f"{settings.root_url}{settings.url_path.rstrip('/')}/connections"
+        text += f" The user can grant them at {page}?connection={id}"
+
     return RPCError(
         INVALID_PARAMS,
-        f"This needs a token with these scopes: {' '.join(denied.scopes)}.",
+        text,
         "access_denied",
         status=403,
-        headers=[
-            challenge(settings.at(ctx.tenant), "insufficient_scope", denied.scopes)
-        ],
+        headers=[challenge(settings, "insufficient_scope", denied.scopes)],
     )

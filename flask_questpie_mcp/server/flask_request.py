@@ -92,6 +92,10 @@ def run_flask_request(
         if not endpoint.settings.inline:
             endpoint.database.release()
 
+    if call.runs_again:
+        call.runs_again, call.before_commit = False, []
+        return run_flask_request(call, visit.environ, handler)
+
     return _read_response(visit, request)
 
 

@@ -27,7 +27,7 @@ from ..db.tables import DAY, Tables, as_datetime, audit, digest, now
 from ..db.transaction import unguarded
 from ..errors import logger
 from ..protocol.messages import InputRequired, Reply
-from .call import Call, error_code
+from .call import CONNECTION_ID_CLAIM, Call, error_code
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -182,8 +182,6 @@ def _tracer() -> Tracer:
 
 
 UNFINISHED = "unfinished"
-#: The claim in which a token of sign-in names its connection.
-CONNECTION_ID_CLAIM = "mcp_connection_id"
 _ID = re.compile(r"[0-9a-f]{1,64}")
 
 

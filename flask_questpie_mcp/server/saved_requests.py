@@ -107,11 +107,7 @@ class SavedRequest:
         return cls(
             principal=identity.principal,
             session=dict(session.items()),  # Which passes on a lost value unread.
-            environ={
-                key: value
-                for key, value in entry_environ().items()
-                if not key.startswith(_SERVER_KEYS) or _try_pack(value) is not _Lost
-            },
+            environ=lasting_environ(entry_environ()),
             transport=call.transport,
             found_by=by_token if call.client.has_credentials else "login",
             system=identity.system,
@@ -162,6 +158,15 @@ class SavedRequest:
         return restored
 
 
+def lasting_environ(environ: Mapping[str, Any]) -> dict[str, Any]:
+    """Return an environ without the server's own objects."""
+    return {
+        key: value
+        for key, value in environ.items()
+        if not key.startswith(_SERVER_KEYS) or _try_pack(value) is not _Lost
+    }
+
+
 def with_claims(principal: Principal, claims: Mapping[str, Any]) -> Principal:
     """Copy a principal with claims that were saved, any of which may have been lost."""
     return copy_with(principal, claims=MappingProxyType(_RestoredDict(claims)))
@@ -170,10 +175,13 @@ def with_claims(principal: Principal, claims: Mapping[str, Any]) -> Principal:
 def tool_call(name: str, data: Mapping[str, Any]) -> Message:
     """Rebuild a saved call's message, whose body the app's hooks may read."""
     id, params = data["request_id"], {"name": name, "arguments": data["arguments"]}
-    sent = modern_request(id, "tools/call", params, data["capabilities"])
+    return as_message(modern_request(id, "tools/call", params, data["capabilities"]))
+
+
+def as_message(sent: dict[str, Any]) -> Message:
     return Message(
-        id,
-        "tools/call",
+        sent["id"],
+        sent["method"],
         sent["params"],
         sent["params"]["_meta"],
         encode(sent),

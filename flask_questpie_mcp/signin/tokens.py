@@ -50,8 +50,8 @@ from ..db.tables import (
     tokens,
 )
 from ..errors import ConfigurationError, ToolError, logger, suggest
+from ..server.call import CONNECTION_ID_CLAIM
 from ..server.endpoint import Endpoint
-from ..server.observability import CONNECTION_ID_CLAIM
 from ..server.saved_requests import SavedRequest, with_claims
 from ..subrequest import call_in_context
 from .clients import OAuthClient, clean_name, destination

@@ -20,7 +20,7 @@ from tests.support.wire import LEGACY, Wire, headers_for, message, text_of
 from .office import ORIGIN, Person, link_of, serve_office
 from .test_tools import CALLS, views
 
-RETITLE = "posts_update", {"id": 2, "data": {"title": "New", "views": 1}}
+RETITLE = "posts_update", {"id": 2, "data": {"title": "A new title", "views": 1}}
 
 
 def title(site):
@@ -31,13 +31,13 @@ def title(site):
 def test_approved_call_runs_once(office, ann, options):
     agent = Wire(office.app, "1", **options)
     url = link_of(agent.call(*RETITLE))
-    reordered = {"data": {"views": 1, "title": "New"}, "id": 2}
+    reordered = {"data": {"views": 1, "title": "A new title"}, "id": 2}
     assert link_of(agent.call("posts_update", reordered)) == url
     assert ann.waiting() == [url]
 
     ann.decide(url)
     assert title(office) == "Ann's draft" and "Approved" in ann.read(url)
-    assert agent.value("posts_update", reordered)["title"] == "New"
+    assert agent.value("posts_update", reordered)["title"] == "A new title"
     assert ann.waiting() == [] and "Approved and used" in ann.read(url)
     assert link_of(agent.call(*RETITLE)) != url
     done = sa.select(audit.c.outcome).where(audit.c.approved_by == "1")
@@ -64,7 +64,7 @@ def test_lasts_a_day(office, ann, advance, decided):
 
     advance(86_401)
     assert ann.http.post(url, data=form).status_code == 410
-    assert "expired" in ann.get(url).text and "New" not in ann.get(url).text
+    assert "expired" in ann.get(url).text and "A new title" not in ann.get(url).text
     assert link_of(office.wire().call(*RETITLE)) != url
 
 
@@ -102,7 +102,7 @@ def test_only_the_users_own_form_decides(office, ann):
         (400, ann.http.post(url, data=form | {"decision": "yes"})),
     ]
     assert [each.status_code for _, each in refused] == [code for code, _ in refused]
-    assert not any("New" in each.text for _, each in refused)
+    assert not any("A new title" in each.text for _, each in refused)
     assert bob.waiting() == [] and link_of(office.wire().call(*RETITLE)) == url
     assert ann.get(url).headers["X-Frame-Options"] == "DENY"
 
@@ -167,7 +167,10 @@ def test_approver_decides_in_place_of_the_caller(office):
     serve_office(office, posts={"approver": another})
     ann, bob = Person(office.app), Person(office.app, "2")
     agent = Wire(office.app, "1", capabilities={"elicitation": {}})
-    call = {"name": "posts_update", "arguments": {"id": 1, "data": {"title": "New"}}}
+    call = {
+        "name": "posts_update",
+        "arguments": {"id": 1, "data": {"title": "A new title"}},
+    }
     yes = {"confirm": {"action": "accept", "content": {"confirm": True}}}
     url = link_of(agent.result("tools/call", call | {"inputResponses": yes}))
     assert ann.get(url).status_code == 403 and "Someone else" in ann.get(url).text
@@ -176,7 +179,7 @@ def test_approver_decides_in_place_of_the_caller(office):
     bob.decide(url)
     assert "Tell the person who asked" in bob.read(url)
     assert "Go back to the assistant" in ann.read(url)
-    assert agent.value(**call)["title"] == "New"
+    assert agent.value(**call)["title"] == "A new title"
     assert office.sql(
         sa.select(audit.c.approved_by).where(audit.c.outcome == "ok")
     ) == [("2",)]
@@ -256,15 +259,42 @@ def test_approval_ends_with_its_approvers_right(office, change):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_approver_is_checked_inside_the_calls_transaction(site, name):
-    """That holds in an app that sets each transaction up for its tenant."""
-    options = {"approver": lambda ctx, who: ctx.db_session.get(User, me(ctx)).id == 2}
+def test_approver_is_judged_after_their_own_hooks(site, name):
+    """Those of the page's tenant or of the caller count for nothing, and may write."""
+    options = {"approver": lambda ctx, who: g.is_boss}
     mcp = serve_office(open_batches(site), posts=options, tools=options)
-    mcp.tenant_loader(lambda principal: {"a": "A"})
-    sa.event.listen(site.sessions, "after_begin", lambda *args: None)
-    Person(site.app, "2").decide(link_of(site.wire().call(name, CALLS[name])))
-    assert site.wire().value(name, CALLS[name]) and views(site) == 6
-    assert link_of(site.wire().call(name, CALLS[name]))
+    mcp.tenant_loader(lambda principal: {"a": "A", "b": "B"})
+
+    @site.app.before_request
+    def find_role():
+        who = current_principal() or Principal("2", tenant="a")
+        g.is_boss = (who.id, who.tenant) == ("2", "a")
+        site.sql(sa.update(User).values(email=who.id))
+
+    bob, call = Person(site.app, "2"), (name, CALLS[name])
+    assert bob.get(link_of(site.wire("1/desk/b").call(*call))).status_code == 404
+    url = link_of((agent := Wire(site.app, "1/desk/a", version=LEGACY)).call(*call))
+    assert bob.waiting() == [url]
+    bob.decide(url)
+    assert agent.value(*call) and views(site) == 6 and link_of(agent.call(*call)) != url
+    outcomes = sa.select(audit.c.outcome).where(audit.c.outcome != "approval_required")
+    assert site.sql(outcomes) == [("ok",)]
+
+
+def test_busy_check_leaves_the_approval(office):
+    serve_office(office, tools={"approver": another})
+
+    @office.app.before_request
+    def limit():
+        if office.fails and current_principal().id == "2":
+            return "Too many", 429
+
+    call = "by_tool", {"id": 1}
+    Person(office.app, "2").decide(link_of(office.wire().call(*call)))
+    office.fails = True
+    assert office.wire().error(*call)[0] == "busy"
+    office.fails = False
+    assert office.wire().value(*call)
 
 
 def test_approver_is_checked_again_as_they_were_logged_in(dispose_engines):

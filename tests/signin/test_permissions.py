@@ -73,6 +73,18 @@ def test_step_up_asks_for_more(client, ann):
     assert client.connect(ann, scope=WRITE)["scope"] == f"{READ} {WRITE}"
 
 
+def test_missing_scope_names_the_page_that_grants_it(client, ann):
+    tokens, call = client.connect(ann, scope=READ), ("notes_create", {"data": {}})
+    text = client.call(tokens, *call).json["error"]["message"]
+    (id,) = ann.connections().connection_ids
+    assert (
+        url := text.split()[-1]
+    ) == f"{client.origin}/mcp/connections?connection={id}"
+    assert Page(ann.get(url).text).ticked == [READ]
+    ann.submit(change=id, scope=[READ, WRITE])
+    assert client.call(tokens, *call).status_code == 200
+
+
 @pytest.mark.parametrize("cause", ["expired", "logged out"])
 def test_starting_again_keeps_the_ticks(client, ann, cause):
     page = Page(ann.get(client.url()).text)
