@@ -5,7 +5,8 @@ A job reaches its tools through a :class:`WorkloadPort`, as method calls, or thr
 pipeline. What must stay true:
 
 - Each tool is authorized separately, before the app's hooks. It gets a request of its
-  own, even in a listing, since each may run as another principal.
+  own, even in a listing, since each may run as another principal. Where each tenant
+  has a URL, that request is at its principal's.
 - Every step fails closed. An ``authorize``, ``bind`` or ``audit`` that raises denies
   the tool, and a denied tool looks like an unknown one.
 - No envelope or grant reaches a reply.
@@ -28,6 +29,7 @@ from flask import Request, Response, after_this_request
 
 from .concurrency import Signal, watch
 from .context import Context, Identity, Principal
+from .db.transaction import Guard
 from .errors import ERROR_KEY, ConfigurationError, ToolError, logger
 from .operation import Flags, HandOff, Tool
 from .protocol.errors import INVALID_REQUEST, RPCError
@@ -53,8 +55,8 @@ from .server.pipeline import (
     claim_share,
 )
 from .server.supervisor import drain, supervise
-from .subrequest import SkipHooks
-from .transports.inprocess import InProcessClient
+from .subrequest import Environ, SkipHooks
+from .transports.inprocess import InProcessClient, environ_at
 from .transports.stdio import StdioServer, claim_stdin, claim_stdout
 
 
@@ -336,6 +338,8 @@ class Authorization:
         self._call = call
         self._grant: Grant | None = None
         self._decided = False
+        #: What ``bind`` returned, once it has.
+        self.principal: Principal | None = None
         #: Why the request was ended before the app's hooks, if it was.
         self.refusal: Exception | None = None
 
@@ -359,6 +363,7 @@ class Authorization:
             self.deny("binder")
             return None
 
+        self.principal = principal
         return principal
 
     def allow(self) -> bool:
@@ -557,7 +562,10 @@ class WorkloadClient(InProcessClient):
                 return None
 
             # One request, and one transaction, can't act for two principals.
-            if principal != call.context.principal:
+            # The call's own may have been given its user's only tenant since.
+            bound = self._authorizations[call].principal
+
+            if principal not in (bound, call.context.principal):
                 denied_by = "binder"
 
         if denied_by is not None:
@@ -610,7 +618,7 @@ class WorkloadClient(InProcessClient):
         self._authorizations[call] = authorization
 
         try:
-            return run_flask_request(call, self.environ, handler)
+            return run_flask_request(call, self._locate(call, authorization), handler)
         except (SkipHooks, Exception) as error:
             if authorization.refusal is None:
                 raise
@@ -623,12 +631,39 @@ class WorkloadClient(InProcessClient):
             del self._authorizations[call]
             authorization.deny("request")
 
+    def _locate(self, call: Call, authorization: Authorization) -> Environ:
+        """Return the environ of the principal's tenant, which hooks and views read."""
+        if not self.endpoint.settings.has_tenant:
+            return self.environ
+
+        def find_tenant() -> str | None:
+            with Guard(call.signal) as guard:
+                return guard.run_strict(partial(_tenant_of, call), authorization)
+
+        try:
+            return environ_at(self.endpoint, self.without_hooks(find_tenant))
+        except ToolError as error:
+            authorization.refusal = error
+            raise SkipHooks from None
+
+
+def _bind(authorization: Authorization) -> Principal:
+    if (principal := authorization.principal or authorization.authenticate()) is None:
+        raise unknown("tool")
+
+    return principal
+
+
+def _tenant_of(call: Call, authorization: Authorization) -> str | None:
+    if named := _bind(authorization).tenant:
+        return named
+
+    principal = _identify(call, authorization).principal
+    return principal.tenant if principal else None
+
 
 def _identify(call: Call, authorization: Authorization) -> Identity:
-    principal = authorization.authenticate()
-
-    if principal is None:
-        raise unknown("tool")
+    principal = _bind(authorization)
 
     try:
         return call.endpoint.callers.from_principal(principal)

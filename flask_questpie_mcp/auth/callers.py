@@ -239,6 +239,10 @@ class Callers:
                 session[key] = value
 
             try:
+                # Flask-Login may have only a 'request_loader', and no user by id.
+                if has_user and self.load_user is None:
+                    return self.from_request().principal != principal
+
                 self.resume(principal, has_user=has_user)
             except Unauthenticated:
                 return True

@@ -22,6 +22,7 @@ from typing import IO, Any
 import sqlalchemy as sa
 from werkzeug.datastructures import Headers
 
+from ..auth.tenants import SAMPLE_TENANT
 from ..concurrency import native_lock
 from ..context import Context, Identity, call_of
 from ..db.tables import VERSION, as_datetime, audit, digest, links, now
@@ -78,7 +79,9 @@ def make_link(ctx: Context, **data: Any) -> dict[str, Any]:
         if is_audited:
             observability.record_now(call, connection, "ok")
 
-    base = str(endpoint.settings.at(ctx.tenant).public_url).rstrip("/")
+    # A caller with no tenant needs a URL too. Any tenant's serves their link.
+    tenant = ctx.tenant or call.url_tenant or SAMPLE_TENANT
+    base = str(endpoint.settings.at(tenant).public_url).rstrip("/")
     expires = as_datetime(expires_at).isoformat(timespec="seconds")
     return {"url": f"{base}/files/{secret}", "expiresAt": expires}
 

@@ -88,7 +88,9 @@ def serve_link(
         with endpoint.app.app_context():
             saved = open_link(endpoint, secret)
 
-        if saved is None or tenant not in (None, _tenant_of(saved)):
+        if saved is None or (
+            saved.principal and tenant not in (None, saved.principal.tenant)
+        ):
             raise ToolError(_EXPIRED, "not_found")
     except Exception as error:
         id = new_correlation_id()
@@ -105,10 +107,6 @@ def serve_link(
 
     with _Transfer(request, saved) as transfer:
         yield from (_upload if "upload" in saved.data else _download)(transfer)
-
-
-def _tenant_of(saved: SavedRequest) -> str | None:
-    return saved.principal.tenant if saved.principal else None
 
 
 @dataclass(frozen=True)

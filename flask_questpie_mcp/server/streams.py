@@ -107,6 +107,20 @@ def wait_for_turn(call: Call, stop: Signal) -> ReleasePermit:
     raise failure("busy")
 
 
+def _is_revoked(call: Call) -> bool:
+    """Check in turn, or else at the next keep-alive. Nothing is sent unchecked."""
+    turns = call.endpoint.rechecks.get()
+
+    # Not for long, since the stream can't see an answer meanwhile.
+    if not (release := turns.acquire(_MAX_RECHECKS, KEEP_ALIVE_SECONDS / 5)):
+        return False
+
+    try:
+        return call.is_revoked()
+    finally:
+        release()
+
+
 def _no_stream(call: Call, why: str) -> ToolError:
     text = f"This needs a stream, and {why}."
 
@@ -145,7 +159,7 @@ def stream_changes(
 
         while not stop.cancelled and (left := subscription.expires - time()) > 0:
             if monotonic() >= keep_alive_at:
-                if call.is_revoked():
+                if _is_revoked(call):
                     break
 
                 yield None
@@ -347,7 +361,7 @@ def ask_legacy_client(
                     "timeout",
                 )
 
-            if call.is_revoked():
+            if _is_revoked(call):
                 raise failure("access_denied")
 
             yield None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 from flask.testing import EnvironBuilder
@@ -17,6 +19,8 @@ from ..server.endpoint import Endpoint
 from ..server.flask_request import run_flask_request
 from ..server.sessions import Session
 from ..subrequest import call_in_context
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,24 @@ class InProcessClient(Client):
         self.can_stream = can_stream
         self.signer = endpoint.local_signer
         self.session = Session.start(DEFAULT_VERSION, {})
-        self.environ = _environ(endpoint, None)
+        self.environ = environ_at(endpoint, None)
 
     def run(self, call: Call) -> Outcome:
         return run_flask_request(call, self.environ)
+
+    def without_hooks(self, function: Callable[[], T]) -> T:
+        """Call a function in a request of this client's, where no hook runs."""
+        app, database = self.endpoint.app, self.endpoint.database
+
+        def run() -> T:
+            try:
+                return function()
+            finally:
+                if (session := database.existing_session()) is not None:
+                    session.close()
+
+        with app.app_context():
+            return call_in_context(app.request_context(dict(self.environ)), run)
 
 
 class LocalClient(InProcessClient):
@@ -54,7 +72,7 @@ class LocalClient(InProcessClient):
 
     def _act_as(self, authority: Authority) -> None:
         tenant = authority.principal.tenant if authority.principal else None
-        self.environ = _environ(self.endpoint, tenant) | {"REMOTE_ADDR": "127.0.0.1"}
+        self.environ = environ_at(self.endpoint, tenant) | {"REMOTE_ADDR": "127.0.0.1"}
         self.authority = authority
 
     def authenticate(self, call: Call) -> Identity:
@@ -64,25 +82,13 @@ class LocalClient(InProcessClient):
         return call.endpoint.callers.from_principal(self.authority.principal)
 
     def verify(self) -> None:
-        """Raise now if a loader would fail every call, and settle on the tenant.
-
-        No hook runs.
-        """
-        app = self.endpoint.app
-
-        with app.app_context():
-            call_in_context(app.request_context(dict(self.environ)), self._load_user)
-
-    def _load_user(self) -> None:
-        try:
-            found = self.endpoint.callers.from_principal(self.authority.principal)
-            self._act_as(replace(self.authority, principal=found.principal))
-        finally:
-            if (session := self.endpoint.database.existing_session()) is not None:
-                session.close()
+        """Raise now if a loader would fail every call, and settle on the tenant."""
+        find = partial(self.endpoint.callers.from_principal, self.authority.principal)
+        found = self.without_hooks(find)
+        self._act_as(replace(self.authority, principal=found.principal))
 
 
-def _environ(endpoint: Endpoint, tenant: str | None) -> dict[str, Any]:
+def environ_at(endpoint: Endpoint, tenant: str | None) -> dict[str, Any]:
     builder = EnvironBuilder(
         endpoint.app,
         method="POST",

@@ -3,6 +3,8 @@
 import gc
 import json
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
 from itertools import islice
 from urllib.parse import urlsplit
@@ -10,19 +12,22 @@ from urllib.parse import urlsplit
 import pytest
 import sqlalchemy as sa
 from flask import Flask, request
+from flask_login import LoginManager
 from marshmallow import fields
 from mcp import MCPError
 from werkzeug.test import EnvironBuilder
 
 from flask_questpie_mcp import (
     ConfigurationError,
+    Grant,
     Principal,
     QuestpieMCP,
+    Workload,
     current_principal,
 )
 from flask_questpie_mcp.server import streams
 from tests.cli.running import invoke
-from tests.support.apps import OPEN, bare_app, make_app
+from tests.support.apps import OPEN, User, bare_app, make_app
 from tests.support.issuer import Issuer, running
 from tests.support.waiting import PATIENCE, eventually
 from tests.support.wire import LEGACY, Wire, headers_for, message
@@ -251,6 +256,63 @@ def test_route_tools(routed):
 
 
 @everywhere
+@pytest.mark.parametrize("named", [None, "initech"])
+def test_workloads(place, named):
+    """A job's hooks, views and batches run at its principal's tenant's URL."""
+    opts_in = {"workload": {"capabilities": ["books"]}}
+    app = create_site(
+        place,
+        MCP_ROUTES={"listing": ["execute"]},
+        MCP_COLLECTIONS={"invoices": {"operations": ["create"], **opts_in}},
+    )
+    urls, events = [], []
+    app.before_request(lambda: urls.append(request.url))
+
+    @app.get("/list")
+    @app.mcp.expose(**USERS, **opts_in)
+    def listing():
+        return {}
+
+    workload = Workload(
+        envelope=None,
+        authorize=lambda request: Grant(None),
+        bind=lambda grant, tool: Principal("bob", tenant=named),
+        audit=events.append,
+    )
+    server = app.mcp.workload_server(fill(app), workload)
+
+    def call(name, **arguments):
+        params = {"name": name, "arguments": arguments}
+        return server.handle(message("tools/call", params))
+
+    assert not call("listing")["result"].get("isError")
+    url = url_of(app, "initech")
+    assert urls == [url, f"https://{urlsplit(url).netloc}/list"]
+    step = {"collection": "invoices", "operation": "create", "data": {"title": "A"}}
+    assert not call("collections_write", steps=[step])["result"].get("isError")
+
+    move(app, "bob", "initech")
+    del urls[:], events[:]
+    assert "unknown" in call("listing")["error"]["message"]
+    assert (urls, [each.reason for each in events]) == ([], ["user"])
+
+
+@in_urls
+def test_links_of_callers_without_a_tenant(place):
+    """An anonymous caller's link is where it called, and maintenance's works too."""
+    config = {"MCP_COLLECTIONS": {"invoices": ["list", "export"]}}
+    app = fill(create_site(place, access=True, MCP_ALLOW_ANONYMOUS=True, **config))
+    ran = invoke(app, "call", "invoices_export", "--trusted-maintenance")
+
+    for tenant, link in [
+        ("acme", TenantWire(app, None).value("invoices_export")),
+        ("example", json.loads(ran.out)),
+    ]:
+        assert link["url"].startswith(f"{url_of(app, tenant)}/files/")
+        assert '"id","title"' in app.test_client().get(link["url"], buffered=True).text
+
+
+@everywhere
 def test_test_client(place):
     """The test client calls its principal's tenant, or their only one."""
     app = fill(create_site(place))
@@ -336,25 +398,77 @@ def test_answers():
     assert acme.result("tools/call", again)["structuredContent"] == {"sure": True}
 
 
+def listen(app, token=None):
+    sent = message(
+        "subscriptions/listen", {"notifications": {"toolsListChanged": True}}
+    )
+    headers = headers_for(sent) | Wire(app, token).headers
+    return app.test_client().post("/mcp", json=sent, headers=headers, multithread=True)
+
+
 @pytest.mark.parametrize("joins", [None, "acme"])
 def test_leaving_ends_stream(monkeypatch, joins):
     """An idle stream ends, even if the user's only tenant is now another."""
     monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.001)
     app = fill(create_site(MCP_STORAGE_URI="memory://"))
-    sent = message(
-        "subscriptions/listen", {"notifications": {"toolsListChanged": True}}
-    )
 
-    with app.test_client().post(
-        "/mcp",
-        json=sent,
-        headers=headers_for(sent) | {"Authorization": "Bearer bob"},
-        multithread=True,
-    ) as response:
+    with listen(app, "bob") as response:
         chunks = iter(response.response)
         assert b'"result"' not in b"".join(islice(chunks, 5))
         move(app, "bob", "initech", joins)
         assert b'"result"' in b"".join(islice(chunks, 5))
+
+
+def test_stream_of_a_request_loader(monkeypatch):
+    """With no loader by id, a stream still lasts just as long as its membership."""
+    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.001)
+    app, mcp = bare_app(SECRET_KEY="test", MCP_STORAGE_URI="memory://")
+    ann = User("ann")
+    ann.orgs = {"acme": "Acme"}
+    LoginManager(app).request_loader(lambda request: ann)
+    mcp.tenant_loader(lambda user: user.orgs)
+
+    with listen(app) as response:
+        chunks = iter(response.response)
+        assert [*islice(chunks, 1, 4)] == [b":\n\n"] * 3
+        ann.orgs = {"globex": "Globex"}
+        assert b'"result"' in b"".join(islice(chunks, 5))
+
+
+def test_idle_streams_take_turns(monkeypatch):
+    """However many are checked, only two at a time can hold a database connection."""
+    monkeypatch.setattr(streams, "KEEP_ALIVE_SECONDS", 0.001)
+    app, mcp = bare_app(MCP_STORAGE_URI="memory://")
+    mcp.token_loader(load_token)
+    slow, loading, answered = set(), [], threading.Event()
+
+    @mcp.tenant_loader
+    def load_tenants(principal):
+        loading.append(principal.id)
+
+        if principal.id in slow:
+            answered.wait(PATIENCE)
+
+        return {"acme": "Acme"}
+
+    with (
+        listen(app, "ann") as ann,
+        listen(app, "bob") as bob,
+        listen(app, "eve") as eve,
+        ThreadPoolExecutor() as pool,
+    ):
+        loading.clear()
+        slow.update(["ann", "bob"])
+
+        try:
+            for each in (ann, bob):
+                pool.submit(list, islice(each.response, 2))
+
+            eventually(lambda: len(loading) == 2)
+            assert [*islice(eve.response, 1, 2)] == [b":\n\n"]
+            assert sorted(loading) == ["ann", "bob"]
+        finally:
+            answered.set()
 
 
 @everywhere
