@@ -587,6 +587,10 @@ class HTMLFilling(Filling):
         if found.undecided:
             return no_value(found)
 
+        # Views rely on a browser not to submit this, and would store the blank.
+        if "required" in found.limits and name in self._form.arguments:
+            return None if any(found.values) else MISSING_FIELD
+
         # A box that isn't ticked has a value, and what is locked can't be given one.
         can_lack = self.page is None or found.type not in (None, "checkbox")
         lacks = name in self._form.required and not any(found.submitted())
@@ -623,7 +627,10 @@ class HTMLFilling(Filling):
         else:
             texts = [_for_input(found, each) for each in items]
 
-        if found.type in (None, "file"):
+        if found.type == "file":
+            raise ValueError("The app must declare it as a file in 'form='.")
+
+        if found.type is None:
             # Hidden inputs tell apart the forms of one URL, such as "Start" and "Stop".
             if texts and texts == found.submitted():
                 return texts

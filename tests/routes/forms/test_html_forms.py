@@ -148,6 +148,39 @@ def test_what_a_user_could_not_send_is_refused(site, html, given, message):
     assert (code, text[: len(message)]) == ("invalid_input", message)
 
 
+FILE = fields.Raw(metadata={"type": "file"})
+
+
+@pytest.mark.parametrize(
+    ("field", "html"),
+    [
+        (fields.Str(), "<input name=x required>"),
+        (fields.Str(), "<textarea name=x required></textarea>"),
+        (fields.Str(), "<select name=x required><option value=''><option>a</select>"),
+        (fields.Str(), "<input type=radio name=x value=a required>"),
+        (fields.Bool(), "<input type=checkbox name=x required>"),
+        (FILE, "<input type=file name=x required>"),
+    ],
+)
+def test_empty_required_input_is_not_posted(site, field, html):
+    """What the page requires and has no value for can't be left out."""
+    serve(site, html, x=field)
+    assert site.error() == ("invalid_input", "x: Missing data for required field.")
+
+
+def test_required_input_that_needs_no_argument(site):
+    """One that has a value keeps it, and one that is disabled is not sent."""
+    html = "<input name=x value=a required><input name=y required disabled>"
+    serve(site, html, x=fields.Str(), y=fields.Str())
+    assert site.value() == {"x": ["a"]}
+
+
+def test_file_input_that_is_not_declared_as_one(site):
+    """The error says that the app's schema is at fault."""
+    serve(site, "<input type=file name=x>", x=fields.Raw())
+    assert "must declare it as a file in 'form='" in site.error(x="text")[1]
+
+
 def test_required_field_may_keep_its_value(site):
     required = {"title": fields.Str(required=True), "due": fields.Date(required=True)}
     html = f"{TITLE}<input type=date name=due><input name=n value=1>"
