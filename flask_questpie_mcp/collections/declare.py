@@ -218,6 +218,9 @@ def _linkable(value: Any, kind: Kind, where: str) -> dict[str, Rule]:
 
 
 def _confirm(value: Any, kind: Kind, where: str) -> tuple[str, ...]:
+    if value is True:  # As a tool takes it.
+        raise ConfigurationError(f"{where} must list operations, such as ['update'].")
+
     links = ("link", "unlink") if kind == "collections" else ()
     names = dict.fromkeys(check_names(value, where))
     return tuple(check_keys(names, (*_writes(kind), *links), where))

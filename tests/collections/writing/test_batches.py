@@ -409,6 +409,7 @@ def test_context(blog):
         ({"linkable": {"tgas": True}}, "Did you mean 'tags'"),
         ({"linkable": {"replies": True}}, "many-to-many"),
         ({"confirm": "delete"}, "list of strings"),
+        ({"confirm": True}, "must list operations"),
         ({"confirm": ["list"]}, "unknown key 'list'"),
         ({"perform": {"get": print}}, "unknown key 'get'"),
         ({"perform": {"delete": lambda row: None}}, r"\(row, ctx\)"),
