@@ -4,10 +4,12 @@ import json
 import subprocess
 import sys
 
+import pytest
 from flask import Flask
 from werkzeug.test import EnvironBuilder
 
 from flask_questpie_mcp import Principal, QuestpieMCP
+from tests.support.official import run
 
 START_UP = """
 import json, sys
@@ -42,6 +44,28 @@ def test_start_up_imports():
     )
     assert HEAVY.isdisjoint(after)
     assert len(after) <= 1.35 * before
+
+
+CONFIRM = """
+import sys
+from tests.support.apps import OPEN, make_app
+from tests.support.wire import Wire
+
+app, mcp = make_app()
+mcp.tool("send", confirm=True, **OPEN)(lambda args, ctx: {})
+asked = Wire(app, "ann", capabilities={"elicitation": {}}).call("send")
+assert "inputRequests" in asked
+assert Wire(app, "ann").call("send")["isError"]
+print(*sys.modules)
+"""
+
+
+@pytest.mark.integration
+def test_confirm_needs_no_sign_in():
+    """Asking imports neither sign-in nor its library."""
+    names = run(sys.executable, "-c", CONFIRM).split()
+    assert "flask_questpie_mcp.approvals" in names
+    assert {"authlib", "flask_questpie_mcp.signin"}.isdisjoint(names)
 
 
 def count_calls(app):

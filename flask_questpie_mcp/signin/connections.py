@@ -24,7 +24,7 @@ from __future__ import annotations
 import hmac
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -32,7 +32,7 @@ from functools import lru_cache, partial
 from itertools import product
 from operator import getitem
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 from uuid import UUID
 from weakref import WeakKeyDictionary
 
@@ -46,7 +46,6 @@ from sqlalchemy.orm import (
     object_session,
 )
 
-from ..auth.tenants import SAMPLE_TENANT
 from ..config import EXTENSION_KEY
 from ..context import Context, Identity, Principal
 from ..db.app_session import after_commit
@@ -77,7 +76,6 @@ _ID = re.compile(r"[0-9a-f]{32}")
 #: How many sign-ins a connection keeps. A new one ends the least recently used.
 MAX_SIGN_INS = 50
 
-T = TypeVar("T")
 _Rows = list[sa.Row[Any]]
 
 
@@ -178,48 +176,34 @@ def _find(
 
 
 def _tenants_of(endpoint: Endpoint, row: sa.Row[Any], sealed: str | None) -> list[str]:
-    """An inactive user has theirs too, since they may come back."""
+    """Run the loaders as its next use would. An inactive user may come back, so counts.
+
+    They share the app's database session, so they need no second connection. What they
+    put in ``g`` is taken out again.
+    """
     login = sealed and SavedRequest.open(endpoint.app, row.id, sealed)
-    login = login or SavedRequest(principal=None)
-    principal = login.principal or Principal(row.principal_id)
+    saved = login or SavedRequest(principal=None)
+    principal = saved.principal or Principal(row.principal_id)
+    database, load_user = endpoint.database, endpoint.callers.load_user
+    shared, kept = database.default_engine() and database.session(), vars(g).copy()
 
     def load() -> list[str]:
-        load_user = endpoint.callers.load_user
+        saved.restore_session()
         identity = Identity(principal, load_user and partial(load_user, principal))
 
-        if load_user and Context(endpoint, identity).user in (None, False):
-            return []
-
-        return list(endpoint.callers.tenants_of(identity) or ())
-
-    return call_with_login(endpoint, login, load)
-
-
-def call_with_login(
-    endpoint: Endpoint, login: SavedRequest, function: Callable[[], T]
-) -> T:
-    """Call a function in a request of its own, which has a saved login's session.
-
-    No hook runs. It shares the current database session, so it needs no second
-    connection, and what it puts in ``g`` is taken out again.
-    """
-    database, tenant = endpoint.database, login.principal and login.principal.tenant
-    url = endpoint.settings.at(tenant or SAMPLE_TENANT).public_url or ""
-    shared = database.default_engine() and database.session()
-    kept = vars(g).copy()
-
-    def run() -> T:
-        login.restore_session()
-
         try:
-            return function()
+            if load_user and Context(endpoint, identity).user in (None, False):
+                return []
+
+            return list(endpoint.callers.tenants_of(identity) or ())
         finally:
             # From Flask 3.2, a request has its own app context, and so its own session.
             if (own := database.existing_session()) not in (None, shared):
                 own.close()
 
     try:
-        return call_in_context(endpoint.app.test_request_context(url), run)
+        url = endpoint.settings.public_url or ""
+        return call_in_context(endpoint.app.test_request_context(url), load)
     finally:
         vars(g).clear()
         vars(g).update(kept)

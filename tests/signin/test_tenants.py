@@ -16,6 +16,8 @@ from mcp.client.auth import OAuthClientProvider
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.auth import AuthorizationCodeResult, OAuthClientMetadata
 
+from flask_questpie_mcp.catalog import Catalog
+from flask_questpie_mcp.db import tables
 from tests.auth.oauth.test_sign_in import Desk
 from tests.auth.tenant_site import (
     PLACES,
@@ -253,22 +255,35 @@ def test_leaving_ends_connection(place):
 
 
 @everywhere
-def test_one_indexed_read(place):
-    """Beside the app's loaders, a token costs one query, which scans nothing."""
+def test_one_catalog_pool_and_indexed_read(place, monkeypatch):
+    """Among ten thousand tenants, a token costs one query beside the app's loaders."""
+    monkeypatch.setattr("flask_questpie_mcp.signin.tokens._LAST_USED_PRECISION", 10**12)
     app, statements = sign_in_site(place), []
-    _, tokens = connect(app, "acme")
-    where(app, tokens, "acme")
+    own = {tenant: connect(app, tenant)[1] for tenant in ("acme", "globex")}
+    where(app, own["acme"], "acme")
+    monkeypatch.setattr(Catalog, "__init__", None)
+    where(app, own["globex"], "globex")
 
-    with app.app_context():
-        engine = app.db.engine
+    with app.app_context(), (engine := app.db.engine).begin() as connection:
+        for table, keys in [
+            (tables.connections, ["id", "tenant", "tenant_key"]),
+            (tables.tokens, ["id", "connection_id"]),
+        ]:
+            row = dict(connection.execute(table.select()).first()._mapping)
+            rows = [row | dict.fromkeys(keys, f"org{n}") for n in range(10_000)]
+            connection.execute(table.insert(), rows)
+
+        connection.exec_driver_sql("ANALYZE")
 
     @sa.event.listens_for(engine, "before_cursor_execute")
     def record(connection, cursor, sql, parameters, *others):
         statements.append((sql, parameters))
 
-    assert where(app, tokens, "acme") == "acme"
-    (sql, parameters), (loader, _) = statements
-    assert "FROM membership" in loader
+    for tenant, tokens in own.items():
+        statements.clear()
+        assert where(app, tokens, tenant) == tenant
+        (sql, parameters), (loader, _) = statements
+        assert "FROM membership" in loader
 
     with engine.connect() as connection:
         plan = connection.exec_driver_sql(f"EXPLAIN QUERY PLAN {sql}", parameters)
