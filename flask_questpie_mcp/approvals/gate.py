@@ -29,6 +29,7 @@ from ..schema.jsonschema import JSONSchema
 from ..schema.values import to_json
 from ..server.call import CONNECTION_ID_CLAIM, Approved, Call
 from ..server.endpoint import Endpoint
+from ..subrequest import call_in_context
 from . import rows
 from .change import Change, as_text, digest_of, of_arguments
 from .rows import Approval, Request
@@ -299,8 +300,11 @@ def _take(call: Call, connection: sa.Connection, approval: Approval) -> None:
 
 
 def _give_back_on_failure(call: Call, id: str, outcomes: Sequence[str]) -> None:
-    # Looked up now, since no app context is left when the work has ended.
-    engine = call.endpoint.tables.engine
+    endpoint = call.endpoint
+
+    def move_back() -> None:
+        with endpoint.tables.begin(approvals) as connection:
+            rows.move(connection, id, rows.USED, rows.APPROVED, used_by=None)
 
     def give_back() -> None:
         reply = call.outcome
@@ -311,8 +315,8 @@ def _give_back_on_failure(call: Call, id: str, outcomes: Sequence[str]) -> None:
             return
 
         try:
-            with engine.begin() as connection:
-                rows.move(connection, id, rows.USED, rows.APPROVED, used_by=None)
+            # No app context is left when the work has ended.
+            call_in_context(endpoint.app.app_context(), move_back)
         except Exception:
             logger.exception(
                 "An approval was not given back (correlation id %s).",

@@ -8,7 +8,7 @@ import pytest
 import sqlalchemy as sa
 from flask import g, request
 
-from flask_questpie_mcp import authenticated
+from flask_questpie_mcp import ToolError, authenticated
 from tests.approvals.office import link_of
 from tests.auth.tenant_site import (
     PLACES,
@@ -223,3 +223,46 @@ def test_pages_under_set_local(database_url):
         check_pages(app, "org_globex.invoice")
     finally:
         execute(app, "DROP SCHEMA org_acme, org_globex CASCADE")
+
+
+@on_postgresql
+def test_approval_is_given_back_under_a_search_path(database_url):
+    """A failed task leaves its approval, though the pool points at a tenant's copy."""
+    config = {"MCP_SIGN_IN": True, "MCP_TASK_TOOLS": True}
+    app, queued, fails = create_site("host", database_url, **config), [], [True, False]
+    app.mcp.task_runner(queued.append)
+
+    @app.mcp.tool(**USERS, confirm=True, task=True)
+    def pay(args, ctx):
+        if fails.pop(0):
+            raise ToolError("Not now.")
+
+        return {"tenant": ctx.tenant}
+
+    def run():
+        task = {"taskId": wire.value("pay")["taskId"]}
+
+        with app.app_context():
+            app.mcp.run_task(queued.pop())
+
+        return wire.call("mcp_task_get", task).get("structuredContent")
+
+    browser, wire = fill(app).test_client(), TenantWire(app, "ann")
+    browser.post("https://acme.example.com/login", data={"name": "ann"})
+    link = link_of(wire.call("pay"))
+    form = {"csrf_token": Page(browser.get(link).text).csrf_token}
+    assert browser.post(link, data=form | {"decision": "approve"}).status_code == 303
+    execute(app, "CREATE SCHEMA org_acme")
+    execute(app, "CREATE TABLE org_acme.mcp_approvals (LIKE mcp_approvals)")
+
+    with app.app_context():
+
+        @sa.event.listens_for(app.db.engine, "begin")
+        def enter(connection):
+            connection.exec_driver_sql("SET LOCAL search_path = org_acme, public")
+
+    try:
+        assert (run(), run()) == (None, {"tenant": "acme"})
+        assert link_of(wire.call("pay")) != link
+    finally:
+        execute(app, "DROP SCHEMA org_acme CASCADE")
