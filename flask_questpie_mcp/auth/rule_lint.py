@@ -54,7 +54,8 @@ def check_rule_source(rule: object, where: str, models: Sequence[type] = ()) -> 
 
     :param models: The classes that a filter may be about, and ``ctx.user`` be one of.
     """
-    _Reader(where, models).read_call(rule, [None], {})
+    if not is_a(rule, bool):
+        _Reader(where, models).read_call(rule, [None], {})
 
 
 class _Reader:
