@@ -497,13 +497,22 @@ class _WrappedListeners:
 
 
 def has_foreign_listeners(target: Any, names: Iterable[str]) -> bool:
-    """Whether a mapper or a session has listeners of these events, other than ours."""
+    """Whether a mapper or a session has listeners of these events, other than ours.
+
+    Importing SQLAlchemy-Utils adds one to every session. That counts only if some model
+    has one of its aggregates, since otherwise it does nothing.
+    """
     for listener in (each for n in names for each in getattr(target.dispatch, n)):
         # SQLAlchemy wraps most listeners, and doesn't copy their names.
         if getattr(listener, "__module__", None) == "sqlalchemy.orm.events":
             listener = inspect.getclosurevars(listener).nonlocals.get("fn")
 
-        if not str(getattr(listener, "__module__", "")).startswith(f"{__package__}."):
+        module = str(getattr(listener, "__module__", ""))
+
+        if module == "sqlalchemy_utils.aggregates":
+            if sys.modules[module].manager.generator_registry:
+                return True
+        elif not module.startswith(f"{__package__}."):
             return True
 
     return False

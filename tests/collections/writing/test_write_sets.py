@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import sqlalchemy as sa
+import sqlalchemy_utils  # noqa: F401 (It adds a listener to every session.)
 from sqlalchemy.orm import DeclarativeBase, object_session, relationship, validates
 
 from flask_questpie_mcp import ToolError, public_error_code
