@@ -1,9 +1,10 @@
 """``create``, ``update`` and ``delete``, through the ORM.
 
-Start at :func:`update_record`. Every write runs in :func:`atomic`, under a savepoint,
-so that it is stored whole or fails with a reason. A handler may catch the error and go
-on to commit, and a row that its rule refused must not be stored then. A collection's
-``perform`` function replaces only the ORM's operation, and none of these checks:
+Start at :func:`update_record`. Every write runs in :func:`atomic`, so that it is
+stored whole or fails with a reason. The app may catch the error and go on to commit,
+and a row that its rule refused must not be stored then. So there is a savepoint, unless
+the error ends the call. A collection's ``perform`` function replaces only the ORM's
+operation, and none of these checks:
 
 - The row is locked while its rule is checked, so that the result still holds at the
   flush. The rule is checked again afterwards, so that no write moves a row outside it.
@@ -32,9 +33,10 @@ from ..db.app_session import (
     note_write,
     savepoint,
     use_primary,
+    without_savepoint,
 )
 from ..db.errors import duplicated_columns, first_cause, is_refusal, public_failure
-from ..db.transaction import require_writable
+from ..db.transaction import autocommits, require_writable
 from ..errors import ConfigurationError, ToolError
 from .access import CallerView
 from .entities import Reference
@@ -144,7 +146,7 @@ def write_set(
             return write_all()
 
     try:
-        with atomic(view, read_back), _unless_contended():
+        with atomic(view, read_back, is_trial=True), _unless_contended():
             with view.writes.watch(view, _store, look_ahead):
                 with deferring_commits(view.session):
                     return write_all()
@@ -356,10 +358,14 @@ def _before_write(view: CallerView, row: Any, operation: str) -> None:
 
 
 @contextmanager
-def atomic(view: CallerView, read_back: bool = True) -> Iterator[None]:
+def atomic(
+    view: CallerView, read_back: bool = True, is_trial: bool = False
+) -> Iterator[None]:
     """Begin a set of writes, unless the view is in one. Undo it if the block raises.
 
     No hook can commit a row in it before the row's rule is checked.
+
+    :param is_trial: Whether we go on ourselves if the block raises.
     """
     if view.writes.is_open:
         yield
@@ -373,8 +379,16 @@ def atomic(view: CallerView, read_back: bool = True) -> Iterator[None]:
         # Connect first, or the savepoint would begin the transaction as a
         # 'with session.begin()' does, after which hooks can't load their row.
         lock_database(connection := view.connection())
+        # A workload's handoff is around the tool, and may catch its error too.
+        ends_call = view.exposure.is_tool and view.ctx.transport != "workload"
+        undoing = without_savepoint if ends_call and not is_trial else savepoint
 
-        with savepoint(view.session), _counting_rows(view, connection):
+        if autocommits(connection):
+            # Outside a transaction, MySQL takes a savepoint but can't go back to it.
+            connection.begin_nested().commit()
+            undoing = savepoint
+
+        with undoing(view.session), _counting_rows(view, connection):
             yield
     except SQLAlchemyError as e:
         cause = first_cause(e)

@@ -1,7 +1,7 @@
 """Make a collection's writes part of the app's session, as if the app had made them.
 
-A write flushes at once, under :func:`savepoint`, so that its rule can be checked
-against what is stored. The app must not be able to tell:
+A write flushes at once, so that its rule can be checked against what is stored, and
+:func:`savepoint` can undo it. The app must not be able to tell:
 
 - Its ``before_commit`` and ``after_commit`` listeners run for a real commit, and not
   for our savepoint. The former find the rows in ``session.new``, ``dirty`` and
@@ -84,6 +84,25 @@ def savepoint(session: Session) -> Iterator[None]:
             raise
         finally:
             ledger.own_savepoints.remove(nested)
+
+
+@contextmanager
+def without_savepoint(session: Session) -> Iterator[None]:
+    """Like :func:`savepoint`, for a block whose error ends the whole transaction."""
+    with recording_flushes(session):
+        session.flush()
+
+        try:
+            with deferring_commits(session):
+                yield
+
+            session.flush()
+        except DBAPIError:
+            # Now, since explaining the error may take a query.
+            if (transaction := session.get_transaction()) is not None:
+                transaction.rollback()
+
+            raise
 
 
 @contextmanager

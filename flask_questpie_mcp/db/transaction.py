@@ -306,7 +306,7 @@ class Guard:
         if (write := _WRITE.match(sql)) and self.phase in (Phase.WORK, Phase.PREFILL):
             # With RETURNING, SQLite counts the rows only as they are fetched.
             if not write["counted"] or cursor.rowcount or cursor.description:
-                if _autocommits(connection):
+                if autocommits(connection):
                     self.stores += 1
                 else:
                     self._levels_of(connection)[-1].wrote = True
@@ -521,8 +521,8 @@ def _clause_of(context: Any) -> Any:
     return getattr(getattr(context, "compiled", None), "statement", None)
 
 
-def _autocommits(connection: Connection) -> bool:
-    """Whether the write that has just run is stored already."""
+def autocommits(connection: Connection) -> bool:
+    """Whether a write is stored at once. On SQLite, ask after it, or after BEGIN."""
     driver: Any = connection.connection.driver_connection
 
     if connection.dialect.name == "sqlite":

@@ -376,3 +376,28 @@ def test_sqlite_transaction_modes(lite, mode):
     serve_blog(other)
     other.wire().value("posts_update", {"id": 1, "data": {"title": "New"}})
     assert lite.sql("SELECT title FROM posts WHERE id = 1") == [("New",)]
+
+
+def test_refused_write_on_autocommit(blog):
+    """No rollback at the call's end could take it back."""
+    other, before = Site(blog.engine.url, isolation_level="AUTOCOMMIT"), blog.sql(POSTS)
+    serve_blog(
+        other, posts={"access": {"read": True, "update": lambda ctx: {"views": 5}}}
+    )
+    result = other.wire().call("posts_update", {"id": 1, "data": {"views": 6}})
+    other.engine.dispose()
+    assert result["isError"] and blog.sql(POSTS) == before
+
+
+def test_savepoint_only_where_an_error_can_be_caught(blog):
+    """A tool's error ends its call, but the app's own code may go on."""
+    with blog.statements() as seen:
+        blog.wire().value("posts_update", {"id": 1, "data": {"views": 6}})
+
+    assert seen and not any("SAVEPOINT" in each for each in seen)
+
+    with blog.statements() as seen, blog.context() as ctx:
+        ctx.collections.posts.update(1, {"views": 7})
+        ctx.db_session.commit()
+
+    assert any("SAVEPOINT" in each for each in seen)
