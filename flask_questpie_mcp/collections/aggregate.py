@@ -53,6 +53,7 @@ from .paging import read_directions, term_of
 from .read import read_limit, read_offset
 from .records import ReadBudget, Record, Shape
 from .relations import Paths
+from .statements import OuterSelect
 from .types import declared_places
 from .where import WhereParser, nesting_errors, read_search, read_where
 
@@ -203,7 +204,7 @@ def aggregate_records(
     )
     shape = Shape(view.entity, shown, (), view.dialect)
     statement = (
-        sa.select(*shape.columns)
+        OuterSelect(*shape.columns)
         .select_from(rows.subquery())
         .group_by(*(field.expression for field in query.groups))
         .having(*kept)

@@ -81,7 +81,7 @@ class Relation:
     target: Entity
     many: bool
     hop: Hop
-    #: The attributes that the join compares, of the owner and of the target.
+    #: The attributes that decide which rows are related, of the owner and the target.
     local: frozenset[str]
     remote: frozenset[str]
     #: The target's attributes by which it is ordered, and whether each descends.
@@ -299,14 +299,17 @@ def _relation(
         remote = [c for c in compared if c not in relationship.local_columns]
         remote += relationship.remote_side
 
+    hop, order = Hop(entity.mapper, relationship), _order(relationship)
+    # As in "the latest comment", the order is then part of what the relation means.
+    choosing = [] if hop.many or hop.is_unique else [name for name, _ in order]
     return Relation(
         name=name,
         target=target,
         many=bool(relationship.uselist),
-        hop=Hop(entity.mapper, relationship),
+        hop=hop,
         local=frozenset(attributes_of(entity.mapper, local)),
-        remote=frozenset(attributes_of(target.mapper, remote)),
-        order=_order(relationship),
+        remote=frozenset([*attributes_of(target.mapper, remote), *choosing]),
+        order=order,
     )
 
 

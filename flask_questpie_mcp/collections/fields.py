@@ -28,7 +28,7 @@ from marshmallow import ValidationError, fields, validate
 from sqlalchemy.ext.hybrid import hybrid_property
 from sqlalchemy.orm import Mapped, Mapper
 
-from ..compat import annotations_of, hook_names, overrides_serialize
+from ..compat import annotations_of, from_objects, hook_names, overrides_serialize
 from ..errors import ConfigurationError, ToolError, suggest
 from ..release import Rule
 from ..schema.coercion import InputError
@@ -227,7 +227,22 @@ def _has_default(column: sa.Column[Any]) -> bool:
 
 
 def hybrid_sql(mapper: Mapper[Any], name: str) -> Any:
-    return bare_sql(getattr(mapper.class_, name))
+    sql = bare_sql(getattr(mapper.class_, name))
+
+    if not uses_only(sql, mapper.persist_selectable, mapper.selectable):
+        raise ConfigurationError(
+            f"The hybrid {name!r} of {mapper.class_.__name__} names another table"
+            " outside a subquery, so it needs a join. Give it a correlated subquery, or"
+            " declare the relationship in 'relations'."
+        )
+
+    return sql
+
+
+def uses_only(sql: Any, *tables: Any) -> bool:
+    """Whether it adds no other table to FROM, which would be joined to every row."""
+    own = [source for table in tables for source in from_objects(table)]
+    return all(source in own for source in from_objects(sql))
 
 
 def bare_sql(hybrid: Any) -> Any:
@@ -240,6 +255,8 @@ def bare_sql(hybrid: Any) -> Any:
 def _hybrid_type(mapper: Mapper[Any], name: str, where: str) -> Any:
     try:
         return hybrid_sql(mapper, name).type
+    except ConfigurationError:
+        raise
     except Exception as e:
         if _needs_request(e):
             return sa.types.NullType()

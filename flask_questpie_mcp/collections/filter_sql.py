@@ -13,8 +13,9 @@ The filters that an app adds to its own queries, for tenants or soft deletes, mu
 here too. A query class or a ``before_compile`` listener affects only the legacy
 ``Query``, and collections use ``select()``. A ``do_orm_execute`` listener often acts
 only on the models that a statement selects, which leaves out those that it joins or has
-in a subquery. So the app's plain query of the model is built, but never run, and its
-filter is copied. That happens on each use, since the filter may depend on the request.
+in a subquery, or even only on whole instances. So the app's plain query of the model is
+built, but never run, and its filter is copied. That happens on each use, since the
+filter may depend on the request.
 
 So the app's listener also sees a ``select(Model)`` that never runs. Each hop nests a
 subquery, and SQLite before 3.46 can parse only about eight levels of those.
@@ -26,6 +27,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from operator import and_, eq
 from typing import TYPE_CHECKING, Any, cast
 
 import sqlalchemy as sa
@@ -33,7 +35,7 @@ from sqlalchemy.orm import Mapper, Query, RelationshipProperty, Session, aliased
 
 from .. import compat
 from .dialects import Condition, compare, is_null, matches, one_of
-from .fields import Field
+from .fields import Field, uses_only
 from .kinds import ARRAY_TESTS
 
 if TYPE_CHECKING:
@@ -323,8 +325,12 @@ class Hop:
         if relationship.secondary is not None:
             return False
 
-        pairs = relationship.local_remote_pairs or ()
-        remote = {column for _, column in pairs}
+        # A join by a range, or by one column or another, can match several keys.
+        join: Any = relationship.primaryjoin
+        terms = join.clauses if getattr(join, "operator", None) is and_ else [join]
+        equal = [each for each in terms if getattr(each, "operator", None) is eq]
+        sides = {side for each in equal for side in (each.left, each.right)}
+        remote = {column for _, column in relationship.local_remote_pairs or ()} & sides
         keys = [set(self.far.primary_key), *_unique_columns(self.far)]
         return any(key <= remote for key in keys)
 
@@ -420,20 +426,46 @@ def listener_filter(mapper: Mapper[Any], session: Session) -> list[Condition]:
 def with_listeners_criteria(
     statement: sa.Select[Any], session: Session
 ) -> sa.Select[Any]:
-    """Add the loader criteria of each model that a statement doesn't begin with."""
-    selected = statement.column_descriptions[0]["entity"]
+    """Add what listeners give each of a statement's models, but wouldn't give it."""
+    first = statement.column_descriptions[0]
 
     for mapper in compat.mappers_in(statement):
-        if mapper.class_ is not selected:
-            criteria = compat.loader_criteria(_after_listeners(mapper, session))
-            statement = statement.options(*criteria)
+        if mapper.class_ is first["type"]:
+            continue
+
+        rows = _after_listeners(mapper, session)
+
+        if mapper.class_ is first["entity"]:
+            if not _spares_columns(rows, mapper, session):
+                continue
+
+            statement = statement.where(*_filter_of(rows, mapper))
+
+        statement = statement.options(*compat.loader_criteria(rows))
 
     return statement
 
 
-def _after_listeners(mapper: Mapper[Any], session: Session) -> sa.Select[Any]:
+def _after_listeners(selected: Any, session: Session) -> sa.Select[Any]:
     # The limit is for a listener that runs statements by its own means.
-    return compat.as_listeners_leave(session, sa.select(mapper).limit(0)).limit(None)
+    return compat.as_listeners_leave(session, sa.select(selected).limit(0)).limit(None)
+
+
+def _spares_columns(
+    rows: sa.Select[Any], mapper: Mapper[Any], session: Session
+) -> bool:
+    """Whether listeners filter a model's ``rows`` more than they do its columns.
+
+    Copying their filter regardless would add it twice, which fails if it names a CTE.
+    """
+
+    def count(statement: sa.Select[Any]) -> int:
+        filters = *compat.where_of(statement), *compat.loader_criteria(statement)
+        return len(filters) + compat.has_joins(statement)
+
+    key = mapper.get_property_by_column(mapper.primary_key[0]).key
+    column = getattr(mapper.class_, key)
+    return count(rows) > 0 and count(rows) > count(_after_listeners(column, session))
 
 
 def _filter_of(statement: Any, mapper: Mapper[Any]) -> list[Condition]:
@@ -443,7 +475,7 @@ def _filter_of(statement: Any, mapper: Mapper[Any]) -> list[Condition]:
         if where is None:
             return []
 
-        if uses_only_own_table(where, mapper):
+        if uses_only(where, mapper.persist_selectable):
             return [sa.sql.elements.Grouping(where)]
 
     names = (mapper.get_property_by_column(column).key for column in mapper.primary_key)
@@ -497,13 +529,3 @@ def _is_stock(query_class: Any) -> bool:
     return query_class is Query or (
         getattr(query_class, "__module__", None) == "flask_sqlalchemy.query"
     )
-
-
-def uses_only_own_table(condition: sa.ColumnElement[Any], mapper: Mapper[Any]) -> bool:
-    own = mapper.persist_selectable
-
-    for source in compat.from_objects(condition):
-        if source is not own and not own.is_derived_from(source):
-            return False
-
-    return True

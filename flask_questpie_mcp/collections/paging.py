@@ -98,6 +98,10 @@ def relation_order(relation: Relation, target: CallerView) -> Sort:
     """Return the relationship's order, unless it would reveal hidden values."""
     sortable = {f.attribute: f for f in target.readable.values() if f.sortable}
 
+    if not relation.many:
+        choosing = relation.remote.intersection(dict(relation.order))
+        sortable |= {each: target.entity.field_for(each) for each in choosing}
+
     if any(attribute not in sortable for attribute, _ in relation.order):
         return ()
 

@@ -78,7 +78,9 @@ def list_records(
     size = read_limit(view, limit)
     start = Cursor(skip=read_offset(offset, "Use 'cursor'"))
     # A position ends in the key, so it is only for callers who may read that.
-    keyed = all(view.readable.get(field.name) is field for field in view.entity.key)
+    keyed = all(
+        view.readable.get(f.name) is f and not f.masked for f in view.entity.key
+    )
     listing = fingerprint(
         view.entity.name, plan.terms, [where or None, search] if search else where
     )

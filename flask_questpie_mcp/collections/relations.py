@@ -10,8 +10,9 @@ them, under the target's own read rule. They count against the same budget of by
 the records, and the query runs again if it withheld a value that fits.
 
 Related rows come in the relationship's ``order_by`` if the caller can read those
-columns, and otherwise by key. If a to-one relation has several rows, a path's value
-comes from the one that ``with`` shows, and ``where`` tests whether any matches.
+columns, and otherwise by key. If a to-one relation has several rows, its order chooses
+the one that ``with`` and a path show, so it is hidden with those columns as it is with
+the join's. ``where`` tests whether any matches.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ from .fields import Field
 from .filter_sql import Alias, as_text, has_unique_key
 from .paging import relation_order, stored, term_of, terms_of, total_order
 from .records import ReadBudget, Record, Shape
-from .statements import cached_plan, can_keep, filtered
+from .statements import OuterSelect, cached_plan, can_keep, filtered
 
 MAX_PATH_RELATIONS = 4
 MAX_JOINS = 12
@@ -443,6 +444,5 @@ def _statement(plan: _Plan, limit: int, *conditions: Condition) -> sa.Select[Any
         for index in plan.shape.capped:
             columns[index] = sa.case((fits, columns[index]))
 
-    return (
-        sa.select(*columns).where(place <= limit + 1).order_by(place).limit(_MAX_ROWS)
-    )
+    page = OuterSelect(*columns).order_by(place).limit(_MAX_ROWS)
+    return sa.Select.where(page, place <= limit + 1)

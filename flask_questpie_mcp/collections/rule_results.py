@@ -7,7 +7,7 @@ convert a mismatch each in their own way: on MariaDB, ``name = 0`` is true of ne
 every row.
 
 A **SQL condition** goes through :func:`checked_condition`, which isolates it from the
-statement that it will be part of:
+statement that it will be part of. So is the SQL of a hybrid that a filter names:
 
 - It can't name another table outside a subquery. That table would be joined to every
   row, and one match would admit them all.
@@ -42,7 +42,7 @@ from ..errors import ConfigurationError, ToolError
 from .dialects import Condition
 from .entities import Entity
 from .errors import invalid, unknown
-from .fields import Field, bare_sql, expression_field, model_field
+from .fields import Field, bare_sql, expression_field, model_field, uses_only
 from .filter_sql import (
     Constant,
     Hop,
@@ -51,7 +51,6 @@ from .filter_sql import (
     all_of,
     listener_filter,
     query_filter,
-    uses_only_own_table,
 )
 from .filters import SUBSTRING_TESTS, FilterParser, Step
 from .kinds import (
@@ -247,8 +246,11 @@ class _RuleParser(FilterParser):
         """Run a hybrid as a part of the rule, since it too may look at the caller."""
         try:
             sql = bare_sql(run_rule(attrgetter(name), self.mapper.class_))
-            sql = missing_as_unknown(sql)
-            return model_field(self.entity.declared, self.mapper, name, sql)
+            mapper, get_session = self.mapper, lambda: self.ctx.db_session
+            sql = _isolated(sql, mapper, get_session, mapper.selectable)
+            return model_field(self.entity.declared, mapper, name, sql)
+        except UnsafeCondition as e:
+            raise invalid(_ROOT, f"The hybrid {name!r} is {e}.") from None
         except Exception as e:
             message = f"The hybrid {name!r} has no usable SQL expression"
             raise invalid(_ROOT, f"{message} ({type(e).__name__}).") from None
@@ -409,20 +411,27 @@ def checked_condition(
     ):
         raise UnsafeCondition("SQL that is a value, not a condition")
 
+    checked: sa.ColumnElement[bool] = _isolated(condition, mapper, get_session)
+    return checked
+
+
+def _isolated(
+    condition: Any, mapper: Mapper[Any], get_session: Callable[[], Session], *also: Any
+) -> Any:
+    """:param also: What it may name, besides the model's own tables."""
     elements = _elements(condition)
 
     if _are_plain(elements, mapper.persist_selectable):
-        plain: sa.ColumnElement[bool] = condition
-        return plain
+        return condition
 
     # Another table would be joined to every row, and one match would allow them all.
-    if not uses_only_own_table(condition, mapper):
+    if not uses_only(condition, mapper.persist_selectable, *also):
         raise UnsafeCondition(
             "SQL that names another table outside a subquery (use 'has', 'any' or"
             " 'in_')"
         )
 
-    condition = missing_as_unknown(condition)
+    condition = _missing_as_unknown(condition)
     has_text, subqueries = False, []
 
     for element in elements:
@@ -449,11 +458,10 @@ def checked_condition(
             visit = partial(_apply_loader_criteria, mapper)
             condition = visitors.cloned_traverse(condition, {}, {"select": visit})
 
-    checked: sa.ColumnElement[bool] = condition
-    return checked
+    return condition
 
 
-def missing_as_unknown(sql: Any) -> Any:
+def _missing_as_unknown(sql: Any) -> Any:
     """Make each comparison with a value that turned out to be ``None`` unknown."""
     if not any(isinstance(each, MissingValueTest) for each in _elements(sql)):
         return sql

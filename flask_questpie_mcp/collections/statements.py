@@ -64,6 +64,21 @@ _PART_BYTES = 4 << 10
 _COMPUTE = attrgetter("compute")
 
 
+class OuterSelect(sa.Select[Any]):
+    """Selects from a subquery that has all of the conditions, the app's among them.
+
+    A listener that goes by ``bind_mapper`` would add its own here too. That would join
+    the model's table to every row, and repeat it.
+    """
+
+    inherit_cache = True
+
+    def where(self, *conditions: Any, **values: Any) -> Any:
+        return self
+
+    filter = filter_by = where
+
+
 class _Uncacheable(Exception):
     """The SQL depends on more than the filter's shape, or is too large to keep."""
 

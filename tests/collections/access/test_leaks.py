@@ -2,6 +2,7 @@
 
 import random
 
+import marshmallow
 import pytest
 import sqlalchemy as sa
 
@@ -17,6 +18,7 @@ from tests.collections.blog import (
     post_tags,
     serve_blog,
 )
+from tests.collections.documents import Doc, open_documents
 from tests.collections.generated_rules import (
     MODELS,
     TO_MANY,
@@ -26,7 +28,7 @@ from tests.collections.generated_rules import (
     random_condition,
     random_filter,
 )
-from tests.collections.site import ids
+from tests.collections.site import ids, walk
 from tests.support.wire import Wire, text_of
 
 FIELDS = {
@@ -455,6 +457,25 @@ def test_cursor_without_key(blog):
     assert pages[0]["nextCursor"] == pages[1]["nextCursor"]
     rest = blog.wire("2").value("posts_list", {"cursor": pages[1]["nextCursor"]})
     assert rest == {"docs": [{"title": "Bob's draft"}], "nextCursor": None}
+
+
+def test_cursor_with_masked_key(lite):
+    """A key that the schema disguises is not in the cursor as it is stored."""
+
+    class Disguised(marshmallow.fields.String):
+        def _serialize(self, value, *args, **kwargs):
+            return "disguised"
+
+    schema = marshmallow.Schema.from_dict({"id": Disguised()})
+    open_documents(lite).collection(
+        "docs",
+        Doc,
+        schema=schema,
+        access=lambda ctx: {"id": {"gte": int(ctx.principal.id)}},
+    )
+    pages = [lite.wire(who).value("docs_list", {"limit": 1}) for who in "12"]
+    assert pages[0]["nextCursor"] == pages[1]["nextCursor"] is not None
+    assert len(walk(lite.wire(), "docs_list", limit=1)) == 3
 
 
 def test_positioned_cursor_needs_key(lite):

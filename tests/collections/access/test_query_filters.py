@@ -144,7 +144,28 @@ def by_first_entity(state, model, condition):
         state.statement = state.statement.options(criteria)
 
 
-@pytest.mark.parametrize("apply", [by_criteria, by_lambda, by_where, by_first_entity])
+def by_bind_mapper(state, model, condition):
+    if state.bind_mapper is sa.inspect(model):
+        state.statement = state.statement.where(condition)
+
+
+def for_instances(apply):
+    """As in SQLAlchemy's recipe for ``before_compile``, which columns don't meet."""
+
+    def listen(state, model, condition):
+        if any(each["type"] is model for each in state.statement.column_descriptions):
+            apply(state, model, condition)
+
+    return listen
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        *(by_criteria, by_lambda, by_where, by_first_entity, by_bind_mapper),
+        *map(for_instances, [by_criteria, by_where]),
+    ],
+)
 def test_listener_that_looks_at_the_selected_models(docs, apply):
     """It also applies where a model is counted, grouped, joined or in a subquery."""
 
@@ -194,3 +215,17 @@ def test_such_a_listener_applies_inside_a_rule(docs, rule):
     sa.event.listen(docs.sessions, "do_orm_execute", hide)
     serve(docs, rule)
     assert_only_doc_2_is_hidden(docs)
+
+
+@pytest.mark.parametrize("apply", [by_criteria, by_where])
+def test_listener_that_names_a_cte(lite, apply):
+    """Its filter is added only once, since two CTEs can't share a name."""
+
+    @sa.event.listens_for(open_documents(lite).sessions, "do_orm_execute")
+    def hide(state):
+        teams = sa.select(sa.literal(1).label("id")).cte("own_teams")
+        apply(state, Doc, Doc.team_id.in_(sa.select(teams.c.id)))
+
+    wire = lite.collection("docs", Doc, fields=["id"], access=True)
+    assert ids(wire.value("docs_list")) == [1, 3]
+    assert wire.value("docs_count") == {"count": 2}

@@ -107,7 +107,8 @@ def test_listeners_see_the_values(lite, executed):
     for user in "12":
         lite.wire(user).value("posts_count")
 
-    assert seen == [[1], [2]]
+    # Each comes after the plain query of the model, with its limit of 0.
+    assert seen == [[0], [1], [0], [2]]
 
 
 def test_the_cache_is_bounded(lite, executed, monkeypatch):

@@ -189,6 +189,12 @@ class Car(Base):
     last_trip = orm.relationship(
         "Trip", uselist=False, viewonly=True, order_by="Trip.km.desc()"
     )
+    newest_up_to = orm.relationship(
+        "Trip",
+        primaryjoin="foreign(Car.id) >= remote(Trip.id)",
+        order_by="Trip.id.desc()",
+        viewonly=True,
+    )
 
 
 class Trip(Base):
@@ -220,6 +226,39 @@ def test_uncommon_models(site):
     assert wire.value("car_get", {"columns": ["driver.name"]}) == {"driver.name": "DI"}
     empty = {"where": {"id": 0}, "measures": ["max(name)"]}
     assert wire.value("drivers_aggregate", empty)["groups"] == [{"max(name)": None}]
+
+
+def serve_cars(site, **trips):
+    site.create(Base, Car(), Car(), *(Trip(car_id=1, km=km) for km in (5, 9, 7)))
+    mcp = site.serve(dict.fromkeys(["cars", "trips"], READS))
+    relations = dict.fromkeys(["last_trip", "newest_up_to"], "trips")
+    mcp.collection("cars", Car, fields=["id"], relations=relations, access=True)
+    mcp.collection("trips", Trip, access=True, **trips)
+    return site.wire()
+
+
+def test_a_join_by_a_range_repeats_no_row(site):
+    """It compares the related row's key, and yet can match several rows."""
+    wire = serve_cars(site, fields=["id"])
+    page = wire.value("cars_list", {"columns": ["newest_up_to.id"]})["docs"]
+    assert page == [{"newest_up_to.id": 1}, {"newest_up_to.id": 2}]
+    groups = wire.value("cars_aggregate", {"group_by": ["newest_up_to.id"]})["groups"]
+    assert [each["count()"] for each in groups] == [1, 1]
+
+
+def test_an_order_chooses_the_one_row(site):
+    """Its columns need not be among the fields, any more than the join's."""
+    wire = serve_cars(site, fields=["id"])
+    assert column(wire, "cars", "last_trip.id") == [2, None]
+    car = wire.value("cars_get", {"id": 1, "with": ["last_trip"]})
+    assert car["last_trip"] == {"id": 2}
+
+
+def test_a_hidden_order_hides_the_one_row(lite):
+    """The right row would reveal that field, and any other would be wrong."""
+    wire = serve_cars(lite, fields=["id", "km"], field_access={"km": {"read": False}})
+    _, text = wire.error("cars_get", {"id": 1, "with": ["last_trip"]})
+    assert "Unknown relation 'last_trip'" in text
 
 
 CALLS = [
