@@ -57,7 +57,7 @@ from ..collections.write_values import (
     read_assigned,
     read_data,
 )
-from ..compat import type_variant
+from ..compat import has_foreign_listeners, type_variant
 from ..context import Context
 from ..db.drivers import MYSQL
 from ..errors import ToolError
@@ -511,16 +511,14 @@ def _app_takes_part(view: CallerView, action: str, names: Collection[str]) -> bo
     """Whether the app's code may set other values than these attributes are given."""
     declared, mapper = view.entity.declared, view.entity.mapper
     event = "before_update" if action == "update" else "before_insert"
-    listeners = [*getattr(mapper.dispatch, event), *view.session.dispatch.before_flush]
     return (
         declared.before_write is not None
         or action in declared.perform
         or (action == "create" and not has_stock_constructor(view))
         or any(name not in mapper.column_attrs for name in names)
         or any(mapper.class_manager[name].dispatch.set for name in names)
-        or not all(
-            each.__module__.startswith("flask_questpie_mcp.") for each in listeners
-        )
+        or has_foreign_listeners(mapper, [event])
+        or has_foreign_listeners(view.session, ["before_flush"])
     )
 
 

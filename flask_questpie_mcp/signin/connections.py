@@ -511,8 +511,7 @@ def watch_users(endpoint: Endpoint) -> None:
     if not sa.event.contains(Mapper, "before_delete", _on_delete):
         sa.event.listen(Mapper, "before_delete", _on_delete)
         sa.event.listen(Mapper, "after_insert", _on_insert)
-        # Not wrapped, so that an approval's preview can tell it from the app's own.
-        sa.event.listen(Mapper, "before_update", _on_update, raw=True, retval=True)
+        sa.event.listen(Mapper, "before_update", _on_update)
 
 
 def _on_delete(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
@@ -528,13 +527,13 @@ def _on_insert(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> N
             _end_after_commit(endpoint, connection, target)
 
 
-def _on_update(mapper: Mapper[Any], connection: sa.Connection, state: Any) -> None:
+def _on_update(mapper: Mapper[Any], connection: sa.Connection, target: Any) -> None:
     keys = password_columns(mapper)
 
-    if keys and any(state.attrs[k].history.has_changes() for k in keys):
+    if keys and any(sa.inspect(target).attrs[k].history.has_changes() for k in keys):
         for endpoint in _current_apps():
             if endpoint.declared.loaders.credential is None:
-                _end_after_commit(endpoint, connection, state.obj())
+                _end_after_commit(endpoint, connection, target)
 
 
 def _current_apps() -> list[Endpoint]:
