@@ -17,7 +17,7 @@ from flask import Blueprint, current_app, has_request_context, request
 from ..config import TENANT, Settings
 
 #: Stands in the URL of a request that the extension makes with no tenant in mind.
-SAMPLE_TENANT = "example"
+SAMPLE_TENANT = "no-tenant"
 #: The environ key that marks such a request. No header can set it.
 NO_TENANT_KEY = "questpie_mcp.no_tenant"
 

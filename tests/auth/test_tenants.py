@@ -306,7 +306,7 @@ def test_links_of_callers_without_a_tenant(place):
 
     for tenant, link in [
         ("acme", TenantWire(app, None).value("invoices_export")),
-        ("example", json.loads(ran.out)),
+        ("no-tenant", json.loads(ran.out)),
     ]:
         assert link["url"].startswith(f"{url_of(app, tenant)}/files/")
         assert '"id","title"' in app.test_client().get(link["url"], buffered=True).text
