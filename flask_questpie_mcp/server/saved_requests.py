@@ -19,7 +19,7 @@ from __future__ import annotations
 import json
 import sys
 from base64 import urlsafe_b64encode
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -81,6 +81,8 @@ def cipher(bound_to: str, secret: str | bytes = b"") -> Fernet:
 class SavedRequest:
     principal: Principal | None
     session: Mapping[str, Any] = field(default_factory=dict)
+    #: The session's keys whose values are tenants of the user's, but not this one.
+    other_tenant_keys: Sequence[str] = ()
     environ: Mapping[str, Any] = field(default_factory=dict)
     transport: Transport = "http"
     #: What must find the caller again: the app's login, its token loader, or neither.
@@ -157,6 +159,16 @@ class SavedRequest:
 
         return restored
 
+    def hide_other_tenants(self, restored: SessionMixin) -> None:
+        """Fail a run whose hooks or views would take another tenant from the session.
+
+        This follows the loaders, which run before there is a tenant.
+        """
+        for key in self.other_tenant_keys:
+            restored[key] = _Lost(
+                f"session[{key!r}] names another of the user's tenants", _SET_TENANT
+            )
+
 
 def lasting_environ(environ: Mapping[str, Any]) -> dict[str, Any]:
     """Return an environ without the server's own objects."""
@@ -222,7 +234,9 @@ class SavedClient(Client):
         if self.saved.found_by == "login":
             return Identity(self.saved.principal, self._load_user, pinned=False)
 
-        return self._as_saved(self._find_caller())
+        found = self._find_caller()
+        self.saved.hide_other_tenants(self._session)
+        return self._as_saved(found)
 
     def admit(self, call: Call, access: Access) -> None:
         """Raise unless the caller, as they are found now, still has this access."""
@@ -272,6 +286,18 @@ class SavedClient(Client):
         return identity.user if identity.principal and identity.load_user else None
 
 
+_USE_PLAIN_VALUE = (
+    "which can't be saved with a request, so later work can't read it. Put a plain"
+    " value there, such as an id. Middleware that is applied before 'QuestpieMCP(app)'"
+    " runs again, and may set any object."
+)
+_SET_TENANT = (
+    "since the user logged in there and chose this one for the agent. Set it from"
+    " 'current_principal().tenant' in your first 'before_request' hook. If it only"
+    " happens to equal a tenant, have the 'tenant_loader' give tenants a prefix."
+)
+
+
 class LostValue(BaseException):
     """The app's code read a value that couldn't be saved. It must not go on without."""
 
@@ -279,15 +305,11 @@ class LostValue(BaseException):
 class _Lost:
     """Takes the place of a value that couldn't be saved, and fails on any use."""
 
-    def __init__(self, description: str) -> None:
-        self._description = description
+    def __init__(self, description: str, advice: str = _USE_PLAIN_VALUE) -> None:
+        self._description, self._advice = description, advice
 
     def fail(self, *args: object) -> NoReturn:
-        raise LostValue(
-            f"{self._description}, which can't be saved with a request, so later work"
-            " can't read it. Put a plain value there, such as an id. Middleware that is"
-            " applied before 'QuestpieMCP(app)' runs again, and may set any object."
-        )
+        raise LostValue(f"{self._description}, {self._advice}")
 
     __getattr__ = __getitem__ = __iter__ = __call__ = fail
     __bool__ = __eq__ = __hash__ = __str__ = fail

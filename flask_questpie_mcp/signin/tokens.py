@@ -23,6 +23,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
+from uuid import UUID
 
 import sqlalchemy as sa
 from flask import session
@@ -66,7 +67,13 @@ from .connections import (
     sign_ins_of,
     user_columns,
 )
-from .pages import NOTICE_KEY, SESSION_KEY, check_public_host, resource_of
+from .pages import (
+    NOTICE_KEY,
+    SESSION_KEY,
+    check_public_host,
+    current_person,
+    resource_of,
+)
 
 #: The kinds of token. Each is also the token's prefix, for secret scanners.
 CODE, ACCESS, REFRESH = "code", "access", "refresh"
@@ -379,7 +386,14 @@ def current_login(endpoint: Endpoint, principal: Principal) -> SavedRequest:
         endpoint.app.config.get(key, default) for key, default in _CSRF_KEYS.items()
     }
     kept = {k: v for k, v in session.items() if k not in _NOT_KEPT and k not in csrf}
-    return SavedRequest(principal=principal, session=kept)
+    person = current_person(endpoint)
+    others = {*(person.tenants if person else ())} - {principal.tenant, principal.id}
+    keys = [
+        key
+        for key, value in kept.items()
+        if type(value) in (str, int, UUID) and str(value) in others
+    ]
+    return SavedRequest(principal=principal, session=kept, other_tenant_keys=keys)
 
 
 def _new_connection(endpoint: Endpoint, login: SavedRequest) -> dict[str, Any]:
@@ -504,6 +518,7 @@ def identify(
         session.clear()  # The app's hooks run even so, and must see nobody.
         raise
 
+    login.hide_other_tenants(session)
     return replace(identity, session=session)
 
 

@@ -16,6 +16,7 @@ from mcp.client.auth import OAuthClientProvider
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.auth import AuthorizationCodeResult, OAuthClientMetadata
 
+from flask_questpie_mcp import current_principal
 from flask_questpie_mcp.catalog import Catalog
 from flask_questpie_mcp.db import tables
 from tests.auth.oauth.test_sign_in import Desk
@@ -321,9 +322,12 @@ def test_check_with_hook():
     assert ran.code == 0 and "made-up tenant" in ran.out, ran.out
 
 
-@pytest.mark.parametrize(("hook", "seen"), [(False, "acme"), (True, "globex")])
-def test_tenant_in_the_session(hook, seen):
-    """A view sees the login's tenant, until the manual's hook sets the chosen one."""
+@pytest.mark.parametrize(
+    ("chosen", "hook", "seen"),
+    [("acme", False, "acme"), ("globex", False, None), ("globex", True, "globex")],
+)
+def test_tenant_in_the_session(caplog, chosen, hook, seen):
+    """A view reads the chosen tenant from the session, and never the login's other."""
     app = create_site(MCP_SIGN_IN=True, MCP_ROUTES=["current"])
 
     @app.get("/current")
@@ -334,12 +338,25 @@ def test_tenant_in_the_session(hook, seen):
     if hook:
         run_recipes(app, "def enter_tenant")
 
-    client, ann = Client(fill(app), "globex"), Browser(app, "globex").log_in()
+    client, ann = Client(fill(app), chosen), Browser(app, chosen).log_in()
+
+    @sa.event.listens_for(app.db.session, "after_begin")
+    def read_for_the_loaders(*args):
+        """The manual's recipes do this, before there is a principal."""
+        return current_principal() or session.get("org")
+
     ann.get("/current")
     client.register()
-    answer = ann.decide(client.url(resource=url_of(app, "globex")), tenant="globex")
+    answer = ann.decide(client.url(resource=url_of(app, chosen)), tenant=chosen)
     tokens = client.exchange(query_of(answer.location)["code"]).json
-    assert TenantWire(app, tokens["access_token"]).value("current") == {"org": seen}
+    agent = TenantWire(app, tokens["access_token"])
+
+    if seen:
+        assert agent.value("current") == {"org": seen}
+    else:
+        assert agent.error("current")[0] == "internal"
+        assert "session['org'] names another of the user's tenants" in caplog.text
+
     assert ann.get("/current").json == {"org": "acme"}
 
 
