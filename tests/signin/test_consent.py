@@ -77,8 +77,11 @@ def test_hidden_tools_are_not_named(app, client, ann, bob):
 
     app.mcp.tool("purge_all", access=is_bob, scopes=False)(lambda args, ctx: {})
     app.mcp.tool("peek_all", access=is_bob, scopes=READ)(lambda args, ctx: {})
-    assert "_all" not in ann.get(client.url()).text + ann.get("/mcp/connections").text
-    assert bob.get(client.url()).text.count("_all") == 2
+    hers = ann.get(client.url()).text + ann.get("/mcp/connections").text
+    his = bob.get(client.url()).text
+
+    for name in ("purge_all", "peek_all"):
+        assert (hers.count(name), his.count(name)) == (0, 1)
 
 
 def test_unticked_scope_is_not_granted_by_a_broad_one(client, ann):

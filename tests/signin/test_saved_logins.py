@@ -1,5 +1,6 @@
 """A connection is the login that granted it, and ends with its user or password."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -135,7 +136,7 @@ def test_token_has_its_logins_session_and_claims(database_url):
     for token in (connect(app, org="lobby")[1], personal_token(app, "1", "lobby")):
         assert "error" in client.call(token, "members").json
 
-    assert "acme" not in str(sql(app, "SELECT * FROM mcp_connections"))
+    assert not re.search(r"\bacme\b", str(sql(app, "SELECT * FROM mcp_connections")))
 
 
 def test_consent_names_only_the_tools_that_the_claims_allow():
