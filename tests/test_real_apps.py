@@ -1,6 +1,7 @@
 """The extension works beside what real apps have: middleware, forks and extensions."""
 
 import importlib
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -12,17 +13,18 @@ import flask_seasurf
 import flask_talisman
 import pytest
 import sqlalchemy as sa
-from flask import Flask, redirect, request
+from flask import Flask, redirect, request, session
 from marshmallow import Schema, fields
 from werkzeug.middleware.proxy_fix import ProxyFix
 
 from flask_questpie_mcp import (
     ConfigurationError,
+    Principal,
     QuestpieMCP,
     current_principal,
 )
 from tests.signin.flows import Browser, Client
-from tests.signin.site import create_site
+from tests.signin.site import SIGN_IN, create_site
 from tests.support.apps import OPEN, User, create_all, load_token, make_app
 from tests.support.wire import Wire
 
@@ -74,6 +76,39 @@ def test_vendored_flask_login(vendored):
     expose(app, mcp, view)
     assert Wire(app, "ann").value("view") == {"id": "ann"}
     assert Wire(app, None).error("view")[0] == "access_denied"
+
+
+@pytest.mark.parametrize("has_manager", [True, False])
+def test_switch_account_without_flask_login(
+    vendored, has_manager, tmp_path, dispose_engines
+):
+    """The button logs out of a vendored copy, or a login that has the same key."""
+    app = Flask("app", instance_path=str(tmp_path))
+    app.config.update(SIGN_IN, MCP_LOGIN_VIEW="login")
+    mcp = QuestpieMCP(app)
+
+    if has_manager:
+        vendored.LoginManager(app).user_loader(User)
+    else:
+        mcp.principal_loader(
+            lambda: Principal(session["_user_id"]) if "_user_id" in session else None
+        )
+
+    @app.post("/login")
+    def login():
+        if has_manager:
+            vendored.login_user(User("ann"), remember=True)
+        else:
+            session["_user_id"] = "ann"
+
+        return ""
+
+    ann = Browser(app).log_in()
+    page = ann.get("/mcp/connections").text
+    token = re.search(r'id="mcp-switch".*?value="(.*?)"', page, re.S)[1]
+    form = {"switch_account": "", "csrf_token": token}
+    assert ann.post("/mcp/connections", data=form).status_code == 303
+    assert ann.get("/mcp/connections").location == "/login?next=/mcp/connections"
 
 
 def test_nested_app_context():

@@ -374,10 +374,8 @@ def _switch_account(endpoint: Endpoint) -> ResponseReturnValue:
     """Log out, and open the page again, which then asks for a login."""
     check_form_token(endpoint, None, "switch", current_url())
 
-    if session_login_id() is not None:
-        from flask_login import logout_user
-
-        logout_user()
+    if (manager := callers.manager_of(endpoint.app)) and session_login_id() is not None:
+        login_package(manager).logout_user()
 
     # That key tells Flask-Login to delete its "remember me" cookie.
     for key in session.keys() - {"_remember"}:
