@@ -9,14 +9,15 @@ from __future__ import annotations
 import json
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import click
 import sqlalchemy as sa
 from flask import Flask
-from sqlalchemy.orm import Mapper, scoped_session, sessionmaker
+from sqlalchemy.orm import Mapper, Session, scoped_session, sessionmaker
 
 from ..collections.declare import Declaration, declare
 from ..collections.entities import Entity, resolve
@@ -167,9 +168,17 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
     if "sqlalchemy" in app.extensions:
         return ""
 
+    values = [*namespace.names.values(), *(value for _, _, value in _nearby(near))]
+    engines = [*filter(None, map(_bind, values))] or [
+        value for value in values if _is_a(sa.Engine, value)
+    ]
+
+    if len({each.engine.url for each in engines}) > 1:
+        echo_err("Found several databases. Add db_session=, for the models' own.")
+        return ""
+
     for kind in (scoped_session, sessionmaker, sa.Engine):
-        # Not 'isinstance', which would make a proxy look up the request.
-        name = namespace.find(lambda v: issubclass(type(v), kind), near)  # noqa: B023
+        name = namespace.find(partial(_is_a, kind), near)
 
         if name and kind is sa.Engine:
             namespace.imports.append("from sqlalchemy.orm import sessionmaker")
@@ -180,6 +189,22 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
 
     echo_err("Found no session. Add db_session=, a scoped_session or a sessionmaker.")
     return ""
+
+
+def _bind(value: Any) -> Any:
+    """Return what a session or a factory of sessions is bound to."""
+    if _is_a(scoped_session, value):
+        value = value.session_factory
+
+    if _is_a(sessionmaker, value):
+        return value.kw.get("bind")
+
+    return value.bind if _is_a(Session, value) else None
+
+
+def _is_a(kind: type[Any], value: object) -> bool:
+    # Not 'isinstance', which would make a proxy look up the request.
+    return issubclass(type(value), kind)
 
 
 @dataclass
@@ -207,13 +232,9 @@ class Namespace:
             if matches(value):
                 return name
 
-        packages = {module.partition(".")[0] for module in near}
-
-        for module in [*near, *sys.modules]:
-            if module.partition(".")[0] in packages:
-                for name, value in _globals(module).items():
-                    if matches(value):
-                        return self._import(module, name, value)
+        for module, name, value in _nearby(near):
+            if matches(value):
+                return self._import(module, name, value)
 
         return None
 
@@ -227,6 +248,16 @@ class Namespace:
         renamed = f" as {alias}" if alias != name else ""
         self.imports.append(f"from {module} import {name}{renamed}")
         return alias
+
+
+def _nearby(near: Iterable[str]) -> Iterator[tuple[str, str, Any]]:
+    """Yield the module, name and value of each global in these modules' packages."""
+    packages = {module.partition(".")[0] for module in near}
+
+    for module in [*near, *sys.modules]:
+        if module.partition(".")[0] in packages:
+            for name, value in _globals(module).items():
+                yield module, name, value
 
 
 def _globals(module: str) -> dict[str, Any]:

@@ -213,6 +213,24 @@ def test_plain_declarative(tmp_path, session, argument):
     assert listed(tmp_path, "items_list") == []
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        "",
+        "session = orm.Session(engine)\nCache = orm.sessionmaker(cache)",
+        "Maker = orm.sessionmaker(engine)\n"
+        "scoped = orm.scoped_session(orm.sessionmaker(cache))",
+    ],
+)
+def test_several_databases(tmp_path, other):
+    """No session is chosen, since it could be for another database than the models'."""
+    database = f'{ENGINE}cache = create_engine("sqlite:///cache.db")\n{other}'
+    package(tmp_path, __init__=PLAIN, database=database)
+    ran = forked(tmp_path, "mcp", "scaffold")
+    assert "mcp = QuestpieMCP(app)\n" in ran.out
+    assert "Found several databases. Add db_session=" in ran.err
+
+
 @pytest.mark.flask3
 def test_lite_in_a_factory(tmp_path):
     """The output runs inside a factory, where it says that it belongs."""
