@@ -68,7 +68,7 @@ Pattern = Sequence[str | int]
 ANY_TEXT, ANY_CHARACTER = 0, 1
 
 
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "eq": operator.eq,
     "gt": operator.gt,
     "gte": operator.ge,
@@ -87,7 +87,7 @@ class Parameter:
 
 def takes_parameter(how: str, value: Any, dialect: sa.Dialect) -> bool:
     """Whether the comparison has the same SQL for every value of this type."""
-    if how != "in" and how not in _OPERATORS:
+    if how != "in" and how not in COMPARISONS:
         return False
 
     first = value[0] if how == "in" else value
@@ -108,7 +108,7 @@ def compare(field: Field, how: str, value: Any, dialect: sa.Dialect) -> Conditio
         return _compare_clock(field, how, text)
 
     bound = _bind(field, how, value, dialect)
-    condition: Condition = _OPERATORS[how](field.expression, bound)
+    condition: Condition = COMPARISONS[how](field.expression, bound)
     return condition
 
 
@@ -253,7 +253,7 @@ def _compare_clock(field: Field, how: str, longest: str) -> Condition:
         return sa.and_(*parts, text.between(shortest, longest))
 
     edge = shortest if how in ("gte", "lt") else longest
-    return sa.and_(*parts, _OPERATORS[how](text, edge))
+    return sa.and_(*parts, COMPARISONS[how](text, edge))
 
 
 _ACCENT = "[\u0300-\u036f]"

@@ -25,8 +25,8 @@ from typing import Any
 import marshmallow
 import sqlalchemy as sa
 from marshmallow import ValidationError, fields, validate
-from sqlalchemy.ext.hybrid import hybrid_property
-from sqlalchemy.orm import Mapped, Mapper
+from sqlalchemy.ext.hybrid import ExprComparator, hybrid_property
+from sqlalchemy.orm import Mapped, Mapper, QueryableAttribute
 
 from ..compat import annotations_of, from_objects, hook_names, overrides_serialize
 from ..errors import ConfigurationError, ToolError, suggest
@@ -55,6 +55,8 @@ class Field:
     sql: Any
     #: For a hybrid, returns its SQL of the moment. ``sql`` is then a NULL of its type.
     compute: Callable[[], Any] | None = None
+    #: In a rule, has the app's comparator make a test, given an operator and a value.
+    own_test: Callable[[str, Any], Any] | None = None
     #: The column behind the attribute, if there is just one.
     column: sa.Column[Any] | None
     kind: Kind
@@ -250,6 +252,15 @@ def bare_sql(hybrid: Any) -> Any:
     sql = hybrid.__clause_element__()
     # Labels are for the select list, and two hybrids may well have the same one.
     return sql.element if isinstance(sql, sa.Label) else sql
+
+
+def has_own_comparator(attribute: Any) -> bool:
+    """Whether the app decides how a hybrid or a synonym compares, as without case."""
+    while isinstance(attribute, QueryableAttribute | ExprComparator):
+        is_hybrid = isinstance(attribute, ExprComparator)
+        attribute = attribute.expression if is_hybrid else attribute.comparator
+
+    return not type(attribute).__module__.startswith("sqlalchemy.")
 
 
 def _hybrid_type(mapper: Mapper[Any], name: str, where: str) -> Any:

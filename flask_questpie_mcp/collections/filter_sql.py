@@ -230,6 +230,9 @@ def _test(field: Field, name: str, value: Any, dialect: sa.Dialect) -> Condition
     if name in ("isNull", "isNotNull"):
         return is_null(field) if name == "isNull" else ~is_null(field)
 
+    if name == "isTrue":
+        return cast(Condition, field.expression)
+
     if name == "in":
         return one_of(field, value, dialect)
 

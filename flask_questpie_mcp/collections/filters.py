@@ -312,7 +312,7 @@ class FilterParser(ABC):
                 return _through(steps, self._period_test(field, name, *days, path))
 
             value = self.value(field, operand, path)
-            return _through(steps, Comparison(field, name, value))
+            return _through(steps, _comparison(field, name, value))
 
         if name in _NEGATIONS:
             positive = self._test(steps, field, _NEGATIONS[name], operand, path)
@@ -345,7 +345,7 @@ class FilterParser(ABC):
                 values.append(self.value(field, each, path))
 
         if values:
-            tests.append(Comparison(field, "in", values))
+            tests.append(_comparison(field, "in", values))
 
         listed: Node = Constant(False)
 
@@ -377,6 +377,22 @@ class FilterParser(ABC):
             tests.append(Constant(False))
 
         return all_of(tests)
+
+
+def _comparison(field: Field, name: str, value: Any) -> Node:
+    """Ask a comparator first, or ``ne`` could admit what the app holds to be equal."""
+    if field.own_test is None:
+        return Comparison(field, name, value)
+
+    if name == "in":
+        return Or(tuple(_comparison(field, "eq", each) for each in value))
+
+    try:
+        test = field.own_test(name, value)
+    except NotImplementedError:  # It leaves this operator to the value.
+        return Comparison(field, name, value)
+
+    return Comparison(field.with_sql(test, column=None), "isTrue")
 
 
 def _through(steps: Sequence[Step], node: Node) -> Node:

@@ -7,7 +7,8 @@ convert a mismatch each in their own way: on MariaDB, ``name = 0`` is true of ne
 every row.
 
 A **SQL condition** goes through :func:`checked_condition`, which isolates it from the
-statement that it will be part of. So is the SQL of a hybrid that a filter names:
+statement that it will be part of. So is the SQL of a hybrid that a filter names, and of
+its comparator. Both run as a part of the rule, since they too may look at the caller.
 
 - It can't name another table outside a subquery. That table would be joined to every
   row, and one match would admit them all.
@@ -23,6 +24,7 @@ import datetime as dt
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from functools import lru_cache, partial
 from operator import attrgetter
@@ -39,10 +41,17 @@ from .. import compat
 from ..auth.rules import MissingValueTest, run_rule
 from ..context import Context
 from ..errors import ConfigurationError, ToolError
-from .dialects import Condition
+from .dialects import COMPARISONS, Condition
 from .entities import Entity
 from .errors import invalid, unknown
-from .fields import Field, bare_sql, expression_field, model_field, uses_only
+from .fields import (
+    Field,
+    bare_sql,
+    expression_field,
+    has_own_comparator,
+    model_field,
+    uses_only,
+)
 from .filter_sql import (
     Constant,
     Hop,
@@ -127,7 +136,7 @@ class _RuleParser(FilterParser):
         self.mapper = mapper
         self.ctx = ctx
         self._known = entity.rule_attributes[mapper]
-        self._hybrids: dict[str, Field] = {}
+        self._computed: dict[str, Field] = {}
 
     def field(self, name: str, path: str) -> Field | None:
         found = self._known.get(name) or self._attribute(name)
@@ -208,15 +217,17 @@ class _RuleParser(FilterParser):
             return self._known.get(name)
 
         mapper = self.mapper
-        own = mapper.synonyms[name].name if name in mapper.synonyms else name
+        synonym = mapper.synonyms.get(name)
+        own = synonym.name if synonym else name
+        is_plain = not (synonym and synonym.comparator_factory)
 
-        if own in mapper.attrs:
+        if own in (mapper.attrs if is_plain else mapper.relationships):
             return self._known.setdefault(name, self._look_up(own))
 
-        if own not in self._hybrids:
-            self._hybrids[own] = self._hybrid(own)
+        if name not in self._computed:
+            self._computed[name] = self._compute(own if is_plain else name, own)
 
-        return self._hybrids[own]
+        return self._computed[name]
 
     def _is_usable(self, name: str) -> bool:
         mapper = self.mapper
@@ -242,18 +253,38 @@ class _RuleParser(FilterParser):
         except ConfigurationError:  # It has no JSON form, so only rules can test it.
             return expression_field(name, getattr(mapper.class_, name), _OPAQUE)
 
-    def _hybrid(self, name: str) -> Field:
-        """Run a hybrid as a part of the rule, since it too may look at the caller."""
+    def _compute(self, name: str, own: str) -> Field:
+        """Return the field of a hybrid, or of a synonym for ``own``."""
         try:
-            sql = bare_sql(run_rule(attrgetter(name), self.mapper.class_))
-            mapper, get_session = self.mapper, lambda: self.ctx.db_session
-            sql = _isolated(sql, mapper, get_session, mapper.selectable)
-            return model_field(self.entity.declared, mapper, name, sql)
+            attribute = run_rule(attrgetter(name), self.mapper.class_)
+            sql = self._isolated(bare_sql(attribute))
+            field = model_field(self.entity.declared, self.mapper, own, sql)
         except UnsafeCondition as e:
             raise invalid(_ROOT, f"The hybrid {name!r} is {e}.") from None
         except Exception as e:
             message = f"The hybrid {name!r} has no usable SQL expression"
             raise invalid(_ROOT, f"{message} ({type(e).__name__}).") from None
+
+        if not has_own_comparator(attribute):
+            return field
+
+        return replace(field, own_test=partial(self._own_test, name, attribute))
+
+    def _own_test(self, name: str, attribute: Any, operator: str, value: Any) -> Any:
+        try:
+            test = run_rule(partial(COMPARISONS[operator], attribute), value)
+            return self._isolated(test)
+        except NotImplementedError:
+            raise
+        except UnsafeCondition as e:
+            raise invalid(_ROOT, f"The comparator of {name!r} gave {e}.") from None
+        except Exception as e:
+            message = f"The comparator of {name!r} gave no usable SQL"
+            raise invalid(_ROOT, f"{message} ({type(e).__name__}).") from None
+
+    def _isolated(self, sql: Any) -> Any:
+        mapper = self.mapper
+        return _isolated(sql, mapper, lambda: self.ctx.db_session, mapper.selectable)
 
 
 def _is_collection(value: Any) -> bool:

@@ -9,10 +9,11 @@ from functools import partial
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql
-from sqlalchemy.ext.hybrid import hybrid_property
+from sqlalchemy.ext.hybrid import Comparator, hybrid_property
 from sqlalchemy.orm import (
     DeclarativeBase,
     Mapped,
+    PropComparator,
     aliased,
     mapped_column,
     relationship,
@@ -471,6 +472,78 @@ def test_types(site):
         ({"text": Word.HELLO, "double": 2, "price": {"gt": 1}}, [1]),
         ({"moment": noon.replace(hour=14, tzinfo=east)}, [1]),
         ({"column_name": "hi"}, None),
+    )
+
+
+class Caseless(Comparator):
+    def __eq__(self, other):
+        return sa.func.lower(self.__clause_element__()) == sa.func.lower(other)
+
+
+class CaselessSynonym(PropComparator):
+    def __clause_element__(self):
+        return Member.role.expression
+
+    __eq__ = Caseless.__eq__
+
+
+class Lowered(Comparator):
+    """A value object, which a hybrid returns."""
+
+    def __init__(self, text):
+        self.text = sa.func.lower(text, type_=sa.String)
+
+    def __clause_element__(self):
+        return self.text
+
+    def operate(self, op, other, **options):
+        return op(self.text, Lowered(other).text, **options)
+
+
+class Joining(Comparator):
+    def __eq__(self, other):
+        return Sample.word == other
+
+
+class Members(DeclarativeBase):
+    pass
+
+
+class Member(Members):
+    __tablename__ = "members"
+    id = sa.Column(sa.Integer, primary_key=True)
+    role = sa.Column(sa.String(9))
+    boss_id = sa.Column(sa.ForeignKey("members.id"))
+    boss = relationship("Member", remote_side=id)
+    compared = hybrid_property(
+        lambda self: self.role, custom_comparator=lambda cls: Caseless(cls.role)
+    )
+    joining = hybrid_property(
+        lambda self: self.role, custom_comparator=lambda cls: Joining(cls.role)
+    )
+    lowered = hybrid_property(lambda self: Lowered(self.role))
+    nested = hybrid_property(lambda self: self.compared)
+    renamed = synonym("compared")
+    title = synonym("role", comparator_factory=CaselessSynonym)
+
+
+@pytest.mark.parametrize("name", ["compared", "lowered", "nested", "renamed", "title"])
+def test_comparators(site, name):
+    """A filter admits the rows that the same comparison in the app's queries finds."""
+    roles = {1: "Admin", 2: "admin", 3: "guest", 4: None}
+    bosses = {3: 1, 4: 3}
+    site.create(
+        Members, *(Member(id=n, role=roles[n], boss_id=bosses.get(n)) for n in roles)
+    )
+    Probe(site, Member).check(
+        ({name: "ADMIN"}, [1, 2]),
+        ({name: {"ne": "ADMIN"}}, [3]),
+        ({name: {"in": ["ADMIN", "x"]}}, [1, 2]),
+        ({name: {"notIn": ["ADMIN", "x"]}}, [3]),
+        ({name: {"gt": "b"}}, [3]),
+        ({name: {"isNull": True}}, [4]),
+        ({f"boss.{name}": {"ne": "ADMIN"}}, [4]),
+        ({"joining": {"ne": "x"}}, None),
     )
 
 
