@@ -75,6 +75,7 @@ COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "lt": operator.lt,
     "lte": operator.le,
 }
+_SIGMAS = ("\u03c3", "\u03c2", "\u03a3")
 _SQLITE_CLOCK = re.compile(r"(\d{4}-\d\d-\d\d )?\d\d:\d\d:\d\d\.\d{6}")
 
 
@@ -136,6 +137,19 @@ def matches(
     field: Field, pattern: Pattern, ignore_case: bool, dialect: sa.Dialect
 ) -> Condition:
     text: sa.ColumnElement[str] = sa.type_coerce(field.expression, sa.String)
+
+    if dialect.name in MYSQL:
+        text = _exact_text(text)
+    elif dialect.name == "postgresql":
+        text = sa.cast(text, sa.Text)  # What is text elsewhere may be a UUID here.
+
+    # The capital sigma has two small forms, and each database knows just one.
+    if ignore_case and any(part in _SIGMAS for part in pattern):
+        pattern = [_SIGMAS[0] if part in _SIGMAS else part for part in pattern]
+
+        for sigma in _SIGMAS[1:]:
+            text = sa.func.replace(text, sigma, _SIGMAS[0], type_=sa.String)
+
     like = "".join(map(_like_part, pattern))
 
     # SQLite's LIKE ignores case for ASCII, and only for ASCII.
@@ -145,11 +159,6 @@ def matches(
 
     if dialect.name == "sqlite":
         return _interruptible(text.ilike(like, escape="/"), pattern)
-
-    if dialect.name in MYSQL:
-        text = _exact_text(text)
-    elif dialect.name == "postgresql":
-        text = sa.cast(text, sa.Text)  # What is text elsewhere may be a UUID here.
 
     return (text.ilike if ignore_case else text.like)(like, escape="/")
 

@@ -161,6 +161,16 @@ def test_patterns_match_composed_and_decomposed_text(site):
         assert find(where={"body": {"notIlike": f"%{word}%"}}) == ["Le thé"]
 
 
+def test_patterns_ignore_the_case_of_a_final_sigma(site):
+    both = ["1 Σ", "1 \u03c2"]
+    find = serve_texts(site, [*both, "1 s"])
+
+    for sigma in "Σ\u03c3\u03c2":
+        assert find(where={"body": {"endsWith": f" {sigma}"}}) == both
+
+    assert find(where={"body": {"like": "%Σ"}}) == both[:1]
+
+
 def test_hidden_fields_are_not_searched(lite):
     """With none left, it is as if the collection had no search."""
     open_shop(lite, orders=5)
