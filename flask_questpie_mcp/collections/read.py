@@ -300,9 +300,6 @@ def fetch_page(
     statement, parameters = filtered(view, key, criteria, plan.statement.where, width)
     run = partial(_fetch, view, plan, statement, parameters, start, limit)
 
-    if not view.follows_relations:
-        return budget.fetch(plan.shape, run, count, limit)
-
     with nesting_errors(view):
         return budget.fetch(plan.shape, run, count, limit)
 

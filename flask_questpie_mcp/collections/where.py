@@ -59,10 +59,14 @@ def parse_where(view: CallerView, where: Any) -> list[Node]:
 
 @contextmanager
 def nesting_errors(view: CallerView) -> Iterator[None]:
-    """Around a statement: the rules along a caller's path may nest it too deeply."""
+    """Around a statement: a filter within our limits may be beyond SQLite's."""
     try:
         yield
     except OperationalError as e:
+        if str(e.orig).startswith("Expression tree is too large"):
+            message = "The query has too many conditions. Give fewer values."
+            raise ToolError(message, "invalid_input") from e
+
         if not view.follows_relations or str(e.orig) not in _SQLITE_TOO_DEEP:
             raise
 

@@ -127,6 +127,14 @@ def test_the_last_period_and_the_longest_list(site):
         assert ids(wire.value("entries_list", {"where": {"at": test}})) == found
 
 
+def test_more_periods_than_sqlite_takes(lite):
+    wire = serve(lite, [Entry(at=dt.datetime(2001, 1, 1))])
+    lists = [range(start, start + 100) for start in range(2000, 3600, 100)]
+    where = {"OR": [{"at": {"in": [f"{y}-01" for y in years]}} for years in lists]}
+    code, text = wire.error("entries_list", {"where": where})
+    assert (code, "Give fewer values" in text) == ("invalid_input", True)
+
+
 def test_having_compares_whole_periods(site):
     wire = serve(site, around("2025-03-01", "2025-03-31"))
 
