@@ -11,8 +11,11 @@ settings, way = sys.argv[1:]
 
 if way == "sign-in":
     url = json.loads(Path(settings).read_bytes())["mcpServers"]["blog"]["url"]
-    toolsets = [MCPToolset(url, auth="oauth", init_timeout=120).prefixed("blog")]
+    toolset = MCPToolset(url, auth="oauth", init_timeout=120)
 else:
-    toolsets = load_mcp_toolsets(settings)
+    # The file can't raise the five seconds that a server has to start.
+    [loaded] = load_mcp_toolsets(settings)
+    toolset = MCPToolset(loaded.wrapped.client.transport, init_timeout=120)
 
+toolsets = [toolset.prefixed("blog")]
 print(Agent("openai:gpt-6.1-sol", toolsets=toolsets).run_sync("Go.").output)
