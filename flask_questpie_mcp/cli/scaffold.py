@@ -11,7 +11,6 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import click
@@ -19,6 +18,7 @@ import sqlalchemy as sa
 from flask import Flask
 from sqlalchemy.orm import Mapper, Session, scoped_session, sessionmaker
 
+from ..auth.rule_lint import is_a
 from ..collections.declare import Declaration, declare
 from ..collections.entities import Entity, resolve
 from ..config import EXTENSION_KEY
@@ -170,7 +170,7 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
 
     values = [*namespace.names.values(), *(value for _, _, value in _nearby(near))]
     engines = [*filter(None, map(_bind, values))] or [
-        value for value in values if _is_a(sa.Engine, value)
+        value for value in values if is_a(value, sa.Engine)
     ]
 
     if len({each.engine.url for each in engines}) > 1:
@@ -178,7 +178,7 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
         return ""
 
     for kind in (scoped_session, sessionmaker, sa.Engine):
-        name = namespace.find(partial(_is_a, kind), near)
+        name = namespace.find(lambda value: is_a(value, kind), near)  # noqa: B023
 
         if name and kind is sa.Engine:
             namespace.imports.append("from sqlalchemy.orm import sessionmaker")
@@ -193,18 +193,13 @@ def _session_argument(app: Flask, namespace: Namespace, near: Sequence[str]) -> 
 
 def _bind(value: Any) -> Any:
     """Return what a session or a factory of sessions is bound to."""
-    if _is_a(scoped_session, value):
+    if is_a(value, scoped_session):
         value = value.session_factory
 
-    if _is_a(sessionmaker, value):
+    if is_a(value, sessionmaker):
         return value.kw.get("bind")
 
-    return value.bind if _is_a(Session, value) else None
-
-
-def _is_a(kind: type[Any], value: object) -> bool:
-    # Not 'isinstance', which would make a proxy look up the request.
-    return issubclass(type(value), kind)
+    return value.bind if is_a(value, Session) else None
 
 
 @dataclass
