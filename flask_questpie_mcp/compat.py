@@ -34,6 +34,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.event.registry import _EventKey
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.ext.hybrid import ExprComparator
 from sqlalchemy.orm import (
     InstrumentedAttribute,
     LoaderCriteriaOption,
@@ -724,6 +725,15 @@ def attribute_reads(model: type) -> Iterator[list[str]]:
 def attribute_name(column: Any) -> str:
     """Return the name of the mapped attribute that a column expression came from."""
     return str(column._annotations.get("proxy_key", column.key))
+
+
+def has_own_comparator(attribute: Any) -> bool:
+    """Whether the app decides how a hybrid or a synonym compares, as without case."""
+    while isinstance(attribute, QueryableAttribute | ExprComparator):
+        is_hybrid = isinstance(attribute, ExprComparator)
+        attribute = attribute.expression if is_hybrid else attribute.comparator
+
+    return not type(attribute).__module__.startswith("sqlalchemy.")
 
 
 def from_objects(element: Any) -> list[Any]:

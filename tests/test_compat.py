@@ -24,6 +24,7 @@ from sqlalchemy.ext.associationproxy import (
     ColumnAssociationProxyInstance,
     ObjectAssociationProxyInstance,
 )
+from sqlalchemy.ext.hybrid import Comparator, hybrid_property
 from sqlalchemy.orm import (
     DeclarativeBase,
     Query,
@@ -595,6 +596,24 @@ def test_overrides_serialize():
     assert Masked().serialize("a", {"a": "secret"}) == "***"
     assert compat.overrides_serialize(Masked())
     assert not compat.overrides_serialize(ma.fields.String())
+
+
+def test_has_own_comparator():
+    class Own(Comparator):
+        pass
+
+    class Words(DeclarativeBase):
+        pass
+
+    class Word(Words):
+        __tablename__ = "words"
+        id = sa.Column(sa.Integer, primary_key=True)
+        plain = hybrid_property(lambda self: self.id)
+        own = hybrid_property(lambda self: Own(self.id))
+        nested = hybrid_property(lambda self: self.own)
+
+    attributes = Word.id, Word.plain, Word.own, Word.nested
+    assert [*map(compat.has_own_comparator, attributes)] == [False, False, True, True]
 
 
 def test_listening_on_an_engine_with_options(dispose_engines):

@@ -25,8 +25,8 @@ from typing import Any
 import marshmallow
 import sqlalchemy as sa
 from marshmallow import ValidationError, fields, validate
-from sqlalchemy.ext.hybrid import ExprComparator, hybrid_property
-from sqlalchemy.orm import Mapped, Mapper, QueryableAttribute
+from sqlalchemy.ext.hybrid import hybrid_property
+from sqlalchemy.orm import Mapped, Mapper
 
 from ..compat import annotations_of, from_objects, hook_names, overrides_serialize
 from ..errors import ConfigurationError, ToolError, suggest
@@ -252,15 +252,6 @@ def bare_sql(hybrid: Any) -> Any:
     sql = hybrid.__clause_element__()
     # Labels are for the select list, and two hybrids may well have the same one.
     return sql.element if isinstance(sql, sa.Label) else sql
-
-
-def has_own_comparator(attribute: Any) -> bool:
-    """Whether the app decides how a hybrid or a synonym compares, as without case."""
-    while isinstance(attribute, QueryableAttribute | ExprComparator):
-        is_hybrid = isinstance(attribute, ExprComparator)
-        attribute = attribute.expression if is_hybrid else attribute.comparator
-
-    return not type(attribute).__module__.startswith("sqlalchemy.")
 
 
 def _hybrid_type(mapper: Mapper[Any], name: str, where: str) -> Any:

@@ -44,14 +44,7 @@ from ..errors import ConfigurationError, ToolError
 from .dialects import COMPARISONS, Condition
 from .entities import Entity
 from .errors import invalid, unknown
-from .fields import (
-    Field,
-    bare_sql,
-    expression_field,
-    has_own_comparator,
-    model_field,
-    uses_only,
-)
+from .fields import Field, bare_sql, expression_field, model_field, uses_only
 from .filter_sql import (
     Constant,
     Hop,
@@ -265,7 +258,7 @@ class _RuleParser(FilterParser):
             message = f"The hybrid {name!r} has no usable SQL expression"
             raise invalid(_ROOT, f"{message} ({type(e).__name__}).") from None
 
-        if not has_own_comparator(attribute):
+        if not compat.has_own_comparator(attribute):
             return field
 
         return replace(field, own_test=partial(self._own_test, name, attribute))
